@@ -1,0 +1,120 @@
+"""absl flags made from declared settings."""
+
+import dataclasses
+import logging
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from absl import flags
+
+from resnet.config.declare import REQUIRED, Declared, Settings, checked, declarations
+from resnet.errors import UserError, suggestion
+
+log = logging.getLogger(__name__)
+S = TypeVar("S", bound=Settings)
+_HELP_FLAGS = {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}
+
+
+class _RecordingFlag(flags.Flag):
+    """Notes its text in a shared list, so that the last value wins across aliases too."""
+
+    def __init__(self, name: str, given: list[tuple[str, str]], boolean: bool, short: str | None = None) -> None:
+        super().__init__(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, name, short, boolean)
+        self._given = given
+
+    def parse(self, argument: Any) -> None:
+        self._given.append((self.name, argument))
+
+
+def parse(settings: type[S], argv: Sequence[str], usage: str) -> S:
+    """Build `settings` from a command line that has flags only."""
+    given, arguments = read_flags(settings, argv, usage)
+    refuse_arguments(arguments)
+    return build(settings, given)
+
+
+def read_flags(
+    settings: type[Settings], argv: Sequence[str], usage: str, extra: Mapping[str, str] | None = None
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the checked values of the flags given, and the positional arguments.
+
+    `extra` maps further text flags to their help. `--help` prints and exits.
+    """
+    extra = extra or {}
+    if _HELP_FLAGS.intersection(argv):
+        print(help_text(settings, usage, extra))
+        raise SystemExit(0)
+    declared = declarations(settings)
+    recorded: list[tuple[str, str]] = []
+    values = flags.FlagValues()
+    for name, entry in declared.items():
+        values[name] = _RecordingFlag(name, recorded, entry.kind is bool, entry.rule.short)
+    for name in (*settings.ALIASES, *settings.IGNORED, *extra):
+        values[name] = _RecordingFlag(name, recorded, boolean=name == "with_bbox")
+    try:
+        arguments = values(["resnet", *argv])[1:]
+    except flags.UnrecognizedFlagError as error:
+        hint = suggestion(error.flagname, values, "--") or "; see --help"
+        raise UserError(f"unknown flag --{error.flagname}{hint}") from None
+    except (flags.Error, UnicodeDecodeError) as error:
+        raise UserError(f"{str(error).splitlines()[0]}; see --help") from None
+
+    given: dict[str, Any] = {}
+    for name, text in recorded:
+        alias = settings.ALIASES.get(name)
+        given[alias.target if alias else name] = alias.convert(text) if alias else text
+    for name in [name for name in given if name in settings.IGNORED]:
+        log.info("--%s has no effect: %s", name, settings.IGNORED[name])
+        del given[name]
+    return {
+        name: checked(declared[name], text) if name in declared else text for name, text in given.items()
+    }, arguments
+
+
+def refuse_arguments(arguments: Sequence[str]) -> None:
+    if arguments:
+        raise UserError(f"unexpected argument {arguments[0]!r}; write flags as --name=value, true and false too")
+
+
+def build(settings: type[S], given: Mapping[str, Any]) -> S:
+    for name, declared in declarations(settings).items():
+        if declared.default is REQUIRED and name not in given:
+            raise UserError(f"--{name} is needed: {declared.rule.help}")
+    return settings(**given)
+
+
+def sections(settings: type[Settings]) -> dict[str, list[Declared]]:
+    """Group the settings under the first docstring line of the class that declares each."""
+    declared = declarations(settings)
+    grouped = {}
+    for group in reversed(settings.__mro__):
+        own = [declared[name] for name in vars(group).get("__annotations__", {}) if name in declared]
+        if own and dataclasses.is_dataclass(group):
+            grouped[(group.__doc__ or "Flags").splitlines()[0].rstrip(".")] = own
+    return grouped
+
+
+def describe(declared: Declared) -> str:
+    choices = declared.rule.choices
+    return declared.rule.help + (f" One of {', '.join(map(str, choices))}." if choices else "")
+
+
+def help_text(settings: type[Settings], usage: str, extra: Mapping[str, str]) -> str:
+    def entry(flag: str, text: str) -> str:
+        return f"  --{flag}\n" + textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+
+    lines = [usage.strip()]
+    for title, group in sections(settings).items():
+        lines.append(f"\n{title}:")
+        for declared in group:
+            default = "" if declared.default in (None, REQUIRED) else f"={declared.default}"
+            lines.append(entry(declared.name + default, describe(declared)))
+    lines.append("\nAlso:")
+    others = {**extra, **{name: alias.help for name, alias in settings.ALIASES.items()}}
+    lines += [
+        entry(name, text) for name, text in {**others, "flagfile": "Read flags from this file, one a line."}.items()
+    ]
+    if settings.IGNORED:
+        lines.append(textwrap.fill(f"Accepted without effect: {', '.join(settings.IGNORED)}.", 100))
+    return "\n".join(lines)

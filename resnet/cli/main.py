@@ -1,0 +1,87 @@
+"""The `resnet` command: pick a subcommand, and turn its outcome into an exit status."""
+
+import importlib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from resnet.comm import launcher, world
+from resnet.errors import EXIT_CRASH, EXIT_MISTAKE, UserError, suggestion
+
+# Each names a module of this package with `main(argv) -> int`, imported only when asked for.
+COMMANDS = {
+    "demo": "train a small network on generated pictures",
+    "doctor": "check the install, also under a launcher",
+    "data": "build, download, convert, verify and inspect records",
+    "train": "train or resume",
+    "submit": "send a recipe to a scheduler",
+    "stage": "copy a job's inputs to this node",
+    "evaluate": "score a model on records",
+    "predict": "label images",
+    "features": "write pooled features",
+    "export": "write a SavedModel or ONNX",
+    "report": "write an HTML page about a run",
+    "bench": "measure input, compute and allreduce on this cluster",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    _set_up_logging()
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except world.SharedError as error:
+        if world.current().is_root:
+            _say(f"error: {error}")
+        status = EXIT_MISTAKE
+    except UserError as error:
+        _fail(f"error: {error}", EXIT_MISTAKE)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    except BrokenPipeError:
+        os._exit(141)
+    except Exception as error:
+        traceback.print_exc()
+        _fail(f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}", EXIT_CRASH)
+    world.leave()
+    sys.exit(status)
+
+
+def _dispatch(argv: list[str]) -> int:
+    if argv[:1] == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"resnet-horovod {version('resnet-horovod')}")
+        return 0
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print("usage: resnet COMMAND [flags]    (resnet COMMAND --help lists the flags)\n")
+        print("\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()))
+        return 0 if argv else EXIT_MISTAKE
+    if argv[0] not in COMMANDS:
+        raise UserError(f"unknown command {argv[0]!r}{suggestion(argv[0], COMMANDS) or '; see resnet --help'}")
+    return int(importlib.import_module(f"resnet.cli.{argv[0]}").main(argv[1:]))
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    """End the whole job: the other ranks may be waiting for this one inside a collective."""
+    ranks = world.current()
+    _say(f"{ranks.describe(ranks.rank)} {message}" if ranks.size > 1 else message)
+    if ranks.size > 1:
+        ranks.abort(status)
+    world.leave()
+    sys.exit(status)
+
+
+def _say(message: str) -> None:
+    sys.stderr.write(f"resnet: {message}\n")  # one write, so that ranks do not interleave
+    sys.stderr.flush()
+
+
+def _set_up_logging() -> None:
+    """Progress comes from rank 0 alone; any rank may warn."""
+    logger = logging.getLogger("resnet")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO if launcher.detect().rank == 0 else logging.WARNING)
+    logger.propagate = False

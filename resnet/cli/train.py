@@ -1,0 +1,31 @@
+"""`resnet train`."""
+
+from collections.abc import Sequence
+
+from resnet.cli import flags
+from resnet.config.train import TrainConfig
+from resnet.errors import EXIT_RESUMABLE
+
+USAGE = """usage: resnet train --data_dir=DIR [flags]
+
+Train, or resume the run in --model_dir. Start it under horovodrun, mpiexec or srun for several ranks.
+Exit status: 0 finished, 75 stopped and resumable, 2 a mistake to correct, others a crash."""
+
+
+def read_config(argv: Sequence[str], usage: str = USAGE) -> TrainConfig:
+    given, arguments = flags.read_flags(
+        TrainConfig, argv, usage, {"config": "A recipe's name or file. Flags override it."}
+    )
+    flags.refuse_arguments(arguments)
+    if recipe := given.pop("config", None):
+        from resnet.config.recipes import load_recipe
+
+        given = load_recipe(recipe, given).settings
+    return TrainConfig(**given)
+
+
+def main(argv: Sequence[str]) -> int:
+    config = read_config(argv)
+    from resnet.training.run import train
+
+    return EXIT_RESUMABLE if train(config).stopped_by else 0

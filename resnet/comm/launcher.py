@@ -1,0 +1,35 @@
+"""What the launcher says it started, read from the environment before MPI is touched."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# In order of trust: under mpirun inside a Slurm job, the SLURM_* values describe mpirun's daemons.
+_VARIABLES = (
+    ("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MVAPICH's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("a PMI launcher", "PMI_RANK", "PMI_SIZE"),
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_RANK_ONLY = (("a PMIx launcher", "PMIX_RANK"), ("aprun", "ALPS_APP_PE"), ("PALS", "PALS_RANKID"))
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str | None = None  # None: started by hand
+    rank: int = 0
+    size: int | None = None
+
+
+def detect(environment: Mapping[str, str] = os.environ) -> Launch:
+    def number(name: str) -> int | None:
+        return int(environment[name]) if environment.get(name, "").isdecimal() else None
+
+    for name, rank_variable, size_variable in _VARIABLES:
+        rank, size = number(rank_variable), number(size_variable)
+        if rank is not None and size is not None:
+            return Launch(name, rank, size)
+    for name, rank_variable in _RANK_ONLY:
+        if (rank := number(rank_variable)) is not None:
+            return Launch(name, rank)
+    return Launch()

@@ -1,0 +1,1 @@
+"""Settings, each declared once, and the recipes that fill them."""

@@ -1,0 +1,125 @@
+"""Declare a setting once; flags, recipe keys, checks and the reference page follow from it."""
+
+import dataclasses
+import functools
+import math
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from resnet.errors import UserError, suggestion
+
+REQUIRED: Any = dataclasses.MISSING
+_BOOLEANS = {"true": True, "t": True, "1": True, "yes": True, "false": False, "f": False, "0": False, "no": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What a setting means and which values it takes."""
+
+    help: str
+    choices: tuple[Any, ...] = ()
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    parse: Callable[[Any], Any] | None = None  # replaces conversion by type; raises ValueError
+    short: str | None = None  # a second flag name
+
+
+@dataclasses.dataclass(frozen=True)
+class Alias:
+    """Another name for a setting, perhaps in another unit."""
+
+    target: str
+    help: str
+    convert: Callable[[Any], Any] = lambda value: value
+
+
+@dataclasses.dataclass(frozen=True)
+class Declared:
+    name: str
+    kind: type
+    optional: bool
+    default: Any
+    rule: Rule
+
+
+def setting(default: Any, help: str, **rule: Any) -> Any:
+    """Declare a dataclass field as a setting. The keywords are those of `Rule`."""
+    return dataclasses.field(default=default, metadata={"rule": Rule(help, **rule)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Base of every group of settings. Values are converted and checked on construction."""
+
+    ALIASES: ClassVar[Mapping[str, Alias]] = {}
+    IGNORED: ClassVar[Mapping[str, str]] = {}  # accepted name -> why it has no effect
+
+    def __post_init__(self) -> None:
+        for name, declared in declarations(type(self)).items():
+            object.__setattr__(self, name, checked(declared, getattr(self, name)))
+        self.check()
+
+    def check(self) -> None:
+        """Raise UserError for values that contradict each other."""
+
+
+@functools.cache
+def declarations(settings: type) -> dict[str, Declared]:
+    hints = typing.get_type_hints(settings)
+    found = {}
+    for field in dataclasses.fields(settings):
+        hint = hints[field.name]
+        is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+        kinds = typing.get_args(hint) if is_union else (hint,)
+        found[field.name] = Declared(field.name, kinds[0], type(None) in kinds, field.default, field.metadata["rule"])
+    return found
+
+
+def checked(declared: Declared, value: Any) -> Any:
+    """Convert text or a Python value to the setting's type, or raise UserError."""
+    if declared.optional and (value is None or value == ""):
+        return None
+    rule = declared.rule
+    try:
+        converted = rule.parse(value) if rule.parse else _convert(declared.kind, value)
+        _check_range(rule, converted)
+    except ValueError as error:
+        raise UserError(f"--{declared.name}={value}: {error}") from None
+    return converted
+
+
+def _convert(kind: type, value: Any) -> Any:
+    if kind is bool:
+        if str(value).lower() not in _BOOLEANS:
+            raise ValueError("use true or false")
+        return _BOOLEANS[str(value).lower()]
+    if kind is str:
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise ValueError("use text")
+        return str(value)
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError("use a whole number" if kind is int else "use a finite number, such as 0.1")
+    return int(value) if kind is int and str(value).isdecimal() else kind(number)
+
+
+def _check_range(rule: Rule, value: Any) -> None:
+    if rule.choices and value not in rule.choices:
+        names = [str(choice) for choice in rule.choices]
+        raise ValueError(f"use one of {', '.join(names)}{suggestion(str(value), names)}")
+    if rule.at_least is not None and value < rule.at_least:
+        raise ValueError(f"use a value of at least {rule.at_least}")
+    if rule.above is not None and value <= rule.above:
+        raise ValueError(f"use a value above {rule.above}")
+    if rule.at_most is not None and value > rule.at_most:
+        raise ValueError(f"use a value of at most {rule.at_most}")
+    if rule.below is not None and value >= rule.below:
+        raise ValueError(f"use a value below {rule.below}")

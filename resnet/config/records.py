@@ -1,0 +1,19 @@
+"""How to read a folder of records."""
+
+from dataclasses import dataclass
+
+from resnet.config.declare import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSettings(Settings):
+    """Records"""
+
+    class_num: int | None = setting(
+        None, "Number of classes. Default: what the records tell.", at_least=1, at_most=1_000_000
+    )
+    image_key: str | None = setting(None, "Feature that holds the encoded image. Default: detected.")
+    label_key: str | None = setting(None, "Feature that holds the labels. Default: detected.")
+    label_offset: int | None = setting(
+        None, "Number of the first class in the records: 1 for labels counted from 1. Default: by schema.", at_least=0
+    )

@@ -1,0 +1,252 @@
+"""Every setting of a training run. A default of None is worked out at the start; its help says how."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from resnet.config.declare import Alias, Settings, setting
+from resnet.config.durations import Duration, parse_duration, parse_positive_duration, parse_run_length, parse_seconds
+from resnet.config.records import RecordSettings
+from resnet.errors import UserError
+
+DEPTHS = (18, 34, 50, 101, 152, 200)
+TRACKERS = ("mlflow", "wandb")
+
+
+def _parse_trackers(value: Any) -> str:
+    names = [name.strip() for name in str(value).split(",") if name.strip()]
+    if not set(names) <= set(TRACKERS):
+        raise ValueError(f"use any of {', '.join(TRACKERS)}, split by commas")
+    return ",".join(names)
+
+
+def _parse_step_range(value: Any) -> str:
+    first, _, last = str(value).replace("-", ",").partition(",")
+    last = last or first
+    if not (first.isdecimal() and last.isdecimal() and 1 <= int(first) <= int(last)):
+        raise ValueError("use FIRST,LAST, such as 10,15")
+    return f"{int(first)},{int(last)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """Data and batches"""
+
+    data_dir: str | None = setting(
+        None, "Folder that holds train/ and perhaps val/, or the training shards themselves."
+    )
+    batch_size: int = setting(32, "Images per rank in one pass; with --global_batch_size, the most.", at_least=1)
+    global_batch_size: int | None = setting(
+        None,
+        "Images per update over all ranks; gradients accumulate as needed. Default: batch_size x ranks.",
+        at_least=1,
+    )
+    random_seed: int = setting(1234, "Seed of weights, sample order and augmentation.", at_least=0, below=2**63)
+    max_bad_records: int = setting(100, "Save and stop once more records than this have proved unreadable.", at_least=0)
+    num_preprocess_threads: int | None = setting(None, "Input threads per rank. Default: the rank's cores.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentSettings(Settings):
+    """Augmentation"""
+
+    image_size: int = setting(224, "Side of the square that the network sees.", at_least=8, at_most=4096)
+    random_crop: bool = setting(True, "Crop at random; otherwise use the whole picture.")
+    crop_min_area: float | None = setting(
+        None, "Least share of the picture in a crop. Default: 0.7, or 0.05 with softmax.", above=0, at_most=1
+    )
+    flip_horizontal: bool = setting(True, "Mirror half of the images left to right.")
+    flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
+    quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees.")
+    rotate: bool = setting(True, "Rotate one image in three by up to 45 degrees.")
+    color_jitter: bool = setting(True, "Change brightness, saturation, hue and contrast of two images in three.")
+    mixup: float = setting(0.0, "Alpha of mixup's Beta distribution; 0 is off. Needs an even batch.", at_least=0)
+    eval_crop: float = setting(0.875, "Share of the short side that evaluation and prediction see.", above=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    """Network"""
+
+    resnet_size: int | None = setting(None, "Depth. Default: that of the weights, else 101.", choices=DEPTHS)
+    architecture: str | None = setting(
+        None, "ML-Images pre-activation or standard ResNet. Default: that of the weights, else mlimages.",
+        choices=("mlimages", "v1.5"),
+    )  # fmt: skip
+    width: int | None = setting(
+        None, "Channels of the stem. Default: that of the weights, else 64.", at_least=1, at_most=512
+    )
+    batch_norm_decay: float | None = setting(
+        None, "Decay of the moving statistics. Default: grows from 0 to 0.997, so short runs work.", at_least=0, below=1
+    )
+    batch_norm_epsilon: float | None = setting(
+        None, "Added to the variance. Default: that of the weights, else 1e-5.", above=0
+    )
+    sync_bn: bool = setting(False, "Normalise with the statistics of all ranks.")
+    pretrain_ckpt: str | None = setting(
+        None, "Weights to start from: our checkpoint or folder, a TensorFlow 1 checkpoint, timm safetensors, hf:NAME."
+    )
+    restore: bool | None = setting(
+        None, "True: start from --pretrain_ckpt with a new head. False: ignore it. Default: keep a head that fits."
+    )
+    freeze_stages: int = setting(0, "Train neither the stem nor this many stages after it.", at_least=0, at_most=4)
+    FixBlock2: bool = setting(False, "The same as --freeze_stages=2.")
+    freeze_bn: bool = setting(False, "Keep every batch norm as it is: statistics, scale and offset.")
+    head_bias: str = setting("zero", "A new head's bias: zero, or from class frequency.", choices=("zero", "frequency"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings(Settings):
+    """Loss"""
+
+    loss: str | None = setting(
+        None, "Default: mlimages, or softmax for records with a single integer label.",
+        choices=("mlimages", "bce", "asl", "softmax"),
+    )  # fmt: skip
+    mask_thres: float = setting(0.7, "A label of at least this confidence counts as present.", above=0, at_most=1)
+    neg_select: float = setting(
+        0.1, "mlimages: chance that an absent class is trained in a step.", at_least=0, at_most=1
+    )
+    label_smoothing: float = setting(0.0, "Share of each label that is spread evenly.", at_least=0, below=1)
+    asl_gamma_pos: float = setting(0.0, "asl: focusing exponent of positive labels.", at_least=0)
+    asl_gamma_neg: float = setting(4.0, "asl: focusing exponent of negative labels.", at_least=0)
+    asl_margin: float = setting(0.05, "asl: a negative scored below this costs nothing.", at_least=0, below=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Settings):
+    """Optimiser and schedule"""
+
+    optimizer: str = setting("mom", "Momentum, plain SGD, AdamW or LARS.", choices=("mom", "sgd", "adamw", "lars"))
+    opt_momentum: float = setting(0.9, "Momentum, and AdamW's first beta.", at_least=0, below=1)
+    weight_decay: float = setting(1e-4, "Decay of kernels and the head's bias.", at_least=0)
+    bn_weight_decay: float | None = setting(
+        None, "Share of the decay that batch norm gets. Default: 0, or 0.1 with softmax.", at_least=0
+    )
+    lars_eta: float = setting(0.001, "LARS trust coefficient.", above=0)
+    clip_grad_norm: float = setting(0.0, "Scale gradients down to this global norm; 0 is off.", at_least=0)
+    ema_decay: float = setting(
+        0.0, "Evaluate and predict with weights averaged at this decay; 0 is off.", at_least=0, below=1
+    )
+    max_iter: Duration = setting("100epochs", "Total length in steps or epochs; -1 is no end.", parse=parse_run_length)
+    lr: float | None = setting(None, "Peak rate. Default: 0.01; 0.001 with adamw; 1 with lars.", at_least=0)
+    lr_base_batch: int | None = setting(None, "Scale the rates by the global batch divided by this.", at_least=1)
+    lr_schedule: str | None = setting(
+        None, "Default: step, or staircase with softmax.", choices=("step", "cosine", "staircase")
+    )
+    lr_decay_step: Duration | None = setting(
+        None,
+        "Length between drops of the rate. Default: 30 epochs, at least 2000 steps.",
+        parse=parse_positive_duration,
+    )
+    lr_decay_factor: float = setting(0.1, "Factor of each drop.", above=0, at_most=1)
+    warmup: Duration | None = setting(
+        None, "Length of warm-up. Default: an epoch, at most 500 steps; none with staircase.", parse=parse_duration
+    )
+    lr_warmup: float | None = setting(None, "Rate at the start of warm-up. Default: a tenth of --lr.", at_least=0)
+    lr_warmup_decay_step: Duration | None = setting(
+        None, "Length between rises in warm-up. Default: a straight line.", parse=parse_positive_duration
+    )
+    lr_warmup_decay_factor: float | None = setting(
+        None, "Factor of each rise. Default: the one that arrives at --lr.", above=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings(Settings):
+    """Checkpoints, evaluation and logs"""
+
+    model_dir: str = setting("./out/checkpoint/", "Folder for checkpoints, settings and metrics.")
+    log_dir: str | None = setting(None, "Folder for TensorBoard events and profiles. Default: --model_dir.")
+    snapshot: Duration = setting(1000, "Length between checkpoints; 0 saves only at the end.", parse=parse_duration)
+    max_to_keep: int = setting(200, "Keep this many newest checkpoints; 0 keeps all.", at_least=0)
+    keep_top_k: int = setting(0, "Also keep this many with the best validation mAP.", at_least=0)
+    test_interval: Duration | None = setting(
+        None,
+        "Length between evaluations; 0 is only at the end. Default: an epoch, at least 100 steps.",
+        parse=parse_duration,
+    )
+    eval_at_start: bool = setting(False, "Also evaluate before the first step.")
+    log_interval: int = setting(100, "Steps between lines in the log and in metrics.jsonl.", at_least=1)
+    trackers: str = setting("", "Also log to these: mlflow, wandb.", parse=_parse_trackers)
+    log_system: bool = setting(False, "Add host memory and GPU use to the metrics.")
+    profile_steps: str | None = setting(
+        None, "Write a TensorBoard profile of steps FIRST,LAST.", parse=_parse_step_range
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeSettings(Settings):
+    """Devices, communication and stopping"""
+
+    data_format: str = setting(
+        "NHWC",
+        "Layout on a GPU. A CPU always runs NHWC.",
+        parse=lambda value: str(value).upper(),
+        choices=("NHWC", "NCHW"),
+    )
+    precision: str = setting("float32", "Type of activations.", choices=("float32", "bfloat16", "float16"))
+    xla: bool | None = setting(None, "Compile the computation with XLA. Default: on a GPU, unless --sync_bn.")
+    comm: str = setting("auto", "What averages gradients; auto prefers Horovod.", choices=("auto", "horovod", "mpi4py"))
+    compression: str = setting("none", "Type in which gradients travel.", choices=("none", "fp16"))
+    time_limit: float | None = setting(
+        None,
+        "Save and exit with 75 before this much time has passed: 3600, 90m, 12:00:00.",
+        parse=parse_seconds,
+        above=0,
+    )
+    stall_timeout: float = setting(
+        1800.0, "End the job after this long without progress; 0 is never.", parse=parse_seconds
+    )
+    max_skipped_steps: int = setting(20, "Stop after this many non-finite steps in a row.", at_least=1)
+    check_only: bool = setting(False, "Check settings and data, then exit without training.")
+
+
+_NO_SHUFFLE_BUFFER = "every epoch is a full shuffle of all records"
+_UNUSED = "training has no use for it"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(
+    RuntimeSettings,
+    OutputSettings,
+    OptimizerSettings,
+    LossSettings,
+    ModelSettings,
+    AugmentSettings,
+    RecordSettings,
+    DataSettings,
+):
+    """The settings of a training run. Each field is also a flag and a recipe key."""
+
+    ALIASES: ClassVar[Mapping[str, Alias]] = {
+        "epochs": Alias("max_iter", "The same as --max_iter=Nepochs.", lambda value: f"{value}epochs"),
+        "warmup_epochs": Alias("warmup", "The same as --warmup=Nepochs.", lambda value: f"{value}epochs"),
+        "weight_decay_rate": Alias("weight_decay", "The same as --weight_decay."),
+        "batch_norm_elipson": Alias("batch_norm_epsilon", "The same as --batch_norm_epsilon."),
+    }
+    IGNORED: ClassVar[Mapping[str, str]] = {
+        "with_bbox": "crops never use bounding boxes",
+        "image_channels": "images are always read as RGB",
+        "shuffle_buffer": _NO_SHUFFLE_BUFFER,
+        "file_shuffle_buffer": _NO_SHUFFLE_BUFFER,
+        "test_iter": "evaluation reads every image in val/ once",
+        "mode": "this command trains; see also `resnet evaluate`",
+        "num_gpus": "each rank takes one GPU; start more ranks to use more",
+        "visiable_gpu": "set CUDA_VISIBLE_DEVICES instead",
+        "prof_interval": "use --profile_steps",
+        "tmp_model_dir": "checkpoints are written atomically in --model_dir",
+        "epoch_iter": "an epoch's length comes from the records",
+        "drop_rate": "the network has no dropout",
+        "piclist": _UNUSED,
+        "interval": _UNUSED,
+        "start": _UNUSED,
+    }
+
+    def check(self) -> None:
+        if self.lr_schedule == "cosine" and self.max_iter == -1:
+            raise UserError("--lr_schedule=cosine needs an end; give --max_iter or --epochs")
+        if self.xla and self.sync_bn:
+            raise UserError("--sync_bn communicates inside the network, which XLA cannot compile; drop --xla")
+        if not self.model_dir:
+            raise UserError("--model_dir is empty; name a folder for the checkpoints")

@@ -1,0 +1,1 @@
+"""Scoring a network on a data set, across ranks."""

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Build Horovod from its checksummed source and install it beside the first python on PATH.
+# usage: build_horovod.sh MPICXX USE_CUDA NCCL_HOME   (the last two may be empty)
+set -euo pipefail
+mpicxx=$1 cuda=$2 nccl_home=$3
+lock=$(dirname "${BASH_SOURCE[0]}")/../../requirements/horovod.lock
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+python -m pip download --no-deps --no-build-isolation --require-hashes -r "$lock" -d "$work"
+tar -xzf "$work"/horovod-*.tar.gz -C "$work" --strip-components=1
+cd "$work"
+
+# It includes headers that TensorFlow no longer ships, and only serves allreduce inside XLA.
+: >horovod/tensorflow/xla_mpi_ops.cc
+# Open MPI 5 wants two dashes; MPICH's launcher calls itself HYDRA.
+sed -i -E -e "s/'-(bind-to|map-by|rank-by) /'--\1 /g" \
+    -e "s/elif 'MPICH' in output/elif 'MPICH' in output or 'HYDRA' in output/" horovod/runner/mpi_run.py
+
+# Horovod's setup.py takes no CMake options and assumes make, so they go in through a wrapper.
+cat >cmake-wrapper <<'WRAPPER'
+#!/usr/bin/env bash
+case $1 in
+    --build) exec cmake --build . --parallel "$BUILD_JOBS" ;;
+    *) exec cmake "$@" -G Ninja -DCMAKE_POLICY_VERSION_MINIMUM=3.5 -DMPI_CXX_COMPILER="$BUILD_MPICXX" \
+        -DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O2 -DNDEBUG" ;;
+esac
+WRAPPER
+chmod +x cmake-wrapper
+cores=$(nproc)
+export HOROVOD_CMAKE=$work/cmake-wrapper BUILD_MPICXX=$mpicxx BUILD_JOBS=$((cores < 8 ? cores : 8))
+export HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_MPI=1
+export HOROVOD_WITHOUT_GLOO=1 HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_MXNET=1
+# A Cray wrapper is the compiler itself and brings MPI with it.
+[[ $mpicxx != */CC ]] || export CXX=$mpicxx CRAYPE_LINK_TYPE=dynamic
+
+if [[ -n $cuda ]]; then
+    if [[ -z $nccl_home ]]; then
+        # NVIDIA's wheel has only the versioned library name, which CMake does not look for.
+        wheel=$(python -c 'import nvidia.nccl as nccl; print(nccl.__path__[0])')
+        ln -sf libnccl.so.2 "$wheel/lib/libnccl.so"
+        nccl_home=$wheel
+    fi
+    export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_NCCL_HOME=$nccl_home HOROVOD_NCCL_LINK=SHARED
+fi
+
+python -m pip install --verbose --no-deps --no-build-isolation --no-cache-dir --force-reinstall .
