@@ -1,0 +1,27 @@
+"""What a checkpoint says about its model: enough to rebuild and use it with no flags."""
+
+from dataclasses import dataclass
+
+Colour = tuple[float, float, float]
+
+# Mean and deviation of RGB values in [0, 1].
+NORMALISATION: dict[str, tuple[Colour, Colour]] = {
+    "mlimages": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
+    "v1.5": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    architecture: str = "mlimages"
+    depth: int = 101
+    width: int = 64
+    batch_norm_epsilon: float = 1e-5
+    class_num: int
+    class_names: tuple[str, ...] | None = None
+    activation: str = "sigmoid"  # or "softmax"
+    # Preprocessing: short side to image_size / eval_crop, central image_size, then (RGB / 255 - mean) / std.
+    image_size: int = 224
+    eval_crop: float = 0.875
+    mean: Colour = NORMALISATION["mlimages"][0]
+    std: Colour = NORMALISATION["mlimages"][1]

@@ -1,0 +1,126 @@
+"""The networks, written once over a few named layers.
+
+TensorFlow, the ONNX exporter and the variable listing each supply their own `Layers`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from resnet.config.model import ModelSpec
+
+Tensor = Any
+HEAD = "logits/dense"
+BLOCKS = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+    200: (3, 24, 36, 3),
+}
+
+
+class Layers(Protocol):
+    def conv(self, name: str, x: Tensor, filters: int, size: int, stride: int = 1) -> Tensor:
+        """Convolve with `name/kernel` (HWIO), padding (size - 1) / 2 on every side."""
+
+    def norms(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
+        """Apply several batch norms to one input. Each has gamma, beta, moving_mean and moving_variance."""
+
+    def relu(self, x: Tensor) -> Tensor: ...
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def max_pool(self, x: Tensor) -> Tensor:
+        """3x3, stride 2, padding 1."""
+
+    def mean(self, x: Tensor) -> Tensor:
+        """Average over height and width."""
+
+    def dense(self, name: str, x: Tensor, units: int) -> Tensor:
+        """Multiply by `name/kernel` (in, out) and add `name/bias`."""
+
+
+@dataclass(frozen=True)
+class _Block:
+    stage: int
+    index: int
+    filters: int
+    bottleneck: bool
+
+    @property
+    def channels(self) -> int:
+        return self.filters * (4 if self.bottleneck else 1)
+
+    def convolutions(self, stride: int) -> list[tuple[int, int, int]]:
+        """Filters, size and stride along the main branch."""
+        if self.bottleneck:
+            return [(self.filters, 1, 1), (self.filters, 3, stride), (self.channels, 1, 1)]
+        return [(self.filters, 3, stride), (self.filters, 3, 1)]
+
+
+def forward(spec: ModelSpec, layers: Layers, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return pooled features and logits for normalised images."""
+    body = _mlimages_body if spec.architecture == "mlimages" else _standard_body
+    features = layers.mean(body(spec, layers, images))
+    return features, layers.dense(HEAD, features, spec.class_num)
+
+
+def stage_of(name: str) -> int:
+    """0 for the stem's variables, 1 to 4 for the stages', 5 for what follows them."""
+    if name.startswith("stages_"):
+        return int(name[len("stages_")]) + 1
+    if name.startswith("layer"):
+        return int(name[len("layer")])
+    return 0 if name.startswith(("init/", "conv1/", "bn1/")) else 5
+
+
+def _blocks(spec: ModelSpec) -> list[_Block]:
+    return [
+        _Block(stage, index, spec.width << stage, bottleneck=spec.depth >= 50)
+        for stage, count in enumerate(BLOCKS[spec.depth])
+        for index in range(count)
+    ]
+
+
+def _mlimages_body(spec: ModelSpec, layers: Layers, x: Tensor) -> Tensor:
+    """Pre-activation blocks and no max-pool. The names are those of the original's checkpoints."""
+
+    def activate(scopes: list[str], x: Tensor) -> list[Tensor]:
+        return [layers.relu(y) for y in layers.norms([f"{scope}bn/batch_normalization" for scope in scopes], x)]
+
+    x = layers.conv("init/init_conv/conv2d", x, spec.width, 7, 2)
+    for block in _blocks(spec):
+        scope = f"stages_{block.stage}_block_{block.index}"
+        if block.index == 0:
+            shortcut, branch = activate([f"{scope}/conv1_b1_", f"{scope}/conv1_b2_"], x)
+            shortcut = layers.conv(f"{scope}/conv1_b1/conv2d", shortcut, block.channels, 1, 2)
+        else:
+            shortcut, [branch] = x, activate([f"{scope}/conv1_b2_"], x)
+        for number, shape in enumerate(block.convolutions(2 if block.index == 0 else 1), start=1):
+            if number > 1:
+                [branch] = activate([f"{scope}/conv{number}_b2_"], branch)
+            branch = layers.conv(f"{scope}/conv{number}_b2/conv2d", branch, *shape)
+        x = layers.add(shortcut, branch)
+    return activate(["global_pool/"], x)[0]
+
+
+def _standard_body(spec: ModelSpec, layers: Layers, x: Tensor) -> Tensor:
+    """ResNet v1.5, with timm's module names."""
+
+    def conv_norm(conv: str, norm: str, x: Tensor, *shape: int) -> Tensor:
+        return layers.norms([norm], layers.conv(conv, x, *shape))[0]
+
+    x = layers.max_pool(layers.relu(conv_norm("conv1", "bn1", x, spec.width, 7, 2)))
+    for block in _blocks(spec):
+        scope = f"layer{block.stage + 1}.{block.index}"
+        stride = 2 if block.index == 0 and block.stage > 0 else 1
+        shortcut = branch = x
+        if block.index == 0 and (block.stage > 0 or block.bottleneck):
+            shortcut = conv_norm(f"{scope}.downsample.0", f"{scope}.downsample.1", x, block.channels, 1, stride)
+        for number, shape in enumerate(block.convolutions(stride), start=1):
+            branch = layers.relu(branch) if number > 1 else branch
+            branch = conv_norm(f"{scope}.conv{number}", f"{scope}.bn{number}", branch, *shape)
+        x = layers.relu(layers.add(shortcut, branch))
+    return x
