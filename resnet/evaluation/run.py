@@ -1,0 +1,41 @@
+"""Score a network on a data set, with the records shared among the ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from resnet.comm.world import World
+from resnet.evaluation.metrics import Scorer, Scores
+from resnet.inputs.pipeline import Batch, evaluation_batches
+from resnet.model.network import Network
+from resnet.records import Dataset
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Scores
+    bad: dict[int, str]  # the unreadable records of all ranks, each with its reason
+
+
+def evaluate(
+    network: Network,
+    dataset: Dataset,
+    world: World,
+    batch_size: int,
+    positive_from: float = 0.7,
+    threads: int | None = None,
+    on_batch: Callable[[np.ndarray, Batch], bool | None] | None = None,
+) -> Evaluation:
+    """Collective. `on_batch(logits, batch)` sees each local batch, and may return True to end this rank's share."""
+    spec = network.spec
+    scorer = Scorer(spec.class_num, spec.activation, positive_from)
+    bad: dict[int, str] = {}
+    for batch in evaluation_batches(dataset, world, spec, batch_size, threads):
+        bad |= batch.bad
+        logits = network.infer(batch.images)[1] if len(batch.records) else np.empty((0, spec.class_num), np.float32)
+        scorer.add(logits, batch.labels)
+        if on_batch and on_batch(logits, batch):
+            break
+    everyones_bad = sorted(item for part in world.allgather(bad) for item in part.items())
+    return Evaluation(scorer.finish(world), dict(everyones_bad))
