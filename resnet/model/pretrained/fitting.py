@@ -1,0 +1,69 @@
+"""Work out which network a set of named arrays belongs to, and check that they fit it exactly."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from resnet.config.model import NORMALISATION, ModelSpec
+from resnet.errors import UserError
+from resnet.model.architectures import BLOCKS, HEAD
+from resnet.model.variables import Weights, variable_shapes
+
+_STEMS = {"mlimages": "init/init_conv/conv2d/kernel", "v1.5": "conv1/kernel"}
+_MOST_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    spec: ModelSpec
+    weights: Weights  # named and shaped as variable_shapes(spec)
+    origin: str  # "resnet-horovod", "tensorflow1" or "timm"
+    step: int | None = None  # updates made, where the file tells
+
+
+def infer_spec(architecture: str, weights: Mapping[str, np.ndarray], source: str) -> ModelSpec:
+    """The network whose variable names come closest, so that `fitted` lists only what is really wrong."""
+    stem, head = _STEMS[architecture], f"{HEAD}/kernel"
+    for name, rank in ((stem, 4), (head, 2)):
+        if name not in weights or weights[name].ndim != rank or not weights[name].size:
+            some = ", ".join(sorted(weights)[:3]) or "no variables"
+            raise UserError(
+                f"{source} is not a whole {architecture} ResNet: it has no usable {name} (it holds {some}); "
+                "give a checkpoint of the ML-Images code or a plain timm ResNet, with its head"
+            )
+    mean, std = NORMALISATION[architecture]
+    width, class_num = weights[stem].shape[-1], weights[head].shape[-1]
+    candidates = [
+        ModelSpec(architecture=architecture, depth=depth, width=width, class_num=class_num, mean=mean, std=std)
+        for depth in BLOCKS
+    ]
+    return min(candidates, key=lambda spec: len(variable_shapes(spec).keys() ^ weights.keys()))
+
+
+def fitted(spec: ModelSpec, weights: Mapping[str, np.ndarray], source: str) -> Weights:
+    """Return the weights in float32 and in the network's order, or raise a UserError that lists what does not fit."""
+    shapes = variable_shapes(spec)
+    shared = [name for name in shapes if name in weights]
+    problems = {
+        "missing": [name for name in shapes if name not in weights],
+        "unexpected": sorted(weights.keys() - shapes.keys()),
+        "of another shape": [
+            f"{name} is {list(weights[name].shape)}, not {list(shapes[name])}"
+            for name in shared
+            if weights[name].shape != shapes[name]
+        ],
+        "not finite": [name for name in shared if not np.isfinite(weights[name]).all()],
+    }
+    if listed := [_listing(kind, names) for kind, names in problems.items() if names]:
+        raise UserError(
+            f"{source} does not fit the {spec.architecture} ResNet-{spec.depth} that it most resembles: "
+            f"{'; '.join(listed)}; give the whole weights of a plain ResNet"
+        )
+    return {name: np.ascontiguousarray(weights[name], np.float32) for name in shapes}
+
+
+def _listing(kind: str, names: list[str]) -> str:
+    more = f", and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return re.sub(r"\s", " ", f"{len(names)} {kind} ({', '.join(names[:_MOST_LISTED])}{more})")

@@ -1,0 +1,56 @@
+"""Tell which kind of weights a path or name stands for."""
+
+import os
+from pathlib import Path
+
+from resnet.checkpoints import file, folder
+from resnet.errors import UserError
+from resnet.model.pretrained import tensorflow1, timm
+from resnet.model.pretrained.fitting import Pretrained, fitted
+
+_KINDS = "our checkpoint or model folder, a TensorFlow 1 checkpoint, timm's model.safetensors, or hf:NAME"
+
+
+def load_weights(source: str | os.PathLike[str]) -> Pretrained:
+    """Read a network and its weights; of our checkpoints, the averaged weights where there are any."""
+    source = os.fspath(source)
+    if source.startswith("hf:"):
+        return timm.read_safetensors(timm.download(source.removeprefix("hf:")))
+    if not source:
+        raise UserError(f"no weights are named; give {_KINDS}")
+    path = Path(source).expanduser()
+    try:
+        return _read_folder(path) if path.is_dir() else _read_file(path)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or path} ({error.strerror}); check the path") from None
+
+
+def _read_folder(path: Path) -> Pretrained:
+    if checkpoint := folder.read_newest(path):
+        return _ours(checkpoint, path)
+    if prefix := tensorflow1.find_prefix(path):
+        return tensorflow1.read_bundle(prefix)
+    if (path / timm.WEIGHTS_FILE).is_file():
+        return _read_file(path / timm.WEIGHTS_FILE)
+    raise UserError(f"{path} holds no checkpoint; give {_KINDS}")
+
+
+def _read_file(path: Path) -> Pretrained:
+    if prefix := tensorflow1.find_prefix(path):
+        return tensorflow1.read_bundle(prefix)
+    if not path.exists():
+        raise UserError(f"{path} does not exist; give {_KINDS}")
+    if file.is_checkpoint(path):
+        return _ours(file.read(path), path)
+    with path.open("rb") as opened:
+        is_safetensors = opened.read(9)[8:] == b"{"
+    if is_safetensors:
+        return timm.read_safetensors(path)
+    if path.suffix in (".pth", ".pt", ".bin"):
+        raise UserError(f"{path} is a PyTorch pickle, which could run code; save it with safetensors.torch.save_file")
+    raise UserError(f"{path} is damaged or no checkpoint; give {_KINDS}")
+
+
+def _ours(checkpoint: file.Checkpoint, path: Path) -> Pretrained:
+    weights = fitted(checkpoint.spec, checkpoint.model_weights(), str(path))
+    return Pretrained(checkpoint.spec, weights, "resnet-horovod", checkpoint.step)
