@@ -8,6 +8,7 @@ from types import ModuleType
 EXIT_CRASH = 1
 EXIT_MISTAKE = 2
 EXIT_RESUMABLE = 75  # EX_TEMPFAIL of sysexits.h
+EXIT_INTERRUPTED = 130
 
 
 class UserError(Exception):

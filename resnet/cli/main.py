@@ -2,14 +2,13 @@
 
 import importlib
 import logging
-import os
+import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from resnet.comm import launcher, world
-from resnet.errors import EXIT_CRASH, EXIT_MISTAKE, UserError, suggestion
+from resnet.errors import EXIT_MISTAKE, UserError, suggestion
 
 # Each names a module of this package with `main(argv) -> int`, imported only when asked for.
 COMMANDS = {
@@ -32,19 +31,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     _set_up_logging()
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except world.SharedError as error:
-        if world.current().is_root:
-            _say(f"error: {error}")
-        status = EXIT_MISTAKE
-    except UserError as error:
-        _fail(f"error: {error}", EXIT_MISTAKE)
-    except KeyboardInterrupt:
-        _fail("interrupted", 130)
-    except BrokenPipeError:
-        os._exit(141)
-    except Exception as error:
-        traceback.print_exc()
-        _fail(f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}", EXIT_CRASH)
+    except BrokenPipeError:  # as after `| head`
+        world.current().abort(128 + signal.SIGPIPE)
+    except (Exception, KeyboardInterrupt) as error:
+        world.fail(error)
     world.leave()
     sys.exit(status)
 
@@ -62,21 +52,6 @@ def _dispatch(argv: list[str]) -> int:
     if argv[0] not in COMMANDS:
         raise UserError(f"unknown command {argv[0]!r}{suggestion(argv[0], COMMANDS) or '; see resnet --help'}")
     return int(importlib.import_module(f"resnet.cli.{argv[0]}").main(argv[1:]))
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    """End the whole job: the other ranks may be waiting for this one inside a collective."""
-    ranks = world.current()
-    _say(f"{ranks.describe(ranks.rank)} {message}" if ranks.size > 1 else message)
-    if ranks.size > 1:
-        ranks.abort(status)
-    world.leave()
-    sys.exit(status)
-
-
-def _say(message: str) -> None:
-    sys.stderr.write(f"resnet: {message}\n")  # one write, so that ranks do not interleave
-    sys.stderr.flush()
 
 
 def _set_up_logging() -> None:

@@ -3,11 +3,12 @@
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from resnet.comm import launcher
-from resnet.errors import UserError
+from resnet.errors import EXIT_CRASH, EXIT_INTERRUPTED, EXIT_MISTAKE, UserError
 
 T = TypeVar("T")
 _BROADCAST_CHUNK = 1 << 30  # MPI counts are 32-bit
@@ -26,6 +27,7 @@ class World:
         self.rank: int = mpi.COMM_WORLD.rank if mpi else 0
         self.size: int = mpi.COMM_WORLD.size if mpi else 1
         self.is_root = self.rank == 0
+        self.is_thread_safe = mpi is not None and mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self.host = socket.gethostname()
         self.hosts = self.allgather(self.host)
         self.local_rank = self.hosts[: self.rank].count(self.host)
@@ -103,6 +105,8 @@ def join(always_start_mpi: bool = False) -> World:
         mpi = _start_mpi()
         _check_world(launch, mpi)
         _joined = World(mpi)
+        if _joined.size > 1:
+            sys.excepthook = _end_job
     return _joined
 
 
@@ -121,6 +125,37 @@ def leave() -> None:
         _joined.barrier()
         while _before_leaving:
             _before_leaving.pop()()
+
+
+def say(message: str) -> None:
+    sys.stderr.write(f"resnet: {message}\n")  # one write, so that ranks do not interleave
+    sys.stderr.flush()
+
+
+def fail(error: BaseException) -> NoReturn:
+    """Report an error and end the whole job: other ranks may be waiting for this one inside a collective."""
+    world = current()
+    if isinstance(error, SharedError):
+        if world.is_root:
+            say(f"error: {error}")
+        leave()
+        sys.exit(EXIT_MISTAKE)
+    if isinstance(error, UserError):
+        message, status = f"error: {error}", EXIT_MISTAKE
+    elif isinstance(error, KeyboardInterrupt):
+        message, status = "interrupted", EXIT_INTERRUPTED
+    else:
+        traceback.print_exception(error)
+        message, status = f"failed: {traceback.format_exception_only(error)[0].splitlines()[0]}", EXIT_CRASH
+    if world.size == 1:
+        say(message)
+        sys.exit(status)
+    say(f"{world.describe(world.rank)} {message}")
+    world.abort(status)
+
+
+def _end_job(kind: type[BaseException], error: BaseException, trace: object) -> None:
+    fail(error)
 
 
 def _start_mpi() -> Any:

@@ -1,0 +1,75 @@
+"""The checkpoints of one run: their names, the newest sound one, and which to keep."""
+
+import logging
+import re
+from pathlib import Path
+
+from resnet.checkpoints import file
+from resnet.checkpoints.file import Checkpoint, DamagedCheckpoint
+from resnet.errors import UserError
+from resnet.files import PARTIAL_SUFFIX
+
+log = logging.getLogger(__name__)
+SCORE = "val_mAP"  # the key of a checkpoint's state that ranks it
+_NAME = re.compile(r"step-([0-9]{8,})\.safetensors")
+
+
+def path_for(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}.safetensors"
+
+
+def oldest_first(folder: str | Path) -> list[Path]:
+    if not Path(folder).is_dir():
+        return []
+    steps = {path: int(match[1]) for path in Path(folder).iterdir() if (match := _NAME.fullmatch(path.name))}
+    return sorted(steps, key=steps.__getitem__)
+
+
+def newest(folder: str | Path) -> Path | None:
+    paths = oldest_first(folder)
+    return paths[-1] if paths else None
+
+
+def read_newest(folder: str | Path) -> Checkpoint | None:
+    """Return the newest sound checkpoint, or None if the folder has no checkpoints at all."""
+    paths = oldest_first(folder)
+    for path in reversed(paths):
+        try:
+            return file.read(path)
+        except DamagedCheckpoint as error:
+            log.warning("WARNING: %s", str(error).rpartition(";")[0] + "; falling back to the checkpoint before it")
+    if paths:
+        raise UserError(
+            f"all {len(paths)} checkpoints in {folder} are damaged; restore one from a backup, "
+            "or start afresh in another --model_dir"
+        )
+    return None
+
+
+def clear_wreckage(folder: Path, resumed_step: int) -> None:
+    """Remove half-written files, and rename the damaged checkpoints that a resume passed over."""
+    for partial in folder.glob(f".step-*.safetensors.*{PARTIAL_SUFFIX}"):
+        partial.unlink(missing_ok=True)
+    paths = oldest_first(folder)
+    resumed = path_for(folder, resumed_step)
+    for path in paths[paths.index(resumed) + 1 :] if resumed in paths else []:
+        path.replace(path.with_name(f"{path.name}.damaged"))
+
+
+def prune(folder: Path, max_to_keep: int, keep_top_k: int) -> None:
+    """Remove our checkpoints that are neither among the newest nor among the best."""
+    if not max_to_keep:
+        return
+    ours = [path for path in oldest_first(folder) if file.is_checkpoint(path)]
+    scores = {path: score for path in ours if keep_top_k and (score := _score(path)) is not None}
+    best = sorted(scores, key=scores.__getitem__, reverse=True)[:keep_top_k]
+    for path in ours[:-max_to_keep]:
+        if path not in best:
+            path.unlink(missing_ok=True)
+
+
+def _score(path: Path) -> float | None:
+    try:
+        return file.read_state(path).get(SCORE)
+    except UserError:
+        return None

@@ -1,0 +1,88 @@
+"""Start TensorFlow quietly, with this rank's share of the cores and its own GPU."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from resnet.comm.threads import thread_count
+from resnet.comm.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    threads: int
+    gpu: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.gpu or 'CPU'}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+
+_started: Runtime | None = None
+
+
+def start_tensorflow(world: World | None = None) -> Runtime:
+    """Collective. Call it before importing anything that imports TensorFlow."""
+    global _started
+    if _started is None:
+        world = world or World()
+        threads = thread_count(world)
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow leaves it off on AVX2, where it helps too
+        with _stderr_held_back():
+            _started = _configure(world, threads)
+    return _started
+
+
+def gpu_index(local_rank: int, visible: int) -> int:
+    """A scheduler may show each task only its own GPU, so the local rank can be past the last."""
+    return local_rank % visible
+
+
+def _configure(world: World, threads: int) -> Runtime:
+    import tensorflow as tf
+
+    tf.get_logger().setLevel(logging.ERROR)
+    gpus = tf.config.list_physical_devices("GPU")
+    gpu = gpus[gpu_index(world.local_rank, len(gpus))] if gpus else None
+    try:
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        # On a CPU each op already fills the cores; a second at a time only evicts its data.
+        tf.config.threading.set_inter_op_parallelism_threads(2 if gpu else 1)
+        if gpu:
+            tf.config.set_visible_devices(gpu, "GPU")
+            tf.config.experimental.set_memory_growth(gpu, True)
+    except RuntimeError:
+        log.info("TensorFlow was already running, so it keeps its threads and devices")
+    tf.constant(0)  # opens the devices, which is noisy too
+    name = (
+        gpu
+        and f"{gpu.name.removeprefix('/physical_device:')} {tf.config.experimental.get_device_details(gpu).get('device_name', '')}"
+    )
+    return Runtime(threads, name.strip() if name else None)
+
+
+@contextlib.contextmanager
+def _stderr_held_back() -> Iterator[None]:
+    """TensorFlow's libraries write before any log level applies. Show that only on failure, or on request."""
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3":
+        yield
+        return
+    sys.stderr.flush()
+    real = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            os.write(real, held.read())
+            raise
+        finally:
+            os.dup2(real, 2)
+            os.close(real)

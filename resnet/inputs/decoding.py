@@ -1,0 +1,86 @@
+"""From an image file's bytes to pixels: TensorFlow for plain JPEGs, Pillow for all else."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from resnet import images
+
+_RATIOS = (1, 2, 4, 8)
+
+
+class Picture(NamedTuple):
+    """What enters the graph: a JPEG that TensorFlow can decode, or raw RGB bytes."""
+
+    data: bytes
+    size: tuple[int, int]
+    is_jpeg: bool
+
+
+def prepare(data: bytes) -> Picture:
+    """Read only the header of a plain JPEG. Raises BadImage."""
+    if size := images.plain_jpeg_size(data):
+        return Picture(data, size, True)
+    return _raw(images.decode(data))
+
+
+def prepare_with_care(data: bytes) -> Picture:
+    """As `prepare`, but the result is sure to decode."""
+    picture = prepare(data)
+    if picture.is_jpeg and _try_tensorflow(data) is None:
+        return _raw(images.decode(data))
+    return picture
+
+
+def decode_image(data: bytes) -> np.ndarray:
+    """The whole picture as training reads it. Raises BadImage."""
+    pixels = _try_tensorflow(data) if images.plain_jpeg_size(data) else None
+    return images.decode(data) if pixels is None else pixels
+
+
+def decode_whole(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Tensor:
+    return tf.cond(is_jpeg, lambda: _decode_jpeg(data), lambda: _from_raw(data, size))
+
+
+def decode_box(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor, ratio: tf.Tensor, box: tf.Tensor) -> tf.Tensor:
+    """Decode only `box` of the picture made `ratio` times smaller."""
+
+    def from_jpeg(ratio: int) -> tf.Tensor:
+        return tf.io.decode_and_crop_jpeg(data, box, channels=3, ratio=ratio, fancy_upscaling=False)
+
+    def from_raw() -> tf.Tensor:
+        return _from_raw(data, size)[box[0] : box[0] + box[2], box[1] : box[1] + box[3]]
+
+    branches = [*(lambda ratio=ratio: from_jpeg(ratio) for ratio in _RATIOS), from_raw]
+    chosen = tf.where(is_jpeg, tf.argmax(tf.equal(ratio, _RATIOS), output_type=tf.int32), len(_RATIOS))
+    return tf.switch_case(chosen, branches)
+
+
+def central_view(image: tf.Tensor, size: int, crop: float) -> tf.Tensor:
+    """The centre that is `crop` of the short side, resized bilinearly to `size`, as uint8."""
+    shape = tf.shape(image)[:2]
+    # Cutting before resizing keeps a picture of one pixel by a million cheap.
+    side = tf.maximum(1, tf.cast(tf.round(tf.cast(tf.reduce_min(shape), tf.float32) * crop), tf.int32))
+    corner = (shape - side) // 2
+    centre = image[corner[0] : corner[0] + side, corner[1] : corner[1] + side]
+    return tf.ensure_shape(tf.cast(tf.image.resize(centre, [size, size]) + 0.5, tf.uint8), [size, size, 3])
+
+
+def _raw(pixels: np.ndarray) -> Picture:
+    return Picture(pixels.tobytes(), (pixels.shape[0], pixels.shape[1]), False)
+
+
+def _from_raw(data: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.io.decode_raw(data, tf.uint8), [size[0], size[1], 3])
+
+
+def _decode_jpeg(data: tf.Tensor | bytes) -> tf.Tensor:
+    return tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")
+
+
+def _try_tensorflow(data: bytes) -> np.ndarray | None:
+    try:
+        return _decode_jpeg(data).numpy()
+    except tf.errors.InvalidArgumentError:
+        return None

@@ -1,0 +1,80 @@
+"""Read a batch's records, and deal with those that cannot be read."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from resnet.errors import UserError
+from resnet.images import BadImage
+from resnet.inputs.decoding import Picture
+from resnet.inputs.order import Purpose, records_at, uniform
+from resnet.records import BadRecord, Dataset, Record
+
+Prepare = Callable[[bytes], Picture]
+_SUBSTITUTE_ATTEMPTS = 200
+
+
+@dataclass(frozen=True)
+class Samples:
+    data: np.ndarray  # of bytes objects
+    sizes: np.ndarray
+    is_jpeg: np.ndarray
+    labels: np.ndarray
+    records: np.ndarray
+    bad: dict[int, str]
+
+
+class _Collector:
+    def __init__(self, dataset: Dataset, prepare: Prepare) -> None:
+        self._dataset = dataset
+        self._prepare = prepare
+        self._rows: list[tuple[int, Record, Picture]] = []
+        self.bad: dict[int, str] = {}
+
+    def add(self, number: int) -> bool:
+        if number in self.bad:
+            return False
+        try:
+            record = self._dataset.read(number)
+            self._rows.append((number, record, self._prepare(record.image)))
+        except (BadRecord, BadImage) as error:
+            self.bad[number] = str(error)
+            return False
+        return True
+
+    def samples(self) -> Samples:
+        labels = np.zeros((len(self._rows), self._dataset.class_num), np.float32)
+        for row, (_, record, _) in zip(labels, self._rows, strict=True):
+            row[record.indices] = record.values
+        pictures = [picture for _, _, picture in self._rows]
+        return Samples(
+            data=np.array([picture.data for picture in pictures], object),
+            sizes=np.array([picture.size for picture in pictures], np.int32).reshape(-1, 2),
+            is_jpeg=np.array([picture.is_jpeg for picture in pictures], bool),
+            labels=labels,
+            records=np.array([number for number, _, _ in self._rows], np.int64),
+            bad=self.bad,
+        )
+
+
+def read_or_skip(dataset: Dataset, numbers: Iterable[int], prepare: Prepare) -> Samples:
+    collector = _Collector(dataset, prepare)
+    for number in numbers:
+        collector.add(number)
+    return collector.samples()
+
+
+def read_or_substitute(dataset: Dataset, positions: np.ndarray, seed: int, prepare: Prepare) -> Samples:
+    """One sample for each position, so that every rank keeps a full batch."""
+    collector = _Collector(dataset, prepare)
+    for position, number in zip(positions, records_at(positions, len(dataset), seed).tolist(), strict=True):
+        if collector.add(number):
+            continue
+        draws = uniform(seed, Purpose.SUBSTITUTE, position[None], _SUBSTITUTE_ATTEMPTS)[0]
+        if not any(collector.add(int(draw * len(dataset))) for draw in draws):
+            raise UserError(
+                f"{dataset.locate(number)}: {collector.bad[number]}; nor could any of {_SUBSTITUTE_ATTEMPTS} "
+                "other picks be read; find the cause with `resnet data verify`"
+            )
+    return collector.samples()
