@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Install what tests/cluster needs, on Debian, as root. Starts no daemon; quick when all is there.
+set -euo pipefail
+
+tools=${RESNET_TEST_TOOLS:-/opt/resnet-test-tools} # tests/cluster/conftest.py looks here too
+debian_packages=(
+    slurmctld slurmd slurm-client munge libpmix-dev iproute2
+    gridengine-master gridengine-exec gridengine-client
+    environment-modules podman runc openssh-server openssh-client
+)
+
+install_debian_packages() {
+    local package missing=()
+    for package in "${debian_packages[@]}"; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    if [[ ! -e /usr/sbin/policy-rc.d ]]; then # tells Debian's packages not to start their services
+        printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+        chmod +x /usr/sbin/policy-rc.d
+        trap 'rm -f /usr/sbin/policy-rc.d' EXIT
+    fi
+    export DEBIAN_FRONTEND=noninteractive
+    apt-get -o DPkg::Lock::Timeout=300 update -qq
+    apt-get -o DPkg::Lock::Timeout=300 install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Debian 12 has no Apptainer and no S3 server, and its Lmod conflicts with Environment Modules.
+install_conda_packages() {
+    [[ -x $tools/bin/apptainer && -x $tools/bin/rclone && -e $tools/lmod/lmod/init/bash ]] && return
+    if ! command -v micromamba >/dev/null; then
+        echo "install-clusters: no micromamba, so the Apptainer, Lmod and S3 tests will skip" >&2
+        return
+    fi
+    micromamba create --quiet --yes --prefix "$tools" --override-channels -c conda-forge apptainer rclone lmod
+}
+
+((EUID == 0)) || { echo "install-clusters: run this as root" >&2; exit 2; }
+install_debian_packages
+install_conda_packages
