@@ -19,13 +19,13 @@ MPI_SETTINGS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-# Taken before any test loads TensorFlow, which sets thread counts that a child should choose for itself.
-_STARTING_ENVIRONMENT = dict(os.environ)
+# Taken before any test changes it.
+STARTING_ENVIRONMENT = dict(os.environ)
 
 
 def environment(**extra):
-    path = f"{BIN}{os.pathsep}{_STARTING_ENVIRONMENT['PATH']}"
-    return {**_STARTING_ENVIRONMENT, **MPI_SETTINGS, "PATH": path, **{k: str(v) for k, v in extra.items()}}
+    path = f"{BIN}{os.pathsep}{STARTING_ENVIRONMENT['PATH']}"
+    return {**STARTING_ENVIRONMENT, **MPI_SETTINGS, "PATH": path, **{k: str(v) for k, v in extra.items()}}
 
 
 def launch_prefix(ranks, launcher="mpiexec"):

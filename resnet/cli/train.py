@@ -1,5 +1,6 @@
 """`resnet train`."""
 
+import signal
 from collections.abc import Sequence
 
 from resnet.cli import flags
@@ -28,4 +29,7 @@ def main(argv: Sequence[str]) -> int:
     config = read_config(argv)
     from resnet.training.run import train
 
+    # `train` restores these on return. A late repeat of the signal must not replace the exit status.
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     return EXIT_RESUMABLE if train(config).stopped_by else 0

@@ -71,15 +71,15 @@ class _Mpi4py:
         return tf.cast(tf.ensure_shape(total, tensor.shape), tensor.dtype)
 
 
-def connect(world: World, backend: str = "auto", cycle_ms: float = 1.0) -> Collectives:
-    """Collective. `cycle_ms` is how often Horovod looks for tensors: each look costs CPU time."""
+def connect(world: World, backend: str = "auto", waits_often: bool = True) -> Collectives:
+    """Collective. Unless the graph `waits_often` for sums, Horovod looks for them seldom: each look costs CPU time."""
     if world.mpi is None:
         return Alone()
     if backend == "mpi4py":
         return _Mpi4py(world, "as asked")
     if all(world.allgather(importlib.util.find_spec("horovod") is not None)):
         world.together(lambda: _check_horovod(world))
-        return _Horovod(world, cycle_ms)
+        return _Horovod(world, cycle_ms=1 if waits_often else 10)
     if backend == "horovod":
         raise worlds.SharedError("Horovod is not installed; run scripts/setup.sh, or pass --comm=mpi4py")
     return _Mpi4py(world, "Horovod is not installed")

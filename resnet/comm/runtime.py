@@ -23,19 +23,27 @@ class Runtime:
         return f"{self.gpu or 'CPU'}, {self.threads} thread{'s' * (self.threads > 1)}"
 
 
+_prepared: tuple[int, int] | None = None
 _started: Runtime | None = None
 
 
+def prepare_tensorflow(world: World) -> tuple[int, int]:
+    """Collective, the first time. Settles this rank's threads and its place on the host, and loads nothing."""
+    global _prepared
+    if _prepared is None:
+        _prepared = thread_count(world), world.local_rank
+    return _prepared
+
+
 def start_tensorflow(world: World | None = None) -> Runtime:
-    """Collective. Call it before importing anything that imports TensorFlow."""
+    """Collective, unless prepared. Call it before importing anything that imports TensorFlow."""
     global _started
     if _started is None:
-        world = world or World()
-        threads = thread_count(world)
+        threads, local_rank = prepare_tensorflow(world or World())
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow leaves it off on AVX2, where it helps too
         with _stderr_held_back():
-            _started = _configure(world, threads)
+            _started = _configure(threads, local_rank)
     return _started
 
 
@@ -44,12 +52,12 @@ def gpu_index(local_rank: int, visible: int) -> int:
     return local_rank % visible
 
 
-def _configure(world: World, threads: int) -> Runtime:
+def _configure(threads: int, local_rank: int) -> Runtime:
     import tensorflow as tf
 
     tf.get_logger().setLevel(logging.ERROR)
     gpus = tf.config.list_physical_devices("GPU")
-    gpu = gpus[gpu_index(world.local_rank, len(gpus))] if gpus else None
+    gpu = gpus[gpu_index(local_rank, len(gpus))] if gpus else None
     try:
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         # On a CPU each op already fills the cores; a second at a time only evicts its data.

@@ -18,7 +18,6 @@ class Purpose(IntEnum):
     AUGMENT = 2
     NEGATIVES = 3
     SUBSTITUTE = 4
-    MIXUP = 5
 
 
 def records_at(positions: np.ndarray, count: int, seed: int) -> np.ndarray:

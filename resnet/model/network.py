@@ -1,6 +1,7 @@
 """A network's variables in TensorFlow, and its forward pass."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,8 +37,18 @@ class Network:
         self.dtype = tf.as_dtype(precision)
         self.layout = "NCHW" if channels_first else "NHWC"
         self.variables = {name: tf.Variable(weights[name], dtype=tf.float32) for name in variable_shapes(spec)}
+        self._infer = self._inference_function()
+
+    def sharing(self, variables: Mapping[str, tf.Variable]) -> "Network":
+        """The same network over other variables, which stay live."""
+        other = copy.copy(self)
+        other.variables = dict(variables)
+        other._infer = other._inference_function()
+        return other
+
+    def _inference_function(self) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
         signature = [tf.TensorSpec([None, None, None, 3], tf.float32)]
-        self._infer = tf.function(lambda pixels: self.apply(self.normalise(pixels)), signature, autograph=False)
+        return tf.function(lambda pixels: self.apply(self.normalise(pixels)), signature, autograph=False)
 
     def normalise(self, pixels: tf.Tensor) -> tf.Tensor:
         """RGB from 0 to 255, to the network's input."""

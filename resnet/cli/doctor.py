@@ -1,0 +1,29 @@
+"""`resnet doctor`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from resnet.cli import flags
+from resnet.comm import launcher
+from resnet.config.declare import Settings, setting
+
+USAGE = """usage: [LAUNCHER] resnet doctor
+
+Check versions, MPI, devices and a real allreduce. Run it under the launcher that you will train with."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings(Settings):
+    """Flags"""
+
+    comm: str = setting("auto", "What to check the allreduce with.", choices=("auto", "horovod", "mpi4py"))
+
+
+def main(argv: Sequence[str]) -> int:
+    settings = flags.parse(DoctorSettings, argv, USAGE)
+    from resnet.comm.diagnosis import findings
+
+    for topic, finding in findings(settings.comm):
+        if launcher.detect().rank == 0:
+            print(f"{topic:16}{finding}", flush=True)
+    return 0

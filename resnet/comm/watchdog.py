@@ -1,0 +1,77 @@
+"""End a job that has stopped making progress, and name the rank that holds it up."""
+
+import faulthandler
+import sys
+import threading
+import time
+from types import TracebackType
+
+from resnet.comm.world import World, say
+from resnet.errors import EXIT_CRASH
+
+WAITING = "waiting for other ranks"
+_ANSWER_SECONDS = 5.0
+_JUDGES = 2  # ranks 0 and 1 both collect answers, since either may be the frozen one
+
+
+class Watchdog:
+    """Ranks move in step, so one frozen rank stalls all. Those that can still run say what they were doing."""
+
+    def __init__(self, world: World, timeout: float) -> None:
+        self._world = world
+        self._timeout = timeout
+        self._answers = world.mpi.COMM_WORLD.Dup() if world.is_thread_safe and world.size > 1 else None
+        self._closed = threading.Event()
+        self.enter("starting")
+
+    def __enter__(self) -> "Watchdog":
+        if self._timeout:
+            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._closed.set()
+
+    def enter(self, activity: str, at_least: float = 0) -> None:
+        """Note progress. `at_least` gives a slow activity more time than the timeout."""
+        self._state = (activity, time.monotonic(), max(self._timeout, at_least))
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(0.5, self._timeout / 4)):
+            activity, since, allowed = self._state
+            if time.monotonic() - since > allowed:
+                self._end_job(activity, allowed)
+
+    def _end_job(self, activity: str, seconds: float) -> None:
+        world = self._world
+        say(f"{world.describe(world.rank)} has made no progress for {seconds:g} s (--stall_timeout) while {activity}")
+        faulthandler.dump_traceback(sys.__stderr__ or sys.stderr)
+        faulthandler.dump_traceback_later(4 * _ANSWER_SECONDS, exit=True)  # in case MPI itself is stuck
+        if self._answers:
+            # The requests own the buffers, so they must live until the abort.
+            self._sent = [self._answers.isend((world.rank, activity), judge) for judge in range(_JUDGES)]
+            if world.rank < _JUDGES:
+                self._name_culprits()
+            # Leave rank 0 the time to speak.
+            time.sleep(0 if world.is_root else 1 if world.rank < _JUDGES else 2 * _ANSWER_SECONDS)
+        world.abort(EXIT_CRASH)
+
+    def _name_culprits(self) -> None:
+        assert self._answers is not None
+        activities: dict[int, str] = {}
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while len(activities) < self._world.size and time.monotonic() < deadline:
+            if message := self._answers.improbe():
+                activities.update([message.recv()])
+            else:
+                time.sleep(0.01)
+        if self._world.is_root or 0 not in activities:
+            for rank, reason in culprits(activities, self._world.size).items():
+                say(f"{self._world.describe(rank)} is frozen: {reason}")
+
+
+def culprits(activities: dict[int, str], size: int) -> dict[int, str]:
+    """The ranks that did not answer; else those that others wait for. Nobody, if all are stuck alike."""
+    silent = {rank: "it does not answer" for rank in range(size) if rank not in activities}
+    busy = {rank: f"it is still {activity}" for rank, activity in activities.items() if activity != WAITING}
+    return silent or (busy if len(busy) < size else {})

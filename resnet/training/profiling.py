@@ -1,0 +1,33 @@
+"""A TensorBoard profile of a range of steps."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+log = logging.getLogger(__name__)
+
+
+class Profiler:
+    def __init__(self, steps: str | None, folder: str) -> None:
+        first, last = map(int, steps.split(",")) if steps else (0, -1)
+        self._steps = range(first, last + 1)
+        self._folder = folder
+        self._is_running = False
+
+    @contextlib.contextmanager
+    def step(self, number: int) -> Iterator[None]:
+        if number in self._steps and not self._is_running:
+            tf.profiler.experimental.start(self._folder)
+            self._is_running = True
+        with tf.profiler.experimental.Trace("train", step_num=number, _r=1):
+            yield
+        if number + 1 not in self._steps:
+            self.close()
+
+    def close(self) -> None:
+        if self._is_running:
+            self._is_running = False
+            tf.profiler.experimental.stop()
+            log.info("Wrote a profile in %s", self._folder)

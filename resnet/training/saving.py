@@ -1,0 +1,100 @@
+"""Write checkpoints in the background, and check first that all ranks hold the same model."""
+
+import dataclasses
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from resnet.checkpoints import file, folder
+from resnet.checkpoints.file import MODEL, Checkpoint
+from resnet.checkpoints.lock import unwritable
+from resnet.comm.world import World
+from resnet.errors import UserError
+from resnet.training.plan import Plan
+from resnet.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class ReplicasDiffer(RuntimeError):
+    pass
+
+
+class Saver:
+    def __init__(self, plan: Plan, world: World, before_writing: Callable[[], None]) -> None:
+        self._plan = plan
+        self._world = world
+        self._folder = Path(plan.config.model_dir)
+        self._before_writing = before_writing
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self.last_seconds: float | None = None
+
+    def save(self, tensors: Mapping[str, Any], progress: Progress, score: float | None) -> None:
+        """Collective. Returns before the file is written; `tensors` must not change afterwards."""
+        self.wait()
+        self._check_replicas(tensors)
+        if self._world.is_root:
+            state = dataclasses.asdict(progress) | {
+                folder.SCORE: score,
+                "settings": dataclasses.asdict(self._plan.config),
+                "data_fingerprint": self._plan.data.fingerprint,
+                "data_count": self._plan.data.count,
+            }
+            self._pending = self._writer.submit(self._write, tensors, state)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+
+    def wait(self) -> None:
+        """Collective. Raises on every rank if the last save failed."""
+        pending, self._pending = self._pending, None
+        self._world.together(lambda: pending and pending.result())
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _check_replicas(self, tensors: Mapping[str, Any]) -> None:
+        if self._world.size == 1:
+            return
+        digests = self._world.allgather(weight_digest(tensors))
+        usual = Counter(digests).most_common(1)[0][0]
+        if odd := [self._world.describe(rank) for rank, digest in enumerate(digests) if digest != usual]:
+            raise ReplicasDiffer(
+                f"the weights of {', '.join(odd[:8])} have drifted from the others', so nothing was saved; "
+                "resume from the last checkpoint, on nodes of one kind"
+            )
+
+    def _write(self, tensors: Mapping[str, Any], state: dict[str, Any]) -> None:
+        began = time.monotonic()
+        config, step = self._plan.config, state["step"]
+        arrays = {name: _as_array(tensor) for name, tensor in tensors.items()}
+        if broken := next((name for name, array in arrays.items() if not np.isfinite(array).all()), None):
+            raise UserError(f"{broken} is not finite at step {step}, so nothing was saved; resume with a lower --lr")
+        path = folder.path_for(self._folder, step)
+        try:
+            self._before_writing()
+            file.write(path, Checkpoint(self._plan.spec, step, arrays, state))
+            folder.prune(self._folder, config.max_to_keep, config.keep_top_k)
+        except OSError as error:
+            raise unwritable(self._folder, error) from error
+        self.last_seconds = time.monotonic() - began
+        log.info("Saved %s", path)
+
+
+def weight_digest(tensors: Mapping[str, Any]) -> int:
+    """Any one changed bit changes it. It runs at memory speed, since training waits for it."""
+    model = (tensor for name, tensor in tensors.items() if name.startswith(MODEL))
+    return hash(tuple(int(_as_array(tensor).view(np.uint32).sum(dtype=np.uint32)) for tensor in model))
+
+
+def _as_array(tensor: Any) -> np.ndarray:
+    """A view, where the tensor is in host memory."""
+    return np.asarray(memoryview(tensor)) if "CPU" in getattr(tensor, "device", "").upper() else np.asarray(tensor)

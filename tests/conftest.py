@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+# Before any test imports TensorFlow, as the commands do.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    from tests import support
+
+    folder = str(tmp_path_factory.mktemp("cache"))
+    os.environ["RESNET_CACHE_DIR"] = support.STARTING_ENVIRONMENT["RESNET_CACHE_DIR"] = folder
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """Generated records: 44 in train/, which no batch size here divides, and 21 in val/."""
+    from resnet.prepare.synthetic import make_dataset
+
+    return make_dataset(tmp_path_factory.mktemp("shapes"), train=44, val=21)

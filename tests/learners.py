@@ -1,0 +1,59 @@
+"""The real training step, fed with arrays instead of records."""
+
+import zlib
+
+import numpy as np
+
+from resnet.checkpoints.file import MODEL
+from resnet.comm.collectives import Alone
+from resnet.config.train import TrainConfig
+from resnet.inputs.pipeline import Batch
+from resnet.model.variables import kind_of, variable_shapes
+from resnet.objective.class_weights import presence
+from resnet.training.learner import Learner
+from resnet.training.plan import DataFacts, make_plan
+from resnet.training.progress import Progress
+from tests.support import ROOT
+
+GOLDEN = ROOT / "tests" / "golden"
+
+
+def formula_weights(spec):
+    """As golden/README.md defines them."""
+    weights = {}
+    for name, shape in variable_shapes(spec).items():
+        z = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+        if len(shape) == 4:
+            value = z * np.sqrt(2 / np.prod(shape[:3])) * (0.2 if "/conv3_b2/" in name else 1)
+        elif len(shape) == 2:
+            value = z * np.sqrt(1 / shape[0])
+        else:
+            value = {"gamma": 1 + 0.1 * z, "moving_variance": np.exp(0.2 * z)}.get(kind_of(name), 0.1 * z)
+        weights[name] = value.astype(np.float32)
+    return weights
+
+
+def formula_images(seed, count, size):
+    return np.random.RandomState(seed).uniform(-1, 1, (count, size, size, 3)).astype(np.float32)
+
+
+def make_learner(class_num=5, progress=None, ranks=None, **settings):
+    settings = {"resnet_size": 18, "width": 4, "batch_size": 4, "warmup": 0, **settings}
+    plan = make_plan(TrainConfig(**settings), DataFacts(100, class_num), ranks=1)
+    tensors = {MODEL + name: value for name, value in formula_weights(plan.spec).items()}
+    return Learner(plan, tensors, progress or Progress(), ranks or Alone())
+
+
+def random_batch(seed, count=4, class_num=5):
+    generator = np.random.default_rng(seed)
+    labels = (generator.random((count, class_num)) < 0.3).astype(np.float32)
+    return Batch(generator.integers(0, 256, (count, 48, 48, 3)).astype(np.float32), labels, np.arange(count), {})
+
+
+def update(learner, *batches):
+    present = presence(np.concatenate([batch.labels for batch in batches]), 0.7)
+    return learner.update(batches, present, with_penalty=True)
+
+
+def values_of(learner):
+    return {name: np.array(value) for name, value in learner.snapshot().items()}

@@ -1,0 +1,108 @@
+"""The code that trains, against numbers from the original graph."""
+
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from resnet.config.model import ModelSpec
+from resnet.config.train import TrainConfig
+from resnet.inputs.pipeline import Batch
+from resnet.model.network import BatchStatistics, Network
+from resnet.model.variables import variable_shapes
+from resnet.objective import class_weights, losses
+from resnet.training.plan import DataFacts, make_plan
+from resnet.training.step import trainable_names
+from tests.learners import GOLDEN, formula_images, formula_weights, make_learner, update, values_of
+
+
+@pytest.mark.parametrize("depth", [50, 101, 152])
+def test_variables(depth):
+    golden = json.loads((GOLDEN / f"variables_resnet{depth}.json").read_text())
+    shapes = variable_shapes(ModelSpec(depth=depth, class_num=11166))
+    assert shapes == {entry["name"]: tuple(entry["shape"]) for entry in golden["variables"]}
+    trainable = trainable_names(TrainConfig(), list(shapes))
+    assert set(trainable) == {entry["name"] for entry in golden["variables"] if entry["trainable"]}
+    assert sum(np.prod(shapes[name]) for name in trainable) == golden["trainable_parameters"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [50, 101])
+def test_forward(depth):
+    golden = np.load(GOLDEN / "forward.npz")
+    spec = ModelSpec(depth=depth, class_num=11166)
+    network = Network(spec, formula_weights(spec))
+    for size in (224, 65):
+        for mode in ("infer", "train"):
+            features, logits = network.apply(
+                formula_images(size, 2, size), BatchStatistics() if mode == "train" else None
+            )
+            key = f"resnet{depth}_{size}_{mode}"
+            np.testing.assert_allclose(features, golden[f"{key}_features"], atol=5e-5, rtol=0)
+            np.testing.assert_allclose(logits[:, :512], golden[f"{key}_logits"], atol=5e-5, rtol=0)
+
+
+def test_loss():
+    golden = np.load(GOLDEN / "loss.npz")
+    streaks = class_weights.Streaks.start(12)
+    for step, labels in enumerate(golden["labels"]):
+        present = class_weights.presence(labels, 0.7)
+        streaks, weights = class_weights.advance(streaks, present, golden["neg_select"][step] > 0)
+        logits = tf.constant(golden["logits"][step])
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            cost = losses.batch_loss(TrainConfig(loss="mlimages"), logits, labels, weights)
+        np.testing.assert_array_equal(streaks.pos_count, golden["pos_count"][step])
+        np.testing.assert_array_equal(streaks.neg_count, golden["neg_count"][step])
+        np.testing.assert_allclose(weights, golden["loss_coef"][step], atol=2e-6, rtol=0)
+        np.testing.assert_allclose(cost, golden["cross_entropy_cost"][step], rtol=1e-5)
+        np.testing.assert_allclose(tape.gradient(cost, logits), golden["grad_logits"][step], atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("recipe", ["pretrain", "finetune"])
+def test_learning_rate(recipe):
+    golden = json.loads((GOLDEN / "lr.json").read_text())[recipe]
+    plan = make_plan(TrainConfig(**golden["flags"]), DataFacts(1000, 10, single_label=recipe == "finetune"), ranks=1)
+    for entry in golden["values"]:
+        assert plan.schedule.rate(entry["step"]) == pytest.approx(entry["lr"], rel=1e-6)
+
+
+NORM = "model/stages_2_block_2/conv2_b2_bn/batch_normalization/"
+SLICES = {  # the variable, the part of it, and the tolerance at each step
+    "first_conv": ("model/init/init_conv/conv2d/kernel", np.s_[3, 3], (3e-4, 2e-3, 5e-3)),
+    "bn_gamma": (NORM + "gamma", np.s_[:], (2e-5, 1e-4, 3e-4)),
+    "bn_beta": (NORM + "beta", np.s_[:], (2e-5, 1e-4, 3e-4)),
+    "bn_moving_mean": (NORM + "moving_mean", np.s_[:], (2e-6, 1e-5, 2e-4)),
+    "bn_moving_variance": (NORM + "moving_variance", np.s_[:], (2e-6, 1e-5, 2e-4)),
+    "last_bn_moving_variance": (
+        "model/global_pool/bn/batch_normalization/moving_variance",
+        np.s_[:256],
+        (2e-6, 1e-5, 2e-4),
+    ),
+    "dense_kernel": ("model/logits/dense/kernel", np.s_[:16], (1e-6, 5e-5, 3e-4)),
+    "dense_bias": ("model/logits/dense/bias", np.s_[:], (1e-6, 2e-5, 1e-4)),
+    "pos_count": ("loss/pos_count", np.s_[:], (0, 0, 0)),
+    "neg_count": ("loss/neg_count", np.s_[:], (0, 0, 0)),
+}
+
+
+@pytest.mark.slow
+def test_three_updates():
+    golden = np.load(GOLDEN / "step.npz")
+    learner = make_learner(12, resnet_size=50, width=64, lr=0.01, neg_select=1, batch_norm_decay=0.997)
+    learner.network.normalise = lambda images: images  # the formula images enter as they are
+    for step in range(3):
+        images = formula_images(1000 + step, 4, 64)
+        logits = learner.network.apply(images, BatchStatistics())[1]
+        np.testing.assert_allclose(logits, golden["logits"][step], atol=(5e-5, 2e-3, 3e-2)[step], rtol=0)
+        outcome = update(learner, Batch(images, golden["labels"][step], np.arange(4), {}))
+        tolerance = (1e-4, 1e-3, 5e-3)[step]
+        assert outcome.cost == pytest.approx(golden["cross_entropy_cost"][step], abs=tolerance)
+        assert outcome.cost + outcome.penalty == pytest.approx(golden["loss"][step], abs=tolerance)
+        assert outcome.rate == pytest.approx(golden["learning_rate"][step])
+        values = values_of(learner)
+        for key, (name, part, tolerances) in SLICES.items():
+            np.testing.assert_allclose(
+                values[name][part], golden[key][step], atol=tolerances[step], rtol=0, err_msg=key
+            )
