@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from resnet.config.declare import Settings, setting
 
+MAX_CLASSES = 1_000_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecordSettings(Settings):
     """Records"""
 
     class_num: int | None = setting(
-        None, "Number of classes. Default: what the records tell.", at_least=1, at_most=1_000_000
+        None, "Number of classes. Default: what the records tell.", at_least=1, at_most=MAX_CLASSES
     )
     image_key: str | None = setting(None, "Feature that holds the encoded image. Default: detected.")
     label_key: str | None = setting(None, "Feature that holds the labels. Default: detected.")

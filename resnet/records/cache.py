@@ -1,0 +1,47 @@
+"""Results of scanning shards, kept outside the data folder. The cache is never needed, so it never fails."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from resnet.files import atomic_writer
+
+log = logging.getLogger(__name__)
+_VERSION = 1
+
+
+def key(*parts: object) -> str:
+    return hashlib.sha256(ascii((_VERSION, parts)).encode()).hexdigest()[:32]
+
+
+def load(name: str, stamp: str) -> dict[str, np.ndarray] | None:
+    """Return what was saved under `name`, if that was for the same `stamp` and is whole."""
+    with (
+        contextlib.suppress(OSError, RuntimeError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        _path(name).open("rb") as file,
+        np.load(file) as saved,
+    ):
+        if saved["stamp"] == stamp:
+            return dict(saved)
+    return None
+
+
+def save(name: str, stamp: str, **arrays: np.ndarray) -> None:
+    try:
+        _path(name).parent.mkdir(parents=True, exist_ok=True)
+        with atomic_writer(_path(name)) as file:
+            np.savez(file, stamp=stamp, **arrays)  # type: ignore[arg-type]
+    except (OSError, RuntimeError) as error:
+        log.warning("Cannot cache the index (%s); set RESNET_CACHE_DIR to a folder that you can write", error)
+
+
+def _path(name: str) -> Path:
+    folder = os.environ.get("RESNET_CACHE_DIR") or (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "resnet-horovod"
+    )
+    return Path(folder) / "records" / f"{name}.npz"

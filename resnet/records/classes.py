@@ -1,0 +1,121 @@
+"""How many classes a set of records has, and what they are called."""
+
+import collections
+import contextlib
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from resnet.comm.world import World
+from resnet.config.records import MAX_CLASSES
+from resnet.errors import UserError
+from resnet.records import cache, sidecars
+from resnet.records.example import Features
+from resnet.records.framing import BadRecord
+from resnet.records.reader import Reader
+from resnet.records.schema import Schema
+
+log = logging.getLogger(__name__)
+_SURVEYED_RECORDS = 2048
+# A few labels out of range are bad records, which training skips. More mean that a flag is wrong.
+_STRAY_LABELS, _STRAY_SHARE = 2, 0.02
+
+
+@dataclass(frozen=True)
+class Classes:
+    count: int
+    is_exact: bool  # else there are at least `count`
+    names: dict[int, str] = field(default_factory=dict)  # by index; may have gaps
+
+
+def stated_classes(sample: Sequence[Features], schema: Schema) -> Classes | None:
+    """The count that the records themselves carry."""
+    counts: collections.Counter[int] = collections.Counter()
+    for features in sample:
+        with contextlib.suppress(BadRecord):
+            counts[schema.stated_class_num(features) or 0] += 1
+    count = max(counts, key=counts.__getitem__, default=0)
+    return Classes(count, is_exact=True) if 0 < count <= MAX_CLASSES else None
+
+
+def observed_classes(reader: Reader, schema: Schema, class_num: int | None, world: World) -> Classes:
+    """For records that hold bare class numbers. All are read only if nothing else tells the count."""
+    listed, listed_names = world.on_root(lambda: sidecars.listed_classes(reader.source.folder, schema))
+    if class_num or listed or len(reader) <= _SURVEYED_RECORDS:
+        seen, names = world.on_root(lambda: _survey(reader, schema, reader.sample(_SURVEYED_RECORDS)))
+    else:
+        seen, names = _survey_all(reader, schema, world)
+    highest = max((number for number in seen if number < MAX_CLASSES), default=0)
+    count = class_num or max(listed, highest + 1 - schema.offset, 1)
+    world.on_root(lambda: _check_range(seen, count, schema.offset, str(reader.source)))
+    return Classes(count, False, {number - schema.offset: name for number, name in (names | listed_names).items()})
+
+
+def settle(found: dict[str, Classes], class_num: int | None) -> tuple[int, tuple[str, ...] | None]:
+    """Agree on one count and one list of names for all splits, each given under its description."""
+    counts = {f"{where} has {one.count} classes": one.count for where, one in found.items() if one.is_exact}
+    if len(set(counts.values())) > 1:
+        raise UserError(f"{' but '.join(counts)}; build both with the same --dictionary or --class_num")
+    for statement, count in counts.items():
+        if class_num not in (None, count):
+            raise UserError(f"--class_num={class_num}, but {statement}; drop the flag or use other records")
+    count = class_num or max(counts.values(), default=0) or max(one.count for one in found.values())
+    names: dict[int, str] = {}
+    for where, one in found.items():
+        if one.count > count:
+            raise UserError(f"{where} has labels of {one.count} classes, but {next(iter(counts))}; build them alike")
+        for index, name in one.names.items():
+            if names.setdefault(index, name) != name:
+                raise UserError(
+                    f"class {index} is {names[index]!r} in {next(iter(found))} but {name!r} in {where}; "
+                    "build both with the same --dictionary"
+                )
+    return count, tuple(names.get(index, str(index)) for index in range(count)) if names else None
+
+
+def _survey(reader: Reader, schema: Schema, numbers: Iterable[int]) -> tuple[dict[int, int], dict[int, str]]:
+    """Return how often each stored class number occurs, and the names that go with one number only."""
+    seen: collections.Counter[int] = collections.Counter()
+    names: dict[int, set[bytes]] = collections.defaultdict(set)
+    for features in reader.examples(numbers):
+        for number, name, _ in schema.numbered(features):
+            seen[number] += 1
+            if name and len(names[number]) < 2:
+                names[number].add(name)
+    return seen, {number: min(texts).decode(errors="replace") for number, texts in names.items() if len(texts) == 1}
+
+
+def _survey_all(reader: Reader, schema: Schema, world: World) -> tuple[dict[int, int], dict[int, str]]:
+    name = cache.key(reader.source.folder.resolve(), reader.source.names, schema)
+    if saved := world.on_root(lambda: cache.load(name, reader.index.stamp)):
+        counts, texts = json.loads(saved["survey"].item())
+        return dict(counts), dict(texts)
+    log.info("Reading the labels of %s to count its classes; --class_num saves this", reader.source)
+    share = range(len(reader) * world.rank // world.size, len(reader) * (world.rank + 1) // world.size)
+    seen: collections.Counter[int] = collections.Counter()
+    names: dict[int, str] = {}
+    for own_seen, own_names in world.allgather(_survey(reader, schema, share)):
+        seen.update(own_seen)
+        names |= own_names
+    if world.is_root:
+        cache.save(name, reader.index.stamp, survey=np.array(json.dumps([list(seen.items()), list(names.items())])))
+    return seen, names
+
+
+def _check_range(seen: dict[int, int], count: int, offset: int, where: str) -> None:
+    outside = sum(times for number, times in seen.items() if not 0 <= number - offset < count)
+    if not outside:
+        return
+    low, high, total = min(seen), max(seen), sum(seen.values())
+    is_shifted = abs(low - offset) == 1 and low >= 0 and high - low < count
+    if is_shifted or outside == total or outside > max(_STRAY_LABELS, _STRAY_SHARE * total):
+        if high < 0:
+            raise UserError(f"{where} has no labels (its class numbers are negative); use another split")
+        cure = f"--label_offset={low}" if is_shifted or 0 <= low < offset else f"--class_num={high + 1 - offset}"
+        raise UserError(
+            f"{where} has class numbers from {low} to {high}, which do not fit {count} classes "
+            f"counted from {offset}; use {cure}"
+        )

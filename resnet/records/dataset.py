@@ -1,0 +1,66 @@
+"""A numbered set of labelled images."""
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from resnet.records import framing
+from resnet.records.reader import Reader
+from resnet.records.schema import Layout, Record, Schema
+
+_COUNTED_RECORDS = 4096
+
+
+class Dataset:
+    """Records are numbered through the files in natural order of their names. See `open_dataset`."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        schema: Schema,
+        class_num: int,
+        class_names: tuple[str, ...] | None,
+        label_counts: Sequence[int] | None,
+    ) -> None:
+        self.source = reader.source
+        self.schema = schema
+        self.class_num = class_num
+        self.class_names = class_names
+        self.single_label = schema.layout is Layout.SINGLE
+        self.fingerprint = _fingerprint(reader, schema)
+        self._reader = reader
+        self._label_counts = label_counts
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    def read(self, number: int) -> Record:
+        """Safe from any thread. Raises BadRecord."""
+        return self.schema.record(self._reader.payload(int(number)), self.class_num)
+
+    def locate(self, number: int) -> str:
+        return self._reader.locate(int(number))
+
+    def label_counts(self) -> np.ndarray:
+        """Images that have each class with a confidence above 0. Without a manifest, estimated from a sample."""
+        if self._label_counts is not None:
+            return np.array(self._label_counts, np.int64)
+        counts = np.zeros(self.class_num, np.int64)
+        sample = self._reader.sample(_COUNTED_RECORDS)
+        for number in sample:
+            with contextlib.suppress(framing.BadRecord):
+                record = self.read(number)
+                counts[record.indices[record.values > 0]] += 1
+        return np.round(counts * (len(self) / len(sample))).astype(np.int64)
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+def _fingerprint(reader: Reader, schema: Schema) -> str:
+    """Checkpoints keep this to know their data again, so it must never change for the same records."""
+    content = framing.join_digests(zip(reader.index.counts, reader.index.digests, strict=True))
+    described = f"{len(reader)} {content} {schema.image_key} {schema.label_key} {schema.offset}"
+    return hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -1,0 +1,100 @@
+"""From files to data sets. Every function here is collective: all ranks call it, and all get its errors."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from resnet.comm.world import World
+from resnet.config.records import RecordSettings
+from resnet.errors import UserError
+from resnet.records import example, sidecars
+from resnet.records.classes import Classes, observed_classes, settle, stated_classes
+from resnet.records.dataset import Dataset
+from resnet.records.detection import detect_schema
+from resnet.records.framing import BadRecord
+from resnet.records.index import Index, check_counts, check_names, load_index, reading
+from resnet.records.manifest import Manifest, read_manifest
+from resnet.records.reader import Reader
+from resnet.records.schema import Layout, Schema
+from resnet.records.sources import Source, find_splits
+
+log = logging.getLogger(__name__)
+_SCHEMA_RECORDS = 64
+
+
+class _Opened(NamedTuple):
+    reader: Reader
+    schema: Schema
+    classes: Classes
+    label_counts: list[int] | None
+
+
+def open_dataset(source: Source, settings: RecordSettings, world: World) -> Dataset:
+    return open_together([source], settings, world)[0]
+
+
+def open_splits(data_dir: str | Path, settings: RecordSettings, world: World) -> tuple[Dataset, Dataset | None]:
+    """Open the training set, and the validation set if there is one."""
+    train, val = world.on_root(lambda: find_splits(data_dir))
+    datasets = open_together([train, val] if val else [train], settings, world)
+    return datasets[0], datasets[1] if val else None
+
+
+def open_together(sources: Sequence[Source], settings: RecordSettings, world: World) -> list[Dataset]:
+    """Open several sets with the same classes."""
+    opened = [_open(source, settings, world) for source in sources]
+    found = {str(one.reader.source): one.classes for one in opened}
+    class_num, names = world.together(lambda: settle(found, settings.class_num))
+    return [Dataset(one.reader, one.schema, class_num, names, one.label_counts) for one in opened]
+
+
+def _open(source: Source, settings: RecordSettings, world: World) -> _Opened:
+    manifest = world.on_root(lambda: _manifest_of(source))
+    index = load_index(source, manifest, world)
+    is_as_built = world.on_root(lambda: _check_shards(source, manifest, index))
+    reader = Reader(source, index)
+    schema, classes = world.on_root(lambda: _inspect(reader, settings))
+    if manifest:
+        classes = Classes(manifest.class_num, True, dict(enumerate(manifest.class_names or ())))
+    classes = classes or observed_classes(reader, schema, settings.class_num, world)
+    return _Opened(reader, schema, classes, manifest.label_counts if manifest and is_as_built else None)
+
+
+def _manifest_of(source: Source) -> Manifest | None:
+    manifest = read_manifest(source.folder)
+    if manifest and source.is_whole_folder:
+        check_names(source, manifest)
+    return manifest if manifest and set(source.names) <= {shard.name for shard in manifest.shards} else None
+
+
+def _check_shards(source: Source, manifest: Manifest | None, index: Index) -> bool:
+    """Refuse cut shards. Return whether these are exactly the records that the manifest describes."""
+    listed = {shard.name: shard for shard in manifest.shards} if manifest else {}
+    expected = [listed[name].records for name in source.names] if listed else sidecars.listed_counts(source)
+    check_counts(source, expected, index)
+    if index.firsts[-1] == 0:
+        raise UserError(f"{source} holds no records; build or copy it again")
+    pairs = zip(source.names, index.digests, strict=True)
+    changed = [name for name, digest in pairs if listed and int(listed[name].digest, 16) != digest]
+    if changed:
+        log.warning("%s has changed since it was built (%d shards have)", source.folder / changed[0], len(changed))
+    return not changed and len(listed) == len(source.names)
+
+
+def _inspect(reader: Reader, settings: RecordSettings) -> tuple[Schema, Classes | None]:
+    numbers = reader.sample(_SCHEMA_RECORDS)
+    with reading(reader.source.folder):
+        sample = list(reader.examples(numbers))
+    if not sample:
+        try:
+            example.parse(reader.payload(numbers[0]))
+        except BadRecord as error:
+            raise UserError(
+                f"{reader.locate(numbers[0])}: {error}, and no other record tried is usable; copy or build it again"
+            ) from None
+    schema = detect_schema(sample, settings, str(reader.source))
+    classes = stated_classes(sample, schema)
+    if classes is None and schema.layout in (Layout.SPARSE, Layout.DENSE):
+        raise UserError(f"{reader.source}: {schema.label_key!r} tells no class count; name the labels with --label_key")
+    return schema, classes

@@ -1,0 +1,56 @@
+"""What other tools write beside their shards: TFDS metadata, label maps and TF-Slim's labels.txt.
+
+They are help, not a need: one that cannot be understood is passed over.
+"""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+
+from resnet.records.schema import Layout, Schema
+from resnet.records.sources import Source
+
+PATTERNS = ("*.json", "*.pbtxt", "*labels.txt")
+_UNCLEAR = (OSError, ValueError, LookupError, TypeError, AttributeError)
+
+
+def listed_classes(folder: Path, schema: Schema) -> tuple[int, dict[int, str]]:
+    """Return how many classes there are at least, and names by the number that records store."""
+    names: dict[int, str] = {}
+    count = 0
+    with contextlib.suppress(*_UNCLEAR):
+        features = json.loads((folder / "features.json").read_bytes())["featuresDict"]["features"]
+        feature = features[schema.label_key]
+        count = int(feature.get("sequence", {}).get("feature", feature)["classLabel"]["numClasses"]) - schema.offset
+    with contextlib.suppress(*_UNCLEAR):
+        names = _label_map(folder) if schema.layout is Layout.OBJECTS else _name_list(folder, schema.label_key)
+    return max(count, max(names, default=-1) + 1 - schema.offset), names
+
+
+def listed_counts(source: Source) -> list[int | None]:
+    """Records in each shard, where TFDS has noted them."""
+    counts = {}
+    with contextlib.suppress(*_UNCLEAR):
+        info = json.loads((source.folder / "dataset_info.json").read_bytes())
+        for split in info["splits"]:
+            for shard, count in enumerate(lengths := split["shardLengths"]):
+                counts[f"{info['name']}-{split['name']}.tfrecord-{shard:05}-of-{len(lengths):05}"] = int(count)
+    return [counts.get(name) for name in source.names]
+
+
+def _label_map(folder: Path) -> dict[int, str]:
+    (path,) = folder.glob("*.pbtxt")
+    names = {}
+    for item in re.split(r"\bitem\s*:?\s*\{", path.read_text("utf-8"))[1:]:
+        texts = {key: text for key, _, text in re.findall(r"""\b(name|display_name)\s*:\s*(["'])(.*?)\2""", item)}
+        names[int(re.findall(r"\bid\s*:\s*(\d+)", item)[0])] = texts.get("display_name") or texts["name"]
+    return names
+
+
+def _name_list(folder: Path, label_key: str) -> dict[int, str]:
+    tfds = folder / f"{label_key.replace('/', '-')}.labels.txt"
+    if tfds.exists():
+        return dict(enumerate(tfds.read_text("utf-8").splitlines()))
+    pairs = (line.split(":", 1) for line in (folder / "labels.txt").read_text("utf-8-sig").splitlines() if line)
+    return {int(number): name for number, name in pairs}

@@ -1,0 +1,148 @@
+"""Which files of a folder are shards, and of which split."""
+
+import collections
+import logging
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from resnet.errors import UserError
+from resnet.records import framing
+from resnet.records.manifest import UNFINISHED_PREFIX
+
+log = logging.getLogger(__name__)
+
+_SHARD_NAME = re.compile(r"(\.(tfrecords?|tfrec|records?)(-\d+)?|\d+-of-\d+)(\.(gz|z|zlib))?$", re.IGNORECASE)
+_LEFT_OVER = re.compile(r"(~|\.(bak|old|orig|tmp|temp|part|partial|incomplete\w*))$|\.tfevents\.", re.IGNORECASE)
+_ONE_OF = re.compile(r"(.*?)(\d+)-of-(\d+)")
+_SPLIT_WORDS = {"train": ("train", "training"), "val": ("val", "validation", "valid", "eval"), "test": ("test",)}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Shards of one folder, in the order in which their records are numbered."""
+
+    folder: Path
+    names: tuple[str, ...]
+    is_whole_folder: bool = True
+
+    def path(self, shard: int) -> Path:
+        return self.folder / self.names[shard]
+
+    def __str__(self) -> str:
+        if self.is_whole_folder:
+            return str(self.folder)
+        return str(self.path(0) if len(self.names) == 1 else self.folder / f"{os.path.commonprefix(self.names)}*")  # noqa: RUF071
+
+
+def find_splits(data_dir: str | Path) -> tuple[Source, Source | None]:
+    """Return the records to train on, and those to validate on if there are any."""
+    splits = find_all(data_dir)
+    if "train" not in splits:
+        return splits.get("val") or splits["test"], None
+    return splits["train"], splits.get("val")
+
+
+def find_source(data_dir: str | Path, split: str | None = None) -> Source:
+    """Return the named split; by default the one to evaluate on."""
+    splits = find_all(data_dir)
+    if split is None:
+        return splits.get("val") or splits.get("test") or splits["train"]
+    name = next((name for name, words in _SPLIT_WORDS.items() if split in words), split)
+    if name not in splits:
+        raise UserError(f"{data_dir} has no {split} records; it has: {', '.join(splits)}")
+    return splits[name]
+
+
+def find_all(data_dir: str | Path) -> dict[str, Source]:
+    """Return what there is of "train", "val" and "test"."""
+    root = Path(data_dir)
+    try:
+        if root.is_file():
+            return {"train": Source(root.parent, (root.name,), is_whole_folder=False)}
+        splits = _in_subfolders(root)
+        beside = _shards_in(root)
+    except FileNotFoundError:
+        raise UserError(f"{root} does not exist; give the folder that holds the records") from None
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or root}: {error.strerror}") from None
+    if "train" in splits and beside:
+        log.warning("%s: using %s, not the %d shards beside it", root, splits["train"], len(beside))
+    elif beside:
+        splits = {**_by_name(root, beside), **splits}
+    if not splits:
+        raise _no_shards(root)
+    return splits
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sort so that 2.tfrecords comes before 10.tfrecords."""
+
+    def key(name: str) -> tuple[list[int | str], str]:
+        return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+    return sorted(names, key=key)
+
+
+def _in_subfolders(root: Path) -> dict[str, Source]:
+    splits = {}
+    for split, words in _SPLIT_WORDS.items():
+        folder = next((root / word for word in words if (root / word).is_dir()), None)
+        if folder is None:
+            continue
+        if names := _shards_in(folder):
+            splits[split] = Source(folder, names)
+        elif split == "train":
+            raise _no_shards(folder)
+        elif split == "val":
+            log.warning("%s holds no TFRecord files, so nothing in it is evaluated", folder)
+    return splits
+
+
+def _shards_in(folder: Path) -> tuple[str, ...]:
+    """Files are opened only where their names do not tell: there may be ten thousand."""
+    shards = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(UNFINISHED_PREFIX):
+                raise UserError(f"the build of {folder} has not finished; run the same `resnet data build` again")
+            if entry.name.startswith(".") or _LEFT_OVER.search(entry.name) or entry.is_dir():
+                continue
+            if _SHARD_NAME.search(entry.name) or (entry.is_file() and _holds_records(Path(entry.path))):
+                shards.append(entry.name)
+    _warn_of_gaps(folder, shards)
+    return tuple(natural_order(shards))
+
+
+def _holds_records(path: Path) -> bool:
+    try:
+        start = framing.first_bytes(path)
+    except PermissionError:
+        log.warning("%s is not readable; taking it for something other than a shard", path)
+        return False
+    return framing.is_header(start) or framing.is_compressed(start)
+
+
+def _warn_of_gaps(folder: Path, names: Iterable[str]) -> None:
+    series = collections.Counter((found[1], int(found[3])) for name in names if (found := _ONE_OF.match(name)))
+    for (prefix, total), present in series.items():
+        if present < total:
+            log.warning("%s: only %d of the %d shards %s* are there", folder, present, total, prefix)
+
+
+def _by_name(folder: Path, names: tuple[str, ...]) -> dict[str, Source]:
+    groups = collections.defaultdict(list)
+    for name in names:
+        words = re.findall("[a-z]+", name.lower())
+        named = [split for word in words for split, known in _SPLIT_WORDS.items() if word in known]
+        groups[named[-1] if named else "train"].append(name)
+    return {split: Source(folder, tuple(group), len(groups) == 1) for split, group in groups.items()}
+
+
+def _no_shards(folder: Path) -> UserError:
+    deeper = (path for pattern in ("*/*", "*/*/*") for path in folder.glob(pattern) if _SHARD_NAME.search(path.name))
+    if nearby := next(deeper, None):
+        return UserError(f"{folder} holds no TFRecord files; did you mean {nearby.parent}?")
+    return UserError(f"{folder} holds no TFRecord files; `resnet data build` makes them from images")
