@@ -102,17 +102,22 @@ def _in_subfolders(root: Path) -> dict[str, Source]:
 
 
 def _shards_in(folder: Path) -> tuple[str, ...]:
+    if any(folder.glob(f"{UNFINISHED_PREFIX}*")):
+        raise UserError(f"the build of {folder} has not finished; run the same `resnet data build` again")
+    names = shard_names(folder)
+    _warn_of_gaps(folder, names)
+    return names
+
+
+def shard_names(folder: Path) -> tuple[str, ...]:
     """Files are opened only where their names do not tell: there may be ten thousand."""
     shards = []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(UNFINISHED_PREFIX):
-                raise UserError(f"the build of {folder} has not finished; run the same `resnet data build` again")
             if entry.name.startswith(".") or _LEFT_OVER.search(entry.name) or entry.is_dir():
                 continue
             if _SHARD_NAME.search(entry.name) or (entry.is_file() and _holds_records(Path(entry.path))):
                 shards.append(entry.name)
-    _warn_of_gaps(folder, shards)
     return tuple(natural_order(shards))
 
 

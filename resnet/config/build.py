@@ -1,0 +1,134 @@
+"""Settings of `resnet data build`."""
+
+import codecs
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from resnet.config.declare import REQUIRED, Alias, Settings, setting
+from resnet.config.records import MAX_CLASSES
+from resnet.errors import UserError
+
+FORMATS = ("auto", "list", "folders", "csv", "openimages", "coco", "voc")
+
+
+def _encoding(name: Any) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("use an encoding that Python knows, such as utf-8, cp1251 or gbk") from None
+    return codecs.lookup(name).name
+
+
+def _truth(value: Any) -> str:
+    """Text, not a switch: the original builder's flag takes its value as the next word."""
+    if str(value).lower() not in ("true", "false", "1", "0"):
+        raise ValueError("use True or False")
+    return "True" if str(value).lower() in ("true", "1") else "False"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotationSettings(Settings):
+    """Input"""
+
+    list: str | None = setting(
+        None,
+        "The labels: an image list or a folder of them, a CSV file, COCO JSON, or Pascal VOC XML (a folder, or a file "
+        "of ImageSets). Without it, --images holds a folder per class.",
+    )
+    images: str | None = setting(
+        None, "Folder that image paths start from. Default: found beside the labels.", short="im"
+    )
+    val_list: str | None = setting(None, "Labels of the validation set. The output then has train/ and val/.")
+    val_images: str | None = setting(None, "Images of the validation set. Default: as for the training set.")
+    format: str = setting("auto", "Kind of the labels.", choices=FORMATS)
+    encoding: str | None = setting(
+        None, "Encoding of the text files. Default: UTF-8, UTF-16 or else Windows-1252.", parse=_encoding
+    )
+    dictionary: str | None = setting(None, "File of class names, which fixes their indices.")
+    class_num: int | None = setting(
+        None, "Number of classes. Default: from the dictionary or labels.", at_least=1, at_most=MAX_CLASSES, short="cls"
+    )
+    add_ancestors: bool = setting(False, "Give each label's ancestors in the dictionary's hierarchy its confidence.")
+    single_label: bool | None = setting(
+        None, "Each image has exactly one class. Default: true for class folders and for lists of `path index`."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings(Settings):
+    """CSV files"""
+
+    image_column: str | None = setting(None, "Column of image paths. Default: detected.")
+    tag_column: str | None = setting(None, "Column of class names or indices. Default: detected.")
+    tag_separator: str | None = setting(
+        None, "What stands between tags: a character, space or none. Default: detected."
+    )
+    skip_columns: str | None = setting(None, "Columns that are not classes, with commas between them.")
+    minus_one: str | None = setting(
+        None, "Meaning of -1 in a class column. Default: ignore.", choices=("ignore", "absent")
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OriginalBuilderSettings(Settings):
+    """Flags of the original builder"""
+
+    indexs: str | None = setting(None, "(-idx) Folder of image lists; each gives one shard, K.tfrecords.", short="idx")
+    start_index: int = setting(0, "(-sidx) K of the first list.", at_least=0, short="sidx")
+    one_hot: str | None = setting(
+        None, "(-one) True: the same as --dense. False: as --single_label.", parse=_truth, short="one"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildSettings(OriginalBuilderSettings, TableSettings, AnnotationSettings):
+    """Output"""
+
+    output: str = setting(REQUIRED, "Folder for the shards.", short="tfs")
+    val_fraction: float = setting(
+        0.0, "Share of the images to set aside. The output then has train/ and val/.", at_least=0, below=1
+    )
+    seed: int = setting(0, "Seed of the shuffle and of the split.", at_least=0, below=2**63)
+    shards: int | None = setting(None, "Number of training shards. Default: from --shard_size.", at_least=1)
+    shard_size: int = setting(2048, "Most records in a shard.", at_least=1)
+    max_side: int | None = setting(None, "Shrink images whose longer side has more pixels than this.", at_least=1)
+    lossless: bool = setting(False, "Store converted or shrunk images as PNG, not as JPEG of quality 95.")
+    dense: bool = setting(False, "Write the original ML-Images records, with a float for every class.")
+    max_rejects: float = setting(0.05, "Fail if a larger share of the images is rejected.", at_least=0, at_most=1)
+    overwrite: bool = setting(False, "Replace a data set that was built in --output from other input.")
+    workers: int | None = setting(
+        None, "Images converted at once on each rank. Default: its cores.", at_least=1, at_most=1024
+    )
+
+    ALIASES: ClassVar[Mapping[str, Alias]] = {
+        "annotations": Alias("list", "The same as --list."),
+        "tfrecords": Alias("output", "(-tfs) The same as --output."),
+        "num_class": Alias("class_num", "(-cls) The same as --class_num."),
+    }
+
+    def check(self) -> None:
+        if not self.output:
+            raise UserError("--output is empty; name a folder for the shards")
+        if not (self.list or self.indexs or self.images):
+            raise UserError("give --list=LABELS, or --images=DIR with a folder per class")
+        if self.indexs and (self.list or self.val_list or self.val_images or self.val_fraction or self.shards):
+            raise UserError("-idx makes one shard of each list; use --list=DIR to split or to choose the shards")
+        if self.start_index and not self.indexs:
+            raise UserError("-sidx numbers the shards of -idx; drop it, or give -idx")
+        if self.val_fraction and (self.val_list or self.val_images):
+            raise UserError("--val_fraction and a validation set of your own exclude each other; drop one")
+        if self.list and self.val_images and not self.val_list:
+            raise UserError("--val_images needs its labels; add --val_list")
+        if self.add_ancestors and not self.dictionary:
+            raise UserError("--add_ancestors needs a hierarchy; add --dictionary")
+        if self.wants_single_label and (self.wants_dense or self.add_ancestors):
+            raise UserError("single labels leave no room for --dense or --add_ancestors; drop one")
+
+    @property
+    def wants_dense(self) -> bool:
+        return self.dense or self.one_hot == "True"
+
+    @property
+    def wants_single_label(self) -> bool | None:
+        return True if self.one_hot == "False" else self.single_label

@@ -1,0 +1,30 @@
+"""The form in which an image goes into a record."""
+
+import io
+
+from PIL import Image
+
+from resnet.images import pictures
+from resnet.images.jpeg import plain_jpeg_size
+
+_SMALL_PIXELS = 128 * 128  # JPEG saves little on these, and its blocks are large beside their detail
+
+
+def for_storage(data: bytes, max_side: int | None = None, lossless: bool = False) -> tuple[bytes, tuple[int, int]]:
+    """Return a file that every decoder reads alike, and its (height, width). Raises BadImage."""
+    size = plain_jpeg_size(data)
+    if size and (max_side is None or max(size) <= max_side):
+        pictures.check(data)
+        return data, size
+    picture = pictures.load(data, short_side=max_side)
+    if max_side and max(picture.size) > max_side:
+        scale = max_side / max(picture.size)
+        width, height = (max(1, round(side * scale)) for side in picture.size)
+        picture = picture.resize((width, height), Image.Resampling.LANCZOS)
+    picture.info = {}  # a profile or orientation of the source no longer holds
+    encoded = io.BytesIO()
+    if lossless or picture.width * picture.height <= _SMALL_PIXELS or max(picture.size) > 65_500:
+        picture.save(encoded, "PNG", compress_level=3)
+    else:
+        picture.save(encoded, "JPEG", quality=95, subsampling="4:4:4")
+    return encoded.getvalue(), (picture.height, picture.width)

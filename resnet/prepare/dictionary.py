@@ -1,0 +1,137 @@
+"""Files of class names: `name`, `index name`, `id name`, or ML-Images' `index id parent name`."""
+
+import csv
+import functools
+import logging
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from resnet.config.records import MAX_CLASSES
+from resnet.errors import UserError, suggestion
+from resnet.prepare.text import read_lines
+
+log = logging.getLogger(__name__)
+_KEY = r"n\d{8}|/[mg]/\w+"  # WordNet and Open Images ids
+_START = re.compile(rf'"?(\d{{1,9}}|{_KEY})"?\s*?([\t,;|]|:\s*| +)(?=.*\S)')
+_HIERARCHY = re.compile(r"(\S+) (-1|\d{1,9}) (.+)")
+_HEADINGS = {"name", "names", "class", "classes", "label", "labels", "category", "class name", "class_name"}
+_MOST_HEADING_LINES = 5
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    names: list[str]
+    ids: list[str] | None = None
+    parents: list[int] | None = None  # -1 for a root
+
+    def index_of(self, word: str) -> int:
+        """Look up an id or name, then the same in any case. Raises ValueError with the reason."""
+        found = self._indices.get(word) or self._indices.get(_loose(word), [])
+        if len(found) > 1:
+            raise ValueError(f"{word!r} names classes {found[0]} and {found[1]}; use its id or index")
+        if found:
+            return found[0]
+        if word.isascii() and word.isdigit():
+            return int(word)
+        hint = suggestion(word, self.names) if len(self.names) <= 100 else ""
+        raise ValueError(f"{word!r} is not in the dictionary{hint}")
+
+    def has(self, word: str) -> bool:
+        return word in self._indices or _loose(word) in self._indices
+
+    def ancestors(self, index: int) -> list[int]:
+        found = []
+        while self.parents and (index := self.parents[index]) >= 0:
+            found.append(index)
+        return found
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, list[int]]:
+        indices: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            for word in {name, _loose(name), *([self.ids[index]] if self.ids else [])}:
+                indices.setdefault(word, []).append(index)
+        return indices
+
+
+def clean_name(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.split()))
+
+
+def _loose(name: str) -> str:
+    return "\0" + clean_name(name.replace("_", " ")).casefold()
+
+
+def read_dictionary(path: Path, encoding: str | None = None) -> Dictionary:
+    lines = []
+    for number, line in read_lines(path, encoding):
+        if line.strip(' \t,;"\xa0') and not line.lstrip().startswith("#"):
+            lines.append((number, line.strip()))
+        if len(lines) > MAX_CLASSES + _MOST_HEADING_LINES:
+            raise UserError(f"{path} has more than {MAX_CLASSES:,} classes; is it the dictionary?")
+    if not lines:
+        raise UserError(f"{path} names no class; write one a line")
+    keyed = [_START.match(line) for _, line in lines]
+    first = next((place for place, start in enumerate(keyed) if start), len(lines))
+    is_numbered = first < len(lines) and keyed[first][1] == "0"  # type: ignore[index]
+    if first > _MOST_HEADING_LINES or (not is_numbered and 2 * sum(map(bool, keyed)) <= len(lines)):
+        return _plain(path, lines)
+    rows = []
+    for (number, line), start in zip(lines[first:], keyed[first:], strict=True):
+        if start is None:
+            raise UserError(f"{path}:{number}: {line[:60]!r} lacks the index and name that other lines have; mend it")
+        rows.append((number, start[1], _joined(line[start.end() :], start[2])))
+    if not any(key.isdigit() for _, key, _ in rows):
+        return Dictionary([name for _, _, name in rows], ids=[key for _, key, _ in rows])
+    return _numbered(path, rows)
+
+
+def _joined(cells: str, delimiter: str) -> str:
+    """Words may stand in cells of their own, as in the ImageNet dictionary of ML-Images."""
+    if delimiter not in ("\t", ",", ";", "|"):
+        return clean_name(cells)
+    return clean_name(" ".join(next(csv.reader([cells], delimiter=delimiter, skipinitialspace=True))))
+
+
+def _plain(path: Path, lines: list[tuple[int, str]]) -> Dictionary:
+    names = [clean_name(line.rstrip(",;").strip('"')) for _, line in lines]
+    if names[0].casefold() in _HEADINGS and len(names) > 1:
+        log.warning("%s: taking %r for a heading. If it is a class, number the lines from 0.", path, names.pop(0))
+    return Dictionary(names)
+
+
+def _numbered(path: Path, rows: list[tuple[int, str, str]]) -> Dictionary:
+    by_index: dict[int, str] = {}
+    for number, key, name in rows:
+        if not key.isdigit() or int(key) in by_index:
+            raise UserError(f"{path}:{number}: {key} is not a new index; give each class one line")
+        by_index[int(key)] = name
+    if missing := set(range(len(rows))) - set(by_index):
+        raise UserError(
+            f"{path} has no class {min(missing)}; number the classes from 0 without gaps, or list names only"
+        )
+    names = [by_index[index] for index in range(len(rows))]
+    tree = [found for name in names if (found := _HIERARCHY.fullmatch(name))]
+    if len(tree) == len(names) and any(found[2] == "-1" for found in tree):
+        parents = [int(found[2]) for found in tree]
+        _check_tree(path, parents)
+        return Dictionary([found[3] for found in tree], [found[1] for found in tree], parents)
+    keyed = [found for name in names if (found := re.fullmatch(f"({_KEY}) (.+)", name))]
+    if len(keyed) == len(names):
+        return Dictionary([found[2] for found in keyed], [found[1] for found in keyed])
+    return Dictionary(names)
+
+
+def _check_tree(path: Path, parents: list[int]) -> None:
+    rooted = {-1}
+    for start in range(len(parents)):
+        chain: set[int] = set()
+        index = start
+        while index not in rooted:
+            if index in chain or index >= len(parents):
+                raise UserError(f"{path}: the parents of class {start} do not lead to a root (-1); mend them")
+            chain.add(index)
+            index = parents[index]
+        rooted |= chain

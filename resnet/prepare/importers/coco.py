@@ -1,0 +1,95 @@
+"""COCO JSON, streamed: most of such a file is outlines, which are not kept."""
+
+import collections
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import ijson
+
+from resnet.errors import UserError
+from resnet.prepare.dictionary import clean_name
+from resnet.prepare.importers.rows import Annotations, Row
+from resnet.prepare.paths import normalized
+from resnet.prepare.text import open_text, repaired
+
+
+class _AsUtf8:
+    def __init__(self, text: TextIO, path: Path) -> None:
+        self._text, self._path = text, path
+
+    def read(self, size: int) -> bytes:
+        chunk = self._text.read(size)
+        return (chunk if chunk.isascii() else repaired(chunk, self._path)).encode()
+
+
+def read_coco(file: Path, images: Path, encoding: str | None) -> Annotations:
+    names = _categories(file, encoding)
+
+    def rows() -> Iterator[Row]:
+        found = _categories_by_image(file, encoding)
+        listed = set()
+        for image in _items(file, "images", encoding):
+            key, name = _id(image.get("id")), _file_name(image)
+            categories = sorted(found.pop(key, ()))
+            problem = None
+            if unknown := [category for category in categories if category not in names]:
+                problem = f"bad label: category {unknown[0]} is not among the categories"
+            if key in listed or not name or image.get("id") is None:
+                problem = f"image {key} lacks a file_name, or an id of its own"
+            listed.add(key)
+            yield Row(str(file), 0, name, [] if problem else [(names[c], 1.0) for c in categories], problem)
+        for key in found:
+            yield Row(str(file), 0, "", [], f"image {key} has annotations but is not among the images")
+
+    return Annotations(rows, images, names=list(names.values()))
+
+
+def first_names(file: Path, encoding: str | None) -> Iterator[str]:
+    return map(_file_name, _items(file, "images", encoding))
+
+
+def _file_name(image: dict[str, Any]) -> str:
+    return normalized(str(image.get("file_name") or ""))
+
+
+def _categories(file: Path, encoding: str | None) -> dict[str, str]:
+    """Names by id, in the order of the ids."""
+    names: dict[str, str] = {}
+    for category in _items(file, "categories", encoding):
+        key, name = _id(category.get("id")), clean_name(str(category.get("name") or ""))
+        if not name or category.get("id") is None or key in names:
+            raise UserError(f"{file}: category {key} ({name}) needs a name, and an id of its own; mend it")
+        names[key] = name
+    if not names:
+        raise UserError(f"{file} has no categories; give a COCO file of instances, such as instances_train2017.json")
+    if len(set(names.values())) < len(names):
+        repeated = collections.Counter(names.values())
+        names = {key: name if repeated[name] == 1 else f"{name} ({key})" for key, name in names.items()}
+    return dict(sorted(names.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def _categories_by_image(file: Path, encoding: str | None) -> dict[str, set[str]]:
+    found = collections.defaultdict(set)
+    for annotation in _items(file, "annotations", encoding):
+        for segment in annotation.get("segments_info") or [annotation]:  # the former in panoptic files
+            found[_id(annotation.get("image_id"))].add(_id(segment.get("category_id")))
+    if not found:
+        raise UserError(f"{file} has no annotations; give a file with labels")
+    return found
+
+
+def _id(value: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def _items(file: Path, section: str, encoding: str | None) -> Iterator[dict[str, Any]]:
+    with open_text(file, encoding) as text:
+        try:
+            for item in ijson.items(_AsUtf8(text, file), f"{section}.item", use_float=True, allow_comments=True):
+                if not isinstance(item, dict):
+                    raise UserError(f"{file}: an entry of {section!r} is not an object; is this COCO JSON?")
+                yield item
+        except ijson.JSONError as error:
+            raise UserError(f"{file} is not valid JSON ({' '.join(str(error).split())[:120]}); mend it") from None

@@ -1,0 +1,115 @@
+"""The classes of a build, and each row's labels as indices of them."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from resnet.config.build import BuildSettings
+from resnet.config.records import MAX_CLASSES
+from resnet.errors import UserError
+from resnet.prepare.dictionary import Dictionary
+from resnet.prepare.importers.folders import in_class_order
+from resnet.prepare.importers.rows import Annotations, Label
+from resnet.records.manifest import Manifest, read_manifest
+from resnet.records.schema import Layout
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Classes:
+    count: int
+    dictionary: Dictionary | None
+    layout: Layout
+    add_ancestors: bool
+
+    def resolve(self, labels: Sequence[Label]) -> list[tuple[int, float]]:
+        """Sorted, and without zeros, so that equal labels give equal bytes. Raises ValueError with the reason."""
+        values: dict[int, float] = {}
+        for key, value in labels:
+            index = key if isinstance(key, int) else self._index_of(key)
+            if not 0 <= index < self.count:
+                raise ValueError(f"class {index} is outside 0 to {self.count - 1}")
+            if values.setdefault(index, value) != value:
+                raise ValueError(f"class {index} has two confidences, {values[index]:g} and {value:g}")
+        if self.add_ancestors and self.dictionary:
+            for index, value in list(values.items()):
+                for ancestor in self.dictionary.ancestors(index) if value > 0 else ():
+                    values[ancestor] = max(values.get(ancestor, 0.0), value)
+        resolved = sorted(item for item in values.items() if item[1])
+        if self.layout is Layout.SINGLE and [value for _, value in resolved] != [1]:
+            raise ValueError("a single-label set needs exactly one class of confidence 1 (see --single_label)")
+        return resolved
+
+    def _index_of(self, word: str) -> int:
+        if re.fullmatch("-?[0-9]{1,18}", word) and not (self.dictionary and self.dictionary.has(word)):
+            return int(word)
+        if self.dictionary is None:
+            raise ValueError(f"{word[:40]!r} is not a class index, as the other labels are")
+        return self.dictionary.index_of(word)
+
+
+def choose_classes(splits: Sequence[Annotations], dictionary: Dictionary | None, settings: BuildSettings) -> Classes:
+    sibling = None if dictionary else _sibling(Path(settings.output))
+    if dictionary is None and any(split.by_name for split in splits):
+        dictionary = Dictionary(_names(splits, sibling, settings))
+    if dictionary and settings.class_num not in (None, len(dictionary.names)):
+        raise UserError(
+            f"--class_num={settings.class_num}, but {settings.dictionary or 'the input'} names "
+            f"{len(dictionary.names)} classes; drop the flag or give another --dictionary"
+        )
+    if settings.add_ancestors and not (dictionary and dictionary.parents):
+        raise UserError(f"--add_ancestors: {settings.dictionary} has no hierarchy; use `index id parent name` lines")
+    count = len(dictionary.names) if dictionary else settings.class_num or _count_from_indices(splits, sibling)
+    return Classes(count, dictionary, _layout(splits, settings), settings.add_ancestors)
+
+
+def _layout(splits: Sequence[Annotations], settings: BuildSettings) -> Layout:
+    if settings.wants_dense:
+        return Layout.DENSE
+    is_single = settings.wants_single_label
+    if is_single is None:
+        is_single = all(split.single_label for split in splits) and not settings.add_ancestors
+    return Layout.SINGLE if is_single else Layout.SPARSE
+
+
+def _sibling(output: Path) -> Manifest | None:
+    """When train/ and val/ are built one after the other, the second takes the classes of the first."""
+    output = output.absolute()
+    other = {"train": "val", "val": "train", "validation": "train", "test": "train"}.get(output.name)
+    return read_manifest(output.with_name(other)) if other and output.with_name(other).is_dir() else None
+
+
+def _names(splits: Sequence[Annotations], sibling: Manifest | None, settings: BuildSettings) -> list[str]:
+    declared = [split.names for split in splits]
+    found: set[str] = set()
+    for split in splits:
+        found.update(split.names or (str(key) for row in split.rows() for key, _ in row.labels))
+        if len(found) > MAX_CLASSES:
+            raise UserError(f"the labels name over {MAX_CLASSES:,} classes; is the right column read?")
+    if not found:
+        raise UserError(f"{settings.list} holds no usable label; check the file, or give --format")
+    if sibling and sibling.class_names:
+        if not (unknown := found - set(sibling.class_names)):
+            log.info("Using the classes of the split beside %s", settings.output)
+            return sibling.class_names
+        if not settings.overwrite:
+            raise UserError(
+                f"{min(unknown)!r} is not a class of the split beside {settings.output}; "
+                "build both at once with --val_list or --val_images, or give both one --dictionary"
+            )
+    if len({name.casefold() for name in found}) < len(found):
+        log.warning("Some class names differ only in case and stay apart; a --dictionary would join them")
+    return declared[0] if declared[0] and set(declared[0]) == found else in_class_order(found)
+
+
+def _count_from_indices(splits: Sequence[Annotations], sibling: Manifest | None) -> int:
+    keys = (str(key) for split in splits for row in split.rows() for key, _ in row.labels)
+    highest = max((int(key) for key in keys if key.isdecimal() and len(key) < len(str(MAX_CLASSES))), default=-1)
+    if highest < 0:
+        raise UserError("the labels hold no class index; check the file, or give --class_num")
+    count = max(highest + 1, sibling.class_num if sibling else 0)
+    log.info("Taking %d for the number of classes; --class_num or --dictionary would catch a mistyped index", count)
+    return count

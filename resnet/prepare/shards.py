@@ -1,0 +1,163 @@
+"""Writing one rank's shards. Each leaves a receipt, from which an interrupted build resumes."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from resnet.config.build import BuildSettings
+from resnet.files import atomic_writer, write_atomically
+from resnet.images import BadImage
+from resnet.images.storing import for_storage
+from resnet.prepare.paths import find_image
+from resnet.prepare.plan import Entry, Plan, PlannedShard, read_entries
+from resnet.prepare.pool import Pool
+from resnet.prepare.progress import Progress
+from resnet.records import framing
+from resnet.records.manifest import UNFINISHED_PREFIX
+from resnet.records.schema import Layout, Record, write_record
+
+MAX_FILE_BYTES = 1 << 30
+_CHUNK = 16
+
+
+@dataclass
+class Receipt:
+    identity: str
+    stamp: str = ""  # of the entries' lines, and the sizes and times of their images
+    digest: int = 0
+    lengths: list[int] = field(default_factory=list)
+    label_counts: list[tuple[int, int]] = field(default_factory=list)
+    rejects: list[tuple[int, int, str, str]] = field(default_factory=list)  # file, line, image, reason
+
+    @property
+    def size(self) -> int:
+        return sum(self.lengths) + framing.OVERHEAD * len(self.lengths)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """What a worker needs to know; small, since it travels with every chunk."""
+
+    scratch: Path
+    class_num: int
+    layout: Layout
+    max_side: int | None
+    lossless: bool
+
+
+class _Outcome(NamedTuple):
+    entry: Entry
+    stamp: bytes
+    result: bytes | str  # the framed record, or why there is none
+
+
+def receipts_folder(folder: Path, settings: BuildSettings) -> Path:
+    return folder / f"{UNFINISHED_PREFIX}-{settings.start_index}"
+
+
+def read_receipt(shard: PlannedShard, settings: BuildSettings) -> Receipt:
+    return Receipt(**json.loads(_receipt_path(shard, settings).read_bytes()))
+
+
+def write_shards(shards: list[PlannedShard], plan: Plan, settings: BuildSettings, pool: Pool) -> int:
+    """Return how many of them an earlier run had finished."""
+    recipe = _Recipe(plan.scratch, plan.class_num, plan.layout, settings.max_side, settings.lossless)
+    with Progress("Writing shards", "images", sum(shard.stop - shard.start for shard in shards)) as progress:
+        to_do = []
+        for shard in shards:
+            if _is_finished(shard, plan, settings, pool):
+                progress.advance(shard.stop - shard.start)
+            else:
+                to_do.append(shard)
+        # One stream through all shards, so that the workers go on while a shard is synced.
+        chunks = pool.map(functools.partial(_convert, recipe), (chunk for shard in to_do for chunk in _chunks(shard)))
+        outcomes = itertools.chain.from_iterable(chunks)
+        for shard in to_do:
+            _receipt_path(shard, settings).unlink(missing_ok=True)
+            receipt = _write(shard, itertools.islice(outcomes, shard.stop - shard.start), plan.identity, progress)
+            write_atomically(_receipt_path(shard, settings), json.dumps(dataclasses.asdict(receipt)))
+    return len(shards) - len(to_do)
+
+
+def _receipt_path(shard: PlannedShard, settings: BuildSettings) -> Path:
+    return receipts_folder(shard.folder, settings) / f"{shard.name}.json"
+
+
+def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:
+    for start in range(shard.start, shard.stop, _CHUNK):
+        yield shard._replace(start=start, stop=min(start + _CHUNK, shard.stop))
+
+
+def _is_finished(shard: PlannedShard, plan: Plan, settings: BuildSettings, pool: Pool) -> bool:
+    try:
+        receipt = read_receipt(shard, settings)
+        if receipt.identity != plan.identity or receipt.size != (shard.folder / shard.name).stat().st_size:
+            return False
+    except (OSError, ValueError, TypeError):
+        return False
+    stamps = pool.map(functools.partial(_stamps, plan.scratch), _chunks(shard))
+    return receipt.stamp == hashlib.sha256(b"".join(stamps)).hexdigest()
+
+
+def _write(shard: PlannedShard, outcomes: Iterable[_Outcome], identity: str, progress: Progress) -> Receipt:
+    receipt, stamp, checksums = Receipt(identity), hashlib.sha256(), []
+    counts: collections.Counter[int] = collections.Counter()
+    with atomic_writer(shard.folder / shard.name) as file:
+        for entry, entry_stamp, result in outcomes:
+            stamp.update(entry_stamp)
+            progress.advance()
+            if isinstance(result, str):
+                receipt.rejects.append((entry.file, entry.line, entry.image, result))
+                continue
+            file.write(result)
+            receipt.lengths.append(len(result) - framing.OVERHEAD)
+            checksums.append(int.from_bytes(result[-framing.FOOTER.size :], "little"))
+            counts.update(index for index, value in entry.labels if value > 0)
+    receipt.stamp, receipt.label_counts = stamp.hexdigest(), list(counts.items())
+    receipt.digest = framing.digest(receipt.lengths, checksums)
+    return receipt
+
+
+def _look_up(scratch: Path, chunk: PlannedShard) -> Iterator[tuple[Entry, str | None, bytes]]:
+    for entry in read_entries(scratch, chunk.start, chunk.stop):
+        path = find_image(chunk.images, entry.image)
+        status = os.stat(path) if path else None  # noqa: PTH116
+        yield entry, path, f"{entry.file} {entry.line} {status and (status.st_size, status.st_mtime_ns)};".encode()
+
+
+def _stamps(scratch: Path, chunk: PlannedShard) -> bytes:
+    return b"".join(stamp for _, _, stamp in _look_up(scratch, chunk))
+
+
+def _convert(recipe: _Recipe, chunk: PlannedShard) -> list[_Outcome]:
+    return [
+        _Outcome(entry, stamp, _record(recipe, entry, path) if path else f"missing: no such file in {chunk.images}")
+        for entry, path, stamp in _look_up(recipe.scratch, chunk)
+    ]
+
+
+def _record(recipe: _Recipe, entry: Entry, path: str) -> bytes | str:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                return f"the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB"
+            image, size = for_storage(file.read(), recipe.max_side, recipe.lossless)
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    except BadImage as error:
+        return str(error)
+    indices = np.array([index for index, _ in entry.labels], np.int64)
+    values = np.array([value for _, value in entry.labels], np.float32)
+    return framing.frame(
+        write_record(Record(image, indices, values, entry.image), size, recipe.class_num, recipe.layout)
+    )
