@@ -37,6 +37,7 @@ class Network:
         self.dtype = tf.as_dtype(precision)
         self.layout = "NCHW" if channels_first else "NHWC"
         self.variables = {name: tf.Variable(weights[name], dtype=tf.float32) for name in variable_shapes(spec)}
+        self.is_on_cpu = not tf.config.get_visible_devices("GPU")
         self._infer = self._inference_function()
 
     def sharing(self, variables: Mapping[str, tf.Variable]) -> "Network":
@@ -80,9 +81,12 @@ class _Layers:
         self._statistics = statistics
         self._layout = network.layout
         self._epsilon = network.spec.batch_norm_epsilon
+        # cuDNN chooses its own methods, and an exported graph should hold plain convolutions.
+        self._may_use_winograd = values is not network.variables and network.is_on_cpu and network.layout == "NHWC"
 
     def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
-        return convolution.convolve(x, tf.cast(self._values[f"{name}/kernel"], x.dtype), stride, self._layout)
+        kernel = tf.cast(self._values[f"{name}/kernel"], x.dtype)
+        return convolution.convolve(x, kernel, stride, self._layout, self._may_use_winograd)
 
     def norms(self, names: Sequence[str], x: tf.Tensor) -> list[tf.Tensor]:
         return [self._norm(name, x) for name in names]
