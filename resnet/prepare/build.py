@@ -15,7 +15,7 @@ from resnet.prepare import output
 from resnet.prepare.plan import Plan, Reject, make_plan
 from resnet.prepare.pool import own_cores, start_pool
 from resnet.prepare.shards import read_receipt, receipts_folder, write_shards
-from resnet.prepare.text import printable, write_table
+from resnet.records.text import printable, write_table
 
 __all__ = ["BuildSettings", "Summary", "build"]
 

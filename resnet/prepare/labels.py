@@ -9,9 +9,9 @@ from pathlib import Path
 from resnet.config.build import BuildSettings
 from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError
-from resnet.prepare.dictionary import Dictionary
 from resnet.prepare.importers.folders import in_class_order
 from resnet.prepare.importers.rows import Annotations, Label
+from resnet.records.dictionary import Dictionary
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.schema import Layout
 

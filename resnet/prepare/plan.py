@@ -18,11 +18,11 @@ import numpy as np
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.prepare.dictionary import read_dictionary
 from resnet.prepare.importers import read_splits
 from resnet.prepare.importers.rows import Annotations
 from resnet.prepare.labels import Classes, choose_classes
 from resnet.prepare.progress import Progress
+from resnet.records.dictionary import read_dictionary
 from resnet.records.schema import Layout
 
 _ENTRIES, _ORDER, _REJECTS = "entries.jsonl", "order.bin", "rejects.jsonl"

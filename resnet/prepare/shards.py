@@ -17,8 +17,8 @@ import numpy as np
 from resnet.config.build import BuildSettings
 from resnet.files import atomic_writer, write_atomically
 from resnet.images import BadImage
+from resnet.images.paths import find_image
 from resnet.images.storing import for_storage
-from resnet.prepare.paths import find_image
 from resnet.prepare.plan import Entry, Plan, PlannedShard, read_entries
 from resnet.prepare.pool import Pool
 from resnet.prepare.progress import Progress

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.prepare.dictionary import Dictionary
+from resnet.images.paths import find_image
 from resnet.prepare.importers import coco, folders, lists, spreadsheets, tables, voc
 from resnet.prepare.importers.rows import Annotations
-from resnet.prepare.paths import find_image
-from resnet.prepare.text import open_text, read_lines
+from resnet.records.dictionary import Dictionary
 from resnet.records.sources import natural_order
+from resnet.records.text import open_text, read_lines
 
 _NOT_LISTS = re.compile(r"\..*|.*~|(readme|licen[cs]e).*|.*\.(md|bak|orig|log|jpe?g|png|db|ini)", re.IGNORECASE)
 

@@ -8,10 +8,10 @@ from typing import Any, TextIO
 import ijson
 
 from resnet.errors import UserError
-from resnet.prepare.dictionary import clean_name
+from resnet.images.paths import normalized
 from resnet.prepare.importers.rows import Annotations, Row
-from resnet.prepare.paths import normalized
-from resnet.prepare.text import open_text, repaired
+from resnet.records.dictionary import clean_name
+from resnet.records.text import open_text, repaired
 
 
 class _AsUtf8:

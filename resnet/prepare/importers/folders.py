@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from resnet.errors import UserError
-from resnet.prepare.dictionary import clean_name
+from resnet.images.paths import is_image_name, normalized
 from resnet.prepare.importers.rows import Annotations, Row
-from resnet.prepare.paths import is_image_name, normalized
+from resnet.records.dictionary import clean_name
 from resnet.records.framing import first_bytes
 from resnet.records.schema import is_image_file
 

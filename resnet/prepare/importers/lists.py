@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from resnet.errors import UserError
+from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.prepare.importers.rows import Annotations, Label, Row, confidence
-from resnet.prepare.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
-from resnet.prepare.text import read_lines
+from resnet.records.text import read_lines
 
 log = logging.getLogger(__name__)
 _QUOTED_PATH = re.compile(r'"((?:[^"]|"")+)"(?=[\s,;|]|$)')

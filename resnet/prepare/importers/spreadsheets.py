@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 
 from resnet.config.build import TableSettings
 from resnet.errors import UserError
-from resnet.prepare.dictionary import Dictionary, clean_name
+from resnet.images.paths import normalized
 from resnet.prepare.importers.rows import Annotations, Label, Row, confidence, merged
 from resnet.prepare.importers.tables import Table, cell, plain
 from resnet.prepare.importers.tags import tag_splitter
-from resnet.prepare.paths import normalized
+from resnet.records.dictionary import Dictionary, clean_name
 
 log = logging.getLogger(__name__)
 _TAG_HEADINGS = re.compile(r"(finding|class)?(tag|label|class|classe|category|categorie|target|attributeid)s?(name)?")

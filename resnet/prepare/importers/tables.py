@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resnet.errors import UserError, suggestion
-from resnet.prepare.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
-from resnet.prepare.text import read_lines
+from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
+from resnet.records.text import read_lines
 
 _DELIMITERS = "\t;,|"
 _AFTER_IMAGE = re.compile(rf'{IMAGE_SUFFIX}"? *([{_DELIMITERS}])')

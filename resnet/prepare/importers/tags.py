@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 
 from resnet.errors import UserError
-from resnet.prepare.dictionary import Dictionary, clean_name
 from resnet.prepare.importers.tables import Table, cell
+from resnet.records.dictionary import Dictionary, clean_name
 
 log = logging.getLogger(__name__)
 _MOST_DISTINCT_CELLS = 100_000

@@ -8,10 +8,10 @@ from xml.etree.ElementTree import Element
 from defusedxml import ElementTree
 
 from resnet.errors import UserError
-from resnet.prepare.dictionary import clean_name
+from resnet.images.paths import find_image, normalized
 from resnet.prepare.importers.rows import Annotations, Label, Row, merged
-from resnet.prepare.paths import find_image, normalized
-from resnet.prepare.text import open_text, read_lines, repaired
+from resnet.records.dictionary import clean_name
+from resnet.records.text import open_text, read_lines, repaired
 
 _MAX_BYTES = 16 << 20
 _DIFFICULT = {"": 1.0, "0": 1.0, "false": 1.0, "no": 1.0, "unspecified": 1.0, "1": -1.0, "true": -1.0, "yes": -1.0}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError, suggestion
-from resnet.prepare.text import read_lines
+from resnet.records.text import read_lines
 
 log = logging.getLogger(__name__)
 _KEY = r"n\d{8}|/[mg]/\w+"  # WordNet and Open Images ids
