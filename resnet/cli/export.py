@@ -1,0 +1,18 @@
+"""`resnet export`."""
+
+from collections.abc import Sequence
+
+from resnet.cli import flags
+from resnet.config.inference import ExportConfig
+
+USAGE = """usage: resnet export --model_dir=M --output=FOLDER | FILE.onnx [flags]
+
+Write a SavedModel that takes encoded images, or ONNX that takes pixels. Each holds the class names."""
+
+
+def main(argv: Sequence[str]) -> int:
+    config = flags.parse(ExportConfig, argv, USAGE)
+    from resnet.inference.export import export
+
+    export(config)
+    return 0

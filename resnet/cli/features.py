@@ -1,0 +1,19 @@
+"""`resnet features`."""
+
+from collections.abc import Sequence
+
+from resnet.cli import flags
+from resnet.config.inference import FeaturesConfig
+
+USAGE = """usage: resnet features --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
+
+Write the pooled features of each image, as text or NumPy. An unreadable image is reported, and the rest go on."""
+
+
+def main(argv: Sequence[str]) -> int:
+    given, arguments = flags.read_flags(FeaturesConfig, argv, USAGE)
+    config = flags.build(FeaturesConfig, given)
+    from resnet.inference.predict import extract_features
+
+    extract_features(config, arguments)
+    return 0

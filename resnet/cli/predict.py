@@ -1,0 +1,19 @@
+"""`resnet predict`."""
+
+from collections.abc import Sequence
+
+from resnet.cli import flags
+from resnet.config.inference import PredictConfig
+
+USAGE = """usage: resnet predict --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
+
+Name the classes of each image, with scores. An unreadable image is reported, and the rest go on."""
+
+
+def main(argv: Sequence[str]) -> int:
+    given, arguments = flags.read_flags(PredictConfig, argv, USAGE)
+    config = flags.build(PredictConfig, given)
+    from resnet.inference.predict import predict
+
+    predict(config, arguments)
+    return 0

@@ -1,0 +1,148 @@
+"""Settings of the commands that use a trained model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from resnet.config.declare import REQUIRED, Alias, Settings, setting
+from resnet.config.records import RecordSettings
+from resnet.errors import UserError
+
+_FROM_WEIGHTS = "the weights tell it"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsSettings(Settings):
+    """Model"""
+
+    model_dir: str = setting(
+        REQUIRED, "A model folder or checkpoint of ours, a TensorFlow 1 checkpoint, timm safetensors, or hf:NAME."
+    )
+    dictionary: str | None = setting(None, "File of class names. Default: those in the checkpoint, else numbers.")
+    activation: str | None = setting(
+        None, "What turns logits into scores. Default: as trained.", choices=("sigmoid", "softmax")
+    )
+    image_size: int | None = setting(
+        None, "Side of the square that the network sees. Default: as trained.", at_least=8, at_most=4096
+    )
+
+    ALIASES: ClassVar[Mapping[str, Alias]] = {"pretrain_ckpt": Alias("model_dir", "The same as --model_dir.")}
+    IGNORED: ClassVar[Mapping[str, str]] = {
+        "resnet_size": _FROM_WEIGHTS,
+        "data_format": "the layout changes no result",
+        "visiable_gpu": "set CUDA_VISIBLE_DEVICES instead",
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(WeightsSettings):
+    """Batches"""
+
+    batch_size: int = setting(32, "Images in one pass of the network.", at_least=1, at_most=65536)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringSettings(RecordSettings, BatchSettings):
+    """Data"""
+
+    data_dir: str | None = setting(
+        None, "Folder that holds val/, or the shards themselves. Default: the one that the model was trained on."
+    )
+    mask_thres: float | None = setting(
+        None,
+        "A label of at least this confidence counts as present. Default: as trained, else 0.7.",
+        above=0,
+        at_most=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(ScoringSettings):
+    """Results"""
+
+    output: str | None = setting(
+        None,
+        "Folder for metrics.json, classes.csv and thresholds.json. Default: evaluation/ in the model folder, "
+        "or here if there is none to write in.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportConfig(ScoringSettings):
+    """Page"""
+
+    output: str | None = setting(
+        None, "The HTML file. Default: report.html in the model folder, or here if there is none to write in."
+    )
+    mistakes: int = setting(12, "Pictures of each kind of mistake.", at_least=0, at_most=500)
+    curves_only: bool = setting(False, "Leave out what needs the model to be run: AP per class and mistakes.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings(BatchSettings):
+    """Images"""
+
+    list: str | None = setting(None, "File with an image's path at the start of each line; - is standard input.")
+    images: str | None = setting(
+        None, "A folder of images, or the one that --list counts from. A list here selects the original's format."
+    )
+    output: str | None = setting(None, "File for the results. Default: standard output.")
+    result: str | None = setting(None, "As --output, and selects the original's format.")
+
+    IGNORED: ClassVar[Mapping[str, str]] = {**WeightsSettings.IGNORED, "class_num": _FROM_WEIGHTS}
+
+    def check(self) -> None:
+        if self.output and self.result:
+            raise UserError("--output and --result both name the file for the results; give one of them")
+
+    def chosen_format(self, by_suffix: Mapping[str, str], is_original: bool) -> str:
+        suffix = Path(self.output or self.result or "").suffix.lower()
+        return by_suffix.get(suffix) or ("original" if is_original else "text")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(ImageSettings):
+    """Predictions"""
+
+    format: str | None = setting(
+        None,
+        "Default: by the suffix of the output, else text. original also uses the original's preprocessing.",
+        choices=("text", "jsonl", "csv", "original"),
+    )
+    top_k: int | None = setting(None, "The most classes for an image. Default: 5; all with a threshold.", at_least=1)
+    top_k_pred: int | None = setting(None, "As --top_k, and selects the original's format.", at_least=1)
+    threshold: float | None = setting(None, "Keep only classes that score at least this.", at_least=0, at_most=1)
+    thresholds: str | None = setting(None, "The thresholds.json of `resnet evaluate`: a threshold for each class.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturesConfig(ImageSettings):
+    """Features"""
+
+    format: str | None = setting(
+        None,
+        "Default: by the suffix of the output, else text. original also uses the original's preprocessing.",
+        choices=("text", "npy", "npz", "original"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(WeightsSettings):
+    """Export"""
+
+    output: str = setting(REQUIRED, "The SavedModel's folder, or the ONNX file.")
+    format: str | None = setting(
+        None, "Default: onnx for a name that ends in .onnx, else savedmodel.", choices=("savedmodel", "onnx")
+    )
+    resize: bool = setting(True, "ONNX: crop and resize inside the model. False: it takes squares of --image_size.")
+
+    def check(self) -> None:
+        if not self.output:
+            raise UserError("--output is empty; name a folder, or a file that ends in .onnx")
+        if not self.resize and not self.is_onnx:
+            raise UserError("--resize=false is for ONNX only; drop it, or add --format=onnx")
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.format == "onnx" if self.format else self.output.lower().endswith(".onnx")

@@ -1,0 +1,96 @@
+"""Run a network over pictures in batches, decoding the next batch meanwhile. Imports TensorFlow."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from resnet.images import BadImage
+from resnet.inference.original_view import original_view
+from resnet.inputs.decoding import central_view, decode_image
+from resnet.model.network import Network
+from resnet.model.pretrained import Pretrained
+
+T = TypeVar("T")
+_MAX_FILE_BYTES = 1 << 30
+
+
+class Outputs(NamedTuple, Generic[T]):
+    items: list[T]
+    features: np.ndarray
+    logits: np.ndarray
+
+
+class Engine:
+    def __init__(self, model: Pretrained, threads: int, as_original: bool = False) -> None:
+        self._spec = spec = model.spec
+        self._network = Network(spec, model.weights)
+        self._threads = threads
+        self._as_original = as_original
+        with tf.device("CPU"):
+            view = tf.function(lambda image: central_view(image, spec.image_size, spec.eval_crop), autograph=False)
+            self._central_view = view.get_concrete_function(tf.TensorSpec([None, None, 3], tf.uint8))
+
+    def run(
+        self,
+        items: Iterable[T],
+        picture_of: Callable[[T], object],
+        batch_size: int,
+        on_bad: Callable[[T, str], None],
+    ) -> Iterator[Outputs[T]]:
+        """An item whose picture cannot be read goes to `on_bad` with the reason, and is left out."""
+        for batch in self._decode_ahead(iter(items), picture_of, batch_size):
+            good, views = [], []
+            for item, view in batch:
+                try:
+                    views.append(view.result())
+                    good.append(item)
+                except BadImage as error:
+                    on_bad(item, str(error))
+            if good:
+                yield Outputs(good, *self._network.infer(np.stack(views)))
+
+    def _decode_ahead(
+        self, items: Iterator[T], picture_of: Callable[[T], object], batch_size: int
+    ) -> Iterator[list[tuple[T, Future[np.ndarray]]]]:
+        with ThreadPoolExecutor(self._threads) as pool:
+
+            def start() -> list[tuple[T, Future[np.ndarray]]]:
+                return [(one, pool.submit(self._view, picture_of(one))) for one in itertools.islice(items, batch_size)]
+
+            ahead = start()
+            while ahead:
+                current, ahead = ahead, start()
+                yield current
+
+    def _view(self, picture: object) -> np.ndarray:
+        pixels = _pixels(picture)
+        if self._as_original:
+            return original_view(pixels, self._spec.image_size)
+        with tf.device("CPU"):
+            return self._central_view(tf.constant(pixels)).numpy()
+
+
+def _pixels(picture: object) -> np.ndarray:
+    if isinstance(picture, str | os.PathLike):
+        picture = _read(Path(picture))
+    if isinstance(picture, bytes):
+        return decode_image(picture)
+    if isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.shape[2:] == (3,) and picture.size:
+        return picture
+    found = f"{picture.dtype} {list(picture.shape)}" if isinstance(picture, np.ndarray) else type(picture).__name__
+    raise BadImage(f"it is {found}, not a path, a file's bytes or a uint8 array of [height, width, 3]")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise BadImage("the file is larger than the limit of 1 GiB")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:  # a path with a NUL gives ValueError
+        raise BadImage(getattr(error, "strerror", None) or str(error)) from None

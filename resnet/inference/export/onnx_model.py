@@ -1,0 +1,108 @@
+"""The network as an ONNX graph, written layer by layer. Needs no TensorFlow."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from resnet.config.model import ModelSpec
+from resnet.inference.export.description import description
+from resnet.model.architectures import HEAD, forward
+from resnet.model.pretrained import Pretrained
+from resnet.model.variables import NORM_VARIABLES
+
+# Old on purpose: every runtime that a cluster is likely to have reads these.
+_OPSET, _IR_VERSION = 13, 7
+
+
+class _Graph:
+    """Layers whose tensors are the names of values in NCHW."""
+
+    def __init__(self, model: Pretrained) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+        self._weights = model.weights
+        self._epsilon = model.spec.batch_norm_epsilon
+
+    def node(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        output = output or f"{operator.lower()}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [output], name=f"{output}_node", **attributes))
+        return output
+
+    def constant(self, value: Any, kind: type = np.float32, name: str | None = None) -> str:
+        name = name or f"constant_{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(value, kind), name))
+        return name
+
+    def _variable(self, name: str) -> str:
+        value = self._weights[name]
+        return self.constant(value.transpose(3, 2, 0, 1) if value.ndim == 4 else value, name=name)
+
+    def conv(self, name: str, x: str, filters: int, size: int, stride: int = 1) -> str:
+        kernel = self._variable(f"{name}/kernel")
+        return self.node("Conv", x, kernel, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4)
+
+    def norms(self, names: Sequence[str], x: str) -> list[str]:
+        inputs = [[self._variable(f"{name}/{kind}") for kind in NORM_VARIABLES] for name in names]
+        return [self.node("BatchNormalization", x, *variables, epsilon=self._epsilon) for variables in inputs]
+
+    def relu(self, x: str) -> str:
+        return self.node("Relu", x)
+
+    def add(self, a: str, b: str) -> str:
+        return self.node("Add", a, b)
+
+    def max_pool(self, x: str) -> str:
+        return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+
+    def mean(self, x: str) -> str:
+        return self.node("Flatten", self.node("GlobalAveragePool", x), output="features")
+
+    def dense(self, name: str, x: str, units: int) -> str:
+        return self.node("Gemm", x, self._variable(f"{name}/kernel"), self._variable(f"{name}/bias"), output="logits")
+
+
+def build_onnx(model: Pretrained, resize: bool) -> ModelProto:
+    """The input is RGB, uint8 [batch, height, width, 3]: whole pictures with `resize`, else the central squares."""
+    spec, graph = model.spec, _Graph(model)
+    pixels = _central_view(graph, "images", spec) if resize else _as_float_planes(graph, "images")
+    mean, std = (graph.constant(np.reshape(colour, (3, 1, 1)) * 255) for colour in (spec.mean, spec.std))
+    _, logits = forward(spec, graph, graph.node("Div", graph.node("Sub", pixels, mean), std))
+    graph.node(spec.activation.capitalize(), logits, output="scores")
+
+    sides = ["height", "width"] if resize else [spec.image_size] * 2
+    widths = {"scores": spec.class_num, "logits": spec.class_num, "features": len(model.weights[f"{HEAD}/kernel"])}
+    inputs = [helper.make_tensor_value_info("images", TensorProto.UINT8, ["batch", *sides, 3])]
+    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", size]) for name, size in widths.items()]
+    exported = helper.make_model(
+        helper.make_graph(graph.nodes, f"resnet{spec.depth}", inputs, outputs, graph.constants),
+        producer_name="resnet-horovod",
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+    )
+    helper.set_model_props(exported, {key: json.dumps(value) for key, value in description(model).items()})
+    return exported
+
+
+def _as_float_planes(graph: _Graph, images: str) -> str:
+    return graph.node("Transpose", graph.node("Cast", images, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
+
+
+def _central_view(graph: _Graph, images: str, spec: ModelSpec) -> str:
+    """The steps of `resnet.inputs.decoding.central_view`."""
+
+    def whole(*values: int) -> str:
+        return graph.constant(values, np.int64)
+
+    shape = graph.node("Shape", images)
+    sides = graph.node("Cast", graph.node("Gather", shape, whole(1, 2)), to=TensorProto.FLOAT)
+    side = graph.node("Round", graph.node("Mul", graph.node("ReduceMin", sides), graph.constant(spec.eval_crop)))
+    side = graph.node("Max", side, graph.constant(1))
+    corner = graph.node("Floor", graph.node("Div", graph.node("Sub", sides, side), graph.constant(2)))
+    bounds = [graph.node("Cast", bound, to=TensorProto.INT64) for bound in (corner, graph.add(corner, side))]
+    centre = _as_float_planes(graph, graph.node("Slice", images, *bounds, whole(1, 2)))
+    sizes = graph.node("Concat", graph.node("Gather", shape, whole(0)), whole(3, *[spec.image_size] * 2), axis=0)
+    resized = graph.node("Resize", centre, "", "", sizes, mode="linear", coordinate_transformation_mode="half_pixel")
+    return graph.node("Floor", graph.add(resized, graph.constant(0.5)))

@@ -1,0 +1,49 @@
+"""Predictions and features as they are written."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from resnet.inference.listing import Entry
+from resnet.inference.outputs import csv_text, one_line
+from resnet.inference.selection import Label
+
+CSV_HEADER = "path,rank,index,name,score\r\n"
+
+
+def _as_text(path: str, labels: Sequence[Label]) -> str:
+    return "\t".join([one_line(path), *(f"{one_line(label.name)}: {label.score:.4f}" for label in labels)]) + "\n"
+
+
+def _as_json(path: str, labels: Sequence[Label]) -> str:
+    predictions = [{"index": label.index, "name": label.name, "score": label.score} for label in labels]
+    return json.dumps({"path": path, "predictions": predictions}) + "\n"
+
+
+def _as_csv(path: str, labels: Sequence[Label]) -> str:
+    rows = [(rank, label.index, csv_text(label.name), label.score) for rank, label in enumerate(labels, start=1)]
+    text = io.StringIO()
+    csv.writer(text).writerows((csv_text(path), *row) for row in rows or [("",) * 4])
+    return text.getvalue()
+
+
+def _as_original(path: str, labels: Sequence[Label]) -> str:
+    lines = [f"{label.index} {one_line(label.name)}: {label.score:.3f}\n" for label in labels]
+    return "".join([f"+++ the predictions of {one_line(path)} is:\n", *lines])
+
+
+PREDICTION_FORMATS: dict[str, Callable[[str, Sequence[Label]], str]] = {
+    "text": _as_text,
+    "jsonl": _as_json,
+    "csv": _as_csv,
+    "original": _as_original,
+}
+
+
+def feature_line(entry: Entry, features: np.ndarray, with_label: bool) -> str:
+    label = [entry.label.replace("\t", " ")] if with_label else []
+    numbers = " ".join([f"{value:.9g}" for value in features.tolist()])  # nine digits restore a float32 exactly
+    return "\t".join([*map(one_line, [entry.name, *label]), numbers]) + "\n"

@@ -1,0 +1,131 @@
+"""The images that a command line names: files, folders and lists."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from resnet.config.inference import ImageSettings
+from resnet.errors import UserError
+from resnet.prepare.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
+from resnet.prepare.text import read_lines
+from resnet.records.sources import natural_order
+
+log = logging.getLogger(__name__)
+_LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"(?=[\s,;]|$)')
+_AFTER_IMAGE_NAME = re.compile(rf"{IMAGE_SUFFIX}(?=[\s,;]|$)")
+_SEPARATOR = re.compile(r"[\s,;]|$")
+_MOST_WORDS = 12
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # as the user wrote it
+    path: Path
+    label: str = ""  # what follows the path on a list's line
+    place: str = ""  # "LIST, line N: "
+
+
+def is_list(path: str) -> bool:
+    return not os.path.isdir(path) and not is_image_name(path)  # noqa: PTH112
+
+
+def find_images(settings: ImageSettings, arguments: Sequence[str]) -> Iterator[Entry]:
+    """Check the flags at once; folders and lists are read as the images are needed."""
+    images, listed = settings.images, settings.list
+    if not (arguments or images or listed):
+        raise UserError("no images are named; give files or folders, or --list=FILE")
+    for flag, path in (("images", images), ("list", listed)):
+        if path not in (None, "-") and not os.path.exists(str(path)):  # noqa: PTH110
+            raise UserError(f"--{flag}={path} does not exist; check the path")
+    if listed and Path(listed).is_dir():
+        raise UserError(f"--list={listed} is a folder; give it without the flag to use the images in it")
+    if images and listed and not Path(images).is_dir():
+        raise UserError(f"--images={images} is not a folder; beside --list it names the folder that paths count from")
+
+    parts = [_from_argument(argument) for argument in arguments]
+    if listed:
+        parts.append(read_list(listed, [Path(images)] if images else [Path(listed).parent, Path()]))
+    elif images:
+        parts.append(read_list(images, [Path(), Path(images).parent]) if is_list(images) else _from_argument(images))
+    return (entry for part in parts for entry in part)
+
+
+def read_list(source: str, roots: Sequence[Path]) -> Iterator[Entry]:
+    """A relative path counts from the first of `roots` that has such a file."""
+    has_started = False
+    for number, line in _lines(source):
+        line = line.strip()
+        if not line.strip(',;"\t '):
+            continue
+        name, label, path = _split(line, roots)
+        if path is None and line.startswith("#"):
+            continue
+        if path is None and not has_started and not is_image_name(name):
+            log.warning("%s, line %d: skipped as a heading, since it names no image: %r", source, number, line[:60])
+            continue
+        has_started = True
+        yield Entry(name, path or roots[0] / name, label, f"{source}, line {number}: ")
+
+
+def _lines(source: str) -> Iterator[tuple[int, str]]:
+    if source != "-" and not Path(source).is_fifo():
+        yield from read_lines(Path(source))
+        return
+    with contextlib.nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as pipe:
+        yield from enumerate((os.fsdecode(line).removeprefix("\ufeff") for line in pipe), start=1)
+
+
+def _split(line: str, roots: Sequence[Path]) -> tuple[str, str, Path | None]:
+    """The path as written, the rest of the line, and the file if it exists. Paths may hold spaces and commas."""
+    if quoted := _QUOTED.match(line):
+        choices = [(quoted[1].replace('""', '"'), quoted.end())]
+    else:
+        field = line.partition("\t")[0]
+        ends = [found.end() for found in _AFTER_IMAGE_NAME.finditer(field)]
+        # Without a suffix to show the end, the longest path that exists is the one meant.
+        ends = ends or [found.start() for found in _SEPARATOR.finditer(field) if found.start()][:_MOST_WORDS][::-1]
+        choices = [(field[:end], end) for end in ends[:_MOST_WORDS] or [len(field)]]
+    found = ((name, end, path) for name, end in choices if (path := _existing(name, roots)))
+    name, end, path = next(found, (*choices[0], None))
+    return name, line[end:].strip(" \t,;"), path
+
+
+def _existing(name: str, roots: Sequence[Path]) -> Path | None:
+    paths = (find_image(root, spelling) for spelling in dict.fromkeys([name, normalized(name)]) for root in roots)
+    return next((Path(path) for path in paths if path), None)
+
+
+def _from_argument(argument: str) -> Iterator[Entry]:
+    if os.path.isdir(argument):  # noqa: PTH112
+        yield from _from_folder(Path(argument))
+    elif argument.lower().endswith(_LIST_SUFFIXES):
+        yield from read_list(argument, [Path(argument).parent, Path()])
+    else:
+        yield Entry(argument, Path(argument))
+
+
+def _from_folder(top: Path) -> Iterator[Entry]:
+    others, visited = 0, set()
+
+    def complain(error: OSError) -> None:
+        log.warning("cannot read the folder %s: %s", error.filename, error.strerror)
+
+    for folder, subfolders, names in os.walk(top, onerror=complain, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = natural_order(name for name in subfolders if not name.startswith("."))
+        for name in natural_order(name for name in names if not name.startswith(".")):
+            if is_image_name(name):
+                yield Entry(str(Path(folder, name)), Path(folder, name))
+            else:
+                others += 1
+    if others:
+        log.info("%s: passed over %d files that have no image suffix", top, others)

@@ -1,0 +1,95 @@
+"""The Python API for a trained model."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from resnet.comm.runtime import start_tensorflow
+from resnet.config.inference import WeightsSettings
+from resnet.config.model import ModelSpec
+from resnet.errors import UserError
+from resnet.evaluation.activation import probabilities
+from resnet.inference.selection import Label, read_thresholds, select
+from resnet.inference.weights import class_names, read_model
+from resnet.model.architectures import HEAD
+from resnet.model.pretrained import Pretrained
+
+__all__ = ["Label", "Model", "Picture", "load_model"]
+
+# An image file's path, its bytes, or RGB pixels as uint8 [height, width, 3].
+Picture = str | os.PathLike[str] | bytes | np.ndarray
+Pictures = Picture | Iterable[Picture]
+
+
+class Model:
+    """Made by `load_model`. Each method takes one picture or many, and gives one entry for each.
+
+    A picture that cannot be read raises UserError.
+    """
+
+    def __init__(self, pretrained: Pretrained) -> None:
+        threads = start_tensorflow().threads
+        from resnet.inference.engine import Engine
+
+        self.spec: ModelSpec = pretrained.spec
+        self.class_names: tuple[str, ...] = class_names(self.spec)
+        self._engine = Engine(pretrained, threads)
+        self._feature_count = len(pretrained.weights[f"{HEAD}/kernel"])
+        self._description = Pretrained(self.spec, {}, pretrained.origin, pretrained.step)
+
+    def predict(
+        self,
+        pictures: Pictures,
+        *,
+        top_k: int | None = None,
+        threshold: float | None = None,
+        thresholds: str | os.PathLike[str] | None = None,
+        batch_size: int = 32,
+    ) -> list[list[Label]]:
+        """Each picture's labels, best first. The options are the flags of `resnet predict`."""
+        if top_k is not None and top_k < 1:
+            raise UserError(f"top_k is {top_k}; use at least 1")
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise UserError(f"threshold is {threshold}; use a number from 0 to 1")
+        cut = read_thresholds(Path(thresholds), self._description, threshold) if thresholds else threshold
+        return [
+            select(scores, self.class_names, top_k, cut)
+            for _, logits in self._run(pictures, batch_size)
+            for scores in probabilities(logits, self.spec.activation)
+        ]
+
+    def scores(self, pictures: Pictures, *, batch_size: int = 32) -> np.ndarray:
+        """Sigmoid or softmax scores, as the model was trained: [pictures, classes]."""
+        parts = [probabilities(logits, self.spec.activation) for _, logits in self._run(pictures, batch_size)]
+        return np.concatenate([np.empty((0, self.spec.class_num)), *parts], dtype=np.float32)
+
+    def features(self, pictures: Pictures, *, batch_size: int = 32) -> np.ndarray:
+        """The pooled input of the head: [pictures, channels]."""
+        parts = [features for features, _ in self._run(pictures, batch_size)]
+        return np.concatenate([np.empty((0, self._feature_count), np.float32), *parts])
+
+    def _run(self, pictures: Pictures, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        def refuse(item: tuple[int, object], reason: str) -> None:
+            name = item[1] if isinstance(item[1], str | os.PathLike) else f"picture {item[0]}"
+            raise UserError(f"cannot read {name}: {reason}")
+
+        if batch_size < 1:
+            raise UserError(f"batch_size is {batch_size}; use at least 1")
+        for _, features, logits in self._engine.run(
+            enumerate(_each(pictures)), lambda item: item[1], batch_size, refuse
+        ):
+            yield features, logits
+
+
+def load_model(path: str | os.PathLike[str], *, dictionary: str | os.PathLike[str] | None = None) -> Model:
+    """Load a model folder, a checkpoint (ours or the original's), timm's safetensors, or "hf:NAME"."""
+    names = os.fspath(dictionary) if dictionary else None
+    return Model(read_model(WeightsSettings(model_dir=os.fspath(path), dictionary=names)))
+
+
+def _each(pictures: Pictures) -> Iterable[object]:
+    if isinstance(pictures, np.ndarray):
+        return pictures if pictures.ndim == 4 or pictures.dtype.kind in "OU" else [pictures]
+    return [pictures] if isinstance(pictures, str | bytes) or not isinstance(pictures, Iterable) else pictures

@@ -1,0 +1,71 @@
+"""Where results go, and keeping users' text harmless on the way."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from resnet.errors import UserError
+from resnet.files import atomic_writer
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+@contextlib.contextmanager
+def open_output(path: str | Path | None) -> Iterator[BinaryIO]:
+    """Standard output for None or "-". A file appears whole or not at all."""
+    if path in (None, "-", "/dev/stdout"):
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    target = Path(str(path))
+    with writing(target):
+        if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
+            with target.open("wb") as file:
+                yield file
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_writer(target.resolve()) as file:
+                yield file
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"cannot write {path} ({error.strerror}); choose another --output") from None
+
+
+def refuse_overwriting(output: str | Path | None, inputs: Iterable[str | Path | None]) -> None:
+    if not output or not os.path.isfile(output):  # noqa: PTH113 (false, not an error, for any odd path)
+        return
+    for source in inputs:
+        if source and os.path.isfile(source) and Path(output).samefile(source):  # noqa: PTH113
+            raise UserError(f"{output} is also an input; choose another file for the results")
+
+
+def default_place(model_dir: str, name: str) -> Path:
+    """In the model's folder if that can be written, else in the current one."""
+    folder = Path(model_dir).expanduser()
+    return folder / name if model_dir and folder.is_dir() and os.access(folder, os.W_OK) else Path(name)
+
+
+def encode(text: str) -> bytes:
+    """UTF-8; a file name that is not UTF-8 keeps its own bytes."""
+    return text.encode(errors="surrogateescape")
+
+
+def one_line(text: str) -> str:
+    """Spell out tabs, line ends and terminal controls."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def csv_text(text: str) -> str:
+    """Stop a spreadsheet from running the cell as a formula."""
+    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text

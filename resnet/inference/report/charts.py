@@ -1,0 +1,89 @@
+"""The report's charts, as SVG."""
+
+import io
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib import rc_context, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from resnet.inference.report.history import History
+
+CURVES = {
+    "Loss": {"loss": "training", "val/loss": "validation"},
+    "Validation": {
+        "val/mAP": "mAP",
+        "val/micro_f1": "micro F1",
+        "val/macro_f1": "macro F1",
+        "val/top1": "top 1",
+        "val/top5": "top 5",
+    },
+    "Learning rate": {"lr": "rate"},
+    "Images per second": {"images_per_second": "all ranks"},
+}
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555")  # told apart with any colour vision
+_MOST_POINTS = 1500
+
+
+def curve_charts(history: History) -> dict[str, bytes]:
+    """A chart for each title of CURVES that the run has figures for."""
+    drawn = {title: keys for title, keys in CURVES.items() if any(history.series(key)[0] for key in keys)}
+    return {title: _curves(history, keys) for title, keys in drawn.items()}
+
+
+def ranked_ap_chart(average_precision: np.ndarray) -> bytes:
+    values = np.sort(average_precision[~np.isnan(average_precision)])[::-1]
+    axes = _new_axes("classes, best first", width=9)
+    axes.fill_between(*_thinned(np.arange(1, len(values) + 1), values), color=_COLOURS[0], linewidth=0)
+    axes.set(ylim=(0, 1), xlim=(1, max(2, len(values))), ylabel="AP")
+    return _as_svg(axes)
+
+
+def _curves(history: History, keys: Mapping[str, str]) -> bytes:
+    axes = _new_axes("step")
+    for (key, label), colour in zip(keys.items(), _COLOURS, strict=False):
+        steps, values = _thinned(*map(np.array, history.series(key)))
+        if len(steps):
+            axes.plot(steps, values, color=colour, label=label, lw=1.4, marker="o" if len(steps) < 30 else "", ms=3)
+    for number, step in enumerate(history.restarts):
+        label = "_" if number else "restart"
+        axes.axvline(step, color="#888888", ls="--", lw=0.8, zorder=1, label=label, gid=f"restart-{step}")
+    low, high = axes.dataLim.intervaly
+    if "val/mAP" in keys:
+        axes.set_ylim(0, 1.03)
+    elif low > 0 and high > 200 * low and "loss" in keys:
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(min(0, low), 1.08 * high if high > 0 else 1)
+    last_step = max(lines[-1]["step"] for lines in (history.training, history.validation) if lines)
+    axes.set_xlim(-0.02 * max(1, last_step), 1.02 * max(1, last_step))
+    axes.legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderpad=0)
+    return _as_svg(axes)
+
+
+def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Average neighbours until few enough points are left."""
+    if len(steps) <= _MOST_POINTS:
+        return steps, values
+    starts = np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int)
+    sizes = np.diff(starts, append=len(steps))
+    return np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes
+
+
+def _new_axes(x_label: str, width: float = 3.9) -> Axes:
+    axes = Figure(figsize=(width, 2.7), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e6e6e6")
+    axes.set_axisbelow(True)
+    axes.set_xlabel(x_label)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+    return axes
+
+
+def _as_svg(axes: Axes) -> bytes:
+    svg = io.BytesIO()
+    with rc_context({"svg.hashsalt": "resnet"}):  # the same run gives the same bytes
+        axes.figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()

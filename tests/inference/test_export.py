@@ -1,0 +1,150 @@
+import io
+import json
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from resnet import images
+from resnet.config.model import NORMALISATION, ModelSpec
+from resnet.errors import UserError
+from resnet.inference.export.folder import DESCRIPTION, replacing_export
+from resnet.inference.export.graph_decoding import decode_upright
+from resnet.inference.model import load_model
+from resnet.inputs.decoding import central_view
+from tests.support import run, shared_data
+from tests.weights import write_checkpoint
+
+WITHOUT_US = """
+import json, sys
+sys.modules["resnet"] = None  # any import of the package now fails
+exported, *paths = sys.argv[1:]
+"""
+USE_SAVED_MODEL = """
+import tensorflow as tf
+model = tf.saved_model.load(exported)
+found = model.signatures["serving_default"](images=tf.constant([open(path, "rb").read() for path in paths]))
+assert (model([open(paths[0], "rb").read()])["top_names"] == found["top_names"][:1]).numpy().all()
+names = [name.decode() for name in model.signatures["class_names"]()["class_names"].numpy()]
+best = [row[0].decode() for row in found["top_names"].numpy()]
+print(json.dumps([names, best, found["scores"].numpy().tolist(), found["features"].numpy().tolist()]))
+"""
+USE_ONNX = """
+import numpy, onnxruntime, PIL.Image
+session = onnxruntime.InferenceSession(exported)
+names = json.loads(session.get_modelmeta().custom_metadata_map["class_names"])
+found = [session.run(["scores", "features"], {"images": numpy.asarray(PIL.Image.open(path))[None]}) for path in paths]
+scores, features = (numpy.concatenate(parts) for parts in zip(*found))
+print(json.dumps([names, [names[row.argmax()] for row in scores], scores.tolist(), features.tolist()]))
+"""
+
+
+@pytest.fixture(scope="module")
+def standard_dir(tmp_path_factory, lively_weights):
+    mean, std = NORMALISATION["v1.5"]
+    body = {"architecture": "v1.5", "depth": 50, "width": 4, "mean": mean, "std": std, "batch_norm_epsilon": 1e-3}
+    spec = ModelSpec(**body, class_num=3, class_names=("é", "b", "c"), activation="softmax", image_size=33, eval_crop=1)
+    return write_checkpoint(tmp_path_factory.mktemp("standard"), spec, lively_weights(spec))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["model_dir", "standard_dir"])
+@pytest.mark.parametrize("output", ["saved", "m.onnx"])
+def test_an_export_predicts_as_we_do_without_us(source, output, request, command, photos, tmp_path):
+    folder, use = request.getfixturevalue(source), USE_SAVED_MODEL if output == "saved" else USE_ONNX
+    command("export", f"--model_dir={folder}", f"--output={output}")
+    done = run([sys.executable, "-c", WITHOUT_US + use, tmp_path / output, *photos])
+    names, best, scores, features = json.loads(done.stdout)
+
+    lines = command("predict", f"--model_dir={folder}", "--format=jsonl", "--top_k=8", *photos).splitlines()
+    tolerance = 1e-4 if output == "saved" else 5e-3  # another resize rounds a pixel in a thousand the other way
+    for line, own_best, own_scores in zip(lines, best, scores, strict=True):
+        predictions = json.loads(line)["predictions"]
+        assert own_best == predictions[0]["name"]
+        expected = {one["name"]: one["score"] for one in predictions}
+        assert dict(zip(names, own_scores, strict=True)) == pytest.approx(expected, abs=tolerance)
+    ours = load_model(folder).features(photos)
+    np.testing.assert_allclose(features, ours, atol=tolerance * ours.std())
+
+
+def test_onnx_without_resizing_takes_a_batch_of_squares(command, model, model_dir, photos, tmp_path):
+    command("export", f"--model_dir={model_dir}", "--output=m.onnx", "--resize=false")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    squares = np.stack([central_view(np.asarray(Image.open(path)), 32, 0.875) for path in photos])
+    [scores] = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["scores"], {"images": squares})
+    np.testing.assert_allclose(scores, model.scores(photos), atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def decode():
+    return tf.function(decode_upright, [tf.TensorSpec([], tf.string)], autograph=False)
+
+
+def encoded(image, kind, **options):
+    data = io.BytesIO()
+    image.save(data, kind, **options)
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("byte_order", ["<", ">"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_the_graph_turns_a_jpeg_upright(orientation, byte_order, decode, photos):
+    exif = Image.Exif()
+    exif.endian, exif[0x010F], exif[0x0112] = byte_order, "a maker", orientation
+    data = encoded(Image.open(photos[0]), "JPEG", exif=exif)
+    np.testing.assert_array_equal(decode(data), images.decode(data))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("exif", [b"", b"MM", b"II*\0\xff\xff\xff\xff", b"MM\0*\0\0\0\x08\xff\xff"])
+def test_the_graph_passes_over_damaged_exif(exif, decode, photos):
+    data = encoded(Image.open(photos[0]), "JPEG", exif=b"Exif\0\0" + exif)
+    np.testing.assert_array_equal(decode(data), images.decode(data))
+
+
+@pytest.mark.parametrize(
+    "case", ["PNG RGBA", "PNG LA", "PNG P", "PNG 1", "JPEG L", "JPEG CMYK", "GIF P", "BMP RGB", "WEBP RGBA", "WEBP RGB"]
+)
+def test_the_graph_decodes_as_predict_does(case, decode, photos):
+    kind, mode = case.split()
+    image = Image.open(photos[0]).convert(mode)
+    if "A" in mode:
+        image.putalpha(Image.linear_gradient("L").resize(image.size))
+    data = encoded(image, kind)
+    np.testing.assert_allclose(decode(data).numpy().astype(int), images.decode(data), atol=1)
+
+
+def test_the_graph_differs_on_awkward_images_only_as_documented(decode):
+    refused, differing = [], []
+    for path in sorted(shared_data("awkward-images").glob("*/*")):
+        try:
+            expected, found = images.decode(path.read_bytes()), decode(path.read_bytes())
+        except images.BadImage:
+            continue
+        except tf.errors.InvalidArgumentError:
+            refused.append(path.name)
+            continue
+        if np.abs(found.numpy().astype(int) - expected).max() > 1:
+            differing.append(path.name)
+    assert differing == ["hopper_orientation_6.webp"]
+    assert [name for name in refused if ".tif" not in name] == ["hopper_rle8.bmp"]
+
+
+def test_an_export_replaces_only_an_earlier_export(tmp_path):
+    def export(text):
+        with replacing_export(tmp_path / "out") as folder:
+            (folder / DESCRIPTION).parent.mkdir()
+            (folder / DESCRIPTION).write_text(text)
+
+    export("first")
+    export("second")
+    (tmp_path / "out/variables").mkdir()
+    (tmp_path / "out/variables/notes.txt").touch()
+    with pytest.raises(UserError, match="more than an earlier export"):
+        export("third")
+    assert (tmp_path / "out" / DESCRIPTION).read_text() == "second"
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

@@ -1,0 +1,50 @@
+"""Checkpoints and records for the tests of reading and using models."""
+
+import tensorflow as tf
+
+from resnet.checkpoints import file, folder
+
+
+def write_bundle(prefix, arrays):
+    """A name-keyed checkpoint, written by the op behind TensorFlow 1's Saver."""
+    names = list(arrays)
+    tf.raw_ops.SaveV2(
+        prefix=str(prefix),
+        tensor_names=names,
+        shape_and_slices=[""] * len(names),
+        tensors=[tf.constant(arrays[name]) for name in names],
+    )
+    return prefix
+
+
+def save_as_the_original_does(prefix, arrays, step):
+    """Slower than `write_bundle`, and with the step in its name, a graph and a state file."""
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        feeds = {}
+        for name, value in arrays.items():
+            initial = tf.compat.v1.placeholder(value.dtype, value.shape)
+            tf.compat.v1.Variable(initial, name=name, use_resource=False)
+            feeds[initial] = value
+        session.run(tf.compat.v1.global_variables_initializer(), feeds)
+        return tf.compat.v1.train.Saver().save(session, str(prefix), global_step=step)
+
+
+def write_checkpoint(model_dir, spec, weights, step=7):
+    model_dir.mkdir(parents=True, exist_ok=True)
+    tensors = {file.MODEL + name: value for name, value in weights.items()}
+    file.write(folder.path_for(model_dir, step), file.Checkpoint(spec, step, tensors))
+    return model_dir
+
+
+def write_records(folder, samples):
+    """The original's records, from (encoded image, class number or a confidence for each class)."""
+    folder.mkdir(parents=True)
+    with tf.io.TFRecordWriter(str(folder / "0.tfrecords")) as writer:
+        for image, label in samples:
+            example = tf.train.Example()
+            example.features.feature["image"].bytes_list.value.append(image)
+            if isinstance(label, int):
+                example.features.feature["label"].int64_list.value.append(label)
+            else:
+                example.features.feature["label"].bytes_list.value.append(label.astype("<f4").tobytes())
+            writer.write(example.SerializeToString())
