@@ -84,8 +84,8 @@ class Section(Settings):
     PARTS: ClassVar[Mapping[str, type["Section"]]] = {}  # keys that hold a section, or a list of them
 
 
-def _part(default: Any, help: str) -> Any:
-    return setting(default, help, parse=lambda value: value)
+def _part(value: Any) -> Any:
+    return value  # `build` has made and checked it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,12 +201,12 @@ class Job(Section):
     parallel_environment: str = setting("mpi", "Grid Engine's parallel environment.", parse=_word)
     scheduler_args: tuple[str, ...] = setting((), "More arguments for sbatch or qsub.", parse=_list_of(_line))
     workdir: str | None = setting(None, "Where the job starts. Default: here, or the gateway's clone.", parse=_line)
-    env: Environment | None = _part(None, "Environment variables.")
-    container: Container | None = _part(None, "A container for the ranks.")
-    gateway: Gateway | None = _part(None, "A login node to submit from.")
-    mail: Mail | None = _part(None, "Notification.")
-    inputs: tuple[Input, ...] = _part((), "Data to copy to each node.")
-    rules: tuple[QueueRule, ...] = _part((), "The site's queues, in order of preference.")
+    env: Environment | None = setting(None, "Environment variables.", parse=_part)
+    container: Container | None = setting(None, "A container for the ranks.", parse=_part)
+    gateway: Gateway | None = setting(None, "A login node to submit from.", parse=_part)
+    mail: Mail | None = setting(None, "Notification.", parse=_part)
+    inputs: tuple[Input, ...] = setting((), "Data to copy to each node.", parse=_part)
+    rules: tuple[QueueRule, ...] = setting((), "The site's queues, in order of preference.", parse=_part)
 
     def check(self) -> None:
         if self.gpu_type and not self.gpus:

@@ -27,7 +27,7 @@ class Recipe:
     def __init__(self, name: str, layers: Sequence[Layer], overrides: Mapping[str, Any]) -> None:
         self.name = name
         self._layers = [(source, _checked_keys(source, values)) for source, values in layers]
-        self._layers.append((_FLAGS, _checked_keys(_FLAGS, _nested(overrides))))
+        self._layers.append((_FLAGS, _nested(overrides)))
         self._values: dict[str, Any] = {}
         for _, values in self._layers:
             self._values = _merged(self._values, _with_aliases(values, self._values))
@@ -163,7 +163,7 @@ def _nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
         value = interpolation.literal(value)
         for part in reversed(key.split(".")):
             value = {part: value}
-        nested = _merged(nested, value)
+        nested = _merged(nested, _checked_keys(_FLAGS, value))
     return nested
 
 

@@ -1,0 +1,13 @@
+"""Settings of `resnet submit`."""
+
+from dataclasses import dataclass
+
+from resnet.config.declare import setting
+from resnet.config.train import TrainConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubmitConfig(TrainConfig):
+    """Submission"""
+
+    dry_run: bool = setting(False, "Print exactly what would be run, and run nothing.")

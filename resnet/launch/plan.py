@@ -1,0 +1,88 @@
+"""What a job will run. It is fixed at the job's first start, so that later edits of a recipe cannot reach it."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from resnet.config import job
+from resnet.config.job import Input
+from resnet.errors import UserError
+from resnet.files import write_atomically
+from resnet.launch import shell
+
+_READ_PATHS = ("data_dir", "pretrain_ckpt")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Only the snapshot that wrote a plan ever reads it, so its file needs no version."""
+
+    settings: dict[str, Any]
+    inputs: Sequence[Input]
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, json.dumps({"settings": self.settings, "inputs": inputs_as_json(self.inputs)}, indent=1))
+
+    @classmethod
+    def load(cls, path: Path) -> "Plan":
+        saved = json.loads(path.read_text())
+        return cls(saved["settings"], inputs_from_json(saved["inputs"]))
+
+    def as_bash(self, local_scratch: Path) -> str:
+        """The variables that scripts/lib/job.sh reads."""
+        root = stage_root(local_scratch, self.inputs)
+        settings = self.settings | {
+            name: str(root / self.settings[name]) for name in _READ_PATHS if self._is_staged(self.settings.get(name))
+        }
+        time_limit = settings.pop("time_limit", None)
+        texts = {
+            "model_dir": Path(settings["model_dir"]).absolute(),
+            "own_time_limit": math.ceil(time_limit) if time_limit else "",
+            "inputs": inputs_as_json(self.inputs),
+            "stage_root": root,
+        }
+        folders = [root / entry.destination for entry in self.inputs]
+        sources = [entry.source.removeprefix("file://") for entry in self.inputs]
+        lists: dict[str, Sequence[Any]] = {
+            "flags": shell.as_flags(settings),
+            "outputs": [settings[name] for name in ("model_dir", "log_dir") if settings.get(name)],
+            "stage_folders": [local_scratch, *folders],
+            "paths": [*folders, *sources, *filter(None, map(settings.get, _READ_PATHS))],
+        }
+        lines = [f"{name}={shell.quote(text)}" for name, text in texts.items()]
+        return "\n".join([*lines, *(f"{name}=({shell.join(words)})" for name, words in lists.items()), ""])
+
+    def _is_staged(self, path: str | None) -> bool:
+        """True for a relative path that is a destination, lies in one, or holds one."""
+        if not path or Path(path).is_absolute():
+            return False
+        places = [Path(entry.destination) for entry in self.inputs if not Path(entry.destination).is_absolute()]
+        here = Path(os.path.normpath(path))
+        return any(here.is_relative_to(place) or (here.parts and place.is_relative_to(here)) for place in places)
+
+
+def stage_root(local_scratch: Path, inputs: Sequence[Input]) -> Path:
+    """Jobs with the same inputs share a cache. Others stay apart, even with the same relative destination."""
+    identity = [(absolute_source(entry.source), entry.destination, entry.mask) for entry in inputs]
+    return local_scratch.absolute() / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+
+
+def absolute_source(source: str) -> str:
+    return source if "://" in source else os.path.normpath(Path(source).absolute())
+
+
+def inputs_as_json(inputs: Sequence[Input]) -> str:
+    return json.dumps([dataclasses.asdict(entry) for entry in inputs]) if inputs else ""
+
+
+def inputs_from_json(text: str) -> tuple[Input, ...]:
+    try:
+        values = {"inputs": json.loads(text or "[]")}
+    except (ValueError, RecursionError):
+        raise UserError('--inputs takes JSON such as [{"source": "DIR", "destination": "DIR"}]') from None
+    return job.build(job.Job, job.normalised(job.Job, values, ("job",)), ("job",)).inputs

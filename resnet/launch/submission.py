@@ -1,0 +1,96 @@
+"""A submission is one piece of bash. `--dry_run` prints the very text that would be run."""
+
+import logging
+import math
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from resnet.config.job import Container, Gateway, Job
+from resnet.config.recipes import Recipe
+from resnet.errors import UserError
+from resnet.launch import schedulers, shell, site
+from resnet.launch.plan import inputs_as_json
+
+log = logging.getLogger(__name__)
+
+
+def submission(recipe: Recipe) -> str:
+    job = schedulers.with_site_rules(recipe.job)
+    if job.gateway and not job.scheduler:
+        raise UserError("job.gateway needs job.scheduler: slurm, sge, pbs or local")
+    scheduler = job.scheduler or site.find_scheduler()
+    root = Path(job.gateway.root) if job.gateway and job.gateway.root else site.ROOT
+    if not root.is_absolute():
+        raise UserError(f"job.gateway.root: use an absolute path, not {root}")
+    kept = _kept_variables(job)
+    inherited = [] if job.gateway else [name for name in site.setting_names() if os.environ.get(name)]
+    command = schedulers.command(scheduler, job, job.name or recipe.name, list(dict.fromkeys([*kept, *inherited])))
+    variables = _variables(job, scheduler) | {"RESNET_ROOT": root, "RESNET_RECIPE_NAME": recipe.name}
+    script = root / "scripts" / f"runit_train_{scheduler.replace('local', 'mpirun')}.sh"
+    lines = [
+        f"cd -- {shell.quote(job.workdir or (root if job.gateway else Path.cwd()))} || exit 2",
+        f"exec {shell.join(command)} <<'JOB'",
+        *_job_script(script, variables, recipe.settings),
+        "JOB",
+    ]
+    return "\n".join([*(_through_gateway(job.gateway, kept, lines) if job.gateway else lines), ""])
+
+
+def _job_script(script: Path, variables: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    """The recipe travels as flags, so the cluster needs no copy of it and later edits change nothing."""
+    exports = [f"export {name}={shell.quote(shell.as_text(value))}" for name, value in variables.items()]
+    words = [f"exec bash {shell.quote(script)} --config=", *map(shell.quote, shell.as_flags(settings))]
+    return ["#!/bin/bash", *exports, " \\\n    ".join(words)]
+
+
+def _through_gateway(gateway: Gateway, kept: list[str], lines: list[str]) -> list[str]:
+    """Everything goes over ssh's input: no remote shell parses it twice, and no command line shows a secret."""
+    ssh = shell.join(["ssh", "-T", *gateway.ssh_args, "--", gateway.host, "bash -l -s"])
+    exports = f"declare -p {' '.join(kept)}; " if kept else ""
+    return [f"{{ {exports}cat; }} <<'GATEWAY' | {ssh}", *lines, "GATEWAY"]
+
+
+def _kept_variables(job: Job) -> list[str]:
+    names = job.env.keep if job.env else ()
+    if missing := [name for name in names if name not in os.environ]:
+        log.warning("job.env.keep: not set here, so not passed on: %s", ", ".join(missing))
+    return [name for name in names if name in os.environ]
+
+
+def _variables(job: Job, scheduler: str) -> dict[str, Any]:
+    """The job section in the terms of config.sh."""
+    own = dict(job.env.set) if job.env else {}
+    variables = {
+        "RUN_NAME": job.name,
+        "MAX_RETRIES": job.retries,
+        "RESNET_INPUTS": inputs_as_json(job.inputs),
+        "RESNET_KEEP_ENV": " ".join([*own, *job.env.keep]) if job.env else None,
+        "RESNET_PYTHON": None if job.gateway else sys.executable,
+    }
+    if scheduler == "local":
+        if job.nodes > 1 and not (own.get("HOSTFILE") or os.environ.get("HOSTFILE")):
+            raise UserError(f"job.nodes is {job.nodes}, but this is one machine; give --job.nodes=1, or set HOSTFILE")
+        variables |= {"RANKS_PER_NODE": job.ranks_per_node or job.gpus or None, "THREADS": job.cpus}
+    elif scheduler != "slurm":  # Slurm tells the job all this itself
+        variables |= {"RANKS": job.nodes * schedulers.ranks_per_node(job), "THREADS": job.cpus}
+    if scheduler != "slurm" and job.time_limit:
+        variables["JOB_SECONDS"] = math.ceil(job.time_limit)
+    if job.container:
+        variables |= _container_variables(job.container)
+    return {name: value for name, value in variables.items() if value not in (None, "")} | own
+
+
+def _container_variables(container: Container) -> dict[str, Any]:
+    return {
+        "CONTAINER_IMAGE": container.image,
+        "CONTAINER_RUNTIME": container.runtime,
+        "CONTAINER_BINDS": shlex.join(container.binds),
+        "CONTAINER_GPUS": container.gpus,
+        "CONTAINER_SHM_SIZE": container.shm_size,
+        "CONTAINER_PYTHON": container.python,
+        "CONTAINER_ARGS": shlex.join(container.args),
+    }
