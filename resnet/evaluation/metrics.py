@@ -46,7 +46,7 @@ class Scorer:
         logits, labels = np.asarray(logits), np.asarray(labels, np.float32)
         if not logits.shape == labels.shape == (len(logits), self._class_num):
             raise ValueError(f"logits {logits.shape} and labels {labels.shape} must be [n, {self._class_num}]")
-        self._images += len(logits), np.count_nonzero(~np.isfinite(logits).all(axis=1))
+        self._images += len(logits), int(np.count_nonzero(~np.isfinite(logits).all(axis=1)))
         present = labels >= self._positive_from
         scores = ranking_scores(logits, self._activation)
         scores[labels < 0] = -np.inf
@@ -120,7 +120,7 @@ def _rates(hits: np.ndarray, predicted: np.ndarray, present: np.ndarray) -> dict
 
 def _per_image_summary(outcomes: Counter[tuple[int, ...]], with_accuracy: bool) -> dict[str, float]:
     table = np.array([(*outcome, images) for outcome, images in sorted(outcomes.items())], np.int64).reshape(-1, 5)
-    summary = {}
+    summary: dict[str, float] = {}
     for k in _TOPS:
         _, hits, predicted, present, images = table[table[:, 0] == k].T
         if k > 1:

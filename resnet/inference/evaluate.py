@@ -16,7 +16,7 @@ from resnet.inference import scoring
 from resnet.inference.outputs import default_place, one_line, writing
 from resnet.inference.selection import thresholds_as_json
 from resnet.inference.weights import class_names
-from resnet.prepare.text import write_table
+from resnet.records.text import write_table
 
 log = logging.getLogger(__name__)
 COLUMNS = ("AP", "precision", "recall", "f1", "best_f1", "threshold")

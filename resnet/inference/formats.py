@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from resnet.inference.listing import Entry
-from resnet.inference.outputs import csv_text, one_line
+from resnet.inference.outputs import one_line
 from resnet.inference.selection import Label
+from resnet.records.text import inert
 
 CSV_HEADER = "path,rank,index,name,score\r\n"
 
@@ -24,9 +25,11 @@ def _as_json(path: str, labels: Sequence[Label]) -> str:
 
 
 def _as_csv(path: str, labels: Sequence[Label]) -> str:
-    rows = [(rank, label.index, csv_text(label.name), label.score) for rank, label in enumerate(labels, start=1)]
+    rows: list[tuple[object, ...]] = [
+        (rank, label.index, inert(label.name), label.score) for rank, label in enumerate(labels, start=1)
+    ]
     text = io.StringIO()
-    csv.writer(text).writerows((csv_text(path), *row) for row in rows or [("",) * 4])
+    csv.writer(text).writerows((inert(path), *row) for row in rows or [("",) * 4])
     return text.getvalue()
 
 

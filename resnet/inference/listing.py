@@ -11,9 +11,9 @@ from pathlib import Path
 
 from resnet.config.inference import ImageSettings
 from resnet.errors import UserError
-from resnet.prepare.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
-from resnet.prepare.text import read_lines
+from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.records.sources import natural_order
+from resnet.records.text import read_lines
 
 log = logging.getLogger(__name__)
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")

@@ -64,8 +64,3 @@ def encode(text: str) -> bytes:
 def one_line(text: str) -> str:
     """Spell out tabs, line ends and terminal controls."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def csv_text(text: str) -> str:
-    """Stop a spreadsheet from running the cell as a formula."""
-    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text

@@ -8,7 +8,7 @@ from resnet.config.inference import WeightsSettings
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.model.pretrained import Pretrained, load_weights
-from resnet.prepare.dictionary import read_dictionary
+from resnet.records.dictionary import read_dictionary
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 from matplotlib import rc_context, ticker
@@ -85,5 +86,5 @@ def _new_axes(x_label: str, width: float = 3.9) -> Axes:
 def _as_svg(axes: Axes) -> bytes:
     svg = io.BytesIO()
     with rc_context({"svg.hashsalt": "resnet"}):  # the same run gives the same bytes
-        axes.figure.savefig(svg, format="svg", metadata={"Date": None})
+        cast(Figure, axes.figure).savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()
