@@ -32,7 +32,7 @@ class DemoSettings(Settings):
 
     output: str | None = setting(None, "Folder for the data and the model. Default: a new one in ./out.")
     ranks: int = setting(2, "Ranks to start on this machine.", choices=(1, 2, 4))
-    epochs: int = setting(8, "Length of training.", at_least=1)
+    epochs: int = setting(5, "Length of training.", at_least=1)
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,12 +1,14 @@
 """Start TensorFlow quietly, with this rank's share of the cores and its own GPU."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from resnet.comm.threads import thread_count
 from resnet.comm.world import World
@@ -43,6 +45,7 @@ def start_tensorflow(world: World | None = None) -> Runtime:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow leaves it off on AVX2, where it helps too
         with _stderr_held_back():
+            _import_without_keras()
             _started = _configure(threads, local_rank)
     return _started
 
@@ -50,6 +53,23 @@ def start_tensorflow(world: World | None = None) -> Runtime:
 def gpu_index(local_rank: int, visible: int) -> int:
     """A scheduler may show each task only its own GPU, so the local rank can be past the last."""
     return local_rank % visible
+
+
+def _import_without_keras() -> None:
+    """TensorFlow imports Keras if it can, and Keras imports SciPy and Matplotlib: a third of the start-up.
+
+    Our graphs use none of them, and `import keras` or `tf.keras` still works afterwards.
+    """
+    if "keras" in sys.modules or "tensorflow" in sys.modules:
+        return
+    sys.modules["keras"] = None  # type: ignore[assignment]
+    try:
+        import tensorflow as tf
+    finally:
+        del sys.modules["keras"]
+    if keras := importlib.util.find_spec("keras"):  # what TensorFlow would have added, for `import tensorflow.keras`
+        tf.__path__.insert(0, str(Path(str(keras.origin)).parent / "_tf_keras"))
+    tf.__path__[:] = filter(None, tf.__path__)
 
 
 def _configure(threads: int, local_rank: int) -> Runtime:

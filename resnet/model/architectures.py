@@ -76,6 +76,12 @@ def stage_of(name: str) -> int:
     return 0 if name.startswith(("init/", "conv1/", "bn1/")) else 5
 
 
+def ends_a_branch(spec: ModelSpec, name: str) -> bool:
+    """Whether a block's main branch gives zero when this variable is zero, and still learns."""
+    last = 3 if spec.depth >= 50 else 2
+    return name.endswith((f"/conv{last}_b2/conv2d/kernel", f".bn{last}/gamma"))
+
+
 def _blocks(spec: ModelSpec) -> list[_Block]:
     return [
         _Block(stage, index, spec.width << stage, bottleneck=spec.depth >= 50)

@@ -14,7 +14,7 @@ from resnet.comm.world import World
 from resnet.config.model import ModelSpec
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
-from resnet.model.architectures import HEAD
+from resnet.model.architectures import HEAD, ends_a_branch
 from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.variables import Weights, initial_value, variable_shapes
 from resnet.training.plan import DataFacts, Plan, make_plan
@@ -57,11 +57,14 @@ def find_start(config: TrainConfig, data: DataFacts, ranks: int, label_counts: C
     pretrained = _load_pretrained(config)
     plan = make_plan(config, data, ranks, pretrained.spec if pretrained else None)
     weights = _fitting_weights(config, plan.spec, pretrained) if pretrained else {}
+    shapes = variable_shapes(plan.spec)
+    if config.zero_init_residual and not pretrained:
+        weights = {name: np.zeros(shapes[name], np.float32) for name in shapes if ends_a_branch(plan.spec, name)}
     if config.head_bias == "frequency" and f"{HEAD}/bias" not in weights:
         weights[f"{HEAD}/bias"] = frequency_bias(label_counts(), data.count, plan.spec.activation)
     tensors = {
         MODEL + name: weights[name] if name in weights else initial_value(name, shape, config.random_seed)
-        for name, shape in variable_shapes(plan.spec).items()
+        for name, shape in shapes.items()
     }
     return Start(plan, Progress(loss_scale=_first_loss_scale(config)), tensors, resumed=False)
 

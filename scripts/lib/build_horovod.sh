@@ -16,6 +16,8 @@ cd "$work"
 # Open MPI 5 wants two dashes; MPICH's launcher calls itself HYDRA.
 sed -i -E -e "s/'-(bind-to|map-by|rank-by) /'--\1 /g" \
     -e "s/elif 'MPICH' in output/elif 'MPICH' in output or 'HYDRA' in output/" horovod/runner/mpi_run.py
+# horovodrun loads all of TensorFlow, noisily, only to learn that this build has MPI.
+sed -i -E 's/mpi_built\((verbose=verbose)?\)/True/' horovod/runner/launch.py
 
 # Horovod's setup.py takes no CMake options and assumes make, so they go in through a wrapper.
 cat >cmake-wrapper <<'WRAPPER'
