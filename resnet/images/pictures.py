@@ -45,11 +45,12 @@ def load(data: bytes, short_side: int | None = None) -> Image.Image:
         return _as_rgb(_upright(image, data))
 
 
-def check(data: bytes) -> None:
-    """Raise BadImage unless the whole file decodes. For a JPEG this costs far less than `decode`."""
+def check(data: bytes) -> str:
+    """Return the format's name if the whole file decodes. For a JPEG this costs far less than `decode`."""
     with _opened(data) as image:
         image.draft("L", (1, 1))
         image.load()
+        return str(image.format)
 
 
 @contextlib.contextmanager

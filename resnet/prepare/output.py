@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shutil
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,8 @@ _PARTIAL = re.compile(rf"\.(.+)\.\w+{PARTIAL_SUFFIX}")
 def disk_errors(output: str | Path) -> Iterator[None]:
     try:
         yield
+    except sqlite3.OperationalError as error:
+        raise UserError(f"a temporary database failed ({error}); point TMPDIR at a folder with room") from None
     except OSError as error:
         raise UserError(
             f"{error.filename or output}: {error.strerror}; put that right and run the same command again"

@@ -58,31 +58,29 @@ def load_index(source: Source, manifest: Manifest | None, world: World) -> Index
     return Index(firsts, _as_ends(lengths, firsts, max(sizes)), digests, stamp)
 
 
-def check_names(source: Source, manifest: Manifest) -> None:
-    listed = [shard.name for shard in manifest.shards]
-    for names, fault in (
-        (set(listed) - set(source.names), "is missing; copy it again"),
-        (set(source.names) - set(listed), "is not part of this data set; move it away"),
-    ):
-        if names:
-            more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-            raise UserError(
-                f"{source.folder / min(names)}{more} {fault}, "
-                f"or delete {MANIFEST_NAME} to use the shards that are there"
-            )
+def name_faults(source: Source, manifest: Manifest) -> list[str]:
+    """Shards that are missing, and those that the manifest does not list."""
+    listed, present = {shard.name for shard in manifest.shards}, set(source.names)
+    otherwise = f"or delete {MANIFEST_NAME} to use the shards that are there"
+    return [
+        *(f"{source.folder / name} is missing; copy it again, {otherwise}" for name in sorted(listed - present)),
+        *(f"{source.folder / name} was not built here; move it away, {otherwise}" for name in sorted(present - listed)),
+    ]
 
 
 def check_counts(source: Source, expected: Sequence[int | None], index: Index) -> None:
-    """Only a count kept elsewhere reveals a shard that was cut between two records."""
     for shard, (wanted, count) in enumerate(zip(expected, index.counts, strict=True)):
-        if wanted is not None and count < wanted:
-            offset = int(index.ends[index.firsts[shard + 1] - 1]) if count else 0
-            raise UserError(
-                f"{source.path(shard)} is cut short at byte offset {offset}, after {count} of its {wanted} records; "
-                "copy or build it again"
-            )
+        check_count(source.path(shard), wanted, count, int(index.ends[index.firsts[shard + 1] - 1]) if count else 0)
         if count == 0 and wanted is None:
             log.warning("%s is empty", source.path(shard))
+
+
+def check_count(path: Path, wanted: int | None, count: int, size: int) -> None:
+    """Only a count kept elsewhere reveals a shard that was cut between two records."""
+    if wanted is not None and count < wanted:
+        raise UserError(
+            f"{path} is cut short at byte offset {size}, after {count} of its {wanted} records; copy or build it again"
+        )
 
 
 @contextlib.contextmanager

@@ -13,11 +13,11 @@ from resnet.records.classes import Classes, observed_classes, settle, stated_cla
 from resnet.records.dataset import Dataset
 from resnet.records.detection import detect_schema
 from resnet.records.framing import BadRecord
-from resnet.records.index import Index, check_counts, check_names, load_index, reading
+from resnet.records.index import Index, check_counts, load_index, name_faults, reading
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.reader import Reader
 from resnet.records.schema import Layout, Schema
-from resnet.records.sources import Source, find_splits
+from resnet.records.sources import Source, find_splits, gaps
 
 log = logging.getLogger(__name__)
 _SCHEMA_RECORDS = 64
@@ -63,8 +63,10 @@ def _open(source: Source, settings: RecordSettings, world: World) -> _Opened:
 
 def _manifest_of(source: Source) -> Manifest | None:
     manifest = read_manifest(source.folder)
-    if manifest and source.is_whole_folder:
-        check_names(source, manifest)
+    if manifest and source.is_whole_folder and (faults := name_faults(source, manifest)):
+        raise UserError(faults[0] + (f" (and {len(faults) - 1} more such)" if faults[1:] else ""))
+    for gap in gaps(source.folder, source.names) if manifest is None else ():
+        log.warning("%s", gap)
     return manifest if manifest and set(source.names) <= {shard.name for shard in manifest.shards} else None
 
 

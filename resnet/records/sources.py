@@ -103,10 +103,8 @@ def _in_subfolders(root: Path) -> dict[str, Source]:
 
 def _shards_in(folder: Path) -> tuple[str, ...]:
     if any(folder.glob(f"{UNFINISHED_PREFIX}*")):
-        raise UserError(f"the build of {folder} has not finished; run the same `resnet data build` again")
-    names = shard_names(folder)
-    _warn_of_gaps(folder, names)
-    return names
+        raise UserError(f"{folder} is not finished; run the same `resnet data` command again to complete it")
+    return shard_names(folder)
 
 
 def shard_names(folder: Path) -> tuple[str, ...]:
@@ -130,11 +128,14 @@ def _holds_records(path: Path) -> bool:
     return framing.is_header(start) or framing.is_compressed(start)
 
 
-def _warn_of_gaps(folder: Path, names: Iterable[str]) -> None:
+def gaps(folder: Path, names: Iterable[str]) -> list[str]:
+    """Series such as train-00000-of-01024 that are not complete."""
     series = collections.Counter((found[1], int(found[3])) for name in names if (found := _ONE_OF.match(name)))
-    for (prefix, total), present in series.items():
-        if present < total:
-            log.warning("%s: only %d of the %d shards %s* are there", folder, present, total, prefix)
+    return [
+        f"{folder}: only {present} of the {total} shards {prefix}* are there"
+        for (prefix, total), present in series.items()
+        if present < total
+    ]
 
 
 def _by_name(folder: Path, names: tuple[str, ...]) -> dict[str, Source]:

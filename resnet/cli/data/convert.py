@@ -1,0 +1,22 @@
+"""`resnet data convert`."""
+
+from collections.abc import Sequence
+
+from resnet.cli.data.folder import parse_with_folder
+from resnet.comm.world import join
+from resnet.config.inspection import ConvertSettings
+
+USAGE = """usage: resnet data convert DIR --output=DIR
+
+Copy TFRecords that are compressed with GZIP or ZLIB into plain ones, which training can read in any order."""
+
+
+def main(argv: Sequence[str]) -> int:
+    settings = parse_with_folder(ConvertSettings, argv, USAGE)
+    from resnet.prepare.convert import convert
+
+    world = join()
+    records = convert(settings, world)
+    if world.is_root:
+        print(f"{records} records written to {settings.output}")
+    return 0

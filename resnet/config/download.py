@@ -1,0 +1,24 @@
+"""Settings of `resnet data download`."""
+
+from dataclasses import dataclass
+
+from resnet.config.declare import REQUIRED, Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class DownloadSettings(Settings):
+    """Download"""
+
+    url_list: str = setting(REQUIRED, "File of `URL index:confidence ...` lines.")
+    im_list: str = setting(REQUIRED, "Image list to write, with paths relative to --save_dir.")
+    save_dir: str = setting(REQUIRED, "Folder for the images.")
+    num_threads: int = setting(16, "Transfers at once on each rank.", at_least=1, at_most=1024)
+    per_host: int = setting(8, "Most transfers at once from one host, divided among the ranks.", at_least=1)
+    timeout: float = setting(30.0, "Seconds that one URL may take in all.", above=0)
+    max_megabytes: float = setting(50.0, "Largest file to accept.", above=0, at_most=1024)
+    retries: int = setting(3, "Further tries when a server is busy or breaks off.", at_least=0, at_most=20)
+    max_wait: float = setting(120.0, "Longest Retry-After to sit out, in seconds.", at_least=0)
+    placeholder_copies: int = setting(
+        10, "A picture served for this many URLs is a placeholder. 0 keeps all pictures.", at_least=0
+    )
+    retry_failed: bool = setting(False, "Also try again the URLs that failed for good in an earlier run.")

@@ -1,0 +1,38 @@
+"""Settings of `resnet data verify`, `stats` and `convert`."""
+
+from dataclasses import dataclass
+
+from resnet.config.declare import REQUIRED, Settings, setting
+from resnet.config.records import RecordSettings
+from resnet.config.train import AugmentSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderSettings(Settings):
+    """Input"""
+
+    data_dir: str = setting(REQUIRED, "Folder of records. It may also be given without the flag.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifySettings(RecordSettings, FolderSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatsSettings(AugmentSettings, RecordSettings, FolderSettings):
+    """Statistics"""
+
+    rare: int = setting(10, "A class with fewer images than this is rare.", at_least=0)
+    json: bool = setting(False, "Print JSON, with every class.")
+    dictionary: str | None = setting(None, "File of class names, for records that carry none.")
+    contact_sheet: str | None = setting(None, "Draw training samples, as augmented, into this PNG or JPEG file.")
+    samples: int = setting(24, "Samples on the contact sheet.", at_least=1, at_most=256)
+    seed: int = setting(0, "Chooses the samples.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertSettings(FolderSettings):
+    """Output"""
+
+    output: str = setting(REQUIRED, "Folder for the uncompressed records.")

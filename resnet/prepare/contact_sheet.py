@@ -1,0 +1,52 @@
+"""Training samples as the network sees them, each above its labels."""
+
+import math
+import textwrap
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from resnet.comm.runtime import start_tensorflow
+from resnet.config.inspection import StatsSettings
+from resnet.errors import UserError
+from resnet.files import atomic_writer
+from resnet.prepare.output import disk_errors
+from resnet.records import Dataset
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+_LEAST_TILE, _MOST_TILE, _CAPTION, _GAP, _LETTER = 160, 448, 44, 6, 6
+
+
+def sheet_format(path: str) -> str:
+    if Path(path).suffix.lower() not in _FORMATS or not Path(path).parent.is_dir():
+        raise UserError(f"--contact_sheet={path}: name a .png or .jpg file in a folder that exists")
+    return _FORMATS[Path(path).suffix.lower()]
+
+
+def draw(dataset: Dataset, settings: StatsSettings, path: str) -> None:
+    start_tensorflow()
+    from resnet.inputs.pipeline import preview
+
+    images, labels = preview(dataset, min(settings.samples, len(dataset)), settings, settings.seed)
+    tile = min(max(settings.image_size, _LEAST_TILE), _MOST_TILE)
+    columns = math.ceil(math.sqrt(1.5 * len(images)))
+    width, height = tile + _GAP, tile + _CAPTION + _GAP
+    sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(images) / columns) * height + _GAP), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
+    for place, (image, label) in enumerate(zip(images, labels, strict=True)):
+        left, top = _GAP + place % columns * width, _GAP + place // columns * height
+        sheet.paste(Image.fromarray(image).resize((tile, tile), Image.Resampling.NEAREST), (left, top))
+        caption = textwrap.fill(_caption(label, dataset), tile // _LETTER, max_lines=3, placeholder=" ...")
+        pen.multiline_text((left, top + tile + 2), caption, "black", font, spacing=2)
+    with disk_errors(path), atomic_writer(Path(path)) as file:
+        sheet.save(file, sheet_format(path))
+
+
+def _caption(label: np.ndarray, dataset: Dataset) -> str:
+    names = dataset.class_names
+    words = [
+        (names[index].partition(",")[0] if names else str(index)) + (f" {label[index]:.2g}" if label[index] < 1 else "")
+        for index in np.flatnonzero(label > 0)
+    ]
+    return ", ".join(words) or "(no label)"

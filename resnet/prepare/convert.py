@@ -1,0 +1,92 @@
+"""Unpacking GZIP and ZLIB records, which can only be read from their start."""
+
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from resnet.comm.world import World
+from resnet.config.inspection import ConvertSettings
+from resnet.errors import UserError
+from resnet.files import atomic_writer
+from resnet.prepare.output import disk_errors
+from resnet.prepare.pool import own_cores, start_pool
+from resnet.prepare.progress import Progress
+from resnet.records import framing, sidecars
+from resnet.records.manifest import UNFINISHED_PREFIX
+from resnet.records.sources import find_all, shard_names
+
+_PIECE = 1 << 20
+
+
+def convert(settings: ConvertSettings, world: World | None = None) -> int:
+    """Collective. Copy all splits, uncompressed, and return the number of records."""
+    world = world or World()
+    output = Path(settings.output)
+    pairs = world.on_root(lambda: _prepare(Path(settings.data_dir), output))
+    workers = own_cores(world)
+
+    def own_share() -> int:
+        own, records = pairs[world.rank :: world.size], 0
+        with disk_errors(output), start_pool(workers) as pool, Progress("Unpacking", "files", len(own)) as progress:
+            for count in pool.map(lambda pair: _unpack(*pair), own):
+                records += count
+                progress.advance()
+        return records
+
+    records = sum(world.allgather(world.together(own_share)))
+    world.on_root(_marker(output).rmdir)
+    return records
+
+
+def _marker(output: Path) -> Path:
+    return output / f"{UNFINISHED_PREFIX}-convert"
+
+
+def _prepare(data_dir: Path, output: Path) -> list[tuple[Path, Path]]:
+    root = data_dir if data_dir.is_dir() else data_dir.parent
+    if output.resolve() == root.resolve():
+        raise UserError(f"--output={output} is the folder of the input; name another")
+    pairs: dict[Path, Path] = {}
+    for source in find_all(data_dir).values():
+        for path in map(source.path, range(len(source.names))):
+            name = path.stem if path.suffix.lower() in (".gz", ".z", ".zlib") else path.name
+            if pairs.setdefault(output / path.relative_to(root).with_name(name), path) != path:
+                raise UserError(f"{path} is there both packed and unpacked; move one away")
+    with disk_errors(output):
+        folders = {target.parent: path.parent for target, path in pairs.items()}
+        for folder in folders:
+            if folder.is_dir() and shard_names(folder) and not _marker(output).exists():
+                raise UserError(f"{folder} already holds records; name an empty --output")
+        _marker(output).mkdir(parents=True, exist_ok=True)
+        for folder, origin in folders.items():
+            folder.mkdir(exist_ok=True)
+            for sidecar in (path for pattern in sidecars.PATTERNS for path in origin.glob(pattern)):
+                shutil.copyfile(sidecar, folder / sidecar.name)
+    return [(path, target) for target, path in pairs.items()]
+
+
+def _unpack(path: Path, target: Path) -> int:
+    with atomic_writer(target) as file:
+        file.writelines(_pieces(path))
+    return len(framing.scan(target).lengths)
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    is_compressed = framing.is_compressed(framing.first_bytes(path))
+    stream = zlib.decompressobj(wbits=47)  # GZIP or ZLIB, by its header
+    with path.open("rb") as file:
+        try:
+            while packed := file.read(_PIECE):
+                if not is_compressed:
+                    yield packed
+                while is_compressed and packed:
+                    if stream.eof:  # files may be joined end to end
+                        stream = zlib.decompressobj(wbits=47)
+                    yield stream.decompress(packed, _PIECE)
+                    packed = stream.unused_data if stream.eof else stream.unconsumed_tail
+            yield stream.flush()
+            if is_compressed and not stream.eof:
+                raise zlib.error("it is cut short")
+        except zlib.error as error:
+            raise UserError(f"{path} is damaged before byte offset {file.tell()} ({error}); copy it again") from None

@@ -1,0 +1,149 @@
+"""Fetching one URL politely, within a deadline and a size."""
+
+import asyncio
+import collections
+import contextlib
+import email.utils
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import httpx
+
+from resnet.config.download import DownloadSettings
+
+_MOST_REDIRECTS = 10
+_FIRST_BACK_OFF = 0.5
+_HEADERS = {"User-Agent": "resnet-horovod", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
+# Statuses that may be different on another day, and so are tried again by the next run.
+PASSING = ("throttled", "server_error", "cut_short", "unreachable", "timeout")
+
+
+class Failure(Exception):
+    def __init__(self, status: str, detail: str = "") -> None:
+        super().__init__(status, detail)
+        self.status, self.detail = status, detail
+
+
+class Fetched(NamedTuple):
+    body: bytes
+    redirected_to: str  # empty without a redirect
+
+
+@dataclass
+class _Host:
+    slots: asyncio.Semaphore
+    not_before: float = 0.0
+
+
+class Fetcher:
+    def __init__(self, settings: DownloadSettings, ranks: int) -> None:
+        self._settings = settings
+        slots = max(1, settings.per_host // ranks)
+        self._hosts: dict[str, _Host] = collections.defaultdict(lambda: _Host(asyncio.Semaphore(slots)))
+        self._tls = httpx.create_ssl_context()
+
+    def client(self) -> httpx.AsyncClient:
+        """One for each worker: a shared pool slows down with the square of its connections."""
+        limits = httpx.Limits(max_keepalive_connections=2)
+        return httpx.AsyncClient(headers=_HEADERS, verify=self._tls, timeout=None, limits=limits)
+
+    async def fetch(self, client: httpx.AsyncClient, url: str) -> Fetched:
+        """Raises Failure."""
+        retries = self._settings.retries
+        # A timeout has had its time, and a dead host seldom returns within seconds.
+        allowed = {"throttled": retries, "server_error": retries, "cut_short": retries, "unreachable": min(retries, 1)}
+        attempt = 0
+        while True:
+            try:
+                return await self._follow(client, url, attempt)
+            except Failure as failure:
+                if attempt >= allowed.get(failure.status, 0):
+                    raise
+                if failure.status != "throttled":  # then the whole host waits
+                    await asyncio.sleep(self._back_off(attempt))
+            attempt += 1
+
+    def _back_off(self, attempt: int) -> float:
+        return min(_FIRST_BACK_OFF * 2.0**attempt, self._settings.max_wait)
+
+    async def _follow(self, client: httpx.AsyncClient, url: str, attempt: int) -> Fetched:
+        """Redirects are followed here, so that each is checked and its host's limit holds."""
+        target, time_left = _checked(url), self._settings.timeout
+        for hop in range(_MOST_REDIRECTS + 1):
+            async with self._turn_at(target) as host:
+                started = time.monotonic()
+                async with _as_failures(time_left), client.stream("GET", target) as response:
+                    if not response.next_request:
+                        self._check_status(response, host, attempt)
+                        return Fetched(await self._body(response), str(target) if hop else "")
+                    target = _checked(response.next_request.url)
+                time_left -= time.monotonic() - started
+        raise Failure("http_error", "too many redirects")
+
+    @contextlib.asynccontextmanager
+    async def _turn_at(self, url: httpx.URL) -> AsyncIterator[_Host]:
+        host = self._hosts[f"{url.host}:{url.port}"]
+        async with host.slots:
+            while (wait := host.not_before - time.monotonic()) > 0:
+                if wait > self._settings.max_wait:
+                    raise Failure("throttled", f"the host asks for a pause of {wait:.0f} s")
+                await asyncio.sleep(wait)
+            yield host
+
+    def _check_status(self, response: httpx.Response, host: _Host, attempt: int) -> None:
+        code = response.status_code
+        asked = _retry_after(response.headers.get("Retry-After", ""))
+        if code == 429 or (code == 503 and asked is not None):
+            host.not_before = max(host.not_before, time.monotonic() + max(asked or 0, self._back_off(attempt)))
+            raise Failure("throttled", f"HTTP {code}")
+        if code != 200:
+            status = "not_found" if code in (404, 410) else "server_error" if code >= 500 or code == 408 else None
+            raise Failure(status or "http_error", f"HTTP {code}")
+
+    async def _body(self, response: httpx.Response) -> bytes:
+        limit = self._settings.max_megabytes * 1e6
+        too_large = Failure("too_large", f"over {self._settings.max_megabytes:g} MB")
+        if (stated := response.headers.get("Content-Length", "")).isdecimal() and int(stated) > limit:
+            raise too_large
+        # One layer of these grows a thousandfold at most, which a piece of the stream can bear.
+        if (coding := response.headers.get("Content-Encoding", "").lower()) in ("br", "zstd") or "," in coding:
+            raise Failure("http_error", f"unwanted Content-Encoding {coding}")
+        body = bytearray()
+        async for piece in response.aiter_bytes():
+            body += piece
+            if len(body) > limit:
+                raise too_large
+        return bytes(body)
+
+
+@contextlib.asynccontextmanager
+async def _as_failures(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise Failure("timeout", "past --timeout") from None
+    except (httpx.ConnectError, httpx.ProxyError) as error:
+        raise Failure("unreachable", str(error)) from None
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.LocalProtocolError, ValueError) as error:
+        raise Failure("bad_url", str(error)) from None
+    except (httpx.HTTPError, OSError) as error:
+        raise Failure("cut_short", str(error) or type(error).__name__) from None
+
+
+def _checked(url: str | httpx.URL) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host and 0 < (parsed.port or 80) < 2**16:
+            return parsed
+    except (httpx.InvalidURL, ValueError) as error:
+        raise Failure("bad_url", str(error)) from None
+    raise Failure("bad_url", "not an http or https address")
+
+
+def _retry_after(text: str) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        return float(text) if text.isdecimal() else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+    return None

@@ -1,0 +1,31 @@
+"""Reading every record of a data set once, shared among ranks and threads."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from resnet.comm.world import World
+from resnet.prepare.pool import own_cores, start_pool
+from resnet.prepare.progress import Progress
+from resnet.records import BadRecord, Dataset, Record
+
+T = TypeVar("T")
+_CHUNK = 32
+
+
+def visit(dataset: Dataset, action: Callable[[Record], T], world: World) -> Iterator[tuple[int, T | BadRecord]]:
+    """Collective. Give (number, what `action` made of the record, or its fault) for this rank's share."""
+
+    def one(number: int) -> T | BadRecord:
+        try:
+            return action(dataset.read(number))
+        except BadRecord as error:
+            return error
+        except OSError as error:
+            return BadRecord(f"cannot be read: {error.strerror}")
+
+    share = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
+    chunks = (share[start : start + _CHUNK] for start in range(0, len(share), _CHUNK))
+    with start_pool(own_cores(world)) as pool, Progress(str(dataset.source), "records", len(share)) as progress:
+        for results in pool.map(lambda chunk: [(number, one(number)) for number in chunk], chunks):
+            yield from results
+            progress.advance(len(results))
