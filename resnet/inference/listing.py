@@ -1,6 +1,7 @@
 """The images that a command line names: files, folders and lists."""
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -48,18 +49,21 @@ def find_images(settings: ImageSettings, arguments: Sequence[str]) -> Iterator[E
     if images and listed and not Path(images).is_dir():
         raise UserError(f"--images={images} is not a folder; beside --list it names the folder that paths count from")
 
-    parts = [_from_argument(argument) for argument in arguments]
+    encoding = settings.encoding
+    parts = [_from_argument(argument, encoding) for argument in arguments]
     if listed:
-        parts.append(read_list(listed, [Path(images)] if images else [Path(listed).parent, Path()]))
+        parts.append(read_list(listed, [Path(images)] if images else [Path(listed).parent, Path()], encoding))
+    elif images and is_list(images):
+        parts.append(read_list(images, [Path(), Path(images).parent], encoding))
     elif images:
-        parts.append(read_list(images, [Path(), Path(images).parent]) if is_list(images) else _from_argument(images))
+        parts.append(_from_argument(images, encoding))
     return (entry for part in parts for entry in part)
 
 
-def read_list(source: str, roots: Sequence[Path]) -> Iterator[Entry]:
+def read_list(source: str, roots: Sequence[Path], encoding: str | None = None) -> Iterator[Entry]:
     """A relative path counts from the first of `roots` that has such a file."""
     has_started = False
-    for number, line in _lines(source):
+    for number, line in _lines(source, encoding):
         line = line.strip()
         if not line.strip(',;"\t '):
             continue
@@ -73,39 +77,61 @@ def read_list(source: str, roots: Sequence[Path]) -> Iterator[Entry]:
         yield Entry(name, path or roots[0] / name, label, f"{source}, line {number}: ")
 
 
-def _lines(source: str) -> Iterator[tuple[int, str]]:
+def _lines(source: str, encoding: str | None) -> Iterator[tuple[int, str]]:
     if source != "-" and not Path(source).is_fifo():
-        yield from read_lines(Path(source))
+        yield from read_lines(Path(source), encoding)
         return
     with contextlib.nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as pipe:
         yield from enumerate((os.fsdecode(line).removeprefix("\ufeff") for line in pipe), start=1)
 
 
 def _split(line: str, roots: Sequence[Path]) -> tuple[str, str, Path | None]:
-    """The path as written, the rest of the line, and the file if it exists. Paths may hold spaces and commas."""
+    """The path as written, the rest of the line, and the file if it exists."""
+    for name, rest in itertools.chain(_leading_paths(line), _later_cells(line)):
+        if path := _existing(name, roots):
+            return name, _unquoted(rest.strip(" \t,;")), path
+    return next(_leading_paths(line))[0], "", None
+
+
+def _leading_paths(line: str) -> Iterator[tuple[str, str]]:
+    """Every reading of the line as a path and a rest, since a path may hold spaces and commas."""
     if quoted := _QUOTED.match(line):
-        choices = [(quoted[1].replace('""', '"'), quoted.end())]
-    else:
-        field = line.partition("\t")[0]
-        ends = [found.end() for found in _AFTER_IMAGE_NAME.finditer(field)]
-        # Without a suffix to show the end, the longest path that exists is the one meant.
-        ends = ends or [found.start() for found in _SEPARATOR.finditer(field) if found.start()][:_MOST_WORDS][::-1]
-        choices = [(field[:end], end) for end in ends[:_MOST_WORDS] or [len(field)]]
-    found = ((name, end, path) for name, end in choices if (path := _existing(name, roots)))
-    name, end, path = next(found, (*choices[0], None))
-    return name, line[end:].strip(" \t,;"), path
+        yield _unquoted(quoted[0]), line[quoted.end() :]
+        return
+    field = line.partition("\t")[0]
+    ends = [found.end() for found in _AFTER_IMAGE_NAME.finditer(field)]
+    # Without a suffix to show the end, the longest path that exists is the one meant.
+    ends = ends or [found.start() for found in _SEPARATOR.finditer(field) if found.start()][:_MOST_WORDS][::-1]
+    yield from ((field[:end], line[end:]) for end in ends[:_MOST_WORDS])
+
+
+def _later_cells(line: str) -> Iterator[tuple[str, str]]:
+    """A table may have an id or the label before the path."""
+    for delimiter in "\t;,":
+        cells = [_unquoted(cell.strip()) for cell in line.split(delimiter, _MOST_WORDS)]
+        for place, cell in enumerate(cells[1:], start=1):
+            if is_image_name(cell) and not is_image_name(cells[0]):
+                yield cell, delimiter.join(cells[:place] + cells[place + 1 :])
+        if len(cells) > 1:
+            return
+
+
+def _unquoted(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text)
+    return quoted[1].replace('""', '"') if quoted else text
 
 
 def _existing(name: str, roots: Sequence[Path]) -> Path | None:
-    paths = (find_image(root, spelling) for spelling in dict.fromkeys([name, normalized(name)]) for root in roots)
+    spellings = dict.fromkeys([name, normalized(name), normalized(name).replace("\xa0", " ")])
+    paths = (find_image(root, spelling) for spelling in spellings for root in roots)
     return next((Path(path) for path in paths if path), None)
 
 
-def _from_argument(argument: str) -> Iterator[Entry]:
+def _from_argument(argument: str, encoding: str | None) -> Iterator[Entry]:
     if os.path.isdir(argument):  # noqa: PTH112
         yield from _from_folder(Path(argument))
     elif argument.lower().endswith(_LIST_SUFFIXES):
-        yield from read_list(argument, [Path(argument).parent, Path()])
+        yield from read_list(argument, [Path(argument).parent, Path()], encoding)
     else:
         yield Entry(argument, Path(argument))
 

@@ -18,8 +18,9 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 def open_output(path: str | Path | None) -> Iterator[BinaryIO]:
     """Standard output for None or "-". A file appears whole or not at all."""
     if path in (None, "-", "/dev/stdout"):
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
+        with writing("standard output"):
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
         return
     target = Path(str(path))
     with writing(target):
@@ -33,7 +34,7 @@ def open_output(path: str | Path | None) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:

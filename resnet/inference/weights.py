@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def read_model(settings: WeightsSettings) -> Pretrained:
-    names = tuple(read_dictionary(Path(settings.dictionary)).names) if settings.dictionary else None
+    names = tuple(read_dictionary(Path(settings.dictionary), settings.encoding).names) if settings.dictionary else None
     model = load_weights(settings.model_dir)
     if names and len(names) != model.spec.class_num:
         raise UserError(

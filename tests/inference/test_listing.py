@@ -29,6 +29,7 @@ def touch(folder, *names):
         "sub\\a b.jpg 3\né, 2.png 4\n".encode("utf-16"),
         'My pictures\npath;label\n"sub/a b.jpg";3\n;\n"é, 2.png";4\n'.encode("cp1252"),
         "sub/a b,3\né, 2,4\n".encode(),
+        '"label";"path"\n"3";"sub/a\xa0b.jpg"\n"4";"é, 2.png"\n'.encode(),
     ],
 )
 def test_lists_as_people_save_them(content, tmp_path):
@@ -48,9 +49,16 @@ def test_where_relative_paths_count_from(tmp_path, monkeypatch):
 
 
 def test_a_missing_image_keeps_its_line_number(tmp_path):
-    (tmp_path / "l.txt").write_text("\ngone.jpg 1 2\n")
+    (tmp_path / "l.txt").write_text("\ngone.jpg\tmask.png\n")
+    touch(tmp_path, "mask.png")
     [entry] = find(list=tmp_path / "l.txt")
     assert (entry.name, entry.place) == ("gone.jpg", f"{tmp_path / 'l.txt'}, line 2: ")
+
+
+def test_another_encoding_can_be_named(tmp_path):
+    paths = touch(tmp_path, "кот.jpg")
+    (tmp_path / "l.txt").write_bytes("кот.jpg\n".encode("cp1251"))
+    assert [entry.path for entry in find(tmp_path / "l.txt", encoding="cp1251")] == paths
 
 
 def test_a_list_may_be_a_pipe(tmp_path):

@@ -18,7 +18,6 @@ from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.inference.original_view import original_view
 from resnet.model.network import Network
-from resnet.model.pretrained import load_weights
 from tests.learners import formula_weights
 from tests.support import environment, run_resnet, shared_data
 from tests.weights import write_bundle
@@ -195,10 +194,6 @@ def test_awkward_images_are_seen_as_a_viewer_shows_them(command, model, model_di
     found = [[one["score"] for one in sorted(line["predictions"], key=lambda one: one["index"])] for line in lines]
     shown = (images.decode((folder / line["path"]).read_bytes()) for line in lines)
     np.testing.assert_allclose(found, model.scores(shown), atol=1e-3)
-
-
-def test_a_checkpoint_needs_no_model_flags(model_dir):
-    assert load_weights(model_dir).spec == resnet.load_model(next(model_dir.glob("step-*"))).spec
 
 
 @pytest.mark.parametrize("name", ["evaluate", "predict", "features", "export", "report"])

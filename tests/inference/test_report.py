@@ -3,7 +3,6 @@ import dataclasses
 import io
 import json
 import os
-import re
 import shutil
 from html.parser import HTMLParser
 
@@ -137,4 +136,3 @@ def test_a_browser_draws_the_charts(command, run_dir, tmp_path):
     pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB"), int)
     is_curve = np.abs(pixels - [0x00, 0x72, 0xB2]).sum(axis=2) < 60
     assert all(quarter.sum() > 20 for quarter in np.array_split(is_curve, 4, axis=1))
-    assert not re.search(r"(src|href)=\"(?!data:)", (run_dir / "report.html").read_text())

@@ -52,7 +52,7 @@ def _curves(history: History, keys: Mapping[str, str]) -> bytes:
         axes.axvline(step, color="#888888", ls="--", lw=0.8, zorder=1, label=label, gid=f"restart-{step}")
     low, high = axes.dataLim.intervaly
     if "val/mAP" in keys:
-        axes.set_ylim(0, 1.03)
+        axes.set_ylim(0, min(1.03, max(0.01, 1.1 * high)))
     elif low > 0 and high > 200 * low and "loss" in keys:
         axes.set_yscale("log")
     else:
