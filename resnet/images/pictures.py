@@ -1,6 +1,7 @@
 """Decoding with Pillow: upright, RGB, on white where transparent, the first frame of several."""
 
 import contextlib
+import functools
 import io
 import warnings
 from collections.abc import Iterator
@@ -72,6 +73,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise BadImage(f"damaged image: {error}") from None
 
 
+@functools.cache
 def _available_formats() -> list[str]:
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]

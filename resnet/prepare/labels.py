@@ -27,18 +27,20 @@ class Classes:
 
     def resolve(self, labels: Sequence[Label]) -> list[tuple[int, float]]:
         """Sorted, and without zeros, so that equal labels give equal bytes. Raises ValueError with the reason."""
-        values: dict[int, float] = {}
-        for key, value in labels:
-            index = key if isinstance(key, int) else self._index_of(key)
-            if not 0 <= index < self.count:
-                raise ValueError(f"class {index} is outside 0 to {self.count - 1}")
-            if values.setdefault(index, value) != value:
-                raise ValueError(f"class {index} has two confidences, {values[index]:g} and {value:g}")
+        indexed = [(key if isinstance(key, int) else self._index_of(key), value) for key, value in labels]
+        values = dict(indexed)
+        if values and (min(values) < 0 or max(values) >= self.count):
+            raise ValueError(
+                f"class {min(values) if min(values) < 0 else max(values)} is outside 0 to {self.count - 1}"
+            )
+        for index, value in indexed if len(values) < len(indexed) else ():
+            if values[index] != value:
+                raise ValueError(f"class {index} has two confidences, {value:g} and {values[index]:g}")
         if self.add_ancestors and self.dictionary:
             for index, value in list(values.items()):
                 for ancestor in self.dictionary.ancestors(index) if value > 0 else ():
                     values[ancestor] = max(values.get(ancestor, 0.0), value)
-        resolved = sorted(item for item in values.items() if item[1])
+        resolved = [(index, values[index]) for index in sorted(values) if values[index]]
         if self.layout is Layout.SINGLE and [value for _, value in resolved] != [1]:
             raise ValueError("a single-label set needs exactly one class of confidence 1 (see --single_label)")
         return resolved

@@ -7,8 +7,10 @@ import array
 import hashlib
 import itertools
 import json
+import marshal
 import math
 import os
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +27,9 @@ from resnet.prepare.progress import Progress
 from resnet.records.dictionary import read_dictionary
 from resnet.records.schema import Layout
 
-_ENTRIES, _ORDER, _REJECTS = "entries.jsonl", "order.bin", "rejects.jsonl"
+_ENTRIES, _ORDER, _REJECTS = "entries.bin", "order.bin", "rejects.jsonl"
+_ENTRY_START = struct.Struct("<IIQ")  # size of what follows, file, line
+_PLAIN_MARSHAL = 2  # the last version in which equal values give equal bytes
 
 
 class Entry(NamedTuple):
@@ -82,7 +86,9 @@ def read_entries(scratch: Path, start: int, stop: int) -> list[Entry]:
     with (scratch / _ENTRIES).open("rb", buffering=4096) as file:
         for offset in offsets:
             file.seek(offset)
-            entries.append(Entry(*json.loads(file.readline())))
+            size, origin, line = _ENTRY_START.unpack(file.read(_ENTRY_START.size))
+            image, labels = marshal.loads(file.read(size))
+            entries.append(Entry(image, labels, origin, line))
     return entries
 
 
@@ -140,13 +146,13 @@ class _Spool:
         return len(self.keys)
 
     def _keep(self, image: str, labels: list[tuple[int, float]], file: int, line: int) -> None:
-        content = json.dumps((image, labels))[:-1].encode()
+        content = marshal.dumps((image, labels), _PLAIN_MARSHAL)
         self.content.update(content)
         # A hash of the name: the order survives a new sorting of the list and any version of NumPy.
         key = hashlib.blake2b(image.encode(errors="surrogateescape"), digest_size=8, key=self._seed).digest()
         self.keys.append(int.from_bytes(key, "little"))
         self.offsets.append(self._size)
-        self._size += self._entries.write(b"%b,%d,%d]\n" % (content, file, line))
+        self._size += self._entries.write(_ENTRY_START.pack(len(content), file, line) + content)
 
 
 def _shuffle(

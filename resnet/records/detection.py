@@ -62,10 +62,10 @@ def _layout(sample: Sequence[Features], key: str, where: str) -> Layout:
     if kind in (BYTES, FLOATS):
         return Layout.DENSE
     lengths = {len(label) for label in labels}
-    if lengths == {1}:
+    if lengths == {1} and not key.endswith("labels"):
         return Layout.SINGLE
     # A list of class numbers repeats none; a row of zeros and ones must, from three classes on.
-    is_multi_hot = len(lengths) == 1 and all(set(label) <= {-1, 0, 1} for label in labels) and any(labels)
+    is_multi_hot = len(lengths) == 1 and min(lengths) > 1 and all(set(label) <= {-1, 0, 1} for label in labels)
     return Layout.DENSE if is_multi_hot else Layout.SEVERAL
 
 

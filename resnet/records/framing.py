@@ -92,6 +92,7 @@ def scan(path: Path) -> Scan:
 def _broken(path: Path, fault: str, record: int, offset: int) -> UserError:
     if offset == 0 and is_compressed(first_bytes(path)):
         folder = path.parent.absolute()
+        folder = folder.parent if folder.name in ("train", "val", "validation") else folder
         command = shlex.join(["resnet", "data", "convert", str(folder), f"--output={folder}-plain"])
         return UserError(f"{path} is compressed, so its records cannot be read in any order; run: {command}")
     return UserError(f"{path} {fault}, in record {record} at byte offset {offset}; copy or build it again")

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import email.utils
+import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from resnet.config.download import DownloadSettings
 
 _MOST_REDIRECTS = 10
 _FIRST_BACK_OFF = 0.5
+_HOST = re.compile(rb"[\w.:-]{1,253}")
 _HEADERS = {"User-Agent": "resnet-horovod", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 # Statuses that may be different on another day, and so are tried again by the next run.
 PASSING = ("throttled", "server_error", "cut_short", "unreachable", "timeout")
@@ -136,7 +138,7 @@ async def _as_failures(seconds: float) -> AsyncIterator[None]:
 def _checked(url: str | httpx.URL) -> httpx.URL:
     try:
         parsed = httpx.URL(url)
-        if parsed.scheme in ("http", "https") and parsed.host and 0 < (parsed.port or 80) < 2**16:
+        if parsed.scheme in ("http", "https") and _HOST.fullmatch(parsed.raw_host) and 0 < (parsed.port or 80) < 2**16:
             return parsed
     except (httpx.InvalidURL, ValueError) as error:
         raise Failure("bad_url", str(error)) from None

@@ -1,5 +1,6 @@
 """Readers of label files, and the choice among them."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.images.paths import find_image
+from resnet.images.paths import find_image, normalized
 from resnet.prepare.importers import coco, folders, lists, spreadsheets, tables, voc
 from resnet.prepare.importers.rows import Annotations
 from resnet.records.dictionary import Dictionary
@@ -58,7 +59,10 @@ def _read(
         return coco.read_coco(path, _holding(coco.first_names(path, encoding), places), encoding)
     if kind == "list":
         return lists.read_lists(_list_files(path), root or path.parent, encoding)
-    table = tables.open_table(path, root or path.parent, encoding, settings.image_column)
+    base = root or path.parent
+    table = tables.open_table(path, base, encoding, settings.image_column)
+    names = (normalized(tables.cell(cells, table.image_column)) for cells in table.sample())
+    table = dataclasses.replace(table, images=_holding(names, [base, base / "images", base / "JPEGImages"]))
     if kind == "openimages":
         return spreadsheets.read_open_images(table)
     return spreadsheets.read_table(table, settings, dictionary)

@@ -1,0 +1,118 @@
+"""Speed and memory of `resnet data build`.
+
+    python benchmarks/data_build.py speed [--images=DIR]     beside decoding the same photographs alone
+    python benchmarks/data_build.py memory [--lines=N]       a whole build of N / 10 and of N lines
+    python benchmarks/data_build.py memory --plan_only       only the stage whose memory grows with the list
+
+The photographs default to $RESNET_TEST_DATA/voc-coco-fullsize.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+from PIL import Image
+
+from resnet.comm.world import World
+from resnet.prepare.build import BuildSettings, build
+from resnet.prepare.plan import make_plan
+from resnet.prepare.pool import own_cores
+
+CLASSES = 11166
+LABELS_PER_IMAGE = 9  # about the mean of ML-Images
+
+
+def write_list(path: Path, images: list[str], lines: int) -> None:
+    draw = random.Random(0)
+    labels = ["\t".join(f"{n}:1" for n in draw.sample(range(CLASSES), LABELS_PER_IMAGE)) for _ in range(997)]
+    with path.open("w") as file:
+        file.writelines(f"{images[line % len(images)]}\t{labels[line % 997]}\n" for line in range(lines))
+
+
+def timed(action: Callable[[], object]) -> tuple[float, float]:
+    """Seconds on the clock, and of CPU time in this process and its workers."""
+    before = os.times()
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started, sum(os.times()[:4]) - sum(before[:4])
+
+
+def decode(path: Path) -> None:
+    with Image.open(path) as image:
+        image.load()
+
+
+def speed(folder: Path, scratch: Path, count: int, rounds: int) -> None:
+    photographs = sorted(folder.absolute().rglob("*.jpg"))
+    if not photographs:
+        raise SystemExit(f"no .jpg files in {folder}; give --images, or set RESNET_TEST_DATA")
+    write_list(scratch / "list.txt", list(map(str, photographs)), count)
+    settings = BuildSettings(list=str(scratch / "list.txt"), class_num=CLASSES, output=str(scratch / "out"))
+    cores = own_cores(World())
+
+    def decode_all() -> None:
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(decode, (photographs[n % len(photographs)] for n in range(count))))
+
+    decoding, building = [], []
+    for _ in range(rounds):
+        decoding.append(timed(decode_all))
+        building.append(timed(lambda: build(settings)))
+        shutil.rmtree(settings.output)
+    print(f"{count} images on {cores} cores, median of {rounds} rounds")
+    for column, clock in enumerate(("second", "CPU second")):
+        alone, built = ([count / times[column] for times in runs] for runs in (decoding, building))
+        ratios = [b / a for a, b in zip(alone, built, strict=True)]
+        print(
+            f"images per {clock}: decoding alone {statistics.median(alone):.0f}, build {statistics.median(built):.0f}; "
+            f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}), target 0.70"
+        )
+
+
+def peak_of_build(settings: BuildSettings, plan_only: bool) -> tuple[float, float]:
+    Path(settings.output).mkdir()
+    _, cpu = timed(lambda: make_plan(settings, Path(settings.output)) if plan_only else build(settings))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, cpu
+
+
+def memory(scratch: Path, most_lines: int, plan_only: bool) -> None:
+    names = [f"{number:011}_f7152f6e1c_o.jpg" for number in range(1000)]
+    for name in names:
+        Image.new("L", (8, 8)).save(scratch / name, optimize=True)
+    for lines in (most_lines // 10, most_lines):
+        write_list(scratch / "list.txt", names, lines)
+        output = str(scratch / f"out-{lines}")
+        settings = BuildSettings(list=str(scratch / "list.txt"), class_num=CLASSES, output=output, workers=1)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            peak, cpu = fresh.submit(peak_of_build, settings, plan_only).result()
+        shutil.rmtree(output)
+        print(f"{lines:12,} lines: peak {peak:.0f} MB, {cpu:.0f} CPU seconds", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=("speed", "memory"))
+    parser.add_argument("--images", type=Path, default=Path(os.getenv("RESNET_TEST_DATA", ""), "voc-coco-fullsize"))
+    parser.add_argument("--count", type=int, default=3000)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--lines", type=int, default=17_600_000)
+    parser.add_argument("--plan_only", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.what == "speed":
+            speed(options.images, Path(scratch), options.count, options.rounds)
+        else:
+            memory(Path(scratch), options.lines, options.plan_only)
+
+
+if __name__ == "__main__":
+    main()
