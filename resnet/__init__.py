@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from resnet.config.train import TrainConfig
     from resnet.errors import UserError
-    from resnet.inference.model import Model, load_model
+    from resnet.inference.model import Label, Model, load_model
     from resnet.training.run import TrainResult, train
 
-__all__ = ["Model", "TrainConfig", "TrainResult", "UserError", "load_model", "train"]
+__all__ = ["Label", "Model", "TrainConfig", "TrainResult", "UserError", "load_model", "train"]
 
 # Loaded on first use, so that `resnet --help` answers at once.
 _HOMES = {
+    "Label": "inference.model",
     "Model": "inference.model",
     "TrainConfig": "config.train",
     "TrainResult": "training.run",

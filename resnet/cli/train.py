@@ -1,7 +1,7 @@
 """`resnet train`."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from resnet.cli import flags
 from resnet.config.train import TrainConfig
@@ -14,15 +14,22 @@ Exit status: 0 finished, 75 stopped and resumable, 2 a mistake to correct, other
 
 
 def read_config(argv: Sequence[str], usage: str = USAGE) -> TrainConfig:
-    given, arguments = flags.read_flags(
-        TrainConfig, argv, usage, {"config": "A recipe's name or file. Flags override it."}
-    )
+    return read_config_with(argv, usage, {})[0]
+
+
+def read_config_with(
+    argv: Sequence[str], usage: str, own_flags: Mapping[str, str]
+) -> tuple[TrainConfig, dict[str, str]]:
+    """Also return the text of those `own_flags` that were given."""
+    extra = {"config": "A recipe's name or file. Flags override it.", **own_flags}
+    given, arguments = flags.read_flags(TrainConfig, argv, usage, extra)
     flags.refuse_arguments(arguments)
+    own = {name: given.pop(name) for name in own_flags if name in given}
     if recipe := given.pop("config", None):
         from resnet.config.recipes import load_recipe
 
         given = load_recipe(recipe, given).settings
-    return TrainConfig(**given)
+    return TrainConfig(**given), own
 
 
 def main(argv: Sequence[str]) -> int:

@@ -85,14 +85,15 @@ def _configure(threads: int, local_rank: int) -> Runtime:
         if gpu:
             tf.config.set_visible_devices(gpu, "GPU")
             tf.config.experimental.set_memory_growth(gpu, True)
+        else:  # Grappler takes seconds over our graphs and makes a CPU step no faster
+            tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     except RuntimeError:
         log.info("TensorFlow was already running, so it keeps its threads and devices")
     tf.constant(0)  # opens the devices, which is noisy too
-    name = (
-        gpu
-        and f"{gpu.name.removeprefix('/physical_device:')} {tf.config.experimental.get_device_details(gpu).get('device_name', '')}"
-    )
-    return Runtime(threads, name.strip() if name else None)
+    if gpu is None:
+        return Runtime(threads)
+    model = tf.config.experimental.get_device_details(gpu).get("device_name", "unknown")
+    return Runtime(threads, f"{gpu.name.removeprefix('/physical_device:')} ({model})")
 
 
 @contextlib.contextmanager

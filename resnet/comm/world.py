@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -87,6 +88,7 @@ class World:
         sys.stdout.flush()
         sys.stderr.flush()
         if self.size > 1:
+            time.sleep(0.5)  # srun drops what it has not yet relayed
             self.mpi.COMM_WORLD.Abort(status)
         os._exit(status)
 

@@ -82,7 +82,9 @@ class ModelSettings(Settings):
     batch_norm_epsilon: float | None = setting(
         None, "Added to the variance. Default: that of the weights, else 1e-5.", above=0
     )
-    zero_init_residual: bool = setting(False, "Start every new block as its shortcut alone, which speeds up short runs.")
+    zero_init_residual: bool = setting(
+        False, "Start every new block as its shortcut alone, which speeds up short runs."
+    )
     sync_bn: bool = setting(False, "Normalise with the statistics of all ranks.")
     pretrain_ckpt: str | None = setting(
         None, "Weights to start from: our checkpoint or folder, a TensorFlow 1 checkpoint, timm safetensors, hf:NAME."

@@ -6,8 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from resnet import images
+from resnet.inputs.plans import DECODER_RATIOS
 
-_RATIOS = (1, 2, 4, 8)
+_END_OF_JPEG = b"\xff\xd9"
 
 
 class Picture(NamedTuple):
@@ -20,17 +21,15 @@ class Picture(NamedTuple):
 
 def prepare(data: bytes) -> Picture:
     """Read only the header of a plain JPEG. Raises BadImage."""
-    if size := images.plain_jpeg_size(data):
-        return Picture(data, size, True)
-    return _raw(images.decode(data))
+    size = images.plain_jpeg_size(data)
+    # Decoding a crop would miss that a file is cut below it.
+    return Picture(data, size, True) if size and data.endswith(_END_OF_JPEG) else prepare_with_care(data)
 
 
 def prepare_with_care(data: bytes) -> Picture:
     """As `prepare`, but the result is sure to decode."""
-    picture = prepare(data)
-    if picture.is_jpeg and _try_tensorflow(data) is None:
-        return _raw(images.decode(data))
-    return picture
+    size = images.plain_jpeg_size(data)
+    return Picture(data, size, True) if size and _try_tensorflow(data) is not None else _raw(images.decode(data))
 
 
 def decode_image(data: bytes) -> np.ndarray:
@@ -52,8 +51,8 @@ def decode_box(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor, ratio: tf.T
     def from_raw() -> tf.Tensor:
         return _from_raw(data, size)[box[0] : box[0] + box[2], box[1] : box[1] + box[3]]
 
-    branches = [*(lambda ratio=ratio: from_jpeg(ratio) for ratio in _RATIOS), from_raw]
-    chosen = tf.where(is_jpeg, tf.argmax(tf.equal(ratio, _RATIOS), output_type=tf.int32), len(_RATIOS))
+    branches = [*(lambda ratio=ratio: from_jpeg(ratio) for ratio in DECODER_RATIOS), from_raw]
+    chosen = tf.where(is_jpeg, tf.argmax(tf.equal(ratio, DECODER_RATIOS), output_type=tf.int32), len(DECODER_RATIOS))
     return tf.switch_case(chosen, branches)
 
 

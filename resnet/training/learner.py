@@ -55,12 +55,9 @@ class Learner:
         streaks, weights = self.streaks, np.ones(len(present), np.float32)
         if config.loss == "mlimages":
             streaks, weights = class_weights.advance(streaks, present, self.draw_negatives())
-        share = mixup.draw_share(config.mixup, config.random_seed, progress.position) if config.mixup else 1
-        numbers = (share, progress.loss_scale, scale_for_half(progress.gradient_norm))
-        inputs = StepInputs(weights, *(np.array(number, np.float32) for number in numbers))
 
         began = time.time()
-        reduced = self._step.reduce([(batch.images, batch.labels) for batch in batches], inputs)
+        reduced = self._step.reduce([(batch.images, batch.labels) for batch in batches], self.step_inputs(weights))
         norm, rate = float(reduced.norm), self._plan.schedule.rate(progress.step)
         penalty = float(self._step.penalty()) if with_penalty else 0.0
         outcome = Outcome(math.isfinite(norm), float(reduced.loss), penalty, rate, float(reduced.computed_at) - began)
@@ -75,6 +72,12 @@ class Learner:
         else:
             progress.count_skip(scales_loss=config.precision == "float16")
         return outcome
+
+    def step_inputs(self, weights: np.ndarray) -> StepInputs:
+        config, progress = self._config, self.progress
+        share = mixup.draw_share(config.mixup, config.random_seed, progress.position) if config.mixup else 1
+        numbers = (share, progress.loss_scale, scale_for_half(progress.gradient_norm))
+        return StepInputs(weights, *(np.array(number, np.float32) for number in numbers))
 
     def draw_negatives(self) -> np.ndarray:
         position = np.array([self.progress.position])

@@ -161,8 +161,9 @@ class Loop:
             del known[-len(bad) :]  # so that the same command meets them again, and stops again
             self._save_and_wait()
             raise SharedError(
-                f"{len(known) + len(bad)} records are unreadable, more than --max_bad_records={self._config.max_bad_records}; "
-                f"step {self._progress.step} is saved; see `resnet data verify`, or raise the limit to go on"
+                f"{len(known) + len(bad)} records are unreadable, more than "
+                f"--max_bad_records={self._config.max_bad_records}; step {self._progress.step} is saved; "
+                "see `resnet data verify`, or raise the limit to go on"
             )
 
     def _save(self) -> None:

@@ -1,16 +1,21 @@
 """Work out every setting that was left open, from the data, the starting weights and the number of ranks."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from resnet.comm.runtime import Runtime
 from resnet.config.durations import Duration, in_steps
 from resnet.config.model import NORMALISATION, ModelSpec
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.inputs.plans import DEFAULT_MIN_AREA
 from resnet.objective.schedules import Schedule
+from resnet.records import Dataset
 
+log = logging.getLogger(__name__)
 _DEFAULT_RATES = {"mom": 0.01, "sgd": 0.01, "adamw": 0.001, "lars": 1.0}
 
 
@@ -21,6 +26,10 @@ class DataFacts:
     class_names: tuple[str, ...] | None = None
     single_label: bool = False
     fingerprint: str = ""
+
+    @classmethod
+    def of(cls, data: Dataset) -> "DataFacts":
+        return cls(len(data), data.class_num, data.class_names, data.single_label, data.fingerprint)
 
 
 @dataclass(frozen=True)
@@ -87,10 +96,23 @@ def make_plan(config: TrainConfig, data: DataFacts, ranks: int, weights: ModelSp
         lr_warmup_decay_step=schedule.warmup_step,
         snapshot=snapshot_every,
         test_interval=evaluate_every,
+        data_dir=config.data_dir and str(Path(config.data_dir).absolute()),
         log_dir=config.log_dir or config.model_dir,
     )
     last_step = None if schedule.length < 0 else schedule.length
     return Plan(resolved, spec, data, schedule, global_batch, passes, last_step, snapshot_every, evaluate_every)
+
+
+def fit_to_device(plan: Plan, runtime: Runtime) -> Plan:
+    config = plan.config
+    if config.data_format == "NCHW" and not runtime.gpu:
+        log.info("--data_format=NCHW is for GPUs; on this CPU the network runs as NHWC, which is faster and equivalent")
+    fitted = dataclasses.replace(
+        config,
+        data_format=config.data_format if runtime.gpu else "NHWC",
+        xla=(runtime.gpu is not None and not config.sync_bn) if config.xla is None else config.xla,
+    )
+    return dataclasses.replace(plan, config=fitted)
 
 
 def split_batch(config: TrainConfig, ranks: int) -> tuple[int, int]:

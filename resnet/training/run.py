@@ -1,7 +1,6 @@
 """Set a run up, hand it to the loop, and take it down. Whatever can be refused is refused before TensorFlow loads."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 import threading
@@ -18,7 +17,7 @@ from resnet.comm.world import World, join
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.records import Dataset, open_splits
-from resnet.training.plan import DataFacts, Plan, split_batch
+from resnet.training.plan import DataFacts, Plan, fit_to_device, split_batch
 from resnet.training.start import Start, find_start, share_start
 from resnet.training.stopping import STOP_FILE, StopRequests, catching_signals
 
@@ -51,7 +50,7 @@ def train(config: TrainConfig) -> TrainResult:
         if config.check_only:
             log.info("The settings and the data are sound")
             return TrainResult(start.progress.step, None, None, {})
-        loop = _assemble(start, world, datasets, signalled, watchdog, stack)
+        loop = assemble(start, world, datasets, signalled, watchdog, stack)
         del start  # TensorFlow has its own copy of the weights now
         stopped_by = loop.run()
         checkpoint = world.on_root(lambda: _sign_off(config, stopped_by))
@@ -72,8 +71,7 @@ def _open_data(config: TrainConfig, world: World, stack: contextlib.ExitStack) -
 def _claim_folder_and_start(config: TrainConfig, world: World, data: Dataset, stack: contextlib.ExitStack) -> Start:
     def on_root() -> Start:
         stack.callback(FolderLock(Path(config.model_dir)).release)
-        facts = DataFacts(len(data), data.class_num, data.class_names, data.single_label, data.fingerprint)
-        start = find_start(config, facts, world.size, data.label_counts)
+        start = find_start(config, DataFacts.of(data), world.size, data.label_counts)
         if not config.check_only:
             folder.clear_wreckage(Path(config.model_dir), start.progress.step)
         return start
@@ -82,7 +80,7 @@ def _claim_folder_and_start(config: TrainConfig, world: World, data: Dataset, st
     return share_start(world, world.together(lambda: on_root() if world.is_root else None))
 
 
-def _assemble(
+def assemble(
     start: Start,
     world: World,
     datasets: Mapping[str, Dataset],
@@ -130,18 +128,6 @@ def _assemble(
         profiler=closing(Profiler(config.profile_steps if world.is_root else None, str(config.log_dir))),
         saved_at=(progress.position, progress.evaluated_step) if start.resumed else None,
     )
-
-
-def fit_to_device(plan: Plan, runtime: Runtime) -> Plan:
-    config = plan.config
-    if config.data_format == "NCHW" and not runtime.gpu:
-        log.info("--data_format=NCHW is for GPUs; on this CPU the network runs as NHWC, which is faster and equivalent")
-    fitted = dataclasses.replace(
-        config,
-        data_format=config.data_format if runtime.gpu else "NHWC",
-        xla=(runtime.gpu is not None and not config.sync_bn) if config.xla is None else config.xla,
-    )
-    return dataclasses.replace(plan, config=fitted)
 
 
 def _describe(plan: Plan, world: World, runtime: Runtime, averaging: str, datasets: Mapping[str, Dataset]) -> None:

@@ -139,7 +139,7 @@ def _resume(config: TrainConfig, data: DataFacts, ranks: int, checkpoint: Checkp
 
     forbidden = [changes[name] for name in _FIXED_FLAGS if name in changes]
     if checkpoint.state["data_fingerprint"] != data.fingerprint:
-        forbidden.append(f"the data set ({checkpoint.state['data_count']} records before, {data.count} other ones now)")
+        forbidden.append(f"the data set ({checkpoint.state['data_count']} records before, {data.count} others now)")
     elif checkpoint.spec.class_names and checkpoint.spec.class_names != data.class_names:
         forbidden.append("the class names")
     if forbidden:

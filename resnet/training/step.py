@@ -57,9 +57,9 @@ class Step:
         self.averages = {name: tf.Variable(value) for name, value in network.variables.items() if config.ema_decay}
 
         # XLA compiles the computation only; collectives stay outside, in the function that calls it.
-        compute = tf.function(self._compute, jit_compile=bool(config.xla), autograph=False)
+        compute = tf.function(self.compute, jit_compile=bool(config.xla), autograph=False)
         self._first_pass = compute
-        self._pass = compute if config.xla or passes > 1 else self._compute
+        self._pass = compute if config.xla or passes > 1 else self.compute
         self._next_pass = tf.function(self._accumulate, autograph=False)
         self._last_pass = tf.function(self._accumulate_and_reduce, autograph=False)
         self._apply = tf.function(self._update, jit_compile=bool(config.xla), autograph=False)
@@ -76,7 +76,7 @@ class Step:
         numbers = np.array([rate, count, 1 - norm_decay, 1 - average_decay], np.float32)
         self._apply(reduced.gradients, reduced.statistics, reduced.norm, numbers)
 
-    def _compute(self, images: tf.Tensor, labels: tf.Tensor, inputs: StepInputs) -> Tensors:
+    def compute(self, images: tf.Tensor, labels: tf.Tensor, inputs: StepInputs) -> Tensors:
         """This pass's share of the loss, of every gradient and of every batch statistic, by variable name."""
         config = self._config
         images = self._network.normalise(images)

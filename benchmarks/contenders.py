@@ -1,0 +1,77 @@
+"""Run a trainer as its own processes, and time it from outside by the lines that it prints."""
+
+import ctypes.util
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from resnet.comm import local_ranks
+
+HERE = Path(__file__).parent
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+_STEP_LINE = re.compile(r"step \d+/\d+ ")
+
+
+@dataclass(frozen=True)
+class Contenders:
+    """Each method returns images a second over all its processes, seconds to the first step, and peak memory."""
+
+    data: Path
+    steps: int
+    torch_python: str
+
+    def ours(self, batch: int, ranks: int = 1, copies: int = 1) -> dict[str, float]:
+        flags = (f"--data_dir={self.data}", f"--batch_size={batch}", f"--max_iter={self.steps}", "--log_interval=1")
+        command = [*local_ranks.launcher_command(ranks), sys.executable, "-m", "resnet", "train", *flags]
+        with tempfile.TemporaryDirectory() as folder:
+            commands = [[*command, f"--model_dir={folder}/{copy}"] for copy in range(copies)]
+            return _time(commands, ONE_THREAD if ranks * copies > 1 else {}, batch * ranks)
+
+    def keras(self, batch: int) -> dict[str, float]:
+        return _time([[sys.executable, str(HERE / "peer_keras.py"), str(batch), str(self.steps)]], {}, batch)
+
+    def torch(self, batch: int, ranks: int = 1) -> dict[str, float]:
+        allocator = ctypes.util.find_library("tcmalloc_minimal") or ctypes.util.find_library("tcmalloc")
+        if not allocator:
+            sys.exit("PyTorch is at its best with tcmalloc; install it (libtcmalloc-minimal4 on Debian)")
+        settings = {"LD_PRELOAD": allocator, "PYTHONPATH": str(HERE.parent), "GLOO_SOCKET_IFNAME": "lo"}
+        command = [self.torch_python, str(HERE / "peer_torch.py"), str(batch), str(self.steps)]
+        if ranks == 1:
+            return _time([command], settings, batch)
+        with tempfile.TemporaryDirectory() as folder:
+            commands = [[*command, str(rank), str(ranks), f"{folder}/meet"] for rank in range(ranks)]
+            return _time(commands, settings | ONE_THREAD, batch)
+
+
+def _time(commands: Sequence[list[str]], settings: Mapping[str, str], images_per_step: int) -> dict[str, float]:
+    with ThreadPoolExecutor(len(commands)) as pool:
+        runs = list(pool.map(lambda command: _watch(command, settings), commands))
+    step_seconds = [statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False)) for ends, _ in runs]
+    return {
+        "images/s": sum(images_per_step / seconds for seconds in step_seconds),
+        "s to first step": max(ends[0] for ends, _ in runs),
+        "GB": max(peak for _, peak in runs) / 1e9,
+    }
+
+
+def _watch(command: list[str], settings: Mapping[str, str]) -> tuple[list[float], int]:
+    """When each step ended, and the peak resident bytes of the largest process."""
+    began, ends, lines = time.perf_counter(), [], []
+    environment = local_ranks.environment() | dict(settings)
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        for line in job.stdout or []:
+            lines.append(line)
+            if _STEP_LINE.search(line):
+                ends.append(time.perf_counter() - began)
+        _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        sys.exit(f"{command} failed:\n{''.join(lines)}")
+    return ends, usage.ru_maxrss * 1024

@@ -1,0 +1,115 @@
+"""Run us and the peers in turn, several times, and print medians, ranges and ratios.
+
+Photographs come from $RESNET_TEST_DATA/voc-coco-fullsize, or from --photos. docs/speed.md has the method.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from contenders import HERE, Contenders
+from PIL import Image
+
+from resnet.prepare.build import BuildSettings, build
+
+Figures = dict[str, dict[str, float]]  # by contender, then by unit
+GFLOP_PER_IMAGE = 47  # of a step with direct convolutions
+LARGE_PIXELS = 2_000_000
+WORK = ("batch16", "batch4", "two_ranks", "input", "large_input", "checkpoint")
+
+
+def build_records(photos: Sequence[Path], folder: Path, least_pixels: int = 0) -> Path:
+    """Labels are arbitrary. Photographs below `least_pixels` are enlarged to it."""
+    folder.mkdir()
+    for number, photo in enumerate(photos):
+        with Image.open(photo) as picture:
+            factor = (least_pixels / (picture.width * picture.height)) ** 0.5
+            if factor > 1:
+                size = (int(picture.width * factor) + 1, int(picture.height * factor) + 1)
+                picture.resize(size, Image.Resampling.BICUBIC).save(folder / f"{number}.jpg", quality=92)
+            else:
+                (folder / f"{number}.jpg").symlink_to(photo.resolve())
+    (folder / "list.txt").write_text("".join(f"{n}.jpg\t{n * 73 % 11166}:1\n" for n in range(len(photos))))
+    build(BuildSettings(list=str(folder / "list.txt"), images=str(folder), class_num=11166, output=str(folder / "out")))
+    return folder / "out"
+
+
+def part(*arguments: object) -> Figures:
+    return json.loads(subprocess.check_output([sys.executable, HERE / "parts.py", *map(str, arguments)]))
+
+
+def report(title: str, rounds: Sequence[Figures]) -> None:
+    """Ratios are taken within a round, since the machine's speed drifts."""
+
+    def spread(values: Sequence[float]) -> str:
+        return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+    print(f"\n{title}: median (range) of {len(rounds)} round(s)")
+    for name, units in rounds[0].items():
+        for unit in units:
+            line = f"  {name:22}{unit:18}{spread([figures[name][unit] for figures in rounds]):28}"
+            if name != "ours" and unit in rounds[0]["ours"]:
+                line += f"ours / this = {spread([figures['ours'][unit] / figures[name][unit] for figures in rounds])}"
+            print(line.rstrip(), flush=True)
+
+
+def with_share_of_matmul(figures: Figures) -> Figures:
+    peak = part("matmul")
+    for units in figures.values():
+        units["share of matmul"] = units["images/s"] * GFLOP_PER_IMAGE / peak["matrix product"]["GFLOP/s"]
+    return figures | peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORK, default=WORK)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4, help="of each training run; the first is not timed")
+    parser.add_argument(
+        "--photos", type=Path, default=Path(os.environ.get("RESNET_TEST_DATA", ""), "voc-coco-fullsize")
+    )
+    parser.add_argument("--torch_python", default=sys.executable, help="a Python that has torch==2.13.0")
+    options = parser.parse_args()
+    photos = sorted(options.photos.rglob("*.jpg"))
+    if not photos or options.steps < 2:
+        parser.error(f"needs --steps of 2 or more, and JPEG files in {options.photos} (see --photos)")
+    has_torch = subprocess.run([options.torch_python, "-c", "import torch"], capture_output=True).returncode == 0
+    if not has_torch:
+        print("PyTorch is left out; for it, pip install torch==2.13.0")
+
+    with tempfile.TemporaryDirectory() as folder:
+        records = build_records(photos, Path(folder, "photos"))
+        large = (
+            build_records(photos[:24], Path(folder, "large"), LARGE_PIXELS) if "large_input" in options.only else None
+        )
+        run = Contenders(records, options.steps, options.torch_python)
+
+        def torch(name: str, batch: int, ranks: int = 1) -> Figures:
+            return {name: run.torch(batch, ranks)} if has_torch else {}
+
+        work: dict[str, Callable[[], Figures]] = {
+            "batch16": lambda: with_share_of_matmul(
+                {"ours": run.ours(16), **torch("PyTorch", 16), "Keras": run.keras(16)}
+            ),
+            "batch4": lambda: {"ours": run.ours(4), **torch("PyTorch", 4)},
+            "two_ranks": lambda: {
+                "ours": run.ours(16, ranks=2),
+                "two independent": run.ours(16, copies=2),
+                **torch("PyTorch DDP", 16, ranks=2),
+            },
+            "input": lambda: part("input", records),
+            "large_input": lambda: part("input", large),
+            "checkpoint": lambda: part("checkpoint"),
+        }
+        for name in options.only:
+            report(name, [work[name]() for _ in range(options.rounds)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""`resnet bench`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from resnet.cli.train import read_config_with
+from resnet.comm.runtime import start_tensorflow
+from resnet.comm.watchdog import Watchdog
+from resnet.comm.world import join
+from resnet.errors import UserError
+
+USAGE = """usage: [LAUNCHER] resnet bench [--data_dir=DIR] [train flags]
+
+Time input, compute and allreduce apart, and say which limits a run with these flags. Nothing is trained or saved.
+Without --data_dir, input is left out and the model has --class_num classes (default 11166)."""
+_OWN_FLAGS = {"steps": "Timed repeats of each part. Default: 5.", "json": "Also write the figures to this file."}
+
+
+def main(argv: Sequence[str]) -> int:
+    config, own = read_config_with(argv, USAGE, _OWN_FLAGS)
+    steps = own.get("steps", "5")
+    if not steps.isdecimal() or int(steps) < 1:
+        raise UserError(f"--steps={steps}: use a whole number of at least 1")
+    from resnet.records import open_splits
+    from resnet.training.plan import DataFacts, fit_to_device, make_plan
+
+    world = join()
+    dataset = open_splits(config.data_dir, config, world)[0] if config.data_dir else None
+    facts = DataFacts.of(dataset) if dataset else DataFacts(1, config.class_num or 11166)
+    plan = world.together(lambda: make_plan(config, facts, world.size))
+    with Watchdog(world, config.stall_timeout):
+        runtime = start_tensorflow(world)
+        from resnet.training.bench import measure
+
+        figures = measure(fit_to_device(plan, runtime), dataset, world, runtime, int(steps))
+    if world.is_root:
+        print(_table(figures))
+        if "json" in own:
+            _write(Path(own["json"]), figures)
+    return 0
+
+
+def _table(figures: Mapping[str, Any]) -> str:
+    lines = [f"{figures['world_size']} rank(s), each with {figures['device']}; {figures['averaging']}"]
+    for part, seconds in figures["seconds"].items():
+        lines.append(
+            f"{part.replace('_', ' '):24}{seconds:9.4f} s a step{figures['global_batch'] / seconds:12.1f} images/s"
+        )
+    messages = figures["message_bytes"]
+    lines.append(f"{'gradients':24}{sum(messages) / 1e6:9.1f} MB in {len(messages)} message(s)")
+    lines.append(f"{'scaling efficiency':24}{figures['scaling_efficiency']:9.0%} of as many independent ranks")
+    lines.append(f"The run is limited by {figures['limited_by']}.")
+    return "\n".join(lines)
+
+
+def _write(path: Path, figures: Mapping[str, Any]) -> None:
+    try:
+        path.write_text(json.dumps(figures, indent=1) + "\n")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}; choose another --json") from error

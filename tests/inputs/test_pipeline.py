@@ -1,0 +1,146 @@
+import colorsys
+import contextlib
+import io
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from resnet import UserError
+from resnet.comm.world import World
+from resnet.config.model import ModelSpec
+from resnet.config.train import AugmentSettings
+from resnet.inputs import augmentation, plans
+from resnet.inputs.order import records_at
+from resnet.inputs.pipeline import Share, evaluation_batches, preview, training_batches
+from resnet.records import Record
+
+PLAIN = {"random_crop": False, "flip_horizontal": False, "rotate": False, "color_jitter": False}
+
+
+def encode(pixels, kind="JPEG"):
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(file, kind, quality=95)
+    return file.getvalue()
+
+
+def noise(seed, size=(40, 50)):
+    return np.random.default_rng(seed).integers(0, 256, (*size, 3))
+
+
+class Numbered:
+    """Record n has class n. It notes which records were read."""
+
+    def __init__(self, images):
+        self.images, self.class_num, self.reads = images, len(images), set()
+
+    def __len__(self):
+        return len(self.images)
+
+    def read(self, number):
+        self.reads.add(number)
+        return Record(image=self.images[number], indices=np.array([number]), values=np.ones(1), name="")
+
+    def locate(self, number):
+        return f"record {number}"
+
+
+def take(dataset, share, count, device=None):
+    with contextlib.closing(training_batches(dataset, AugmentSettings(image_size=16), 3, share, 2, device)) as batches:
+        return list(itertools.islice(batches, count))
+
+
+def joined(batches, part):
+    return np.concatenate([getattr(batch, part) for batch in batches])
+
+
+def test_three_ranks_together_see_what_one_sees_from_any_start():
+    dataset = Numbered([encode(noise(n), "PNG" if n % 5 == 0 else "JPEG") for n in range(100)])
+    alone = take(dataset, Share(0, 12), 10)
+    assert sorted(joined(alone, "records")[:100]) == list(range(100))
+    np.testing.assert_array_equal(joined(alone, "labels").argmax(1), joined(alone, "records"))
+    ranks = [take(dataset, Share(36, 4, rank, 3), 7) for rank in range(3)]
+    in_turn = [batch for step in zip(*ranks, strict=True) for batch in step]
+    np.testing.assert_array_equal(joined(in_turn, "images"), joined(alone, "images")[36:])
+
+
+def test_a_rank_reads_only_its_own_records():
+    dataset = Numbered([encode(noise(0))] * 3000)
+    take(dataset, Share(0, 4, rank=1, ranks=3), 2)
+    own = np.concatenate([Share(0, 4, 1, 3).positions(number) for number in range(50)])
+    assert len(dataset.reads) >= 8
+    assert dataset.reads <= set(records_at(own, 3000, 3))
+
+
+def with_bad_pictures():
+    images = [encode(noise(n, (200, 200))) for n in range(9)]
+    images[1] = images[1][: len(images[1]) // 2]
+    images[4] = b""
+    images[6] = encode(noise(6), "GIF")
+    images[7] = images[7].replace(b"\xff\xda\x00\x0c\x03", b"\xff\xda\x00\x0c\x09")  # fails only in the decoder
+    return Numbered(images)
+
+
+@pytest.mark.parametrize("device", [None, "/CPU:0"])
+def test_bad_pictures_are_named_and_replaced_alike_on_any_rank(device):
+    batches = take(with_bad_pictures(), Share(0, 2), 9, device)
+    assert {record for batch in batches for record in batch.bad} == {1, 4, 7}
+    assert set(joined(batches, "records")) == {0, 2, 3, 5, 6, 8}
+    np.testing.assert_array_equal(
+        joined(batches, "images"), joined(take(with_bad_pictures(), Share(0, 6), 3), "images")
+    )
+
+
+def test_evaluation_leaves_bad_pictures_out():
+    batches = list(evaluation_batches(with_bad_pictures(), World(), ModelSpec(class_num=9, image_size=16), 1))
+    assert joined(batches, "records").tolist() == [0, 2, 3, 5, 6, 8]
+    assert joined(batches, "images").shape == (6, 16, 16, 3)
+
+
+def test_nothing_readable_is_an_error_not_a_hang():
+    with pytest.raises(UserError, match="resnet data verify"):
+        take(Numbered([b"not a picture"] * 5), Share(0, 2), 1)
+
+
+def test_quarter_turns_are_the_four_rotations():
+    pixels = noise(0, (16, 16))
+    images, _ = preview(
+        Numbered([encode(pixels, "PNG")]), 40, AugmentSettings(image_size=16, quarter_turns=True, **PLAIN), 0
+    )
+    assert {image.tobytes() for image in images} == {np.rot90(pixels, k).astype(np.uint8).tobytes() for k in range(4)}
+
+
+def test_a_large_picture_decoded_smaller_shows_the_same_crop():
+    rows, columns = np.mgrid[:1000, :1300]
+    pixels = np.stack([rows / 4, columns / 6, rows * 0 + 99], axis=2)
+    settings = AugmentSettings(image_size=32, crop_min_area=0.05, color_jitter=False)
+    jpeg, png = (preview(Numbered([encode(pixels, kind)]), 12, settings, 0)[0].astype(int) for kind in ("JPEG", "PNG"))
+    assert np.abs(jpeg - png).max() <= 6
+
+
+@pytest.mark.parametrize("degrees", [-45, 10, 30])
+def test_rotation_agrees_with_pillow(degrees):
+    pixels = noise(0, (32, 32)).astype(np.uint8)
+    turned = augmentation.rotate(tf.constant(pixels), tf.constant(np.radians(degrees), tf.float32), 32)
+    assert (turned.numpy() == np.array(Image.fromarray(pixels).rotate(degrees))).mean() > 0.95
+
+
+def test_colour_jitter_keeps_pixels_in_their_range_and_follows_its_formula():
+    pixels = noise(0, (8, 8)).astype(np.float32)
+    colour = plans.colour_matrices(np.array([0.5]), np.array([0.0]))[0]
+    plan = plans.Plan(*[None] * 5, colour=colour, brightness=20.0, contrast=1.4)
+    grey = pixels @ [0.299, 0.587, 0.114]
+    paler = (pixels + grey[..., None]) / 2 + 20
+    expected = np.clip((paler - paler.mean((0, 1))) * 1.4 + paler.mean((0, 1)) + 0.5, 0, 255)
+    np.testing.assert_allclose(augmentation.recolour(pixels, plan, 8), expected, atol=0.05)
+
+
+def test_the_hue_turns_by_about_the_amount_asked():
+    turn = plans.colour_matrices(np.ones(1), np.array([0.2]))[0]
+    colours = np.array([colorsys.hsv_to_rgb(hue, 0.4, 0.6) for hue in np.arange(12) / 12])
+    shifts = [
+        (colorsys.rgb_to_hsv(*rgb)[0] - hue) % 1 for rgb, hue in zip(colours @ turn, np.arange(12) / 12, strict=True)
+    ]
+    assert shifts == pytest.approx([0.2] * 12, abs=0.07)

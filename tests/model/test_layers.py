@@ -1,0 +1,85 @@
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from resnet.config.model import ModelSpec
+from resnet.model import convolution, normalisation, winograd
+from resnet.model.architectures import ends_a_branch
+from resnet.model.network import BatchStatistics, Network
+from resnet.model.variables import initial_value, initial_weights, variable_shapes
+
+
+def with_gradients(function, *inputs, dtype="float32"):
+    inputs = [tf.constant(value, dtype) for value in inputs]
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        outputs = tf.nest.flatten(function(*inputs))
+    slope = np.random.default_rng(1).normal(size=outputs[0].shape).astype(dtype)
+    return [*outputs, *tape.gradient(outputs[0], inputs, slope)]
+
+
+@pytest.mark.parametrize("shape", [(2, 14, 14), (1, 7, 9), (3, 4, 4), (2, 1, 5)])
+def test_winograd_equals_direct_convolution(shape):
+    generator = np.random.default_rng(0)
+    inputs = generator.normal(size=(*shape, 6)), generator.normal(size=(3, 3, 6, 5)) / 7
+    direct = with_gradients(lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"), *inputs)
+    for found, expected in zip(with_gradients(winograd.convolve, *inputs), direct, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2)])
+@pytest.mark.parametrize("channels", [3, 4, 8, 16])
+def test_convolution_and_its_gradients_equal_those_in_float64(size, stride, channels):
+    """float64 does not go through oneDNN."""
+    generator = np.random.default_rng(0)
+    inputs = generator.normal(size=(4, 24, 24, channels)), generator.normal(size=(size, size, channels, 8))
+    function = functools.partial(convolution.convolve, stride=stride, layout="NHWC")
+    exact = with_gradients(function, *inputs, dtype="float64")
+    for found, expected in zip(with_gradients(function, *inputs), exact, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_batch_norm_across_identical_ranks_equals_that_of_the_joined_batch():
+    class Twins:
+        size = 2
+
+        def sum(self, tensor, name):
+            return 2 * tensor
+
+    generator = np.random.default_rng(0)
+    inputs = generator.normal(50, 2, (3, 4, 5, 6)), generator.normal(size=6), generator.normal(size=6)
+    shared = with_gradients(lambda *x: normalisation.across_ranks(*x, 1e-5, "NHWC", Twins(), "n"), *inputs)
+    alone = with_gradients(lambda *x: normalisation.within_batch(*x, 1e-5, "NHWC"), *inputs)
+    alone[2] *= (59 / 60) * (120 / 119)  # Bessel's correction for twice the count
+    for found, expected in zip(shared, alone, strict=True):
+        np.testing.assert_allclose(found, expected, atol=5e-4)
+
+
+@pytest.mark.parametrize("architecture", ["mlimages", "v1.5"])
+def test_channels_first_gives_the_same_logits(architecture):
+    """Through XLA, which runs the GPU's layout on a CPU."""
+    spec = ModelSpec(architecture=architecture, depth=18, width=2, class_num=3)
+    images = np.random.default_rng(0).uniform(-1, 1, (4, 64, 64, 3)).astype(np.float32)
+    last, first = (Network(spec, initial_weights(spec, 0), channels_first=layout) for layout in (False, True))
+    compiled = tf.function(lambda x: first.apply(x, BatchStatistics())[1], jit_compile=True, autograph=False)
+    np.testing.assert_allclose(compiled(images), last.apply(images, BatchStatistics())[1], atol=1e-3)
+
+
+@pytest.mark.parametrize(("depth", "blocks"), [(18, 8), (34, 16), (50, 16), (101, 33), (152, 50), (200, 66)])
+@pytest.mark.parametrize("architecture", ["mlimages", "v1.5"])
+def test_depth_counts_the_layers_on_the_main_path(architecture, depth, blocks):
+    spec = ModelSpec(architecture=architecture, depth=depth, class_num=3)
+    names = variable_shapes(spec)
+    assert sum(name.endswith("kernel") and "_b1" not in name and "downsample" not in name for name in names) == depth
+    assert sum(ends_a_branch(spec, name) for name in names) == blocks
+
+
+def test_starting_values():
+    kernel = initial_value("a/kernel", (3, 3, 64, 256), seed=1)
+    assert kernel.std() == pytest.approx((9 * 64) ** -0.5, rel=0.01)
+    assert np.abs(kernel).max() == pytest.approx(2 / 0.8796 * kernel.std(), rel=0.01)
+    head = initial_value("logits/dense/kernel", (200, 100), seed=1)
+    assert (head.min(), head.max()) == pytest.approx((-(0.02**0.5), 0.02**0.5), rel=0.01)
+    assert not np.array_equal(kernel, initial_value("a/kernel", kernel.shape, seed=2))
