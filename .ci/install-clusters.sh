@@ -2,7 +2,7 @@
 # Install what tests/cluster needs, on Debian, as root. Starts no daemon; quick when all is there.
 set -euo pipefail
 
-tools=${RESNET_TEST_TOOLS:-/opt/resnet-test-tools} # tests/cluster/conftest.py looks here too
+tools=${RESNET_TEST_TOOLS:-/opt/resnet-test-tools} # tests/cluster/rig.py looks here too
 debian_packages=(
     slurmctld slurmd slurm-client munge libpmix-dev iproute2
     gridengine-master gridengine-exec gridengine-client
@@ -25,14 +25,16 @@ install_debian_packages() {
     apt-get -o DPkg::Lock::Timeout=300 install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Debian 12 has no Apptainer and no S3 server, and its Lmod conflicts with Environment Modules.
+# Debian 12 has no Apptainer and no S3 server, and its Lmod conflicts with Environment Modules. MPICH stays off the PATH.
 install_conda_packages() {
-    [[ -x $tools/bin/apptainer && -x $tools/bin/rclone && -e $tools/lmod/lmod/init/bash ]] && return
+    local packages=(apptainer rclone lmod mpich)
+    [[ $(cat "$tools/.installed" 2>/dev/null) == "${packages[*]}" ]] && return
     if ! command -v micromamba >/dev/null; then
-        echo "install-clusters: no micromamba, so the Apptainer, Lmod and S3 tests will skip" >&2
+        echo "install-clusters: no micromamba, so the Apptainer, Lmod, MPICH and S3 tests will skip" >&2
         return
     fi
-    micromamba create --quiet --yes --prefix "$tools" --override-channels -c conda-forge apptainer rclone lmod
+    micromamba create --quiet --yes --prefix "$tools" --override-channels -c conda-forge "${packages[@]}"
+    echo "${packages[*]}" >"$tools/.installed"
 }
 
 ((EUID == 0)) || { echo "install-clusters: run this as root" >&2; exit 2; }

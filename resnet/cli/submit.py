@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from resnet.cli import flags
-from resnet.config.declare import Declared, declarations
+from resnet.config.declare import Declared
 from resnet.config.job import Job, Section
 from resnet.config.recipes import load_recipe, shipped_recipes
 from resnet.config.submit import SubmitConfig
@@ -22,7 +22,7 @@ Flags override the recipe."""
 
 
 def _job_keys(section: type[Section], prefix: str) -> Iterator[tuple[str, Declared]]:
-    for name, declared in declarations(section).items():
+    for name, declared in section.declared().items():
         part = section.PARTS.get(name)
         if name != "set" and (not part or part.SHORTHAND):
             yield prefix + name, declared

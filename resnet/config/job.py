@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any, ClassVar
 
-from resnet.config.declare import REQUIRED, Settings, checked, declarations, setting
+from resnet.config.declare import REQUIRED, Declared, Settings, checked, declarations, setting
 from resnet.config.durations import parse_seconds
 from resnet.config.secrets import is_secret_name, without_secrets
 from resnet.errors import UserError, suggestion
@@ -82,6 +82,11 @@ class Section(Settings):
 
     SHORTHAND: ClassVar[str | None] = None  # the key that a bare value stands for
     PARTS: ClassVar[Mapping[str, type["Section"]]] = {}  # keys that hold a section, or a list of them
+
+    @classmethod
+    def declared(cls) -> dict[str, Declared]:
+        kind: type = cls
+        return declarations(kind)
 
 
 def _part(value: Any) -> Any:
@@ -184,7 +189,7 @@ class Job(Section):
     qos: str | None = setting(None, "Slurm's quality of service.", parse=_line)
     priority: int | None = setting(None, "Higher runs sooner; users may only go below 0 at most sites.")
     nodes: int = setting(1, "Number of nodes.", at_least=1)
-    ranks_per_node: int | None = setting(None, "Default: RANKS_PER_NODE, else one for each GPU, else 1.", at_least=1)
+    ranks_per_node: int | None = setting(None, "Ranks on each node. Default: one for each GPU, else 1.", at_least=1)
     gpus: int = setting(0, "GPUs on each node.", at_least=0)
     gpu_type: str | None = setting(None, "Their type, as the scheduler names it.", parse=_word)
     gpu_memory: str | None = setting(None, "Memory that each GPU needs; the rules choose by it.", parse=_mebibytes)
@@ -221,14 +226,14 @@ def normalised(section: type[Section], value: Any, key: tuple[Any, ...]) -> Any:
     if section.SHORTHAND and isinstance(value, str):
         return {section.SHORTHAND: value} if value else None
     if not isinstance(value, Mapping):
-        raise BadKeyError(key, f"use keys such as `{next(iter(declarations(section)))}:` here")
+        raise BadKeyError(key, f"use keys such as `{next(iter(section.declared()))}:` here")
     result = dict(value)
     for name, item in value.items():
-        if name not in declarations(section):
-            hint = suggestion(name, declarations(section)) or f"; use one of {', '.join(declarations(section))}"
+        if name not in section.declared():
+            hint = suggestion(name, section.declared()) or f"; use one of {', '.join(section.declared())}"
             raise BadKeyError((*key, name), f"unknown key{hint}")
         part = section.PARTS.get(name)
-        if part and item is not None and declarations(section)[name].default == ():
+        if part and item is not None and section.declared()[name].default == ():
             items = item if isinstance(item, list) else [item]
             result[name] = [normalised(part, entry, (*key, name, index)) for index, entry in enumerate(items)]
         elif part and item is not None:
@@ -239,7 +244,7 @@ def normalised(section: type[Section], value: Any, key: tuple[Any, ...]) -> Any:
 def build(section: type[Section], values: Mapping[str, Any], key: tuple[Any, ...]) -> Any:
     """Make a section from normalised values. An empty value means the default."""
     given = {}
-    for name, declared in declarations(section).items():
+    for name, declared in section.declared().items():
         value, part = values.get(name), section.PARTS.get(name)
         if value is None:
             if declared.default is REQUIRED:

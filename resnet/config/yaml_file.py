@@ -31,9 +31,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply, or an alias contains itself") from None
-    if not isinstance(values, dict | None):
-        raise UserError(f"{path} is not a recipe; write `key: value`, one a line")
-    return values or {}
+    if not isinstance(values, dict):
+        raise UserError(f"{path} is {'not a recipe' if values else 'empty'}; write `key: value`, one a line")
+    return values
 
 
 class _Reader:

@@ -42,7 +42,7 @@ class Plan:
         time_limit = settings.pop("time_limit", None)
         texts = {
             "model_dir": Path(settings["model_dir"]).absolute(),
-            "own_time_limit": math.ceil(time_limit) if time_limit else "",
+            "own_time_limit": math.ceil(float(time_limit)) if time_limit else "",
             "inputs": inputs_as_json(self.inputs),
             "stage_root": root,
         }

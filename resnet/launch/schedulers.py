@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def with_site_rules(job: Job) -> Job:
     """Choose the queue and cap the time. A capped job loses nothing, since it requeues itself."""
     rule = _chosen_rule(job)
-    cap = min(filter(None, (job.max_time, rule and rule.max_time)), default=None)
+    cap = min(filter(None, (job.max_time, rule.max_time if rule else None)), default=None)
     time_limit = job.time_limit or cap
     if cap and time_limit and time_limit > cap:
         log.info("the site allows %s at a time; the job will requeue itself as needed", clock(cap))

@@ -22,11 +22,11 @@ add_mounts() {
         host=$(realpath -s -- "$host")
         add_mount "$host" "${inside:-$host}" "${mode#rw}"
     done
-    # The run's folders, and those where the launcher's PMIx server keeps its files.
+    # The run's folders, and those for temporary files: Open MPI crashes without the ones that the launcher names.
     while IFS= read -r path; do
         [[ -d $path ]] || path=${path%/*}
         [[ -d $path && $path != / ]] && add_mount "$path" "$path"
-    done < <(printf '%s\n' "$RESNET_CONTAINER_PATHS" "$PMIX_SERVER_TMPDIR" | LC_ALL=C sort -u)
+    done < <(printf '%s\n' "$RESNET_CONTAINER_PATHS" "$PMIX_SERVER_TMPDIR" "$PMIX_SYSTEM_TMPDIR" "$TMPDIR" | LC_ALL=C sort -u)
 }
 
 wants_gpus() { [[ $CONTAINER_GPUS == true || -z $CONTAINER_GPUS && -e /dev/nvidiactl ]]; }

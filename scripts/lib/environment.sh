@@ -70,7 +70,7 @@ export_extra_variables() {
     split_list EXTRA_ENV entries
     for entry in "${entries[@]}"; do
         [[ $entry =~ ^[A-Za-z_][A-Za-z0-9_]*= ]] || die "EXTRA_ENV takes NAME=value; quote a value that has spaces"
-        export "${entry?}"
+        [[ " $RESNET_KEEP_ENV " == *" ${entry%%=*} "* ]] || export "${entry?}" # a recipe's job.env wins
         KEEP_ENV+=" ${entry%%=*}"
     done
     export KEEP_ENV="$KEEP_ENV $RESNET_KEEP_ENV" PYTHONUNBUFFERED=1 "${!CONTAINER_@}"

@@ -82,7 +82,8 @@ time_limit_flag() {
 train() {
     local training=1
     remove_our_stop_file
-    say "starting $ranks rank(s)${threads:+ of $threads thread(s)} on ${#hosts[@]} node(s)${launch:+: ${launch[*]}}"
+    local launcher=${launch:+ with ${launch##*/}${MPI_PLUGIN:+ --mpi=$MPI_PLUGIN}}
+    say "starting $ranks rank(s)${threads:+ of $threads thread(s)} on ${#hosts[@]} node(s)$launcher"
     supervised "${launch[@]}" "${python_module[@]}" resnet train "${flags[@]}" "$(time_limit_flag)"
     local status=$?
     remove_our_stop_file
@@ -104,12 +105,14 @@ attempt() {
     return "$status"
 }
 
-# Print the host of the first rank that failed, froze or was killed; the others only follow it.
+# Print the host of the first rank that failed by itself or froze; else of the first that the launcher saw die.
 blamed_host() {
-    local name host
-    name=$(sed -nE -e 's/.*resnet: rank [0-9]+ on ([^ ]+) (failed|is frozen).*/\1/p' \
-        -e 's/^srun: error: ([^ :]+): tasks? [0-9,-]+: .*/\1/p' \
-        -e 's/.*noticed that process rank [0-9]+ with PID [0-9]+ on node ([^ ]+).*/\1/p' "$job_dir/last-output" | head -n 1)
+    local name host output=$job_dir/last-output
+    name=$({
+        sed -nE -e '/failed: .*(Horovod|MPI_)/d' -e 's/.*resnet: rank [0-9]+ on ([^ ]+) (failed|is frozen).*/\1/p' "$output"
+        sed -nE -e '/Exited with exit code/d' -e 's/^srun: error: ([^ :]+): tasks? [0-9,-]+: .*/\1/p' \
+            -e 's/.*noticed that process rank [0-9]+ with PID [0-9]+ on node ([^ ]+).*/\1/p' "$output"
+    } | sed -n 1p)
     for host in "${hosts[@]}"; do
         [[ ${host%%.*} == "${name%%.*}" ]] && echo "$host" && return
     done

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154,SC2034
+# shellcheck shell=bash disable=SC2154,SC2034,SC2153
 # Slurm. job.sh describes these functions.
 
 identify_job() {
@@ -48,7 +48,7 @@ lay_out_ranks() {
     mapfile -t cpus < <(each_node "$SLURM_JOB_CPUS_PER_NODE")
     mapfile -t tasks < <(each_node "$SLURM_TASKS_PER_NODE")
     local per_node=${RANKS_PER_NODE:-$((${SLURM_GPUS_ON_NODE:-0} > 0 ? SLURM_GPUS_ON_NODE : 1))} layout=()
-    if [[ -z $SLURM_NTASKS ]]; then # sbatch was not told how many
+    if [[ -z $SLURM_NTASKS$SLURM_NTASKS_PER_NODE ]]; then # sbatch was not told how many
         for i in "${!hosts[@]}"; do tasks[i]=$per_node; done
         layout=("--ntasks-per-node=$per_node")
     fi
@@ -72,7 +72,7 @@ lay_out_ranks() {
         launch_on_hosts
         return
     fi
-    local srun=(srun --label --unbuffered --kill-on-bad-exit=1 "--nodes=${#hosts[@]}")
+    local srun=(srun --label --kill-on-bad-exit=1 "--nodes=${#hosts[@]}")
     launch=("${srun[@]}" "--ntasks=$ranks" "${layout[@]}" "--cpus-per-task=$share")
     [[ $MPI_PLUGIN == default ]] || launch+=("--mpi=$MPI_PLUGIN")
     launch+=("${launcher_args[@]}")

@@ -1,0 +1,80 @@
+"""Ranks in real containers under a real Slurm. The image is a skeleton with the host's programs bound in."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.rig import AWKWARD, Clone, cluster, job_id, need, sbatch, slurm_end
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+BINDS = [f"{path}:{path}:ro" for path in ("/usr", "/etc", sys.base_prefix, Path(sys.prefix).resolve(), sys.prefix)]
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with cluster("slurm", 2) as started:
+        yield started
+
+
+@pytest.fixture
+def image(tmp_path):
+    root = tmp_path / "image"
+    for name in ("usr", "etc", "proc", "sys", "dev", "tmp", "var/tmp", "root"):
+        (root / name).mkdir(parents=True)
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    (root / "in-container").touch()
+    return root
+
+
+def test_apptainer_ranks_form_one_world(slurm, image, tmp_path):
+    clone = Clone(tmp_path, slurm)
+    data = tmp_path / AWKWARD
+    data.mkdir()
+    (data / "shard").touch()
+    clone.set(CONTAINER_IMAGE=image, CONTAINER_RUNTIME=need("apptainer"), CONTAINER_PYTHON=sys.executable)
+    clone.set(CONTAINER_BINDS=shlex.join(BINDS), CONTAINER_ARGS="--userns --no-mount tmp,home", DATA_DIR=data)
+    clone.set(EXTRA_ENV=shlex.quote(f"PROBE={AWKWARD}"), RESNET_TEST_ACTS="wait finish")
+    job = sbatch(clone, "-N2")
+    clone.wait_for_starts(1)
+    clone.run("scancel", "--batch", "--signal=USR1", job)
+    assert slurm_end(clone, job) == ("COMPLETED", 0, 1), clone.output()
+    seen = [(r["size"], r["host"], r["in_container"], r["data"], r["env"]["PROBE"]) for r in clone.starts()[1]]
+    assert seen == [(2, host, True, ["shard"], AWKWARD) for host in ("node1", "node2")]
+    assert not list(tmp_path.rglob("pwned"))
+
+
+def test_an_option_that_splits_the_world_is_refused(slurm, image, tmp_path):
+    clone = Clone(tmp_path, slurm)
+    clone.set(CONTAINER_IMAGE=image, CONTAINER_RUNTIME=need("apptainer"), CONTAINER_ARGS="--cleanenv")
+    assert slurm_end(clone, sbatch(clone, "-N2")) == ("FAILED", 2, 0), clone.output()
+    assert "--cleanenv hides the launcher" in clone.log()
+
+
+def test_podman_ranks_form_one_world_on_staged_data(slurm, image, tmp_path):
+    need("podman", "runc")
+    clone = Clone(tmp_path, slurm)
+    source = tmp_path / AWKWARD
+    source.mkdir()
+    (source / "shard").touch()
+    clone.set(PROBE_KEPT=AWKWARD, LOCAL_SCRATCH=tmp_path / "local")
+    args = [
+        "--runtime=runc", "--cgroup-manager=cgroupfs", "--events-backend=none",
+        "--storage-driver=vfs", f"--root={tmp_path}/storage", f"--runroot={slurm.folder}/podman",
+        f"--tmpdir={slurm.folder}/libpod", "--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096", "--rootfs",
+    ]  # fmt: skip
+    container = {"image": image, "runtime": "podman", "python": sys.executable, "binds": BINDS, "args": args}
+    job = {
+        "nodes": 2,
+        "container": container | {"shm_size": "48M"},
+        "env": {"keep": ["PROBE_KEPT"]},
+        "inputs": [{"source": source, "destination": "data"}],
+    }
+    submitted = job_id(clone.resnet("submit", clone.recipe(data_dir="data", job=job)))
+    assert slurm_end(clone, submitted) == ("COMPLETED", 0, 0), clone.output()
+    [ranks] = clone.starts("mine")
+    seen = [(r["size"], r["in_container"], r["shm_bytes"], r["data"][-1], r["env"]["PROBE_KEPT"]) for r in ranks]
+    assert seen == [(2, True, 48 * 2**20, "shard", AWKWARD)] * 2
+    assert not list(tmp_path.rglob("pwned"))

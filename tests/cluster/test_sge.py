@@ -1,0 +1,77 @@
+"""The job script on a real Grid Engine of three nodes."""
+
+import pytest
+
+from tests.cluster.rig import AWKWARD, Clone, cluster, job_id, sge_end, tiny_run, wait_for
+from tests.support import read_metrics
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+
+@pytest.fixture(scope="module")
+def sge():
+    with cluster("sge", 3) as started:
+        yield started
+
+
+def qsub(clone, *options, flags=(), cwd=None):
+    variables = "SCRATCH,DATA_DIR,RETRY_SECONDS,RESNET_TEST_ACTS,BLAME_LIMIT"
+    script = clone.root / "scripts/runit_train_sge.sh"
+    return job_id(clone.run("qsub", "-v", variables, *options, script, *flags, cwd=cwd))
+
+
+def test_submit_trains_a_recipe_as_one_world(sge, tmp_path):
+    clone = Clone(tmp_path, sge, real_trainer=True)
+    job = {"nodes": 2, "time_limit": "1h", "env": {"keep": ["RESNET_CACHE_DIR"]}}
+    sge_end(clone, job_id(clone.resnet("submit", clone.recipe(**tiny_run(clone), max_iter=3, job=job))))
+    assert "(exit status 0)" in clone.log(), clone.output()
+    lines = read_metrics(clone.checkpoints("mine"))
+    assert [(line["step"], line["world_size"]) for line in lines] == [(1, 2), (2, 2), (3, 2)]
+
+
+def test_every_field_is_taken_and_values_stay_text(sge, tmp_path):
+    clone = Clone(tmp_path, sge)
+    clone.set(PROBE_KEPT=AWKWARD)
+    value = f"{AWKWARD}\n#$ -h"
+    job = {
+        "name": "1 run", "account": "lab", "queue": "all.q", "priority": -5, "nodes": 2, "cpus": 2, "memory": "2M",
+        "time_limit": "1h", "constraints": ["arch=lx-*"], "exclude": ["node1"], "after": 999, "mail": "me@example.org",
+        "env": {"set": {"PROBE": value}, "keep": ["PROBE_KEPT"]}, "scheduler_args": ["-ac", "note=x"],
+    }  # fmt: skip
+    sge_end(clone, job_id(clone.resnet("submit", clone.recipe(log_dir=tmp_path / AWKWARD, job=job))))
+    assert "(exit status 0)" in clone.log(), clone.output()
+    [ranks] = clone.starts("1 run")
+    assert sorted(rank["host"] for rank in ranks) == ["node2", "node3"]
+    for rank in ranks:
+        assert (rank["env"]["PROBE"], rank["env"]["PROBE_KEPT"], rank["env"]["OMP_NUM_THREADS"]) == (
+            value,
+            AWKWARD,
+            "2",
+        )
+        assert rank["settings"]["log_dir"] == str(tmp_path / AWKWARD)
+    assert not list(tmp_path.rglob("pwned"))
+
+
+def test_rescheduling_after_the_time_limit_and_without_a_blamed_node(sge, tmp_path):
+    clone = Clone(tmp_path, sge)
+    clone.set(RESNET_TEST_ACTS="idle crash finish", BLAME_LIMIT=1)
+    sge_end(clone, qsub(clone, "-pe", "mpi", "2", "-l", "h_rt=1:00:00", cwd=tmp_path))
+    assert "(exit status 0)" in clone.log(), clone.output()
+    first, second, third = clone.starts()
+    assert 3000 < first[0]["settings"]["time_limit"] <= 3300
+    assert first[0]["code"] == third[0]["code"]
+    assert second[1]["host"] not in [rank["host"] for rank in third]
+    assert clone.log().count("resnet job: rescheduling") == 2
+
+
+def test_qdel_saves_and_ends_the_job(sge, tmp_path):
+    clone = Clone(tmp_path, sge)
+    clone.set(RESNET_TEST_ACTS="wait", BLAME_LIMIT=1)
+    job = qsub(clone, "-pe", "mpi", "2")
+    clone.wait_for_starts(1)
+    clone.run("qdel", job)
+    sge_end(clone, job)
+    wait_for(lambda: "(exit status" in clone.log(), clone.output)
+    assert len(clone.starts()) == 1
+    assert "resnet job: rescheduling" not in clone.log()
+    assert list(clone.checkpoints().glob("step-*")), clone.output()

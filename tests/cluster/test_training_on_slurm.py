@@ -1,0 +1,58 @@
+"""The real trainer on a real Slurm of two nodes."""
+
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from resnet.checkpoints import file, folder
+from tests.cluster.rig import Clone, cluster, job_id, sbatch, slurm_end, tiny_run, wait_for
+from tests.support import read_metrics
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+STEPS = 60
+
+
+def ranks_of(clone):
+    """Both ranks, once they are there."""
+    flag = f"--model_dir={clone.checkpoints()}"
+    commands = {process: process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])}
+    mine = [process for process, words in commands.items() if flag in words and words[0].endswith("python")]
+    ranks = [process for process in mine if "--check_only" not in commands[process]]
+    assert "(exit status" not in clone.log(), clone.output()
+    return ranks if len(ranks) == 2 else None
+
+
+def test_a_signalled_job_requeues_itself_and_ends_with_the_weights_of_an_undisturbed_run(tmp_path):
+    with cluster("slurm", 2) as slurm:
+        clone = Clone(tmp_path, slurm, real_trainer=True)
+        settings = tiny_run(clone) | {"max_iter": STEPS}
+        job = sbatch(clone, "-N2", flags=[f"--{name}={value}" for name, value in settings.items()])
+        ranks = wait_for(lambda: ranks_of(clone), clone.output)
+        metrics = clone.checkpoints() / "metrics.jsonl"
+        while not (metrics.exists() and metrics.stat().st_size):
+            assert all(rank.is_running() for rank in ranks), clone.output()
+            time.sleep(0.02)
+
+        # Hold the ranks until the request is there, or a fast machine would finish first.
+        for rank in ranks:
+            rank.suspend()
+        clone.run("scancel", "--batch", "--signal=USR1", job)
+        wait_for((clone.checkpoints() / "STOP").exists, clone.output)
+        time.sleep(1)  # the trainer looks for the file only now and then
+        for rank in ranks:
+            rank.resume()
+
+        recipe = clone.recipe(defaults=["ml-images"], **settings, job={"nodes": 2})
+        undisturbed = job_id(clone.resnet("submit", recipe))
+        assert slurm_end(clone, undisturbed) == ("COMPLETED", 0, 0), clone.output()
+        assert slurm_end(clone, job) == ("COMPLETED", 0, 1), clone.output()
+
+    lines = read_metrics(clone.checkpoints())
+    assert [(line["step"], line["world_size"]) for line in lines] == [(step + 1, 2) for step in range(STEPS)]
+    assert len(list(clone.checkpoints().glob("step-*"))) == 2
+    resumed, straight = (file.read(folder.newest(clone.checkpoints(name))).tensors for name in ("ml-images", "mine"))
+    assert resumed.keys() == straight.keys()
+    for name in straight:
+        np.testing.assert_array_equal(resumed[name], straight[name], name)
