@@ -28,7 +28,7 @@ from resnet.prepare.plan import make_plan
 from resnet.prepare.pool import own_cores
 
 CLASSES = 11166
-LABELS_PER_IMAGE = 9  # about the mean of ML-Images
+LABELS_PER_IMAGE = 9  # ML-Images has 8 on average
 
 
 def write_list(path: Path, images: list[str], lines: int) -> None:

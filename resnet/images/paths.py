@@ -36,5 +36,6 @@ def _spellings(name: str) -> Iterator[str]:
     yield name
     if not name.isascii():
         yield unicodedata.normalize("NFD", name)
+        yield name.replace("\N{NO-BREAK SPACE}", " ")
         with contextlib.suppress(UnicodeError):
             yield os.fsdecode(name.encode("cp1252"))

@@ -44,24 +44,17 @@ def build(settings: BuildSettings, world: World | None = None) -> Summary:
     world = world or World()
     scratch = Path(settings.output) / f".plan-{settings.start_index}"
     workers = settings.workers or own_cores(world)
-    is_new = not Path(settings.output).exists()
-    try:
+    with contextlib.ExitStack() as held:
+        world.on_root(lambda: held.enter_context(output.scratch_folder(scratch)))
         plan = world.on_root(lambda: _prepare(settings, scratch))
         reused = sum(world.allgather(world.together(lambda: _write_share(plan, settings, workers, world))))
         if reused:
             log.info("Kept %d of %d shards from an interrupted build", reused, len(plan.shards))
         return world.on_root(lambda: _finish(plan, settings))
-    finally:
-        if world.is_root:
-            shutil.rmtree(scratch, ignore_errors=True)
-            if is_new:
-                with contextlib.suppress(OSError):
-                    Path(settings.output).rmdir()  # only if nothing came of it
 
 
 def _prepare(settings: BuildSettings, scratch: Path) -> Plan:
     with output.disk_errors(settings.output):
-        scratch.mkdir(parents=True, exist_ok=True)
         plan = make_plan(settings, scratch)
         output.make_room(plan, settings)
     return plan

@@ -1,6 +1,8 @@
 """The output folder of a build: making room in it, and finishing it."""
 
 import contextlib
+import fcntl
+import logging
 import re
 import shutil
 import sqlite3
@@ -18,6 +20,7 @@ from resnet.records.manifest import INDEX_NAME, MANIFEST_NAME, Manifest, Shard, 
 from resnet.records.schema import Layout
 from resnet.records.sources import shard_names
 
+log = logging.getLogger(__name__)
 _OUR_SHARD = re.compile(r"shard-\d{5,}-of-\d{5,}\.tfrecords")
 _PARTIAL = re.compile(rf"\.(.+)\.\w+{PARTIAL_SUFFIX}")
 
@@ -32,6 +35,31 @@ def disk_errors(output: str | Path) -> Iterator[None]:
         raise UserError(
             f"{error.filename or output}: {error.strerror}; put that right and run the same command again"
         ) from None
+
+
+@contextlib.contextmanager
+def scratch_folder(scratch: Path) -> Iterator[None]:
+    """Hold the folder of the plan, which no second build may share. A kill releases it."""
+    output = scratch.parent
+    with disk_errors(output):
+        is_new = not output.exists()
+        scratch.mkdir(parents=True, exist_ok=True)
+        lock = (scratch / "lock").open("w")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another build is writing to {output}; wait for it, or choose another --output") from None
+        except OSError:
+            pass  # a file system mounted without locks
+        try:
+            yield
+        finally:
+            lock.close()  # NFS cannot remove an open file's folder
+            shutil.rmtree(scratch, ignore_errors=True)
+            if is_new:
+                with contextlib.suppress(OSError):
+                    output.rmdir()  # only if nothing came of it
 
 
 def make_room(plan: Plan, settings: BuildSettings) -> None:
@@ -84,6 +112,8 @@ def finish(folder: Path, plan: Plan, settings: BuildSettings) -> int:
         pairs = np.array(receipt.label_counts, np.int64).reshape(-1, 2)
         counts[pairs[:, 0]] += pairs[:, 1]
     records = sum(shard.records for shard in shards)
+    if records and not counts.any():
+        log.warning("No image in %s has a label; is that what the input says?", folder)
     if records == 0:
         for shard in planned:
             (folder / shard.name).unlink()

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError, suggestion
-from resnet.records.text import read_lines
+from resnet.records.text import plain_digits, read_lines
 
 log = logging.getLogger(__name__)
 _KEY = r"n\d{8}|/[mg]/\w+"  # WordNet and Open Images ids
 _START = re.compile(rf'"?(\d{{1,9}}|{_KEY})"?\s*?([\t,;|]|:\s*| +)(?=.*\S)')
+_CELL = re.compile(r"(?<![^\t,;])\S[^\t,; ]*(?=[\t,;])|^\S+(?= )")
 _HIERARCHY = re.compile(r"(\S+) (-1|\d{1,9}) (.+)")
 _HEADINGS = {"name", "names", "class", "classes", "label", "labels", "category", "class name", "class_name"}
 _MOST_HEADING_LINES = 5
@@ -68,7 +69,7 @@ def read_dictionary(path: Path, encoding: str | None = None) -> Dictionary:
     lines = []
     for number, line in read_lines(path, encoding):
         if line.strip(' \t,;"\xa0') and not line.lstrip().startswith("#"):
-            lines.append((number, line.strip()))
+            lines.append((number, _CELL.sub(_as_whole_number, line.strip())))
         if len(lines) > MAX_CLASSES + _MOST_HEADING_LINES:
             raise UserError(f"{path} has more than {MAX_CLASSES:,} classes; is it the dictionary?")
     if not lines:
@@ -88,6 +89,13 @@ def read_dictionary(path: Path, encoding: str | None = None) -> Dictionary:
     return _numbered(path, rows)
 
 
+def _as_whole_number(cell: re.Match[str]) -> str:
+    """A spreadsheet may have turned 12 into 12.0 or 1.2E+01."""
+    text = plain_digits(cell[0])
+    is_whole = re.fullmatch(r"-?[0-9]{1,9}(\.0+|(\.[0-9]+)?E\+0[0-6])?", text) and float(text).is_integer()
+    return str(int(float(text))) if is_whole and (text != cell[0] or not text.isdigit()) else cell[0]
+
+
 def _joined(cells: str, delimiter: str) -> str:
     """Words may stand in cells of their own, as in the ImageNet dictionary of ML-Images."""
     if delimiter not in ("\t", ",", ";", "|"):
@@ -96,6 +104,8 @@ def _joined(cells: str, delimiter: str) -> str:
 
 
 def _plain(path: Path, lines: list[tuple[int, str]]) -> Dictionary:
+    if 2 * sum(bool(re.search(r"[\t,;] *-?\d+$", line)) for _, line in lines) > len(lines):
+        raise UserError(f"{path}:{lines[-1][0]}: the number at the end may be an index or a count; put indices first")
     names = [clean_name(line.rstrip(",;").strip('"')) for _, line in lines]
     if names[0].casefold() in _HEADINGS and len(names) > 1:
         log.warning("%s: taking %r for a heading. If it is a class, number the lines from 0.", path, names.pop(0))
@@ -119,6 +129,8 @@ def _numbered(path: Path, rows: list[tuple[int, str, str]]) -> Dictionary:
         _check_tree(path, parents)
         return Dictionary([found[3] for found in tree], [found[1] for found in tree], parents)
     keyed = [found for name in names if (found := re.fullmatch(f"({_KEY}) (.+)", name))]
+    if len(keyed) == len(names) and 2 * len(tree) > len(names):
+        raise UserError(f"{path} looks like a hierarchy, but has no root or a bad parent; parents are indices or -1")
     if len(keyed) == len(names):
         return Dictionary([found[2] for found in keyed], [found[1] for found in keyed])
     return Dictionary(names)

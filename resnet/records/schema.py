@@ -61,7 +61,7 @@ class Schema:
     def stated_class_num(self, features: Features) -> int | None:
         if self.layout is Layout.DENSE:
             return len(self._dense(features))
-        return example.first(features, [CLASS_NUM_KEY], INTEGERS)  # type: ignore[no-any-return]
+        return example.first(features, [CLASS_NUM_KEY], INTEGERS)
 
     def numbered(self, features: Features) -> list[tuple[int, bytes | None, bool]]:
         """(number as stored, its name if given, whether difficult) for each label, less objects of no class."""

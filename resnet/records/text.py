@@ -7,6 +7,7 @@ import functools
 import io
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
@@ -53,6 +54,8 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
             if len(line) == MAX_LINE:
                 raise UserError(f"{path}:{number}: a line of over {MAX_LINE:,} characters; is this the right file?")
+            if line.startswith("```"):  # the fence of a pasted block
+                line = ""
             yield number, (line if line.isascii() else repaired(line, path)).rstrip("\n\x1a")
 
 
@@ -82,6 +85,11 @@ def _detect_encoding(path: Path, start: bytes) -> str | None:
     if max(even, odd) > max(len(start) / 8, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
     raise UserError(f"{path} is not a text file; is it the right one?")
+
+
+def plain_digits(text: str) -> str:
+    """Turn full-width digits and the typographic minus into those of ASCII."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

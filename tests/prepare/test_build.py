@@ -12,6 +12,7 @@ import pytest
 from resnet.errors import UserError
 from resnet.prepare import shards
 from resnet.prepare.build import BuildSettings, build
+from resnet.prepare.output import scratch_folder
 from resnet.records import framing
 from tests.data_support import built, files_in, labels_of, numbered_list, opened, picture, write_shard
 from tests.support import TINY_MODEL, environment, read_metrics, run_resnet, shared_data
@@ -95,6 +96,13 @@ def test_other_data_in_the_output_is_never_lost_or_mixed_in(labels, tmp_path):
     write_shard(tmp_path / "theirs/0.tfrecords", [{"label": 1}])
     with pytest.raises(UserError, match="was not built here"):
         built(labels, tmp_path / "theirs", overwrite=True)
+
+
+def test_a_second_build_in_the_same_folder_is_refused(labels, tmp_path):
+    with scratch_folder(tmp_path / "out/.plan-0"):
+        with pytest.raises(UserError, match="another build is writing"):
+            built(labels, tmp_path / "out")
+        assert (tmp_path / "out/.plan-0").is_dir()
 
 
 def test_a_full_disk_is_one_line_and_the_resume_notices_changed_images(labels, tmp_path, monkeypatch):

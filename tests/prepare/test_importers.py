@@ -193,6 +193,11 @@ def test_class_folders_give_train_and_val_the_same_indices(tmp_path):
     )
 
 
+def test_an_output_among_the_class_folders_is_no_class(tmp_path):
+    save_pictures(tmp_path, ["train/1.jpg", "bus/2.jpg"])
+    assert built(None, tmp_path / "records", images=tmp_path).class_names == ("bus", "train")
+
+
 def test_ancestors_take_the_highest_confidence_below_them(load, tmp_path):
     (tmp_path / "tree.txt").write_text("0\tn0\t-1\tanimal\n1\tn1\t0\tdog\n2\tn2\t1\tpug\n3\tn3\t0\tcat\n")
     dataset = load("a.jpg 2:0.5 3:0.75\n#1.jpg 2:-1\n", "l.txt", dictionary=tmp_path / "tree.txt", add_ancestors=True)

@@ -19,6 +19,7 @@ def read(tmp_path, text, encoding="utf-8"):
         "0\tcafé\n1\ttraffic\tlight\n2\t7 up\n",
         "My classes\nindex name\n2 7 up\n0 café\n1 traffic light\n",
         'index;name;\n0;café;\n1;"traffic light";\n;;\n2;7 up;\n',
+        "```\n0.0\tcafé\n1.0\ttraffic light\n2E+00\t7 up\n```\n",
         "0: café\n1: traffic light\n2: 7 up\n",
         "n00000001 café\nn00000002 traffic light\nn00000003 7 up\n",
         "LabelName,DisplayName\n/m/01,café\n/m/02,traffic light\n/m/03,7 up\n",
@@ -37,6 +38,8 @@ def test_every_form_gives_the_same_names(tmp_path, text, encoding):
         ("0 cat\ndog\n2 owl\n", ":2: 'dog' lacks the index"),
         ("0 a -1 root\n1 b 2 x\n2 c 1 y\n", "do not lead to a root"),
         ("0 a -1 root\n1 b 9 x\n", "do not lead to a root"),
+        ("cat,1\ndog,0\n", "put indices first"),
+        ("0 n00000001 (1) a\n1 n00000002 0 b\n2 n00000003 0 c\n", "looks like a hierarchy"),
         ("PK\x03\x04...", "save it as CSV"),
     ],
 )

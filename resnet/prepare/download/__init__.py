@@ -5,6 +5,7 @@ import collections
 import contextlib
 import hashlib
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from resnet.records.text import read_lines, write_table
 
 _KNOWN_PLACEHOLDERS = re.compile(r"photo_unavailable|/removed\.png$")  # where Flickr and Imgur redirect
 _PLACEHOLDER_REDIRECTS = 3  # two may be the http and https forms of one address
+_LINES_BETWEEN_BREAKS = 17
 _SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
 
 
@@ -75,8 +77,7 @@ def _prepare(settings: DownloadSettings) -> int:
     with disk_errors(settings.save_dir):
         Path(settings.save_dir, journal.FOLDER).mkdir(parents=True, exist_ok=True)
         im_list.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_writer(status_file(settings)):  # find an unwritable folder now, not after days
-            pass
+        tempfile.TemporaryFile(dir=im_list.parent).close()  # find an unwritable folder now, not after days
     return total
 
 
@@ -84,12 +85,14 @@ def _fetch_share(settings: DownloadSettings, world: World, total: int) -> None:
     def is_own(key: str) -> bool:
         return int(key, 16) % world.size == world.rank
 
-    def to_do() -> Iterator[Line]:
+    def to_do() -> Iterator[Line | None]:
         for line in _lines(settings):
             progress.advance()
             if is_own(line.key) and not _is_settled(known.get(line.key), settings):
                 known.update([Outcome(line.key, "taken")])  # a URL may be listed twice
                 yield line
+            elif line.number % _LINES_BETWEEN_BREAKS == 0:
+                yield None
 
     save_dir = Path(settings.save_dir)
     with (
@@ -111,11 +114,14 @@ def _is_settled(outcome: Outcome | None, settings: DownloadSettings) -> bool:
 
 
 async def _fetch_all(
-    lines: Iterator[Line], note: Callable[[Outcome], object], settings: DownloadSettings, ranks: int
+    lines: Iterator[Line | None], note: Callable[[Outcome], object], settings: DownloadSettings, ranks: int
 ) -> None:
     async def work() -> None:
         async with fetcher.client() as client:
             for line in lines:
+                if line is None:  # skipping a long stretch must not use up the deadlines of running transfers
+                    await asyncio.sleep(0)
+                    continue
                 try:
                     fetched = await fetcher.fetch(client, line.url)
                     note(await asyncio.to_thread(_store, line.key, fetched, settings))

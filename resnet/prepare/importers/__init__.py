@@ -30,7 +30,7 @@ def read_splits(settings: BuildSettings, dictionary: Dictionary | None) -> list[
             raise UserError(f"{path} is not a folder of images; give label files with --list")
     # Without folders of its own, train/ is the class of that name.
     if not labels and not val_images and (train := Path(f"{images}/train")).is_dir() and folders.subfolders(train):
-        val = next((path for name in ("val", "validation", "valid") if (path := train.with_name(name)).is_dir()), None)
+        val = next(filter(Path.is_dir, map(train.with_name, ("val", "validation", "valid"))), None)
         images, val_images = str(train), str(val) if val and not settings.val_fraction else None
     splits = [_read(labels, images, settings, dictionary)]
     if settings.val_list or val_images:
@@ -44,7 +44,7 @@ def _read(
     path, root, encoding = Path(labels or images or ""), Path(images) if images else None, settings.encoding
     kind = settings.format if settings.format != "auto" else _detect(path, encoding) if labels else "folders"
     if kind == "folders":
-        return folders.read_folders(path)
+        return folders.read_folders(path, Path(settings.output))
     if kind == "voc":
         files = _xml_files(path, encoding)
         folder = files[0].absolute().parent

@@ -15,8 +15,8 @@ from resnet.records.schema import is_image_file
 log = logging.getLogger(__name__)
 
 
-def read_folders(root: Path) -> Annotations:
-    classes = subfolders(root)
+def read_folders(root: Path, output: Path) -> Annotations:
+    classes = [name for name in subfolders(root) if not output.resolve().is_relative_to((root / name).resolve())]
     if not classes:
         raise UserError(f"{root} has no folder per class; give the labels with --list")
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from resnet.records.text import plain_digits
+
 Label = tuple[int | str, float]  # a class index or name, and its confidence
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -29,7 +31,7 @@ class Annotations:
 
 def confidence(text: str) -> float:
     """Raises ValueError with the reason."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = plain_digits(text).strip()
     number = text.removesuffix("%").rstrip()
     if not _NUMBER.fullmatch(number):
         raise ValueError(f"confidence {text[:40]!r} is not a number")
