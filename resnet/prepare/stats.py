@@ -130,7 +130,8 @@ def _split_lines(name: str, split: Report, report: Report, rare: int) -> Iterato
     counts, by_count = split["images_by_class"], split["images_by_label_count"]
     yield f"{name if len(report['splits']) > 1 else 'records'}: {split['source']}"
     yield (
-        f"  {split['records']} records in {split['shards']} shard{'s' * (split['shards'] > 1)}, {split['image_bytes'] / 1e6:.1f} MB of images, "
+        f"  {split['records']} records in {split['shards']} shard{'s' * (split['shards'] > 1)}, "
+        f"{split['image_bytes'] / 1e6:.1f} MB of images, "
         f"{report['class_num']} classes, {'single' if split['single_label'] else 'multi'}-label"
     )
     if split["bad_records"]:

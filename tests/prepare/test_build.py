@@ -173,6 +173,9 @@ def test_tensorflow_alone_reads_our_records_and_we_read_its(labels, tmp_path):
     sparse = parsed("sparse").features.feature
     assert sparse["image"].bytes_list.value == [picture(3)]
     assert (sparse["label/index"].int64_list.value, sparse["label/value"].float_list.value) == ([1, 2], [0.5, -1])
+    as_documented = {"label": tf.io.SparseFeature("label/index", "label/value", tf.float32, size=4)}
+    label = tf.io.parse_single_example(parsed("sparse").SerializeToString(), as_documented)["label"]
+    assert tf.sparse.to_dense(label).numpy().tolist() == [0, 0.5, -1, 0]
     dense = parsed("dense", dense=True)
     assert set(dense.features.feature) == {"image", "label", "name", "width", "height"}
     assert np.frombuffer(dense.features.feature["label"].bytes_list.value[0], "<f4").tolist() == [0, 0.5, -1, 0]
