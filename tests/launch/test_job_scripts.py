@@ -141,9 +141,8 @@ def program(path, body):
 def test_pbs_and_aprun_get_their_documented_arguments(clone, tmp_path):
     """No PBS server is packaged, so its three commands are stand-ins here."""
     tools = tmp_path / "bin"
-    attributes = (
-        "  queue = work\n  Resource_List.select = 2:ncpus=8:mp\n\tiprocs=2\n  Resource_List.walltime = 01:00:00"
-    )
+    attributes = "  queue = work\n  Resource_List.select = 2:ncpus=8:mp\n\tiprocs=2\n"
+    attributes += "  Resource_List.walltime = 01:00:00"
     program(tools / "qstat", f"echo '{attributes}'")
     program(tools / "qsub", 'echo "$*" >qsub-arguments; cat >successor; echo 2.server')
     program(tools / "aprun", 'echo "${*:1:10}" >aprun-arguments; exec "${@:11}"')
@@ -153,7 +152,8 @@ def test_pbs_and_aprun_get_their_documented_arguments(clone, tmp_path):
     clone.run(clone.root / "scripts/runit_train_pbs.sh", "--lr=0.5", status=75, cwd=tmp_path)
     assert (clone.root / "aprun-arguments").read_text() == "-n 4 -N 2 -d 4 -cc none -j 2\n"
     assert (clone.root / "qsub-arguments").read_text() == (
-        "-V -j oe -S /bin/bash -W depend=afterany:1.server -q work -l select=2:ncpus=8:mpiprocs=2 -l walltime=01:00:00\n"
+        "-V -j oe -S /bin/bash -W depend=afterany:1.server -q work "
+        "-l select=2:ncpus=8:mpiprocs=2 -l walltime=01:00:00\n"
     )
     outputs = [clone.run("bash", "successor", status=75) for _ in range(3)]
     assert ["no new checkpoint in 3 allocations" in output for output in outputs] == [False, False, True]
