@@ -1,6 +1,7 @@
 """Run a trainer as its own processes, and time it from outside by the lines that it prints."""
 
 import ctypes.util
+import itertools
 import os
 import re
 import statistics
@@ -54,7 +55,7 @@ class Contenders:
 def _time(commands: Sequence[list[str]], settings: Mapping[str, str], images_per_step: int) -> dict[str, float]:
     with ThreadPoolExecutor(len(commands)) as pool:
         runs = list(pool.map(lambda command: _watch(command, settings), commands))
-    step_seconds = [statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False)) for ends, _ in runs]
+    step_seconds = [statistics.median(b - a for a, b in itertools.pairwise(ends)) for ends, _ in runs]
     return {
         "images/s": sum(images_per_step / seconds for seconds in step_seconds),
         "s to first step": max(ends[0] for ends, _ in runs),

@@ -83,7 +83,7 @@ def memory_by_epoch(folder: Path) -> list[float]:
         for _ in range(len(dataset) // 32):
             next(batches)
         sizes.append(psutil.Process().memory_info().rss / 2**20)
-    batches.close()  # type: ignore[attr-defined]
+    batches.close()
     return sizes
 
 

@@ -70,7 +70,9 @@ def read(path: str | Path) -> Checkpoint:
     if metadata["version"] != str(VERSION):
         raise UserError(f"{path} has format version {metadata['version']}; upgrade {FORMAT} to open it")
     description = json.loads(metadata["description"])
-    model = {key: tuple(value) if isinstance(value, list) else value for key, value in description["model"].items()}
+    model: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in description["model"].items()
+    }
     return Checkpoint(ModelSpec(**model), description["step"], tensors, description["state"])
 
 

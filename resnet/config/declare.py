@@ -1,7 +1,6 @@
 """Declare a setting once; flags, recipe keys, checks and the reference page follow from it."""
 
 import dataclasses
-import functools
 import math
 import os
 import types
@@ -47,6 +46,9 @@ class Declared:
     rule: Rule
 
 
+_DECLARATIONS: dict[type, dict[str, Declared]] = {}
+
+
 def setting(default: Any, help: str, **rule: Any) -> Any:
     """Declare a dataclass field as a setting. The keywords are those of `Rule`."""
     return dataclasses.field(default=default, metadata={"rule": Rule(help, **rule)})
@@ -68,8 +70,13 @@ class Settings:
         """Raise UserError for values that contradict each other."""
 
 
-@functools.cache
 def declarations(settings: type) -> dict[str, Declared]:
+    if settings not in _DECLARATIONS:
+        _DECLARATIONS[settings] = _read_declarations(settings)
+    return _DECLARATIONS[settings]
+
+
+def _read_declarations(settings: type) -> dict[str, Declared]:
     hints = typing.get_type_hints(settings)
     found = {}
     for field in dataclasses.fields(settings):

@@ -1,9 +1,13 @@
 """Carry out one sample's plan on its pixels."""
 
+import math
+
 import numpy as np
 import tensorflow as tf
 
 from resnet.inputs.plans import Plan
+
+_PIXELS_A_ROW = 8
 
 
 def augment(crop: tf.Tensor, plan: Plan, size: int) -> tf.Tensor:
@@ -34,6 +38,10 @@ def recolour(image: tf.Tensor, plan: Plan, size: int) -> tf.Tensor:
     rows = tf.reshape(image, [size, size * 3])
     mean = tf.reduce_mean(tf.reshape(tf.reduce_mean(rows, 0), [size, 3]), 0, keepdims=True)
     offset = (1 - plan.contrast) * tf.matmul(mean, plan.colour)[0] + plan.brightness + 0.5
-    mapped = tf.matmul(tf.reshape(image, [-1, 3]), plan.colour * plan.contrast)
+    # Several pixels a row, against a block-diagonal matrix: a product only three wide cannot use vectors.
+    group = math.gcd(size * size, _PIXELS_A_ROW)
+    blocks = np.eye(group, dtype=np.float32)[:, None, :, None] * (plan.colour * plan.contrast)[None, :, None, :]
+    # Dense, despite its name. Unlike MatMul it stays on this thread instead of queueing for the training step's.
+    mapped = tf.raw_ops.SparseMatMul(a=tf.reshape(image, [-1, 3 * group]), b=tf.reshape(blocks, [3 * group, 3 * group]))
     shifted = tf.nn.bias_add(tf.reshape(mapped, [size, size * 3]), tf.tile(offset, [size]))
     return tf.reshape(tf.clip_by_value(shifted, 0, 255), [size, size, 3])

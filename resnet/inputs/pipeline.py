@@ -5,7 +5,7 @@ fails in the graph costs only its own batch, which is read again with care to fi
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ class Share:
 
 def training_batches(
     dataset: Dataset, settings: AugmentSettings, seed: int, share: Share, threads: int, device: str | None = None
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """Endless. An unreadable record gives way to another that depends on its position alone."""
 
     def read(number: int, prepare: Prepare) -> tuple[Samples, Sequence[np.ndarray]]:
@@ -68,7 +68,7 @@ def training_batches(
 
 def evaluation_batches(
     dataset: Dataset, world: World, spec: ModelSpec, batch_size: int, threads: int | None = None
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """This rank's records, each once over all ranks. Unreadable ones are left out."""
     own = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
 
@@ -99,7 +99,7 @@ def _batches(
     image_size: int,
     threads: int,
     device: str | None = None,
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     types = [*_PICTURE_TYPES, *plan_types]
     # Labels stay in Python, where the loss weights are worked out; only pictures pass through the graph.
     waiting: dict[int, Samples] = {}

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 import tensorflow as tf
+from tensorflow import Tensor
 
 from resnet.comm.collectives import Collectives
-
-Tensor = tf.Tensor
 
 
 def with_statistics(

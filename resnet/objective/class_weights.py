@@ -17,7 +17,7 @@ class Streaks(NamedTuple):
 
 
 def presence(labels: np.ndarray, threshold: float) -> np.ndarray:
-    return (labels >= np.float32(threshold)).any(axis=0)
+    return np.asarray((labels >= np.float32(threshold)).any(axis=0))
 
 
 def advance(streaks: Streaks, present: np.ndarray, drawn: np.ndarray) -> tuple[Streaks, np.ndarray]:

@@ -19,8 +19,8 @@ def make_dataset(folder: str | Path, train: int = 64, val: int = 16) -> Path:
     for seed, (split, count) in enumerate({"train": train, "val": val}.items()):
         if count:
             listing = draw_pictures(pictures, split, count, seed)
-            paths = {"list": listing, "images": pictures, "dictionary": pictures / "dictionary.txt"}
-            build(BuildSettings(output=str(Path(folder) / split), **{key: str(path) for key, path in paths.items()}))
+            names, output = pictures / "dictionary.txt", Path(folder) / split
+            build(BuildSettings(list=str(listing), images=str(pictures), dictionary=str(names), output=str(output)))
     return Path(folder)
 
 

@@ -75,7 +75,7 @@ def _time_updates(plan: Plan, ranks: Collectives, world: World, steps: int) -> f
     still = dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, peak=0, warmup=0))
     weights = initial_weights(spec, config.random_seed)
     learner = Learner(still, {MODEL + name: weights.pop(name) for name in list(weights)}, Progress(), ranks)
-    return _slowest(lambda: learner.update(batches, labels.any(axis=0)), world, steps)
+    return _slowest(lambda: learner.update(batches, labels.sum(axis=0) > 0), world, steps)
 
 
 def _time_allreduce(sizes: Mapping[str, int], ranks: Collectives, world: World, steps: int, in_half: bool) -> float:

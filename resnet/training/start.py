@@ -71,16 +71,15 @@ def find_start(config: TrainConfig, data: DataFacts, ranks: int, label_counts: C
 
 def share_start(world: World, start: Start | None) -> Start:
     """Collective. Rank 0 passes its start, and every rank gets it."""
-    outline = start and (
-        dataclasses.replace(start, tensors={}),
-        {k: (v.shape, v.dtype) for k, v in start.tensors.items()},
-    )
-    shared = world.broadcast(outline)
-    assert shared is not None
-    bare, shapes = shared
+    outline = None
+    if start is not None:
+        outline = dataclasses.replace(start, tensors={}), {k: (v.shape, v.dtype) for k, v in start.tensors.items()}
+    outline = world.broadcast(outline)
+    assert outline is not None
+    bare, shapes = outline
     tensors = {}
     for name, (shape, dtype) in shapes.items():
-        tensors[name] = np.require(start.tensors[name], requirements="CW") if start else np.empty(shape, dtype)
+        tensors[name] = np.require(start.tensors[name], requirements=["C", "W"]) if start else np.empty(shape, dtype)
         world.broadcast_array(tensors[name])
     return dataclasses.replace(bare, tensors=tensors)
 
@@ -150,9 +149,10 @@ def _resume(config: TrainConfig, data: DataFacts, ranks: int, checkpoint: Checkp
     if config.check_only:  # one process checks for many ranks, so it cannot judge their batch
         return Start(plan, Progress.from_state(checkpoint.state), {}, resumed=True)
     if "global_batch_size" in changes and config.global_batch_size is None:
+        batch = before["global_batch_size"]
         raise UserError(
             f"resuming with {ranks} rank(s) of batch {config.batch_size} would change the global batch from "
-            f"{before['global_batch_size']} to {plan.global_batch}; add --global_batch_size={before['global_batch_size']}"
+            f"{batch} to {plan.global_batch}; add --global_batch_size={batch}"
         )
 
     log.info("Resuming from step %d", checkpoint.step)
