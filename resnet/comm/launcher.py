@@ -11,6 +11,7 @@ _VARIABLES = (
     ("a PMI launcher", "PMI_RANK", "PMI_SIZE"),
     ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+SIZE_VARIABLE = "RESNET_WORLD_SIZE"  # for the launchers below, which do not tell it
 _RANK_ONLY = (("a PMIx launcher", "PMIX_RANK"), ("aprun", "ALPS_APP_PE"), ("PALS", "PALS_RANKID"))
 
 
@@ -31,5 +32,5 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
             return Launch(name, rank, size)
     for name, rank_variable in _RANK_ONLY:
         if (rank := number(rank_variable)) is not None:
-            return Launch(name, rank)
+            return Launch(name, rank, number(SIZE_VARIABLE))
     return Launch()

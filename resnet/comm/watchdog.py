@@ -10,7 +10,7 @@ from resnet.comm.world import World, say
 from resnet.errors import EXIT_CRASH
 
 WAITING = "waiting for other ranks"
-_ANSWER_SECONDS = 5.0
+_ANSWER_SECONDS = 6.0
 _JUDGES = 2  # ranks 0 and 1 both collect answers, since either may be the frozen one
 
 
@@ -34,13 +34,16 @@ class Watchdog:
 
     def enter(self, activity: str, at_least: float = 0) -> None:
         """Note progress. `at_least` gives a slow activity more time than the timeout."""
-        self._state = (activity, time.monotonic(), max(self._timeout, at_least))
+        self._state = (activity, max(self._timeout, at_least))
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(0.5, self._timeout / 4)):
-            activity, since, allowed = self._state
-            if time.monotonic() - since > allowed:
-                self._end_job(activity, allowed)
+        # Ticks are counted instead of the clock, so that time spent suspended is not held against the job.
+        tick, watched, waited = min(0.5, self._timeout / 4), self._state, 0.0
+        while not self._closed.wait(tick):
+            state = self._state
+            watched, waited = state, waited + tick if state is watched else 0.0
+            if waited >= state[1]:
+                self._end_job(*state)
 
     def _end_job(self, activity: str, seconds: float) -> None:
         world = self._world

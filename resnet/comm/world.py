@@ -175,10 +175,12 @@ def _start_mpi() -> Any:
 
 def _check_world(launch: launcher.Launch, mpi: Any) -> None:
     size = mpi.COMM_WORLD.size
-    if launch.size not in (None, size) or launch.rank >= size:
+    # Where the launcher tells no size, rank 0 of a split job would otherwise train alone.
+    if launch.size not in (None, size) or (launch.name and launch.size is None and size == 1):
         library = mpi.get_vendor()[0]
         plugin = "pmix" if library == "Open MPI" else "pmi2"
         raise UserError(
             f"{launch.name} started {launch.size or 'several'} ranks, but {library} sees a world of {size}; "
             f"use srun --mpi={plugin} or the mpiexec of {library}, and let a container keep the launcher's variables"
+            + ("" if launch.size else f"; for a job of one rank, set {launcher.SIZE_VARIABLE}=1")
         )

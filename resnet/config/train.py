@@ -1,5 +1,6 @@
 """Every setting of a training run. A default of None is worked out at the start; its help says how."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -247,6 +248,9 @@ class TrainConfig(
     }
 
     def check(self) -> None:
+        for name in ("data_dir", "model_dir", "log_dir"):  # no shell expands the ~ of --flag=~/folder
+            if path := getattr(self, name):
+                object.__setattr__(self, name, os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~nobody)
         if self.lr_schedule == "cosine" and self.max_iter == -1:
             raise UserError("--lr_schedule=cosine needs an end; give --max_iter or --epochs")
         if self.xla and self.sync_bn:

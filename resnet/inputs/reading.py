@@ -41,6 +41,8 @@ class _Collector:
         except (BadRecord, BadImage) as error:
             self.bad[number] = str(error)
             return False
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror} at {self._dataset.locate(number)}") from error
         return True
 
     def samples(self) -> Samples:

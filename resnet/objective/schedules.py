@@ -35,7 +35,7 @@ class Schedule:
             return self.warmup_start + (self.peak - self.warmup_start) * step / self.warmup
         rises = step // self.warmup_step
         if self.warmup_factor is not None:
-            return self.warmup_start * self.warmup_factor**rises
+            return self.warmup_start * math.exp(min(rises * math.log(self.warmup_factor), 700))  # never overflows
         progress = rises / math.ceil(self.warmup / self.warmup_step)
         return self.warmup_start ** (1 - progress) * self.peak**progress
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import math
 import os
 import socket
@@ -19,6 +20,7 @@ from resnet.files import atomic_writer, write_atomically
 from resnet.training.progress import Progress
 from resnet.training.trackers import open_trackers
 
+log = logging.getLogger(__name__)
 METRICS_FILE = "metrics.jsonl"
 SETTINGS_FILE = "settings.json"
 
@@ -62,8 +64,12 @@ class Journal:
 
     def _add_event(self, event: Event) -> None:
         event.wall_time = time.time()
-        with _writing_in(self._log_dir):
-            self._events.write(event.SerializeToString())
+        try:
+            if not self._events.closed:
+                self._events.write(event.SerializeToString())
+        except OSError as error:  # metrics.jsonl has the same figures
+            log.warning("WARNING: no more TensorBoard events are written in %s: %s", self._log_dir, error.strerror)
+            self._events.close()
 
 
 def forget_after(path: Path, progress: Progress) -> None:

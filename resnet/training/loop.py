@@ -10,6 +10,7 @@ import numpy as np
 
 from resnet.comm.watchdog import WAITING, Watchdog
 from resnet.comm.world import SharedError, World
+from resnet.errors import UserError
 from resnet.inputs.pipeline import Batch
 from resnet.objective.class_weights import presence
 from resnet.records import Dataset
@@ -50,6 +51,7 @@ class Loop:
         self._stragglers = StragglerWatch(self.world)
         self._network_to_evaluate = self.learner.network_to_evaluate()
         self._compute_seconds = 0.0
+        self._input_error: Exception | None = None
         self._patience: float = TRACING_SECONDS
 
     def run(self) -> str | None:
@@ -68,9 +70,10 @@ class Loop:
                 self._save_and_wait()
                 return reason
             if self._update(batches, agreement.present, began, input_seconds):
-                was_evaluated = self._evaluate_if_due()
-                if self._is_multiple_of(self.plan.snapshot_every) or (was_evaluated and self._config.keep_top_k):
+                # Saving comes first, so that a failing evaluation costs no training.
+                if self._is_multiple_of(self.plan.snapshot_every) or self._is_finished():
                     self._save()
+                self._evaluate_if_due()
         self._save_and_wait()
         if self._is_evaluation_due():  # the last one was given up
             return next(filter(None, self.world.allgather(self.requests.reason())))
@@ -84,23 +87,36 @@ class Loop:
 
     def _next_batches(self) -> list[Batch]:
         self.watchdog.enter("waiting for input", self._patience)
-        return list(itertools.islice(self.batches, self.plan.passes))
+        try:
+            return list(itertools.islice(self.batches, self.plan.passes))
+        except (OSError, UserError) as error:  # raised once all ranks have saved
+            self._input_error = error
+            return []
 
     def _agree(self, batches: Sequence[Batch], input_seconds: float) -> control.Agreement:
-        present = np.any([presence(batch.labels, self._config.mask_thres) for batch in batches], axis=0)
+        present = np.zeros(self.plan.spec.class_num, bool)
+        for batch in batches:
+            present |= presence(batch.labels, self._config.mask_thres)
         bad = self._unheard_of("train", {record: why for batch in batches for record, why in batch.bad.items()})
-        has_news = bool(bad) or self.saver.has_failed
+        has_news = bool(bad) or self.saver.has_failed or self._input_error is not None
         stop = self.requests.reason()
         self.watchdog.enter(WAITING, self._patience)
         agreement = control.agree(self.world, present, stop, has_news, (input_seconds, self._compute_seconds))
         self._stragglers.note(agreement.seconds)
         if agreement.has_news:
-            if self.world.broadcast(self.saver.has_failed):
-                self.saver.wait()
-            self._count_bad_records(
-                "train", {record: why for own in self.world.allgather(bad) for record, why in own.items()}
-            )
+            self._hear_news(bad)
         return agreement
+
+    def _hear_news(self, own_bad: Mapping[int, str]) -> None:
+        if self.world.broadcast(self.saver.has_failed):
+            self.saver.wait()
+        if any(self.world.allgather(self._input_error is not None)):
+            if self._progress.step:
+                self._save_and_wait()
+            if self._input_error:
+                raise self._input_error
+            self.world.barrier()  # until the rank that raised ends the job
+        self._count_bad_records("train", {k: why for bad in self.world.allgather(own_bad) for k, why in bad.items()})
 
     def _update(self, batches: Sequence[Batch], present: np.ndarray, began: float, input_seconds: float) -> bool:
         progress = self._progress
@@ -129,9 +145,9 @@ class Loop:
         is_time = self._is_multiple_of(self.plan.evaluate_every) if step else self._config.eval_at_start
         return "val" in self.datasets and self._progress.evaluated_step != step and (is_time or self._is_finished())
 
-    def _evaluate_if_due(self) -> bool:
+    def _evaluate_if_due(self) -> None:
         if not self._is_evaluation_due():
-            return False
+            return
 
         def should_stop() -> bool:
             self.watchdog.enter("evaluating", SAVING_SECONDS)
@@ -144,7 +160,8 @@ class Loop:
             self._progress.evaluated_step = self._progress.step
             self.reporter.note_evaluation(scores)
         self._count_bad_records("val", self._unheard_of("val", bad))
-        return scores is not None
+        if scores and self._config.keep_top_k:
+            self._save()
 
     def _unheard_of(self, split: str, bad: Mapping[int, str]) -> dict[int, str]:
         return {record: why for record, why in bad.items() if f"{split} {record}" not in self._progress.bad_records}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,7 @@ def make_plan(config: TrainConfig, data: DataFacts, ranks: int, weights: ModelSp
         warmup_step=steps(config.lr_warmup_decay_step) if config.lr_warmup_decay_step else None,
         warmup_factor=config.lr_warmup_decay_factor,
     )
+    _check_warmup(schedule)
     snapshot_every = steps(config.snapshot)
     evaluate_every = steps(_given(config.test_interval, max(steps("1epochs"), 100)))
     resolved = dataclasses.replace(
@@ -132,6 +134,31 @@ def split_batch(config: TrainConfig, ranks: int) -> tuple[int, int]:
             f"--mixup mixes pairs, so each rank needs an even batch, not {min(config.batch_size, per_rank)}"
         )
     return sizes[-1], per_rank // sizes[-1]
+
+
+def _check_warmup(schedule: Schedule) -> None:
+    if not schedule.warmup:
+        return
+    if schedule.warmup_step is None and schedule.warmup_factor is not None:
+        raise UserError("--lr_warmup_decay_factor is the factor of each stair; give --lr_warmup_decay_step too")
+    if schedule.warmup_step is not None and schedule.peak and not schedule.warmup_start:
+        raise UserError("stairs cannot rise from --lr_warmup=0; start higher, or drop --lr_warmup_decay_step")
+
+
+def cautions(config: TrainConfig, plan: Plan, ranks: int, has_validation: bool) -> Iterator[str]:
+    """What is allowed, but seldom meant. `config` is as the user gave it."""
+    schedule, resolved = plan.schedule, plan.config
+    if schedule.warmup and (last := schedule.rate(schedule.warmup - 1)) > 2 * schedule.peak:
+        yield f"warm-up ends at a rate of {last:.3g}, far above --lr={schedule.peak:g}; lower the warm-up flags"
+    if plan.passes > 1 and 2 * resolved.batch_size <= min(config.batch_size, plan.global_batch // ranks):
+        yield (
+            f"batch norm sees only {resolved.batch_size} image(s) at a time, since no larger pass divides a rank's "
+            f"{plan.global_batch // ranks}; choose a rounder --global_batch_size"
+        )
+    if config.keep_top_k and not has_validation:
+        yield "--keep_top_k keeps nothing, since there is no val/ to score checkpoints on"
+    if config.lr_decay_step is None and schedule.kind != "cosine" and 2000 <= schedule.length <= schedule.decay_step:
+        yield "the rate never drops in this run; consider --lr_schedule=cosine or --lr_decay_step"
 
 
 def _model(config: TrainConfig, data: DataFacts, weights: ModelSpec | None, activation: str) -> ModelSpec:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import tempfile
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from resnet.checkpoints import folder
-from resnet.checkpoints.lock import FolderLock
+from resnet.checkpoints.lock import FolderLock, unwritable
 from resnet.comm.runtime import Runtime, prepare_tensorflow, start_tensorflow
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World, join
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.records import Dataset, open_splits
-from resnet.training.plan import DataFacts, Plan, fit_to_device, split_batch
+from resnet.training.plan import DataFacts, Plan, cautions, fit_to_device, split_batch
 from resnet.training.start import Start, find_start, share_start
 from resnet.training.stopping import STOP_FILE, StopRequests, catching_signals
 
@@ -46,7 +47,7 @@ def train(config: TrainConfig) -> TrainResult:
         watchdog.enter("indexing the records", _INDEXING_SECONDS)
         datasets = _open_data(config, world, stack)
         watchdog.enter("loading", _LOADING_SECONDS)
-        start = _claim_folder_and_start(config, world, datasets["train"], stack)
+        start = _claim_folder_and_start(config, world, datasets, stack)
         if config.check_only:
             log.info("The settings and the data are sound")
             return TrainResult(start.progress.step, None, None, {})
@@ -68,16 +69,31 @@ def _open_data(config: TrainConfig, world: World, stack: contextlib.ExitStack) -
     return {name: stack.enter_context(contextlib.closing(dataset)) for name, dataset in splits if dataset is not None}
 
 
-def _claim_folder_and_start(config: TrainConfig, world: World, data: Dataset, stack: contextlib.ExitStack) -> Start:
+def _claim_folder_and_start(
+    config: TrainConfig, world: World, datasets: Mapping[str, Dataset], stack: contextlib.ExitStack
+) -> Start:
+    data = datasets["train"]
+
     def on_root() -> Start:
         stack.callback(FolderLock(Path(config.model_dir)).release)
         start = find_start(config, DataFacts.of(data), world.size, data.label_counts)
+        for caution in cautions(config, start.plan, world.size, has_validation="val" in datasets):
+            log.warning("WARNING: %s", caution)
+        _check_writable(Path(config.log_dir or config.model_dir))
         if not config.check_only:
             folder.clear_wreckage(Path(config.model_dir), start.progress.step)
         return start
 
     prepare_tensorflow(world)  # reading a TensorFlow 1 checkpoint starts it on rank 0 alone
     return share_start(world, world.together(lambda: on_root() if world.is_root else None))
+
+
+def _check_writable(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise unwritable(path, error) from error
 
 
 def assemble(

@@ -22,6 +22,7 @@ from resnet.training.progress import FIRST_LOSS_SCALE, Progress
 
 log = logging.getLogger(__name__)
 _BODY_FLAGS = {"architecture": "architecture", "depth": "resnet_size", "width": "width"}
+_SCHEDULE_LENGTHS = ("max_iter", "warmup", "lr_decay_step", "lr_warmup_decay_step")
 # A change in these would give the saved tensors or the data position another meaning.
 _FIXED_FLAGS = (
     *_BODY_FLAGS.values(),
@@ -57,6 +58,8 @@ def find_start(config: TrainConfig, data: DataFacts, ranks: int, label_counts: C
     pretrained = _load_pretrained(config)
     plan = make_plan(config, data, ranks, pretrained.spec if pretrained else None)
     weights = _fitting_weights(config, plan.spec, pretrained) if pretrained else {}
+    if not pretrained and (plan.config.freeze_stages or config.freeze_bn):
+        log.warning("WARNING: without --pretrain_ckpt, the frozen variables keep their random starting values")
     shapes = variable_shapes(plan.spec)
     if config.zero_init_residual and not pretrained:
         weights = {name: np.zeros(shapes[name], np.float32) for name in shapes if ends_a_branch(plan.spec, name)}
@@ -153,6 +156,13 @@ def _resume(config: TrainConfig, data: DataFacts, ranks: int, checkpoint: Checkp
         raise UserError(
             f"resuming with {ranks} rank(s) of batch {config.batch_size} would change the global batch from "
             f"{batch} to {plan.global_batch}; add --global_batch_size={batch}"
+        )
+
+    in_epochs = [name for name in _SCHEDULE_LENGTHS if name in changes and not isinstance(getattr(config, name), int)]
+    if "global_batch_size" in changes and in_epochs:
+        pinned = " ".join(f"--{name}={before[name]}" for name in in_epochs)
+        raise UserError(
+            f"another global batch would move the lengths counted in epochs; give them in steps, as {pinned}"
         )
 
     log.info("Resuming from step %d", checkpoint.step)

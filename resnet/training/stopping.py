@@ -70,6 +70,7 @@ class StopRequests:
         self._started = time.monotonic() - (time.time() - psutil.Process().create_time())
         self._step_seconds: deque[float] = deque(maxlen=10)
         self._steps = 0
+        self._ran_out_of_time = False
         self.save_seconds = saved_bytes / _ASSUMED_BYTES_PER_SECOND
 
     def note_step(self, seconds: float) -> None:
@@ -82,7 +83,8 @@ class StopRequests:
             return "stop_file"
         if self._signalled.is_set():
             return "signal"
-        return "time_limit" if self._is_out_of_time() else None
+        self._ran_out_of_time = self._ran_out_of_time or self._is_out_of_time()
+        return "time_limit" if self._ran_out_of_time else None
 
     def _has_stop_file(self) -> bool:
         if self._stop_file and not self._stop_file_seen and time.monotonic() >= self._next_poll:

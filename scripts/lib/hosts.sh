@@ -54,6 +54,7 @@ slots_per_rank() {
 launcher_command() {
     local program=$1 kind=$2 counts=("${@:3}") i name total=0 list=''
     for i in "${!hosts[@]}"; do total=$((total + counts[i])) list+=,${hosts[i]}:${counts[i]}; done
+    export RESNET_WORLD_SIZE=$total # aprun and PALS do not tell the ranks how many they are
     case $kind in
         aprun) command=("$program" -n "$total" -N "${counts[0]}" -d "${threads:-1}" -cc none) ;;
         pals) command=("$program" -n "$total" --ppn "${counts[0]}" --depth "${threads:-1}" --cpu-bind depth --label) ;;

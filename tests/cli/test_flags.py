@@ -75,6 +75,11 @@ def test_any_text_is_accepted_or_refused_as_a_mistake(name, text):
         assert TrainConfig(**vars(config)) == config
 
 
+def test_a_home_folder_is_expanded(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert read_config(["--model_dir=~/run"]).model_dir == "/home/me/run"
+
+
 def test_times():
     assert [parse_seconds(text) for text in ("90", "1.5m", "2h", "1:00:05", "1-00:00:00")] == [
         90,

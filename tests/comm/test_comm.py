@@ -1,3 +1,9 @@
+import signal
+import subprocess
+import sys
+import time
+from subprocess import PIPE
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -70,3 +76,24 @@ def test_compression_neither_overflows_nor_underflows(norm):
     total = buckets.sum_in_buckets(Clones(), {"g": shares}, "x", buckets.scale_for_half(norm))["g"].numpy()
     assert total[:2] == pytest.approx([norm, -norm * 1e-4], rel=0.06)
     assert np.isfinite(total[2])
+
+
+def test_time_spent_suspended_is_no_stall_but_a_hang_is():
+    script = """
+import time
+from resnet.comm.watchdog import Watchdog
+from resnet.comm.world import World
+with Watchdog(World(), 2) as watchdog:
+    print(flush=True)
+    input()
+    time.sleep(0.6)
+    watchdog.enter("sleeping")
+    time.sleep(60)
+"""
+    job = subprocess.Popen([sys.executable, "-c", script], stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True)
+    job.stdout.readline()
+    job.send_signal(signal.SIGSTOP)
+    time.sleep(2.5)
+    job.send_signal(signal.SIGCONT)
+    assert "no progress for 2 s (--stall_timeout) while sleeping" in job.communicate("\n", timeout=50)[1]
+    assert job.returncode == 1

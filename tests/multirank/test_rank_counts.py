@@ -85,6 +85,8 @@ def test_a_split_world_is_refused_before_anything_is_written(shapes, tmp_path):
     as_under_srun = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
     done = run_resnet("train", *flags(shapes, tmp_path / "model"), env=as_under_srun, status=2)
     assert "srun started 2 ranks, but Open MPI sees a world of 1; use srun --mpi=pmix" in done.stderr
+    done = run_resnet("train", *flags(shapes, tmp_path / "model"), env={"ALPS_APP_PE": 0}, status=2)
+    assert "aprun started several ranks" in done.stderr
     assert not (tmp_path / "model").exists()
 
 

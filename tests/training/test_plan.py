@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from resnet import TrainConfig, UserError
-from resnet.training.plan import DataFacts, make_plan, split_batch
+from resnet.training.plan import DataFacts, cautions, make_plan, split_batch
 from resnet.training.start import frequency_bias
 from resnet.training.stragglers import find_stragglers
 
@@ -63,6 +63,26 @@ def test_single_labels_bring_the_original_fine_tuning():
         "staircase",
     )
     assert plan.spec.activation == "softmax"
+
+
+@pytest.mark.parametrize(
+    ("settings", "caution"),
+    [
+        ({"warmup": 500, "lr_warmup_decay_step": 10, "lr_warmup_decay_factor": 1.297}, "far above --lr"),
+        ({"global_batch_size": 37}, "only 1 image"),
+        ({"keep_top_k": 1}, "keeps nothing"),
+        ({"batch_size": 4, "max_iter": "30epochs"}, "never drops"),
+    ],
+)
+def test_settings_that_are_seldom_meant_get_a_caution(settings, caution):
+    config = TrainConfig(**settings)
+    [found] = cautions(config, make_plan(config, DATA, 1), 1, has_validation=False)
+    assert caution in found
+
+
+def test_a_warm_up_that_cannot_rise_is_refused():
+    with pytest.raises(UserError, match="cannot rise"):
+        make_plan(TrainConfig(lr_warmup=0, lr_warmup_decay_step=5), DATA, 1)
 
 
 def test_a_bias_from_frequency_predicts_the_frequency():

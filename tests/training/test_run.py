@@ -1,5 +1,6 @@
 """Whole runs of one rank, through the Python API."""
 
+import errno
 import json
 import logging
 import os
@@ -15,7 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from resnet import UserError
 from resnet.checkpoints import file, folder
 from resnet.checkpoints.lock import FolderLock
+from resnet.inputs.order import records_at
 from resnet.prepare.synthetic import make_dataset
+from resnet.records import Dataset
 from resnet.training.stopping import SIGNALS, catching_signals
 from tests.runs import assert_same_checkpoint, train_here
 from tests.support import ROOT, read_metrics
@@ -158,6 +161,29 @@ def test_bad_records_are_named_and_counted_up_to_a_limit(shapes, tmp_path, caplo
     assert f"skipping {shard}, record" in caplog.text
     train_here(data, tmp_path / "model", max_iter=23, max_bad_records=2)
     assert read_metrics(tmp_path / "model")[-1]["bad_records"] == 2
+
+
+def test_failing_storage_costs_no_finished_step(shapes, tmp_path, monkeypatch):
+    real, broken = Dataset.read, set(records_at(np.array([13]), 44, 1234))
+
+    def read(dataset, number):
+        if number in broken or len(dataset) == 21:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(dataset, number)
+
+    monkeypatch.setattr(Dataset, "read", read)
+    with pytest.raises(OSError, match="Input/output error at .*tfrecords, record"):
+        train_here(shapes, tmp_path / "training")
+    assert steps_saved(tmp_path / "training") == [3]
+    broken.clear()
+    with pytest.raises(OSError, match="val"):
+        train_here(shapes, tmp_path / "evaluating", max_iter=2)
+    assert steps_saved(tmp_path / "evaluating") == [2]
+
+
+def test_another_global_batch_may_not_move_lengths_in_epochs(shapes, copied):
+    with pytest.raises(UserError, match="give them in steps, as --max_iter=6 --warmup=11"):
+        train_here(shapes, copied, **SETTINGS | {"max_iter": "3epochs"}, global_batch_size=8)
 
 
 def test_fine_tuning_by_the_original_flags(shapes, finished, tmp_path, caplog):
