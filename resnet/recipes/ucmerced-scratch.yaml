@@ -5,13 +5,13 @@ image_size: 64
 eval_crop: 1
 
 # Aerial pictures have no upright, and their colours tell grass from soil.
-crop_min_area: 0.7
+crop_min_area: 0.8
 flip_vertical: true
 quarter_turns: true
 rotate: false
 color_jitter: false
 
-loss: bce
+loss: asl
 head_bias: frequency
 optimizer: adamw
 lr: 0.001

@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import resnet
 from resnet import UserError
 from resnet.checkpoints import file, folder
 from resnet.checkpoints.lock import FolderLock
 from resnet.inputs.order import records_at
-from resnet.prepare.synthetic import make_dataset
+from resnet.prepare.synthetic import CLASS_NAMES, make_dataset
 from resnet.records import Dataset
 from resnet.training.stopping import SIGNALS, catching_signals
 from tests.runs import assert_same_checkpoint, train_here
@@ -210,3 +211,11 @@ def test_a_run_saved_in_format_1_resumes(tmp_path):
     train_here(fixture / "data", model_dir, **settings | {"max_iter": 4})
     expected = json.loads((fixture / "later_losses.json").read_text())
     assert [line["loss"] for line in read_metrics(model_dir)] == pytest.approx(expected, rel=2e-3)
+
+
+def test_the_python_api_trains_loads_and_predicts(shapes, finished):
+    model = resnet.load_model(finished)
+    [labels] = model.predict([shapes / "pictures/val/00000.jpg"], top_k=3)
+    assert [label.score for label in labels] == sorted((label.score for label in labels), reverse=True)
+    assert len({label.name for label in labels} & set(CLASS_NAMES)) == 3
+    assert all(getattr(resnet, name) for name in resnet.__all__)
