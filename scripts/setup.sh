@@ -115,7 +115,7 @@ build_horovod() {
     [[ $mpi == site ]] || mpicxx=$venv/bin/mpicxx
     PATH=$venv/bin:$PATH "$root/scripts/lib/build_horovod.sh" "$(command -v "$mpicxx")" "$cuda" "$nccl_home" \
         >"$venv/horovod-build.log" 2>&1 && return
-    tail -n 25 "$venv/horovod-build.log" >&2
+    grep -m 3 -A 4 -E 'CMake Error|error:' "$venv/horovod-build.log" >&2 || true
     die "Horovod did not build; the whole log is $venv/horovod-build.log"
 }
 
@@ -124,7 +124,8 @@ if ((${#build_options[@]} == 0)) && [[ -s $venv/.setup-options ]]; then
     mapfile -t saved <"$venv/.setup-options"
     parse "${saved[@]}"
 fi
-build="$mpi $mpicxx $cuda $nccl_home $(digest "$root"/requirements/{run,mpi,horovod}.lock "$root/scripts/lib/build_horovod.sh")"
+mpi_choice="$mpi $mpicxx $(digest "$root"/requirements/{run,mpi}.lock)"
+build="$mpi_choice $cuda $nccl_home $(digest "$root/requirements/horovod.lock" "$root/scripts/lib/build_horovod.sh")"
 if [[ $(cat "$venv/.setup-horovod" 2>/dev/null) != "$build" ]]; then
     need "${CXX:-c++}" "load a compiler module (GCC 9 or later), or set CXX"
     [[ $mpi == wheel ]] || find_site_mpi
@@ -134,7 +135,7 @@ make_environment
 
 step run "$(digest "$root/requirements/run.lock")" install_lock run
 [[ -z $cuda ]] || step cuda "$(digest "$root/requirements/cuda.lock")" install_lock cuda
-step mpi "$build" install_mpi
+step mpi "$mpi_choice" install_mpi
 step horovod "$build" build_horovod
 ((${#build_options[@]} == 0)) || printf '%s\n' "${build_options[@]}" >"$venv/.setup-options"
 step project "$root $(digest "$root/pyproject.toml")" install_project

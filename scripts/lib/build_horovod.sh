@@ -43,6 +43,7 @@ if [[ -n $cuda ]]; then
         ln -sf libnccl.so.2 "$wheel/lib/libnccl.so"
         nccl_home=$wheel
     fi
+    [[ -z ${CUDA_HOME:-} ]] || export HOROVOD_CUDA_HOME=${HOROVOD_CUDA_HOME:-$CUDA_HOME}
     export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_NCCL_HOME=$nccl_home HOROVOD_NCCL_LINK=SHARED
 fi
 
