@@ -115,7 +115,7 @@ build_horovod() {
     [[ $mpi == site ]] || mpicxx=$venv/bin/mpicxx
     PATH=$venv/bin:$PATH "$root/scripts/lib/build_horovod.sh" "$(command -v "$mpicxx")" "$cuda" "$nccl_home" \
         >"$venv/horovod-build.log" 2>&1 && return
-    grep -m 3 -A 4 -E 'CMake Error|error:' "$venv/horovod-build.log" >&2 || true
+    grep -m 3 -A 4 -E 'Error|error:' "$venv/horovod-build.log" >&2 || true
     die "Horovod did not build; the whole log is $venv/horovod-build.log"
 }
 

@@ -43,8 +43,16 @@ if [[ -n $cuda ]]; then
         ln -sf libnccl.so.2 "$wheel/lib/libnccl.so"
         nccl_home=$wheel
     fi
+    # TensorFlow no longer exports this, so the library would link but not load.
+    cat >>horovod/tensorflow/mpi_ops.cc <<'SOURCE'
+GpuStreamHandle stream_executor::gpu::AsGpuStreamValue(stream_executor::Stream* stream) {
+  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);
+}
+SOURCE
     [[ -z ${CUDA_HOME:-} ]] || export HOROVOD_CUDA_HOME=${HOROVOD_CUDA_HOME:-$CUDA_HOME}
     export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_NCCL_HOME=$nccl_home HOROVOD_NCCL_LINK=SHARED
 fi
 
 python -m pip install --verbose --no-deps --no-build-isolation --no-cache-dir --force-reinstall .
+cd /
+python -c 'import horovod.tensorflow'
