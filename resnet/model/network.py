@@ -82,11 +82,11 @@ class _Layers:
         self._layout = network.layout
         self._epsilon = network.spec.batch_norm_epsilon
         # cuDNN chooses its own methods, and an exported graph should hold plain convolutions.
-        self._may_use_winograd = values is not network.variables and network.is_on_cpu and network.layout == "NHWC"
+        self._tuned_for_cpu = values is not network.variables and network.is_on_cpu and network.layout == "NHWC"
 
     def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
         kernel = tf.cast(self._values[f"{name}/kernel"], x.dtype)
-        return convolution.convolve(x, kernel, stride, self._layout, self._may_use_winograd)
+        return convolution.convolve(x, kernel, stride, self._layout, self._tuned_for_cpu)
 
     def norms(self, names: Sequence[str], x: tf.Tensor) -> list[tf.Tensor]:
         return [self._norm(name, x) for name in names]

@@ -9,6 +9,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from resnet.model.patches import gather, pixel_numbers, scatter
+
 TILE = 4
 _PATCH = TILE + 2
 _POINTS = (0, 1, -1, 0.5, -2)  # with infinity; these round less than the usual 0, 1, -1, 2, -2
@@ -38,20 +40,19 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.T
     """NHWC, stride 1, padding 1, with a known shape."""
     grid = tuple(x.shape[:3])
     channels, filters = kernel.shape[2:]
-    patches, tiles = _pixel_numbers(*grid, margin=1), _pixel_numbers(*grid, margin=0)
-    inputs = _transform(_INPUT, _gather(x, patches), channels)
+    patches, tiles = pixel_numbers(grid, _PATCH, TILE, 1).T, pixel_numbers(grid, TILE, TILE, 0).T
+    inputs = _transform(_INPUT, gather(x, patches), channels)
     outputs = _transform(_OUTPUT, tf.matmul(inputs, _transform(_KERNEL, kernel, filters)), filters)
     y = tf.gather(tf.reshape(outputs, [-1, filters]), _places(*grid))
 
     def backward(dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        d_products = _transform(_OUTPUT.T, _gather(dy, tiles), filters)
+        d_products = _transform(_OUTPUT.T, gather(dy, tiles), filters)
         # The transformed kernel is four times the size of the kernel, so it is made again rather than kept.
         with tf.control_dependencies([dy]):
             kernels = _transform(_KERNEL, tf.identity(kernel), filters)
         d_patches = _transform(_INPUT.T, tf.matmul(d_products, kernels, transpose_b=True), channels)
-        dx = tf.math.unsorted_segment_sum(d_patches, patches, np.prod(grid))
         d_kernel = _transform(_KERNEL.T, tf.matmul(inputs, d_products, transpose_a=True), filters)
-        return tf.reshape(dx, x.shape), tf.reshape(d_kernel, kernel.shape)
+        return scatter(d_patches, patches, x.shape), tf.reshape(d_kernel, kernel.shape)
 
     return y, backward
 
@@ -61,24 +62,8 @@ def _transform(matrix: np.ndarray, tensor: tf.Tensor, last_size: int) -> tf.Tens
     return tf.reshape(tf.matmul(matrix, tf.reshape(tensor, [columns, -1])), [rows, -1, last_size])
 
 
-def _gather(x: tf.Tensor, numbers: np.ndarray) -> tf.Tensor:
-    """Pixels by number; -1 is a pixel of zeros."""
-    pixels = tf.concat([tf.zeros([1, x.shape[-1]]), tf.reshape(x, [-1, x.shape[-1]])], 0)
-    return tf.gather(pixels, numbers + 1)
-
-
-@functools.cache
-def _pixel_numbers(batch: int, height: int, width: int, margin: int) -> np.ndarray:
-    """For each place in a tile with its margin, and each tile: the pixel there, or -1 outside the image."""
-    numbers = np.arange(batch * height * width, dtype=np.int32).reshape(batch, height, width)
-    edges = [(0, 0), *((margin, margin + -side % TILE) for side in (height, width))]
-    side = TILE + 2 * margin
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(numbers, edges, constant_values=-1), (side, side), (1, 2))
-    return np.ascontiguousarray(windows[:, ::TILE, ::TILE].reshape(-1, side * side).T)
-
-
 @functools.cache
 def _places(batch: int, height: int, width: int) -> np.ndarray:
     """Where each pixel lies among the tiles' outputs."""
-    numbers = _pixel_numbers(batch, height, width, margin=0).ravel()
+    numbers = pixel_numbers((batch, height, width), TILE, TILE, 0).T.ravel()
     return np.argsort(numbers)[-batch * height * width :].astype(np.int32).reshape(batch, height, width)

@@ -34,11 +34,12 @@ def test_winograd_equals_direct_convolution(shape):
 def test_convolution_and_its_gradients_equal_those_in_float64(size, stride, channels):
     """float64 does not go through oneDNN."""
     generator = np.random.default_rng(0)
-    inputs = generator.normal(size=(4, 24, 24, channels)), generator.normal(size=(size, size, channels, 8))
+    inputs = generator.normal(size=(4, 24, 23, channels)), generator.normal(size=(size, size, channels, 8))
     function = functools.partial(convolution.convolve, stride=stride, layout="NHWC")
     exact = with_gradients(function, *inputs, dtype="float64")
-    for found, expected in zip(with_gradients(function, *inputs), exact, strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    for method in (function, functools.partial(convolution.as_product, stride=stride)):
+        for found, expected in zip(with_gradients(method, *inputs), exact, strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
 def test_batch_norm_across_identical_ranks_equals_that_of_the_joined_batch():
