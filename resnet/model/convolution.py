@@ -4,9 +4,9 @@ import tensorflow as tf
 
 from resnet.model import patches, winograd
 
-# Below these, Winograd's transforms cost more than the products that they save.
+# Below these, Winograd's transforms cost about as much as the products that they save.
 _LEAST_WINOGRAD_CHANNELS = 128
-_LEAST_WINOGRAD_TILES = 16
+_LEAST_WINOGRAD_TILES = 32
 _LEAST_WINOGRAD_SIDE = 3
 # With few output pixels, oneDNN spends as long reordering a kernel as using it.
 _MOST_PRODUCT_PIXELS = 1024

@@ -35,9 +35,10 @@ def test_forward(depth):
     network = Network(spec, formula_weights(spec))
     for size in (224, 65):
         for mode in ("infer", "train"):
-            features, logits = network.apply(
-                formula_images(size, 2, size), BatchStatistics() if mode == "train" else None
-            )
+            statistics = BatchStatistics() if mode == "train" else None
+            # Training passes values, which selects the tuned convolutions; prediction does not.
+            values = dict(network.variables) if statistics else None
+            features, logits = network.apply(formula_images(size, 2, size), statistics, values)
             key = f"resnet{depth}_{size}_{mode}"
             np.testing.assert_allclose(features, golden[f"{key}_features"], atol=5e-5, rtol=0)
             np.testing.assert_allclose(logits[:, :512], golden[f"{key}_logits"], atol=5e-5, rtol=0)
