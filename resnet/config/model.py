@@ -9,6 +9,8 @@ NORMALISATION: dict[str, tuple[Colour, Colour]] = {
     "mlimages": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
     "v1.5": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 }
+# Before the bilinear resize, blocks of the largest of these sides that leaves enough pixels are averaged.
+SHRINK_RATIOS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,47 +1,39 @@
-"""Carry out one sample's plan on its pixels."""
+"""Carry out one sample's plan on its pixels. OpenCV works on bytes, where TensorFlow's image ops go through floats."""
 
 import math
 
+import cv2
 import numpy as np
-import tensorflow as tf
 
 from resnet.inputs.plans import Plan
 
-_PIXELS_A_ROW = 8
+cv2.setNumThreads(0)  # samples already run side by side, and its own pool would take every core of the node
+_FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 
 
-def augment(crop: tf.Tensor, plan: Plan, size: int) -> tf.Tensor:
-    """Resize, flip, rotate and recolour a decoded crop. Returns uint8."""
-    image = tf.raw_ops.ResizeBilinear(images=crop[None], size=[size, size], half_pixel_centers=True)[0]
-    image = tf.cond(plan.flips[0], lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
-    image = tf.cond(plan.flips[1], lambda: tf.reverse(image, [0]), lambda: image)
-    image = tf.cond(plan.flips[2], lambda: tf.reverse(image, [1]), lambda: image)
-    image = tf.cond(tf.equal(plan.angle, 0), lambda: image, lambda: rotate(image, plan.angle, size))
-    image = tf.cond(plan.jitter, lambda: recolour(image, plan, size), lambda: image + 0.5)
-    return tf.ensure_shape(tf.cast(image, tf.uint8), [size, size, 3])
+def augment(crop: np.ndarray, plan: Plan, size: int) -> np.ndarray:
+    """Resize, flip, rotate and recolour a decoded crop, as uint8."""
+    image = cv2.resize(crop, (size, size), interpolation=cv2.INTER_LINEAR)
+    transposed, vertical, horizontal = plan.flips.tolist()
+    if transposed:
+        image = cv2.transpose(image)
+    if vertical or horizontal:
+        image = cv2.flip(image, _FLIP_CODES[vertical, horizontal])
+    if plan.angle:
+        image = rotate(image, float(plan.angle))
+    return recolour(image, plan) if plan.jitter else image
 
 
-def rotate(image: tf.Tensor, angle: tf.Tensor, size: int) -> tf.Tensor:
-    """Nearest neighbour with black fill, as one gather: several times faster than TensorFlow's transform."""
-    margin = size // 4 + 2  # corners reach out by (sqrt(2) - 1) / 2 of the side
-    side = size + 2 * margin
-    padded = tf.pad(tf.reshape(image, [size, size * 3]), [[margin, margin], [3 * margin, 3 * margin]])
-    steps = np.arange(size, dtype=np.float32) - (size - 1) / 2
-    along, across = steps * tf.cos(angle), steps * tf.sin(angle)
-    rows = tf.cast((along + side / 2)[:, None] + across, tf.int32)
-    columns = tf.cast((side / 2 - across)[:, None] + along, tf.int32)
-    return tf.gather(tf.reshape(padded, [side * side, 3]), rows * side + columns)
+def rotate(image: np.ndarray, angle: float) -> np.ndarray:
+    """Anticlockwise, in radians; nearest neighbour with black fill."""
+    size = len(image)
+    turn = cv2.getRotationMatrix2D(((size - 1) / 2, (size - 1) / 2), math.degrees(angle), 1)
+    return cv2.warpAffine(image, turn, (size, size), flags=cv2.INTER_NEAREST)
 
 
-def recolour(image: tf.Tensor, plan: Plan, size: int) -> tf.Tensor:
-    """Brightness, saturation, hue and contrast as one affine map. The half rounds the cast that follows."""
-    rows = tf.reshape(image, [size, size * 3])
-    mean = tf.reduce_mean(tf.reshape(tf.reduce_mean(rows, 0), [size, 3]), 0, keepdims=True)
-    offset = (1 - plan.contrast) * tf.matmul(mean, plan.colour)[0] + plan.brightness + 0.5
-    # Several pixels a row, against a block-diagonal matrix: a product only three wide cannot use vectors.
-    group = math.gcd(size * size, _PIXELS_A_ROW)
-    blocks = np.eye(group, dtype=np.float32)[:, None, :, None] * (plan.colour * plan.contrast)[None, :, None, :]
-    # Dense, despite its name. Unlike MatMul it stays on this thread instead of queueing for the training step's.
-    mapped = tf.raw_ops.SparseMatMul(a=tf.reshape(image, [-1, 3 * group]), b=tf.reshape(blocks, [3 * group, 3 * group]))
-    shifted = tf.nn.bias_add(tf.reshape(mapped, [size, size * 3]), tf.tile(offset, [size]))
-    return tf.reshape(tf.clip_by_value(shifted, 0, 255), [size, size, 3])
+def recolour(image: np.ndarray, plan: Plan) -> np.ndarray:
+    """Brightness, saturation, hue and contrast as one affine map, clipped to a byte's range."""
+    affine = np.empty((3, 4), np.float32)
+    affine[:, :3] = plan.contrast * plan.colour.T
+    affine[:, 3] = (1 - plan.contrast) * (np.array(cv2.mean(image))[:3] @ plan.colour) + plan.brightness
+    return cv2.transform(image, affine)

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from resnet import images
-from resnet.inputs.plans import DECODER_RATIOS
+from resnet.config.model import SHRINK_RATIOS
 
 _END_OF_JPEG = b"\xff\xd9"
 
@@ -49,21 +49,33 @@ def decode_box(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor, ratio: tf.T
         return tf.io.decode_and_crop_jpeg(data, box, channels=3, ratio=ratio, fancy_upscaling=False)
 
     def from_raw() -> tf.Tensor:
-        return _from_raw(data, size)[box[0] : box[0] + box[2], box[1] : box[1] + box[3]]
+        return tf.cast(_shrunk(_from_raw(data, size), box[:2] * ratio, box[2:], ratio) + 0.5, tf.uint8)
 
-    branches = [*(lambda ratio=ratio: from_jpeg(ratio) for ratio in DECODER_RATIOS), from_raw]
-    chosen = tf.where(is_jpeg, tf.argmax(tf.equal(ratio, DECODER_RATIOS), output_type=tf.int32), len(DECODER_RATIOS))
+    branches = [*(lambda ratio=ratio: from_jpeg(ratio) for ratio in SHRINK_RATIOS), from_raw]
+    chosen = tf.where(is_jpeg, tf.argmax(tf.equal(ratio, SHRINK_RATIOS), output_type=tf.int32), len(SHRINK_RATIOS))
     return tf.switch_case(chosen, branches)
 
 
 def central_view(image: tf.Tensor, size: int, crop: float) -> tf.Tensor:
-    """The centre that is `crop` of the short side, resized bilinearly to `size`, as uint8."""
+    """The centre that is `crop` of the short side, resized to `size`, as uint8.
+
+    It is smoothed as in training: a network that learnt on averaged pixels does worse on aliased ones.
+    """
     shape = tf.shape(image)[:2]
     # Cutting before resizing keeps a picture of one pixel by a million cheap.
     side = tf.maximum(1, tf.cast(tf.round(tf.cast(tf.reduce_min(shape), tf.float32) * crop), tf.int32))
-    corner = (shape - side) // 2
-    centre = image[corner[0] : corner[0] + side, corner[1] : corner[1] + side]
+    ratios = tf.constant(SHRINK_RATIOS)
+    ratio = tf.reduce_max(tf.where(ratios * size <= side, ratios, 1))
+    blocks = side // ratio
+    centre = _shrunk(image, (shape - blocks * ratio) // 2, tf.stack([blocks, blocks]), ratio)
     return tf.ensure_shape(tf.cast(tf.image.resize(centre, [size, size]) + 0.5, tf.uint8), [size, size, 3])
+
+
+def _shrunk(image: tf.Tensor, corner: tf.Tensor, blocks: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
+    """The means of `blocks` rows and columns of squares of `ratio` pixels, from `corner` on."""
+    end = corner + blocks * ratio
+    part = image[corner[0] : end[0], corner[1] : end[1]]
+    return tf.cond(ratio > 1, lambda: tf.image.resize(part, blocks, "area"), lambda: tf.cast(part, tf.float32))
 
 
 def _raw(pixels: np.ndarray) -> Picture:

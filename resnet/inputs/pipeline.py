@@ -55,13 +55,16 @@ def training_batches(
     def read(number: int, prepare: Prepare) -> tuple[Samples, Sequence[np.ndarray]]:
         positions = share.positions(number)
         samples = read_or_substitute(dataset, positions, seed, prepare)
-        return samples, plans.draw(settings, seed, positions, samples.sizes, samples.is_jpeg)
+        return samples, plans.draw(settings, seed, positions, samples.sizes)
+
+    def finish(crop: np.ndarray, *row: np.ndarray) -> np.ndarray:
+        return augment(crop, plans.Plan(*row), settings.image_size)
 
     def render(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor, *row: tf.Tensor) -> tf.Tensor:
         plan = plans.Plan(*row)
-        box = tf.ensure_shape(plan.box, [4])
-        plan = plan._replace(colour=tf.ensure_shape(plan.colour, [3, 3]))
-        return augment(decoding.decode_box(data, size, is_jpeg, plan.ratio, box), plan, settings.image_size)
+        crop = decoding.decode_box(data, size, is_jpeg, plan.ratio, tf.ensure_shape(plan.box, [4]))
+        image = tf.numpy_function(finish, [crop, *row], tf.uint8)
+        return tf.ensure_shape(image, [settings.image_size, settings.image_size, 3])
 
     return _batches(_FOREVER, read, render, _PLAN_TYPES, settings.image_size, threads, device)
 

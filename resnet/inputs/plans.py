@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.config.model import SHRINK_RATIOS
 from resnet.config.train import AugmentSettings
 from resnet.inputs.order import Purpose, uniform
 
 DEFAULT_MIN_AREA = 0.7
 ASPECT_RANGE = (0.75, 1.33)
 _CROP_ATTEMPTS = 32
-DECODER_RATIOS = (1, 2, 4, 8)
 _LUMA = np.array([0.299, 0.587, 0.114])
 _RGB_TO_YIQ = np.array([_LUMA, [0.5959, -0.2746, -0.3213], [0.2115, -0.5227, 0.3112]])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
@@ -19,7 +19,7 @@ _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
 class Plan(NamedTuple):
     """One row for each sample."""
 
-    ratio: np.ndarray  # a JPEG is decoded this many times smaller
+    ratio: np.ndarray  # the picture is first made this many times smaller, which a JPEG decoder does for free
     box: np.ndarray  # top, left, height and width, in pixels of that smaller picture
     flips: np.ndarray  # transpose, then top to bottom, then left to right
     angle: np.ndarray  # radians; 0 is no rotation
@@ -29,14 +29,14 @@ class Plan(NamedTuple):
     contrast: np.ndarray
 
 
-def draw(settings: AugmentSettings, seed: int, positions: np.ndarray, sizes: np.ndarray, is_jpeg: np.ndarray) -> Plan:
+def draw(settings: AugmentSettings, seed: int, positions: np.ndarray, sizes: np.ndarray) -> Plan:
     """`sizes` has each picture's height and width."""
     numbers = uniform(seed, Purpose.AUGMENT, positions, 12 + 2 * _CROP_ATTEMPTS)
     top, left, mirror, upend, turn, rotate, angle, jitter, brightness, saturation, hue, contrast = numbers.T[:12]
     crop = _crop_sizes(settings, sizes, *np.split(numbers[:, 12:], 2, axis=1))
     corner = (np.stack([top, left], axis=1) * (sizes - crop + 1)).astype(np.int64)
-    fitting = crop.min(axis=1, keepdims=True) >= np.array(DECODER_RATIOS[1:]) * settings.image_size
-    ratio = np.where(is_jpeg, np.array(DECODER_RATIOS)[fitting.sum(axis=1)], 1)
+    fitting = crop.min(axis=1, keepdims=True) >= np.array(SHRINK_RATIOS[1:]) * settings.image_size
+    ratio = np.array(SHRINK_RATIOS)[fitting.sum(axis=1)]
     return Plan(
         ratio=ratio.astype(np.int32),
         box=(np.concatenate([corner, crop], axis=1) // ratio[:, None]).astype(np.int32),

@@ -11,17 +11,17 @@ quarter_turns: true
 rotate: false
 color_jitter: false
 
-loss: asl
+loss: bce
 head_bias: frequency
 optimizer: adamw
-lr: 0.001
-weight_decay: 0.05
+lr: 0.0007
+weight_decay: 0.5
 lr_schedule: cosine
 global_batch_size: 32
 warmup: 2epochs
-epochs: 30
+epochs: 32
 
-test_interval: 5epochs
-snapshot: 5epochs
+test_interval: 8epochs
+snapshot: 8epochs
 max_to_keep: 2
 log_interval: 20

@@ -30,7 +30,7 @@ def test_epochs_and_seeds_shuffle_differently_and_evenly():
 
 def draw(size, count=6000, **settings):
     sizes = np.tile(size, (count, 1))
-    return plans.draw(AugmentSettings(**settings), 5, np.arange(count), sizes, np.ones(count, bool))
+    return plans.draw(AugmentSettings(**settings), 5, np.arange(count), sizes)
 
 
 def test_augmentation_has_the_ranges_and_chances_of_the_original():

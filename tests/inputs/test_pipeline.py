@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from PIL import Image
 
 from resnet import UserError
@@ -120,21 +119,31 @@ def test_a_large_picture_decoded_smaller_shows_the_same_crop():
     assert np.abs(jpeg - png).max() <= 6
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("side", [24, 40, 72, 160])
+def test_evaluation_smooths_a_picture_as_training_does(kind, side):
+    grey = np.repeat(noise(0, (side, side))[..., :1], 3, axis=2)
+    dataset = Numbered([encode(grey, kind)])
+    [trained], _ = preview(dataset, 1, AugmentSettings(image_size=16, **PLAIN), 0)
+    [batch] = evaluation_batches(dataset, World(), ModelSpec(class_num=1, image_size=16, eval_crop=1), 1)
+    assert np.abs(batch.images[0].astype(int) - trained).mean() < 3
+
+
 @pytest.mark.parametrize("degrees", [-45, 10, 30])
 def test_rotation_agrees_with_pillow(degrees):
     pixels = noise(0, (32, 32)).astype(np.uint8)
-    turned = augmentation.rotate(tf.constant(pixels), tf.constant(np.radians(degrees), tf.float32), 32)
-    assert (turned.numpy() == np.array(Image.fromarray(pixels).rotate(degrees))).mean() > 0.95
+    turned = augmentation.rotate(pixels, np.radians(degrees))
+    assert (turned == np.array(Image.fromarray(pixels).rotate(degrees))).mean() > 0.95
 
 
 def test_colour_jitter_keeps_pixels_in_their_range_and_follows_its_formula():
-    pixels = noise(0, (8, 8)).astype(np.float32)
+    pixels = noise(0, (8, 8)).astype(np.uint8)
     colour = plans.colour_matrices(np.array([0.5]), np.array([0.0]))[0]
     plan = plans.Plan(*[None] * 5, colour=colour, brightness=20.0, contrast=1.4)
     grey = pixels @ [0.299, 0.587, 0.114]
     paler = (pixels + grey[..., None]) / 2 + 20
-    expected = np.clip((paler - paler.mean((0, 1))) * 1.4 + paler.mean((0, 1)) + 0.5, 0, 255)
-    np.testing.assert_allclose(augmentation.recolour(pixels, plan, 8), expected, atol=0.05)
+    expected = np.clip((paler - paler.mean((0, 1))) * 1.4 + paler.mean((0, 1)), 0, 255)
+    np.testing.assert_allclose(augmentation.recolour(pixels, plan), expected, atol=0.75)
 
 
 def test_the_hue_turns_by_about_the_amount_asked():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from resnet.config.model import ModelSpec
+from resnet.config.model import SHRINK_RATIOS, ModelSpec
 from resnet.inference.export.description import description
 from resnet.model.architectures import HEAD, forward
 from resnet.model.pretrained import Pretrained
@@ -100,9 +100,17 @@ def _central_view(graph: _Graph, images: str, spec: ModelSpec) -> str:
     sides = graph.node("Cast", graph.node("Gather", shape, whole(1, 2)), to=TensorProto.FLOAT)
     side = graph.node("Round", graph.node("Mul", graph.node("ReduceMin", sides), graph.constant(spec.eval_crop)))
     side = graph.node("Max", side, graph.constant(1))
+    ratios = graph.constant(SHRINK_RATIOS)
+    fitting = graph.node("LessOrEqual", graph.constant(np.multiply(SHRINK_RATIOS, spec.image_size)), side)
+    ratio = graph.node("ReduceMax", graph.node("Where", fitting, ratios, graph.constant(1)))
+    blocks = graph.node("Floor", graph.node("Div", side, ratio))
+    side = graph.node("Mul", blocks, ratio)
     corner = graph.node("Floor", graph.node("Div", graph.node("Sub", sides, side), graph.constant(2)))
     bounds = [graph.node("Cast", bound, to=TensorProto.INT64) for bound in (corner, graph.add(corner, side))]
     centre = _as_float_planes(graph, graph.node("Slice", images, *bounds, whole(1, 2)))
+    split = graph.node("Concat", graph.constant([0, 3]), blocks, ratio, blocks, ratio, axis=0)
+    squares = graph.node("Reshape", centre, graph.node("Cast", split, to=TensorProto.INT64))
+    centre = graph.node("ReduceMean", squares, axes=[3, 5], keepdims=0)
     sizes = graph.node("Concat", graph.node("Gather", shape, whole(0)), whole(3, *[spec.image_size] * 2), axis=0)
     resized = graph.node("Resize", centre, "", "", sizes, mode="linear", coordinate_transformation_mode="half_pixel")
     return graph.node("Floor", graph.add(resized, graph.constant(0.5)))
