@@ -1,24 +1,23 @@
 """The same network in plain Keras 3 layers, with TensorFlow's defaults. usage: peer_keras.py BATCH STEPS"""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from resnet.config.model import ModelSpec
-from resnet.model.architectures import forward
+from resnet.model.architectures import Layers, forward
 
 
-class KerasLayers:
+class KerasLayers(Layers):
     def conv(self, name: str, x: Any, filters: int, size: int, stride: int = 1) -> Any:
         if stride > 1 and size > 1:
             return keras.layers.Conv2D(filters, size, stride, use_bias=False)(keras.layers.ZeroPadding2D(size // 2)(x))
         return keras.layers.Conv2D(filters, size, stride, "same", use_bias=False)(x)
 
-    def norms(self, names: Sequence[str], x: Any) -> list[Any]:
-        return [keras.layers.BatchNormalization(momentum=0.997, epsilon=1e-5)(x) for _ in names]
+    def norm(self, name: str, x: Any) -> Any:
+        return keras.layers.BatchNormalization(momentum=0.997, epsilon=1e-5)(x)
 
     def relu(self, x: Any) -> Any:
         return keras.layers.ReLU()(x)

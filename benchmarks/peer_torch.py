@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from resnet.config.model import ModelSpec
-from resnet.model.architectures import forward
+from resnet.model.architectures import Layers, forward
 
 SPEC = ModelSpec(class_num=11166)
 
 
-class Network(nn.Module):
+class Network(nn.Module, Layers):
     """Makes each layer when the first pass reaches it."""
 
     def __init__(self) -> None:
@@ -34,8 +34,8 @@ class Network(nn.Module):
     def conv(self, name: str, x: Any, filters: int, size: int, stride: int = 1) -> Any:
         return self._part(name, nn.Conv2d, x.shape[1], filters, size, stride, size // 2, bias=False)(x)
 
-    def norms(self, names: Sequence[str], x: Any) -> list[Any]:
-        return [self._part(name, nn.BatchNorm2d, x.shape[1], momentum=0.003)(x) for name in names]
+    def norm(self, name: str, x: Any) -> Any:
+        return self._part(name, nn.BatchNorm2d, x.shape[1], momentum=0.003)(x)
 
     def relu(self, x: Any) -> Any:
         return x.relu_()

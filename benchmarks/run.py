@@ -47,8 +47,11 @@ def part(*arguments: object) -> Figures:
 def report(title: str, rounds: Sequence[Figures]) -> None:
     """Ratios are taken within a round, since the machine's speed drifts."""
 
+    def shown(value: float) -> str:
+        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
     def spread(values: Sequence[float]) -> str:
-        return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+        return f"{shown(statistics.median(values))} ({shown(min(values))} to {shown(max(values))})"
 
     print(f"\n{title}: median (range) of {len(rounds)} round(s)")
     for name, units in rounds[0].items():

@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from resnet.comm import buckets, local_ranks
+from resnet.comm import local_ranks
+from resnet.comm.runtime import start_tensorflow
 from resnet.config.model import ModelSpec
-from resnet.config.train import TrainConfig
-from resnet.model.variables import variable_shapes
+from resnet.model.variables import MOVING_STATISTICS, kind_of, variable_shapes
 from resnet.prepare.synthetic import make_dataset
-from resnet.training.step import trainable_names
 
 SMALL = ("--resnet_size=18", "--width=8", "--image_size=32", "--batch_size=4", "--max_iter=20", "--snapshot=10")
 # The network model: a ring allreduce, whose 2 (N - 1) hops each cost the latency and move 1 / N of the message.
@@ -60,7 +59,7 @@ def overlap(data: Path, work: Path) -> None:
     if start(2, *flags, HOROVOD_TIMELINE=os.fspath(timeline)).wait():
         sys.exit("the run with a timeline failed")
     events = json.loads(timeline.read_text().rstrip().rstrip(",]") + "]")
-    names = {event["pid"]: event["args"]["name"] for event in events if event.get("name") == "process_name"}
+    names = {event["pid"]: event["args"].get("name", "") for event in events if event.get("name") == "process_name"}
     gradients = [event for event in events if "gradients_" in names.get(event.get("pid"), "") and "ts" in event]
     announced = {event["pid"]: event["ts"] for event in gradients if event.get("name") == "NEGOTIATE_ALLREDUCE"}
     finished = {event["pid"]: event["ts"] for event in gradients}
@@ -71,8 +70,11 @@ def overlap(data: Path, work: Path) -> None:
 
 
 def projection() -> None:
+    start_tensorflow()
+    from resnet.comm import buckets
+
     shapes = variable_shapes(ModelSpec(class_num=11166))
-    sizes = {name: int(np.prod(shapes[name])) for name in reversed(trainable_names(TrainConfig(), list(shapes)))}
+    sizes = {name: int(np.prod(shapes[name])) for name in reversed(shapes) if kind_of(name) not in MOVING_STATISTICS}
     elements = [sum(sizes[name] for name in bucket) for bucket in buckets.fill(sizes)]
     print(f"ResNet-101 sends {4 * sum(elements) / 1e6:.0f} MB in {len(elements)} messages. Projected, {NODES} nodes:")
     for compression, width in (("none", 4), ("fp16", 2)):

@@ -3,7 +3,6 @@
 TensorFlow, the ONNX exporter and the variable listing each supply their own `Layers`.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,8 +24,8 @@ class Layers(Protocol):
     def conv(self, name: str, x: Tensor, filters: int, size: int, stride: int = 1) -> Tensor:
         """Convolve with `name/kernel` (HWIO), padding (size - 1) / 2 on every side."""
 
-    def norms(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
-        """Apply several batch norms to one input. Each has gamma, beta, moving_mean and moving_variance."""
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        """Batch norm, with gamma, beta, moving_mean and moving_variance."""
 
     def relu(self, x: Tensor) -> Tensor: ...
 
@@ -40,6 +39,9 @@ class Layers(Protocol):
 
     def dense(self, name: str, x: Tensor, units: int) -> Tensor:
         """Multiply by `name/kernel` (in, out) and add `name/bias`."""
+
+    def activated_conv(self, norm: str, name: str, x: Tensor, filters: int, size: int, stride: int) -> Tensor:
+        return self.conv(name, self.relu(self.norm(norm, x)), filters, size, stride)
 
 
 @dataclass(frozen=True)
@@ -93,30 +95,24 @@ def _blocks(spec: ModelSpec) -> list[_Block]:
 def _mlimages_body(spec: ModelSpec, layers: Layers, x: Tensor) -> Tensor:
     """Pre-activation blocks and no max-pool. The names are those of the original's checkpoints."""
 
-    def activate(scopes: list[str], x: Tensor) -> list[Tensor]:
-        return [layers.relu(y) for y in layers.norms([f"{scope}bn/batch_normalization" for scope in scopes], x)]
+    def unit(scope: str, x: Tensor, *shape: int) -> Tensor:
+        return layers.activated_conv(f"{scope}_bn/batch_normalization", f"{scope}/conv2d", x, *shape)
 
     x = layers.conv("init/init_conv/conv2d", x, spec.width, 7, 2)
     for block in _blocks(spec):
         scope = f"stages_{block.stage}_block_{block.index}"
-        if block.index == 0:
-            shortcut, branch = activate([f"{scope}/conv1_b1_", f"{scope}/conv1_b2_"], x)
-            shortcut = layers.conv(f"{scope}/conv1_b1/conv2d", shortcut, block.channels, 1, 2)
-        else:
-            shortcut, [branch] = x, activate([f"{scope}/conv1_b2_"], x)
+        shortcut = unit(f"{scope}/conv1_b1", x, block.channels, 1, 2) if block.index == 0 else x
         for number, shape in enumerate(block.convolutions(2 if block.index == 0 else 1), start=1):
-            if number > 1:
-                [branch] = activate([f"{scope}/conv{number}_b2_"], branch)
-            branch = layers.conv(f"{scope}/conv{number}_b2/conv2d", branch, *shape)
-        x = layers.add(shortcut, branch)
-    return activate(["global_pool/"], x)[0]
+            x = unit(f"{scope}/conv{number}_b2", x, *shape)
+        x = layers.add(shortcut, x)
+    return layers.relu(layers.norm("global_pool/bn/batch_normalization", x))
 
 
 def _standard_body(spec: ModelSpec, layers: Layers, x: Tensor) -> Tensor:
     """ResNet v1.5, with timm's module names."""
 
     def conv_norm(conv: str, norm: str, x: Tensor, *shape: int) -> Tensor:
-        return layers.norms([norm], layers.conv(conv, x, *shape))[0]
+        return layers.norm(norm, layers.conv(conv, x, *shape))
 
     x = layers.max_pool(layers.relu(conv_norm("conv1", "bn1", x, spec.width, 7, 2)))
     for block in _blocks(spec):

@@ -1,7 +1,7 @@
 """A network's variables in TensorFlow, and its forward pass."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +10,8 @@ import tensorflow as tf
 from resnet.comm.collectives import Collectives
 from resnet.config.model import ModelSpec
 from resnet.model import convolution, normalisation
-from resnet.model.architectures import forward
+from resnet.model.architectures import Layers, forward
+from resnet.model.cpu import activated, methods
 from resnet.model.variables import MOVING_STATISTICS, NORM_VARIABLES, variable_shapes
 
 
@@ -23,6 +24,9 @@ class BatchStatistics:
 
     across: Collectives | None = None
     values: dict[str, tf.Tensor] = field(default_factory=dict)  # by the name of the moving statistic
+
+    def note(self, norm: str, moments: list[tf.Tensor]) -> None:
+        self.values.update(zip((f"{norm}/{kind}" for kind in MOVING_STATISTICS), moments, strict=True))
 
 
 class Network:
@@ -68,30 +72,28 @@ class Network:
         images = tf.cast(images, self.dtype)
         if self.layout == "NCHW":
             images = tf.transpose(images, [0, 3, 1, 2])
-        return forward(self.spec, _Layers(self, values or self.variables, statistics), images)
+        # cuDNN chooses its own methods, and an exported graph should hold plain convolutions.
+        is_tuned = values and self.is_on_cpu and (self.layout, self.dtype) == ("NHWC", tf.float32)
+        layers = _CpuTrainingLayers if is_tuned and images.shape.is_fully_defined() else _Layers
+        return forward(self.spec, layers(self, values or self.variables, statistics), images)
 
     def infer(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         features, logits = self._infer(tf.cast(pixels, tf.float32))
         return features.numpy(), logits.numpy()
 
 
-class _Layers:
+class _Layers(Layers):
     def __init__(self, network: Network, values: Mapping[str, tf.Tensor], statistics: BatchStatistics | None) -> None:
         self._values = values
         self._statistics = statistics
         self._layout = network.layout
         self._epsilon = network.spec.batch_norm_epsilon
-        # cuDNN chooses its own methods, and an exported graph should hold plain convolutions.
-        self._tuned_for_cpu = values is not network.variables and network.is_on_cpu and network.layout == "NHWC"
 
     def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
         kernel = tf.cast(self._values[f"{name}/kernel"], x.dtype)
-        return convolution.convolve(x, kernel, stride, self._layout, self._tuned_for_cpu)
+        return convolution.convolve(x, kernel, stride, self._layout)
 
-    def norms(self, names: Sequence[str], x: tf.Tensor) -> list[tf.Tensor]:
-        return [self._norm(name, x) for name in names]
-
-    def _norm(self, name: str, x: tf.Tensor) -> tf.Tensor:
+    def norm(self, name: str, x: tf.Tensor) -> tf.Tensor:
         gamma, beta, mean, variance = (self._values[f"{name}/{kind}"] for kind in NORM_VARIABLES)
         if self._statistics is None:
             return normalisation.with_statistics(x, gamma, beta, mean, variance, self._epsilon, self._layout)
@@ -99,7 +101,7 @@ class _Layers:
             y, *batch = normalisation.across_ranks(x, gamma, beta, self._epsilon, self._layout, across, name)
         else:
             y, *batch = normalisation.within_batch(x, gamma, beta, self._epsilon, self._layout)
-        self._statistics.values.update(zip((f"{name}/{kind}" for kind in MOVING_STATISTICS), batch, strict=True))
+        self._statistics.note(name, batch)
         return y
 
     def relu(self, x: tf.Tensor) -> tf.Tensor:
@@ -118,3 +120,18 @@ class _Layers:
 
     def dense(self, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
         return tf.nn.bias_add(tf.matmul(x, self._values[f"{name}/kernel"]), self._values[f"{name}/bias"])
+
+
+class _CpuTrainingLayers(_Layers):
+    def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
+        if x.shape[-1] == 3:  # the stem, whose input needs no gradient
+            return super().conv(name, x, filters, size, stride)
+        return methods.convolve(x, self._values[f"{name}/kernel"], stride)
+
+    def activated_conv(self, norm: str, name: str, x: tf.Tensor, filters: int, size: int, stride: int) -> tf.Tensor:
+        if self._statistics is None or self._statistics.across:
+            return super().activated_conv(norm, name, x, filters, size, stride)
+        weights = [self._values[key] for key in (f"{norm}/gamma", f"{norm}/beta", f"{name}/kernel")]
+        y, *batch = activated.convolve(x, weights, stride, self._epsilon)
+        self._statistics.note(norm, batch)
+        return y

@@ -1,12 +1,11 @@
 """The names, shapes and starting values of a network's variables. Needs no TensorFlow."""
 
 import zlib
-from collections.abc import Sequence
 
 import numpy as np
 
 from resnet.config.model import ModelSpec
-from resnet.model.architectures import HEAD, forward
+from resnet.model.architectures import HEAD, Layers, forward
 
 Weights = dict[str, np.ndarray]
 MOVING_STATISTICS = ("moving_mean", "moving_variance")
@@ -14,7 +13,7 @@ NORM_VARIABLES = ("gamma", "beta", *MOVING_STATISTICS)
 _TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal cut at two deviations
 
 
-class _ShapeRecorder:
+class _ShapeRecorder(Layers):
     """Layers whose tensors are channel counts."""
 
     def __init__(self) -> None:
@@ -24,9 +23,9 @@ class _ShapeRecorder:
         self.shapes[f"{name}/kernel"] = (size, size, x, filters)
         return filters
 
-    def norms(self, names: Sequence[str], x: int) -> list[int]:
-        self.shapes.update({f"{name}/{kind}": (x,) for name in names for kind in NORM_VARIABLES})
-        return [x] * len(names)
+    def norm(self, name: str, x: int) -> int:
+        self.shapes.update({f"{name}/{kind}": (x,) for kind in NORM_VARIABLES})
+        return x
 
     def dense(self, name: str, x: int, units: int) -> int:
         self.shapes.update({f"{name}/kernel": (x, units), f"{name}/bias": (units,)})

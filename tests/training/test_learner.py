@@ -60,7 +60,9 @@ def test_frozen_stages_have_no_backward_pass():
     step = Step(TrainConfig(freeze_stages=3), make_learner().network, Alone())
     inputs = make_learner().step_inputs(np.ones(5, np.float32))
     graph = tf.function(step.compute).get_concrete_function(tf.zeros([2, 48, 48, 3]), tf.zeros([2, 5]), inputs).graph
-    assert sum(op.type == "ReluGrad" for op in graph.get_operations()) == 6  # the last stage and the head
+    calls = [op.get_attr("f").name for op in graph.get_operations() if op.type == "PartitionedCall"]
+    assert sum("_forward" in name for name in calls) == 20
+    assert sum("_backward" in name for name in calls) == 5  # the last stage
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

@@ -1,7 +1,6 @@
 """The network as an ONNX graph, written layer by layer. Needs no TensorFlow."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from resnet.config.model import SHRINK_RATIOS, ModelSpec
 from resnet.inference.export.description import description
-from resnet.model.architectures import HEAD, forward
+from resnet.model.architectures import HEAD, Layers, forward
 from resnet.model.pretrained import Pretrained
 from resnet.model.variables import NORM_VARIABLES
 
@@ -17,7 +16,7 @@ from resnet.model.variables import NORM_VARIABLES
 _OPSET, _IR_VERSION = 13, 7
 
 
-class _Graph:
+class _Graph(Layers):
     """Layers whose tensors are the names of values in NCHW."""
 
     def __init__(self, model: Pretrained) -> None:
@@ -44,9 +43,9 @@ class _Graph:
         kernel = self._variable(f"{name}/kernel")
         return self.node("Conv", x, kernel, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4)
 
-    def norms(self, names: Sequence[str], x: str) -> list[str]:
-        inputs = [[self._variable(f"{name}/{kind}") for kind in NORM_VARIABLES] for name in names]
-        return [self.node("BatchNormalization", x, *variables, epsilon=self._epsilon) for variables in inputs]
+    def norm(self, name: str, x: str) -> str:
+        variables = [self._variable(f"{name}/{kind}") for kind in NORM_VARIABLES]
+        return self.node("BatchNormalization", x, *variables, epsilon=self._epsilon)
 
     def relu(self, x: str) -> str:
         return self.node("Relu", x)
