@@ -6,7 +6,7 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -21,7 +21,14 @@ from resnet.training.progress import Progress
 from resnet.training.saving import Saver
 
 BATCH = 16
-INPUT_SECONDS = 4
+INPUT_SECONDS = 1.5
+REPEATS = 4
+
+
+def seconds_of(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
 
 
 def images_per_second(items: Iterator[object], images_per_item: int) -> float:
@@ -46,8 +53,9 @@ def input_speed(records: str) -> dict[str, dict[str, float]]:
     files = tf.data.Dataset.from_tensor_slices([dataset.read(number).image for number in range(len(dataset))])
     bare = files.repeat().map(lambda data: tf.io.decode_jpeg(data, 3)[0, 0], threads).batch(BATCH).prefetch(2)
     with contextlib.closing(training_batches(dataset, config, 0, Share(0, BATCH), threads)) as batches:
-        ours = images_per_second(batches, BATCH)
-    return {"ours": {"images/s": ours}, "bare decoding": {"images/s": images_per_second(iter(bare), BATCH)}}
+        turns = [[images_per_second(items, BATCH) for items in (batches, iter(bare))] for _ in range(REPEATS)]
+    ours, decoding = np.median(turns, axis=0)
+    return {"ours": {"images/s": ours}, "bare decoding": {"images/s": decoding}}
 
 
 def checkpoint_cost() -> dict[str, dict[str, float]]:
@@ -64,25 +72,20 @@ def checkpoint_cost() -> dict[str, dict[str, float]]:
         pixels = np.random.default_rng(0).integers(0, 256, (2, 224, 224, 3), np.uint8)
         batch = Batch(pixels, np.zeros((2, 11166), np.float32), np.arange(2), {})
 
-        def seconds(saves: bool = False, waits: bool = False) -> float:
-            began = time.perf_counter()
-            if saves:
-                saver.save(learner.snapshot(), learner.progress, None)
-            blocked = time.perf_counter() - began
-            if waits:
-                saver.wait()
-                return time.perf_counter() - began
+        def save() -> None:
+            saver.save(learner.snapshot(), learner.progress, None)
+
+        def train() -> None:
             for _ in range(3):
                 learner.update([batch], batch.labels[0] > 0)
             saver.wait()
-            blocked_seconds.append(blocked)
-            return time.perf_counter() - began
 
-        blocked_seconds: list[float] = []
-        seconds(saves=True)
-        before, with_save, after, synchronous = seconds(), seconds(saves=True), seconds(), seconds(True, True)
+        # Train alone; start a save and train beside it; start a save and wait for it. The first turn warms up.
+        turns = [[seconds_of(action) for action in (train, save, train, save, saver.wait)] for _ in range(1 + REPEATS)]
+    alone, blocked, beside, started, waited = np.array(turns[1:]).T
+    synchronous = np.median(started + waited)
     return {
-        "ours": {"s lost": with_save - (before + after) / 2, "s blocked": blocked_seconds[2]},
+        "ours": {"s lost": np.median(blocked + beside - alone), "s blocked": np.median(blocked)},
         "synchronous save": {"s lost": synchronous, "s blocked": synchronous},
     }
 
@@ -91,11 +94,8 @@ def matmul_rate() -> dict[str, dict[str, float]]:
     start_tensorflow()
     import tensorflow as tf
 
-    matrix, times = tf.random.normal([2048, 2048]), []
-    for _ in range(8):
-        began = time.perf_counter()
-        float(tf.matmul(matrix, matrix)[0, 0])
-        times.append(time.perf_counter() - began)
+    matrix = tf.random.normal([2048, 2048])
+    times = [seconds_of(lambda: float(tf.matmul(matrix, matrix)[0, 0])) for _ in range(8)]
     return {"matrix product": {"GFLOP/s": 2 * 2048**3 / min(times) / 1e9}}
 
 
