@@ -1,4 +1,4 @@
-"""Carry out one sample's plan on its pixels. OpenCV works on bytes, where TensorFlow's image ops go through floats."""
+"""Carry out a batch's plan on its pixels. OpenCV works on bytes, where TensorFlow's image ops go through floats."""
 
 import math
 
@@ -7,12 +7,20 @@ import numpy as np
 
 from resnet.inputs.plans import Plan
 
-cv2.setNumThreads(0)  # samples already run side by side, and its own pool would take every core of the node
+cv2.setNumThreads(0)  # batches already run side by side, and its own pool would take every core of the node
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 
 
-def augment(crop: np.ndarray, plan: Plan, size: int) -> np.ndarray:
-    """Resize, flip, rotate and recolour a decoded crop, as uint8."""
+def augment(crops: np.ndarray, plan: Plan, size: int) -> np.ndarray:
+    """Resize, flip, rotate and recolour decoded crops, whose bytes come one after another."""
+    images = np.empty((len(plan.box), size, size, 3), np.uint8)
+    pieces = np.split(crops, np.cumsum(3 * plan.box[:-1, 2:].prod(axis=1)))
+    for image, piece, row in zip(images, pieces, map(Plan._make, zip(*plan, strict=True)), strict=True):
+        image[:] = _augment_one(piece.reshape(*row.box[2:], 3), row, size)
+    return images
+
+
+def _augment_one(crop: np.ndarray, plan: Plan, size: int) -> np.ndarray:
     image = cv2.resize(crop, (size, size), interpolation=cv2.INTER_LINEAR)
     transposed, vertical, horizontal = plan.flips.tolist()
     if transposed:

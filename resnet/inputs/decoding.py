@@ -1,7 +1,10 @@
 """From an image file's bytes to pixels: TensorFlow for plain JPEGs, Pillow for all else."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import tensorflow as tf
 
@@ -9,10 +12,11 @@ from resnet import images
 from resnet.config.model import SHRINK_RATIOS
 
 _END_OF_JPEG = b"\xff\xd9"
+_RAW_DECODER = len(SHRINK_RATIOS)
 
 
 class Picture(NamedTuple):
-    """What enters the graph: a JPEG that TensorFlow can decode, or raw RGB bytes."""
+    """A JPEG that TensorFlow can decode, or raw RGB bytes."""
 
     data: bytes
     size: tuple[int, int]
@@ -42,18 +46,29 @@ def decode_whole(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Ten
     return tf.cond(is_jpeg, lambda: _decode_jpeg(data), lambda: _from_raw(data, size))
 
 
-def decode_box(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor, ratio: tf.Tensor, box: tf.Tensor) -> tf.Tensor:
-    """Decode only `box` of the picture made `ratio` times smaller."""
+def choose_decoders(pictures: Sequence[Picture], ratios: np.ndarray, boxes: np.ndarray) -> list[np.ndarray]:
+    """Data and decoders for `decode_boxes`. A box is a part of the picture made `ratio` times smaller."""
+    rows = zip(pictures, ratios, boxes, strict=True)
+    data = [picture.data if picture.is_jpeg else _cut_raw(picture, ratio, box) for picture, ratio, box in rows]
+    decoders = np.where([picture.is_jpeg for picture in pictures], np.searchsorted(SHRINK_RATIOS, ratios), _RAW_DECODER)
+    return [np.array(data, object), decoders.astype(np.int32)]
 
-    def from_jpeg(ratio: int) -> tf.Tensor:
-        return tf.io.decode_and_crop_jpeg(data, box, channels=3, ratio=ratio, fancy_upscaling=False)
 
-    def from_raw() -> tf.Tensor:
-        return tf.cast(_shrunk(_from_raw(data, size), box[:2] * ratio, box[2:], ratio) + 0.5, tf.uint8)
+def decode_boxes(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor) -> tf.Tensor:
+    """The bytes of all crops, one after another."""
 
-    branches = [*(lambda ratio=ratio: from_jpeg(ratio) for ratio in SHRINK_RATIOS), from_raw]
-    chosen = tf.where(is_jpeg, tf.argmax(tf.equal(ratio, SHRINK_RATIOS), output_type=tf.int32), len(SHRINK_RATIOS))
-    return tf.switch_case(chosen, branches)
+    def add(row: tf.Tensor, crops: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+        one, box = tf.gather(data, row), tf.gather(boxes, row)
+
+        def from_jpeg(ratio: int) -> tf.Tensor:
+            return tf.reshape(tf.io.decode_and_crop_jpeg(one, box, 3, ratio, fancy_upscaling=False), [-1])
+
+        branches = [*(partial(from_jpeg, ratio) for ratio in SHRINK_RATIOS), partial(tf.io.decode_raw, one, tf.uint8)]
+        return row + 1, crops.write(row, tf.switch_case(tf.gather(decoders, row), branches))
+
+    count = tf.size(data)
+    empty = tf.TensorArray(tf.uint8, count, infer_shape=False, element_shape=[None])
+    return tf.while_loop(lambda row, _: row < count, add, [0, empty], parallel_iterations=1)[1].concat()
 
 
 def central_view(image: tf.Tensor, size: int, crop: float) -> tf.Tensor:
@@ -67,19 +82,20 @@ def central_view(image: tf.Tensor, size: int, crop: float) -> tf.Tensor:
     ratios = tf.constant(SHRINK_RATIOS)
     ratio = tf.reduce_max(tf.where(ratios * size <= side, ratios, 1))
     blocks = side // ratio
-    centre = _shrunk(image, (shape - blocks * ratio) // 2, tf.stack([blocks, blocks]), ratio)
+    top, left = tf.unstack((shape - blocks * ratio) // 2, 2)
+    cut = image[top : top + blocks * ratio, left : left + blocks * ratio]
+    centre = tf.cond(ratio > 1, lambda: tf.image.resize(cut, [blocks, blocks], "area"), lambda: tf.cast(cut, "float32"))
     return tf.ensure_shape(tf.cast(tf.image.resize(centre, [size, size]) + 0.5, tf.uint8), [size, size, 3])
-
-
-def _shrunk(image: tf.Tensor, corner: tf.Tensor, blocks: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
-    """The means of `blocks` rows and columns of squares of `ratio` pixels, from `corner` on."""
-    end = corner + blocks * ratio
-    part = image[corner[0] : end[0], corner[1] : end[1]]
-    return tf.cond(ratio > 1, lambda: tf.image.resize(part, blocks, "area"), lambda: tf.cast(part, tf.float32))
 
 
 def _raw(pixels: np.ndarray) -> Picture:
     return Picture(pixels.tobytes(), (pixels.shape[0], pixels.shape[1]), False)
+
+
+def _cut_raw(picture: Picture, ratio: int, box: np.ndarray) -> bytes:
+    top, left, height, width = box * ratio
+    crop = np.frombuffer(picture.data, np.uint8).reshape(*picture.size, 3)[top : top + height, left : left + width]
+    return bytes(cv2.resize(crop, (width // ratio, height // ratio), interpolation=cv2.INTER_AREA))
 
 
 def _from_raw(data: tf.Tensor, size: tf.Tensor) -> tf.Tensor:

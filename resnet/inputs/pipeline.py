@@ -20,7 +20,6 @@ from resnet.inputs.augmentation import augment
 from resnet.inputs.reading import Prepare, Samples, read_or_skip, read_or_substitute
 from resnet.records import Dataset
 
-_PICTURE_TYPES = (tf.string, tf.int32, tf.bool)
 _PLAN_TYPES = (tf.int32, tf.int32, tf.bool, tf.float32, tf.bool, tf.float32, tf.float32, tf.float32)
 _READY_BATCHES = 2
 _FOREVER = 1 << 62
@@ -55,18 +54,17 @@ def training_batches(
     def read(number: int, prepare: Prepare) -> tuple[Samples, Sequence[np.ndarray]]:
         positions = share.positions(number)
         samples = read_or_substitute(dataset, positions, seed, prepare)
-        return samples, plans.draw(settings, seed, positions, samples.sizes)
+        plan = plans.draw(settings, seed, positions, samples.sizes)
+        return samples, [*decoding.choose_decoders(samples.pictures, plan.ratio, plan.box), *plan]
 
-    def finish(crop: np.ndarray, *row: np.ndarray) -> np.ndarray:
-        return augment(crop, plans.Plan(*row), settings.image_size)
+    def finish(crops: np.ndarray, *plan: np.ndarray) -> np.ndarray:
+        return augment(crops, plans.Plan(*plan), settings.image_size)
 
-    def render(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor, *row: tf.Tensor) -> tf.Tensor:
-        plan = plans.Plan(*row)
-        crop = decoding.decode_box(data, size, is_jpeg, plan.ratio, tf.ensure_shape(plan.box, [4]))
-        image = tf.numpy_function(finish, [crop, *row], tf.uint8)
-        return tf.ensure_shape(image, [settings.image_size, settings.image_size, 3])
+    def render(data: tf.Tensor, decoders: tf.Tensor, *plan: tf.Tensor) -> tf.Tensor:
+        crops = decoding.decode_boxes(data, decoders, plans.Plan(*plan).box)
+        return tf.numpy_function(finish, [crops, *plan], tf.uint8)
 
-    return _batches(_FOREVER, read, render, _PLAN_TYPES, settings.image_size, threads, device)
+    return _batches(_FOREVER, read, (tf.string, tf.int32, *_PLAN_TYPES), render, threads, device)
 
 
 def evaluation_batches(
@@ -76,12 +74,19 @@ def evaluation_batches(
     own = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
 
     def read(number: int, prepare: Prepare) -> tuple[Samples, Sequence[np.ndarray]]:
-        return read_or_skip(dataset, own[number * batch_size : (number + 1) * batch_size], prepare), ()
+        samples = read_or_skip(dataset, own[number * batch_size : (number + 1) * batch_size], prepare)
+        data = np.array([picture.data for picture in samples.pictures], object)
+        return samples, [data, samples.sizes, np.array([picture.is_jpeg for picture in samples.pictures], bool)]
 
-    def render(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Tensor:
-        return decoding.central_view(decoding.decode_whole(data, size, is_jpeg), spec.image_size, spec.eval_crop)
+    def view(picture: Sequence[tf.Tensor]) -> tf.Tensor:
+        return decoding.central_view(decoding.decode_whole(*picture), spec.image_size, spec.eval_crop)
 
-    batches = _batches(-(-len(own) // batch_size), read, render, (), spec.image_size, threads or 2)
+    def render(data: tf.Tensor, sizes: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Tensor:
+        rows = tf.reshape(data, [-1]), tf.reshape(sizes, [-1, 2]), tf.reshape(is_jpeg, [-1])
+        image = tf.TensorSpec([spec.image_size, spec.image_size, 3], tf.uint8)
+        return tf.map_fn(view, rows, parallel_iterations=1, fn_output_signature=image)
+
+    batches = _batches(-(-len(own) // batch_size), read, (tf.string, tf.int32, tf.bool), render, threads or 2)
     with contextlib.closing(batches):
         for batch in batches:
             yield Batch(batch.images.numpy(), batch.labels, batch.records, batch.bad)
@@ -97,37 +102,27 @@ def preview(dataset: Dataset, count: int, settings: AugmentSettings, seed: int) 
 def _batches(
     count: int,
     read: Callable[[int, Prepare], tuple[Samples, Sequence[np.ndarray]]],
+    types: Sequence[tf.DType],
     render: Callable[..., tf.Tensor],
-    plan_types: Sequence[tf.DType],
-    image_size: int,
     threads: int,
     device: str | None = None,
 ) -> Generator[Batch, None, None]:
-    types = [*_PICTURE_TYPES, *plan_types]
+    """`read` gives arrays of `types` in Python, and `render` makes images of them in the graph."""
     # Labels stay in Python, where the loss weights are worked out; only pictures pass through the graph.
     waiting: dict[int, Samples] = {}
 
-    def columns(number: int, prepare: Prepare = decoding.prepare) -> list[np.ndarray]:
-        samples, plan = read(int(number), prepare)
-        waiting[int(number)] = samples
-        return [samples.data, samples.sizes, samples.is_jpeg, *plan]
+    def arrays(number: int, prepare: Prepare = decoding.prepare) -> Sequence[np.ndarray]:
+        waiting[int(number)], found = read(int(number), prepare)
+        return found
 
     @tf.function(input_signature=[tf.TensorSpec(None, kind) for kind in types], autograph=False)
-    def render_all(*inputs: tf.Tensor) -> tf.Tensor:
-        data, sizes, is_jpeg, *plan = inputs
-        rows = (
-            tf.ensure_shape(data, [None]),
-            tf.ensure_shape(sizes, [None, 2]),
-            tf.ensure_shape(is_jpeg, [None]),
-            *plan,
-        )
-        image = tf.TensorSpec([image_size, image_size, 3], tf.uint8)
+    def render_on_cpu(*columns: tf.Tensor) -> tf.Tensor:
         with tf.device("CPU"):
-            return tf.map_fn(lambda row: render(*row), rows, parallel_iterations=1, fn_output_signature=image)
+            return tf.ensure_shape(render(*columns), [None, None, None, 3])
 
     @tf.autograph.experimental.do_not_convert
     def load(number: tf.Tensor) -> tf.Tensor:
-        return render_all(*tf.numpy_function(columns, [number], types))
+        return render_on_cpu(*tf.numpy_function(arrays, [number], types))
 
     pipeline = tf.data.Dataset.range(count).map(load, num_parallel_calls=threads + 1).with_options(_options(threads))
     ahead = tf.data.experimental.prefetch_to_device(device, _READY_BATCHES) if device else None
@@ -136,7 +131,7 @@ def _batches(
         try:
             images = next(iterator)
         except tf.errors.OpError:
-            images = render_all(*columns(number, decoding.prepare_with_care))
+            images = render_on_cpu(*arrays(number, decoding.prepare_with_care))
         samples = waiting.pop(number)
         yield Batch(images, samples.labels, samples.records, samples.bad)
 

@@ -17,9 +17,8 @@ _SUBSTITUTE_ATTEMPTS = 200
 
 @dataclass(frozen=True)
 class Samples:
-    data: np.ndarray  # of bytes objects
+    pictures: list[Picture]
     sizes: np.ndarray
-    is_jpeg: np.ndarray
     labels: np.ndarray
     records: np.ndarray
     bad: dict[int, str]
@@ -51,9 +50,8 @@ class _Collector:
             row[record.indices] = record.values
         pictures = [picture for _, _, picture in self._rows]
         return Samples(
-            data=np.array([picture.data for picture in pictures], object),
+            pictures=pictures,
             sizes=np.array([picture.size for picture in pictures], np.int32).reshape(-1, 2),
-            is_jpeg=np.array([picture.is_jpeg for picture in pictures], bool),
             labels=labels,
             records=np.array([number for number, _, _ in self._rows], np.int64),
             bad=self.bad,
