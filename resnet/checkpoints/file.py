@@ -14,7 +14,7 @@ import safetensors
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.files import atomic_writer
+from resnet.files import atomic_writer, write_through
 
 FORMAT = "resnet-horovod"
 VERSION = 1
@@ -57,8 +57,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     text += b" " * (-len(text) % 8)
     with atomic_writer(path) as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for tensor in tensors.values():
-            file.write(tensor.data)
+        write_through(file, (tensor.data for tensor in tensors.values()))
 
 
 def read(path: str | Path) -> Checkpoint:
