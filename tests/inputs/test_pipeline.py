@@ -153,3 +153,14 @@ def test_the_hue_turns_by_about_the_amount_asked():
         (colorsys.rgb_to_hsv(*rgb)[0] - hue) % 1 for rgb, hue in zip(colours @ turn, np.arange(12) / 12, strict=True)
     ]
     assert shifts == pytest.approx([0.2] * 12, abs=0.07)
+
+
+def test_pictures_of_extreme_shapes_share_a_batch():
+    shapes = {(1, 1): "JPEG", (1, 60_000): "JPEG", (33, 35): "JPEG", (200_000, 1): "PNG", (131, 129): "PNG"}
+    greys = range(30, 230, 40)
+    files = [
+        encode(np.full((*shape, 3), grey), kind) for grey, (shape, kind) in zip(greys, shapes.items(), strict=True)
+    ]
+    settings = AugmentSettings(image_size=16, rotate=False, color_jitter=False, crop_min_area=0.05)
+    for image, label in zip(*preview(Numbered(files), 20, settings, 0), strict=True):
+        np.testing.assert_allclose(image, greys[label.argmax()], atol=1)
