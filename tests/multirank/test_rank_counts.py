@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 from resnet import UserError
+from resnet.checkpoints import file
+from resnet.config.model import ModelSpec
+from resnet.model.variables import initial_weights
 from tests.runs import assert_same_checkpoint, flags, train_command, train_here
 from tests.support import read_metrics, run_resnet, shared_data
 
@@ -14,9 +17,22 @@ SETTINGS = {"sync_bn": True, "image_size": 48, "lr": 0.001, "warmup": 0, "max_it
 
 
 @pytest.fixture(scope="module")
-def one_rank(shapes, tmp_path_factory):
+def settings(tmp_path_factory):
+    """The start is clear of ReLU's corner, where one rounding changes a small network's gradient by percents."""
+    spec = ModelSpec(depth=18, width=4, class_num=8)
+    weights = {
+        file.MODEL + name: value + 5 * (name.startswith("stages") and name.endswith("/beta"))
+        for name, value in initial_weights(spec, 0).items()
+    }
+    start = tmp_path_factory.mktemp("start") / "start.safetensors"
+    file.write(start, file.Checkpoint(spec, 0, weights))
+    return SETTINGS | {"pretrain_ckpt": start}
+
+
+@pytest.fixture(scope="module")
+def one_rank(shapes, settings, tmp_path_factory):
     model_dir = tmp_path_factory.mktemp("one_rank")
-    train_here(shapes, model_dir, **SETTINGS, batch_size=8)
+    train_here(shapes, model_dir, **settings, batch_size=8)
     return model_dir
 
 
@@ -28,25 +44,25 @@ def assert_same_run(one, other):
     assert_same_checkpoint(one, other, tolerance=5e-3)
 
 
-def test_two_ranks_of_four_then_one_of_eight_equal_one_of_eight(shapes, one_rank, tmp_path):
-    train_command(flags(shapes, tmp_path, **SETTINGS | {"max_iter": 4}))
+def test_two_ranks_of_four_then_one_of_eight_equal_one_of_eight(shapes, settings, one_rank, tmp_path):
+    train_command(flags(shapes, tmp_path, **settings | {"max_iter": 4}))
     with pytest.raises(UserError, match="from 8 to 4; add --global_batch_size=8"):
-        train_here(shapes, tmp_path, **SETTINGS)
-    train_here(shapes, tmp_path, **SETTINGS, global_batch_size=8, batch_size=8)
+        train_here(shapes, tmp_path, **settings)
+    train_here(shapes, tmp_path, **settings, global_batch_size=8, batch_size=8)
     assert [line["world_size"] for line in read_metrics(tmp_path)] == [2] * 4 + [1] * 3
     assert_same_run(tmp_path, one_rank)
 
 
-def test_without_horovod_mpi4py_averages(shapes, one_rank, tmp_path):
+def test_without_horovod_mpi4py_averages(shapes, settings, one_rank, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['horovod'] = None\n")
-    done = run_resnet("train", *flags(shapes, tmp_path / "run", **SETTINGS), ranks=2, env={"PYTHONPATH": tmp_path})
+    done = run_resnet("train", *flags(shapes, tmp_path / "run", **settings), ranks=2, env={"PYTHONPATH": tmp_path})
     assert "averaging through mpi4py (Horovod is not installed)" in done.stderr
     assert_same_run(tmp_path / "run", one_rank)
 
 
-def test_accumulation_under_xla_with_compression_equals_plain_training(shapes, tmp_path):
+def test_accumulation_under_xla_with_compression_equals_plain_training(shapes, settings, tmp_path):
     """The GPU's split, on a CPU. Each pass normalises the same four samples in both runs."""
-    settings = SETTINGS | {"sync_bn": False, "global_batch_size": 16, "max_iter": 2}
+    settings = settings | {"sync_bn": False, "global_batch_size": 16, "max_iter": 2}
     timeline = tmp_path / "timeline.json"
     arguments = flags(shapes, tmp_path / "two", **settings, xla=True, compression="fp16")
     train_command(arguments, env={"HOROVOD_TIMELINE": timeline})
