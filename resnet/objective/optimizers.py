@@ -9,6 +9,7 @@ from resnet.config.train import OptimizerSettings
 SLOTS = {"mom": ("momentum",), "sgd": (), "adamw": ("mean", "square"), "lars": ("momentum",)}
 ADAM_BETA2 = 0.999
 ADAM_EPSILON = 1e-8
+_LEAST_MOMENTUM_TO_DIVIDE_BY = 0.1
 
 
 class Optimizer:
@@ -48,7 +49,14 @@ class Optimizer:
         tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=self._with_decay(name, gradient))
 
     def _momentum(self, name: str, gradient: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
-        self._push(name, self._with_decay(name, gradient), rate)
+        decay, momentum = self._decay(name), self._settings.opt_momentum
+        if decay and momentum >= _LEAST_MOMENTUM_TO_DIVIDE_BY:
+            # Decay joins the velocity in place, before that shrinks, which saves a pass over the weights.
+            velocity = self.slots[f"momentum/{name}"].handle
+            tf.raw_ops.ResourceApplyGradientDescent(var=velocity, alpha=-decay / momentum, delta=self._variables[name])
+            self._push(name, gradient, rate)
+        else:
+            self._push(name, self._with_decay(name, gradient), rate)
 
     def _lars(self, name: str, gradient: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
         """You, Gitman and Ginsburg, 2017, algorithm 1. Biases and batch norm have no local rate."""

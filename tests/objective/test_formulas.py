@@ -87,6 +87,14 @@ def test_updates_with_weight_decay_and_a_changing_rate(kind, norm_share):
             np.testing.assert_allclose(variables[name], expected[name], atol=3e-5)
 
 
+@pytest.mark.parametrize("momentum", [0, 1e-30, 0.1])
+def test_weight_decay_needs_no_momentum(momentum):
+    variables = {"a/kernel": tf.Variable([2.0])}
+    optimizer = Optimizer(TrainConfig(weight_decay=0.25, opt_momentum=momentum), variables)
+    optimizer.apply({"a/kernel": tf.constant([1.0])}, tf.constant(0.5), tf.constant(1.0))
+    np.testing.assert_allclose(variables["a/kernel"], [2 - 0.5 * (1 + 0.25 * 2)], rtol=1e-6)
+
+
 def test_mixup_blends_neighbours_and_keeps_ignored_labels_ignored():
     images, labels = mixup.mix(tf.constant([0.0, 4, 8, 12]), tf.constant([[1.0, -1], [0, 1], [1, 0], [1, 1]]), 0.75)
     np.testing.assert_array_equal(images, [1, 3, 9, 11])
