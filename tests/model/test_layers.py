@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -51,7 +52,8 @@ def test_convolution_and_its_gradients_equal_those_in_float64(size, stride, chan
     plain = functools.partial(convolution.convolve, stride=stride, layout="NHWC")
     exact = with_gradients(plain, *inputs, dtype="float64")
     assert_close(with_gradients(plain, *inputs), exact, 1e-4)
-    for most_pixels in (0, 10_000):
+    for most_pixels, has_avx512 in itertools.product((0, 10_000), (False, True)):
+        monkeypatch.setattr(methods, "HAS_AVX512", has_avx512)
         monkeypatch.setattr(methods, "MOST_PRODUCT_PIXELS", most_pixels)
         assert_close(with_gradients(functools.partial(methods.convolve, stride=stride), *inputs), exact, 1e-4)
 

@@ -3,6 +3,7 @@
 Making the activation again halves the memory of a step. Each direction is a function, traced once for a shape.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tensorflow import Tensor
 from resnet.model.cpu import methods
 
 _LEAST_COMPILED_ELEMENTS = 1 << 19  # below it, fusing saves less than compiling costs
+_MOST_FOLDS = 16
 # Left as calls, units run whole and in turn, and the graph that TensorFlow has to prepare stays small.
 _unit = tf.function(autograph=False, experimental_attributes={"_noinline": True})
 
@@ -32,8 +34,10 @@ def convolve(x: Tensor, weights: Sequence[Tensor], stride: int, epsilon: float) 
 def _forward(
     x: Tensor, gamma: Tensor, beta: Tensor, kernel: Tensor, stride: int, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    mean = _channel_means(x)
-    variance = _channel_means(tf.math.squared_difference(x, mean))
+    count = x.shape[:3].num_elements()
+    mean = _channel_sums(x) / count
+    squares = _folded_squares(x, mean) if _is_worth_compiling(x) else tf.math.squared_difference(x, mean)
+    variance = _channel_sums(squares) / count
     return methods.forward(_activation(x, gamma, beta, mean, variance, epsilon), kernel, stride), mean, variance
 
 
@@ -63,13 +67,24 @@ def _backward(
     return dx, d_gamma, d_beta, d_kernel
 
 
-def _channel_means(x: Tensor) -> Tensor:
+def _channel_sums(x: Tensor) -> Tensor:
     """BiasAddGrad is TensorFlow's fastest sum over pixels."""
-    return tf.raw_ops.BiasAddGrad(out_backprop=x) / x.shape[:3].num_elements()
+    return tf.raw_ops.BiasAddGrad(out_backprop=x)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _folded_squares(x: Tensor, mean: Tensor) -> Tensor:
+    """Squared deviations, already added in groups, so that little is written. XLA's own reduction is far slower."""
+    folds = math.gcd(x.shape[:3].num_elements(), _MOST_FOLDS)
+    return tf.add_n([tf.square(part - mean) for part in tf.unstack(tf.reshape(x, [folds, -1, x.shape[-1]]))])
+
+
+def _is_worth_compiling(x: Tensor) -> bool:
+    return bool(x.shape.num_elements() >= _LEAST_COMPILED_ELEMENTS)
 
 
 def _activation(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
-    rectify = _rectify_in_one_pass if x.shape.num_elements() >= _LEAST_COMPILED_ELEMENTS else _rectify
+    rectify = _rectify_in_one_pass if _is_worth_compiling(x) else _rectify
     return rectify(x, mean, gamma * tf.math.rsqrt(variance + epsilon), beta)
 
 

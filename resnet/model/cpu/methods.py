@@ -1,6 +1,7 @@
 """Convolution and its two gradients, each by the method that is fastest for its shape."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,7 @@ _LEAST_WINOGRAD_SIDE = 3
 # With few output pixels, oneDNN spends as long reordering a kernel as using it.
 MOST_PRODUCT_PIXELS = 1024
 _MOST_NARROW_COLUMNS = 64
+HAS_AVX512 = "avx512f" in Path("/proc/cpuinfo").read_text()
 
 
 def convolve(x: Tensor, kernel: Tensor, stride: int) -> Tensor:
@@ -44,8 +46,16 @@ def backward(x: Tensor, kernel: Tensor, dy: Tensor, stride: int) -> tuple[Tensor
     """The gradients of the input and of the kernel."""
     if _suits_winograd(x, kernel, stride):
         return winograd.backward(x, kernel, dy)
-    d_kernel = _sum_of_outer_products(_window_rows(x, kernel.shape[0], stride), _as_matrix(dy))
-    return _input_gradient(x, kernel, dy, stride), tf.reshape(d_kernel, kernel.shape)
+    return _input_gradient(x, kernel, dy, stride), _kernel_gradient(x, kernel, dy, stride)
+
+
+def _kernel_gradient(x: Tensor, kernel: Tensor, dy: Tensor, stride: int) -> Tensor:
+    size = kernel.shape[0]
+    if size > 1 and stride == 1 and not _has_few_pixels(x, stride):  # the rows would be many times the input
+        return tf.raw_ops.Conv2DBackpropFilter(
+            input=x, filter_sizes=kernel.shape, out_backprop=dy, strides=[1, 1, 1, 1], padding="SAME"
+        )
+    return tf.reshape(_sum_of_outer_products(_window_rows(x, size, stride), _as_matrix(dy)), kernel.shape)
 
 
 def _input_gradient(x: Tensor, kernel: Tensor, dy: Tensor, stride: int) -> Tensor:
@@ -68,11 +78,13 @@ def _input_gradient(x: Tensor, kernel: Tensor, dy: Tensor, stride: int) -> Tenso
 
 
 def _sum_of_outer_products(a: Tensor, b: Tensor) -> Tensor:
-    """The transpose of `a`, times `b`. oneDNN is slow over wide rows; BatchMatMulV3 stays with Eigen, which is not."""
-    if min(a.shape[1], b.shape[1]) <= _MOST_NARROW_COLUMNS:
-        return tf.matmul(a, b, transpose_a=True)
-    if a.shape[1] > b.shape[1]:
+    """The transpose of `a`, times `b`."""
+    is_narrow = min(a.shape[1], b.shape[1]) <= _MOST_NARROW_COLUMNS
+    if a.shape[1] > b.shape[1] and (HAS_AVX512 or not is_narrow):
         return tf.transpose(_sum_of_outer_products(b, a))
+    if HAS_AVX512 or is_narrow:
+        return tf.matmul(a, b, transpose_a=True)
+    # With AVX2, oneDNN is slow over wide rows. This op stays with Eigen, which is not.
     return tf.raw_ops.BatchMatMulV3(x=a, y=b, Tout=a.dtype, adj_x=True)
 
 
