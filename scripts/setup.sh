@@ -51,6 +51,8 @@ step() {
     [[ -f $stamp && $(<"$stamp") == "$fingerprint" ]] && return
     rm -f "$stamp"
     "$@"
+    local status=$? # `set -e` is off when the caller handles a failure
+    ((status == 0)) || return "$status"
     printf '%s\n' "$fingerprint" >"$stamp"
 }
 
@@ -119,6 +121,11 @@ build_horovod() {
     die "Horovod did not build; the whole log is $venv/horovod-build.log"
 }
 
+compile_kernels() {
+    say "compiling the CPU kernels"
+    "$venv/bin/python" -m resnet compile >/dev/null
+}
+
 parse "$@"
 if ((${#build_options[@]} == 0)) && [[ -s $venv/.setup-options ]]; then
     mapfile -t saved <"$venv/.setup-options"
@@ -139,5 +146,7 @@ step mpi "$mpi_choice" install_mpi
 step horovod "$build" build_horovod
 ((${#build_options[@]} == 0)) || printf '%s\n' "${build_options[@]}" >"$venv/.setup-options"
 step project "$root $(digest "$root/pyproject.toml")" install_project
+kernels="${RESNET_KERNELS_DIR:-} $(digest "$root"/requirements/run.lock "$root"/resnet/model/kernels/{build.py,source/*})"
+step kernels "$kernels" compile_kernels || say "going on without them; training on a CPU will be slower"
 [[ -z $test_tools ]] || step test "$(digest "$root/requirements/test.lock")" install_lock test
 say "ready; use it with: source $root/.venv/bin/activate"

@@ -14,6 +14,7 @@ from resnet.errors import EXIT_MISTAKE, UserError, suggestion
 COMMANDS = {
     "demo": "train a small network on generated pictures",
     "doctor": "check the install, also under a launcher",
+    "compile": "compile the faster CPU kernels",
     "data": "build, download, convert, verify and inspect records",
     "train": "train or resume",
     "submit": "send a recipe to a scheduler",

@@ -191,6 +191,11 @@ class RuntimeSettings(Settings):
     )
     precision: str = setting("float32", "Type of activations.", choices=("float32", "bfloat16", "float16"))
     xla: bool | None = setting(None, "Compile the computation with XLA. Default: on a GPU, unless --sync_bn.")
+    cpu_kernels: str = setting(
+        "auto",
+        "What trains on a CPU in float32 without XLA; auto prefers the kernels from `resnet compile`.",
+        choices=("auto", "avx512", "avx2", "tensorflow"),
+    )
     comm: str = setting("auto", "What averages gradients; auto prefers Horovod.", choices=("auto", "horovod", "mpi4py"))
     compression: str = setting("none", "Type in which gradients travel.", choices=("none", "fp16"))
     time_limit: float | None = setting(

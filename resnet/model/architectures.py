@@ -3,8 +3,9 @@
 TensorFlow, the ONNX exporter and the variable listing each supply their own `Layers`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from resnet.config.model import ModelSpec
 
@@ -18,6 +19,16 @@ BLOCKS = {
     152: (3, 8, 36, 3),
     200: (3, 24, 36, 3),
 }
+
+
+class Unit(NamedTuple):
+    """Batch norm, ReLU and convolution."""
+
+    norm: str
+    conv: str
+    filters: int
+    size: int
+    stride: int
 
 
 class Layers(Protocol):
@@ -40,8 +51,14 @@ class Layers(Protocol):
     def dense(self, name: str, x: Tensor, units: int) -> Tensor:
         """Multiply by `name/kernel` (in, out) and add `name/bias`."""
 
-    def activated_conv(self, norm: str, name: str, x: Tensor, filters: int, size: int, stride: int) -> Tensor:
-        return self.conv(name, self.relu(self.norm(norm, x)), filters, size, stride)
+    def unit(self, unit: Unit, x: Tensor) -> Tensor:
+        return self.conv(unit.conv, self.relu(self.norm(unit.norm, x)), unit.filters, unit.size, unit.stride)
+
+    def preactivation_block(self, projection: Unit | None, branch: Sequence[Unit], x: Tensor) -> Tensor:
+        shortcut = self.unit(projection, x) if projection else x
+        for unit in branch:
+            x = self.unit(unit, x)
+        return self.add(shortcut, x)
 
 
 @dataclass(frozen=True)
@@ -95,16 +112,16 @@ def _blocks(spec: ModelSpec) -> list[_Block]:
 def _mlimages_body(spec: ModelSpec, layers: Layers, x: Tensor) -> Tensor:
     """Pre-activation blocks and no max-pool. The names are those of the original's checkpoints."""
 
-    def unit(scope: str, x: Tensor, *shape: int) -> Tensor:
-        return layers.activated_conv(f"{scope}_bn/batch_normalization", f"{scope}/conv2d", x, *shape)
+    def unit(scope: str, *shape: int) -> Unit:
+        return Unit(f"{scope}_bn/batch_normalization", f"{scope}/conv2d", *shape)
 
     x = layers.conv("init/init_conv/conv2d", x, spec.width, 7, 2)
     for block in _blocks(spec):
         scope = f"stages_{block.stage}_block_{block.index}"
-        shortcut = unit(f"{scope}/conv1_b1", x, block.channels, 1, 2) if block.index == 0 else x
-        for number, shape in enumerate(block.convolutions(2 if block.index == 0 else 1), start=1):
-            x = unit(f"{scope}/conv{number}_b2", x, *shape)
-        x = layers.add(shortcut, x)
+        projection = unit(f"{scope}/conv1_b1", block.channels, 1, 2) if block.index == 0 else None
+        shapes = block.convolutions(2 if projection else 1)
+        branch = [unit(f"{scope}/conv{number}_b2", *shape) for number, shape in enumerate(shapes, start=1)]
+        x = layers.preactivation_block(projection, branch, x)
     return layers.relu(layers.norm("global_pool/bn/batch_normalization", x))
 
 

@@ -11,8 +11,10 @@ import tensorflow as tf
 from resnet.checkpoints.file import AVERAGE, MODEL
 from resnet.comm.buckets import scale_for_half
 from resnet.comm.collectives import Collectives
+from resnet.config.train import TrainConfig
 from resnet.inputs.order import Purpose, uniform
 from resnet.inputs.pipeline import Batch
+from resnet.model.kernels import library
 from resnet.model.network import Network
 from resnet.objective import class_weights, mixup, schedules
 from resnet.objective.class_weights import Streaks
@@ -32,6 +34,11 @@ class Outcome:
     compute_seconds: float  # this rank's own
 
 
+def uses_cpu_kernels(config: TrainConfig) -> bool:
+    """Whether --cpu_kernels has any effect."""
+    return config.precision == "float32" and not config.xla and not tf.config.get_visible_devices("GPU")
+
+
 class Learner:
     def __init__(self, plan: Plan, tensors: Mapping[str, np.ndarray], progress: Progress, ranks: Collectives) -> None:
         """`tensors` are named as in a checkpoint. A new run has only the model's."""
@@ -39,7 +46,8 @@ class Learner:
         self._plan = plan
         self.progress = progress
         weights = {name.removeprefix(MODEL): value for name, value in tensors.items() if name.startswith(MODEL)}
-        self.network = Network(plan.spec, weights, config.precision, channels_first=config.data_format == "NCHW")
+        kernels = library.load(config.cpu_kernels) if uses_cpu_kernels(config) else None
+        self.network = Network(plan.spec, weights, config.precision, config.data_format == "NCHW", kernels)
         self._step = Step(config, self.network, ranks, plan.passes)
         groups = {MODEL: self.network.variables, OPTIMIZER: self._step.optimizer.slots, AVERAGE: self._step.averages}
         self._variables = {prefix + name: value for prefix, group in groups.items() for name, value in group.items()}

@@ -107,8 +107,9 @@ def assemble(
     runtime = start_tensorflow(world)
     from resnet.comm.collectives import connect
     from resnet.inputs.pipeline import Share, training_batches
+    from resnet.model.kernels import library
     from resnet.training.journal import Journal
-    from resnet.training.learner import Learner
+    from resnet.training.learner import Learner, uses_cpu_kernels
     from resnet.training.loop import Loop
     from resnet.training.profiling import Profiler
     from resnet.training.reporter import Reporter
@@ -118,6 +119,9 @@ def assemble(
     config = plan.config
     ranks = connect(world, config.comm, waits_often=config.sync_bn or runtime.gpu is not None)
     _describe(plan, world, runtime, ranks.description, datasets)
+    kernels = world.together(lambda: library.load(config.cpu_kernels) if uses_cpu_kernels(config) else None)
+    if uses_cpu_kernels(config):
+        log.info("CPU kernels: %s", library.describe(kernels, config.cpu_kernels))
     journal = world.together(lambda: Journal(config, progress) if world.is_root else None)
     if journal:
         stack.callback(journal.close)

@@ -10,7 +10,8 @@ from resnet.comm.buckets import sum_in_buckets
 from resnet.comm.collectives import Collectives
 from resnet.config.train import TrainConfig
 from resnet.model.architectures import stage_of
-from resnet.model.network import BatchStatistics, Network
+from resnet.model.layers import BatchStatistics
+from resnet.model.network import Network
 from resnet.model.variables import MOVING_STATISTICS, NORM_VARIABLES, kind_of
 from resnet.objective import losses, mixup
 from resnet.objective.optimizers import Optimizer

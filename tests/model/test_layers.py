@@ -9,25 +9,10 @@ from resnet.config.model import ModelSpec
 from resnet.model import convolution, normalisation
 from resnet.model.architectures import ends_a_branch
 from resnet.model.cpu import activated, methods, winograd
-from resnet.model.network import BatchStatistics, Network
+from resnet.model.layers import BatchStatistics
+from resnet.model.network import Network
 from resnet.model.variables import initial_value, initial_weights, variable_shapes
-
-
-def slope_for(output):
-    return np.random.default_rng(1).normal(size=output.shape)
-
-
-def with_gradients(function, *inputs, dtype="float32"):
-    inputs = [tf.constant(value, dtype) for value in inputs]
-    with tf.GradientTape() as tape:
-        tape.watch(inputs)
-        outputs = tf.nest.flatten(function(*inputs))
-    return [*outputs, *tape.gradient(outputs[0], inputs, slope_for(outputs[0]).astype(dtype))]
-
-
-def assert_close(found, exact, tolerance):
-    for one, expected in zip(found, exact, strict=True):
-        np.testing.assert_allclose(one, expected, atol=tolerance * np.abs(expected).max())
+from tests.gradients import assert_close, slope_for, with_gradients
 
 
 @pytest.mark.parametrize("shape", [(2, 14, 14), (16, 14, 14), (6, 5, 9), (1, 7, 9), (3, 4, 4), (2, 1, 5)])

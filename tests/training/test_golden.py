@@ -10,7 +10,9 @@ import tensorflow as tf
 from resnet.config.model import ModelSpec
 from resnet.config.train import TrainConfig
 from resnet.inputs.pipeline import Batch
-from resnet.model.network import BatchStatistics, Network
+from resnet.model.kernels import library
+from resnet.model.layers import BatchStatistics
+from resnet.model.network import Network
 from resnet.model.variables import variable_shapes
 from resnet.objective import class_weights, losses
 from resnet.training.plan import DataFacts, make_plan
@@ -28,12 +30,16 @@ def test_variables(depth):
     assert sum(np.prod(shapes[name]) for name in trainable) == golden["trainable_parameters"]
 
 
+on_all_kernels = pytest.mark.parametrize("kernels", [*library.runnable_sets(), "tensorflow"])
+
+
 @pytest.mark.slow
+@on_all_kernels
 @pytest.mark.parametrize("depth", [50, 101])
-def test_forward(depth):
+def test_forward(depth, kernels):
     golden = np.load(GOLDEN / "forward.npz")
     spec = ModelSpec(depth=depth, class_num=11166)
-    network = Network(spec, formula_weights(spec))
+    network = Network(spec, formula_weights(spec), kernels=library.load(kernels))
     for size in (224, 65):
         for mode in ("infer", "train"):
             statistics = BatchStatistics() if mode == "train" else None
@@ -90,7 +96,8 @@ SLICES = {  # the variable, the part of it, and the tolerance at each step
 
 
 @pytest.mark.slow
-def test_three_updates():
+@on_all_kernels
+def test_three_updates(kernels):
     """One ReLU input of the first step is within rounding of zero, and its sign moves the next loss by 0.0035.
 
     It goes the other way than in the original for about one rounding in six, with TensorFlow's plain ops too.
@@ -99,13 +106,15 @@ def test_three_updates():
     *first_tries, last_try = range(6)
     for nudge in first_tries:
         with contextlib.suppress(AssertionError):
-            return check_three_updates(nudge)
-    return check_three_updates(last_try)
+            return check_three_updates(nudge, kernels)
+    return check_three_updates(last_try, kernels)
 
 
-def check_three_updates(nudge):
+def check_three_updates(nudge, kernels):
     golden = np.load(GOLDEN / "step.npz")
-    learner = make_learner(12, resnet_size=50, width=64, lr=0.01, neg_select=1, batch_norm_decay=0.997)
+    learner = make_learner(
+        12, resnet_size=50, width=64, lr=0.01, neg_select=1, batch_norm_decay=0.997, cpu_kernels=kernels
+    )
     learner.network.normalise = lambda images: images  # the formula images enter as they are
     for step in range(3):
         images = formula_images(1000 + step, 4, 64)

@@ -1,0 +1,23 @@
+// Batch norm and ReLU, applied to an input as it is read, so that the result is never stored.
+#pragma once
+
+namespace resnet {
+
+template <class Number>
+Number normalised(Number x, Number mean, Number scale, Number offset) {
+  return (x - mean) * scale + offset;
+}
+
+// A NaN stays one, so that the step is seen to be broken.
+template <class Number>
+Number rectified(Number x) {
+  return x < 0 ? Number{} : x;
+}
+
+struct Activation {
+  const float *mean = nullptr, *scale = nullptr, *offset = nullptr;  // by channel; null for no activation
+
+  explicit operator bool() const { return mean; }
+};
+
+}  // namespace resnet

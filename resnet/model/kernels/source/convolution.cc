@@ -1,0 +1,117 @@
+#include "convolution.h"
+
+#include "product.h"
+#include "scratch.h"
+#include "vectors.h"
+#include "winograd.h"
+
+namespace resnet {
+namespace {
+
+thread_local Scratch scratch;
+
+Windows windows_of(const Convolution& shape) {
+  Windows windows{shape.output(), shape.input, shape.stride, {}};
+  for (int y = 0; y < shape.size; ++y) {
+    for (int x = 0; x < shape.size; ++x) windows.taps.push_back({y - shape.size / 2, x - shape.size / 2});
+  }
+  return windows;
+}
+
+// Pixel for pixel, no windows are needed.
+const Windows* unless_pointwise(const Convolution& shape, const Windows& windows) {
+  return shape.size == 1 && shape.stride == 1 ? nullptr : &windows;
+}
+
+// The chosen taps of a kernel, each with channels and filters exchanged.
+void transpose_taps(Team& team, const Convolution& shape, const float* kernel, const std::vector<int>& taps, float* to) {
+  const long channels = shape.channels, filters = shape.filters, bands = divide_up(channels, kLineFloats);
+  team.for_ranges(taps.size() * bands, kLineFloats * filters, [&](Range range) {
+    for (long index = range.begin; index < range.end; ++index) {
+      const Range band = Range{0, channels}.part(index % bands, bands, kLineFloats);
+      const float* source = kernel + (taps[index / bands] * channels + band.begin) * filters;
+      float* target = to + index / bands * channels * filters + band.begin;
+      for (long filter = 0; filter < filters; ++filter) {
+        prefetch(source + (filters + filter) * kLineFloats);
+        prefetch(target + filter * channels + kLineFloats);
+        for (long at = 0; at < band.size(); ++at) target[filter * channels + at] = source[at * filters + filter];
+      }
+    }
+  });
+}
+
+// Input pixels whose places are equal modulo the stride are read by the same taps, so their gradient is a convolution.
+struct Phase {
+  Windows reads, writes;
+  std::vector<int> taps;
+};
+
+Phase phase_at(const Convolution& shape, Offset start) {
+  const int stride = shape.stride;
+  const Grid grid{shape.input.batch, int(divide_up(shape.input.height - start.y, stride)),
+                  int(divide_up(shape.input.width - start.x, stride))};
+  Phase phase{{grid, shape.output(), 1, {}}, {grid, shape.input, stride, {start}}, {}};
+  for (int tap = shape.size * shape.size - 1; tap >= 0; --tap) {
+    const int y = start.y + shape.size / 2 - tap / shape.size, x = start.x + shape.size / 2 - tap % shape.size;
+    if (y % stride || x % stride) continue;
+    phase.reads.taps.push_back({y / stride, x / stride});
+    phase.taps.push_back(tap);
+  }
+  return phase;
+}
+
+}  // namespace
+
+#ifdef __AVX512F__
+const char kInstructionSet[] = "Avx512";
+#else
+const char kInstructionSet[] = "Avx2";
+#endif
+
+void convolve(Team& team, const Convolution& shape, const float* x, Activation activation, const float* kernel,
+              const float* addend, float* y) {
+  if (winograd::suits(shape)) return winograd::convolve(team, shape, x, activation, kernel, addend, y);
+  const Windows windows = windows_of(shape);
+  const Matrix rows{x, shape.channels, unless_pointwise(shape, windows), activation};
+  const Range depth{0, long{shape.size} * shape.size * shape.channels};
+  multiply(team, {{rows, false, {kernel, shape.filters}, shape.output().pixels(), depth, y, nullptr, addend}});
+}
+
+void input_gradient(Team& team, const Convolution& shape, const float* kernel, const float* dy, float* dx) {
+  float* turned = scratch.floats(long{shape.size} * shape.size * shape.channels * shape.filters);
+  for (int index = 0; index < shape.stride * shape.stride; ++index) {
+    const Phase phase = phase_at(shape, {index / shape.stride, index % shape.stride});
+    transpose_taps(team, shape, kernel, phase.taps, turned);
+    if (shape.stride == 1) {
+      return convolve(team, {shape.input, shape.filters, shape.channels, shape.size, 1}, dy, {}, turned, nullptr, dx);
+    }
+    const Range depth{0, long(phase.taps.size()) * shape.filters};
+    const Matrix rows{dy, shape.filters, &phase.reads};
+    multiply(team, {{rows, false, {turned, shape.channels}, phase.reads.centres.pixels(), depth, dx, &phase.writes}});
+  }
+}
+
+void kernel_gradient(Team& team, const Convolution& shape, const float* x, Activation activation, const float* dy,
+                     float* d_kernel) {
+  if (winograd::suits(shape)) return winograd::kernel_gradient(team, shape, x, activation, dy, d_kernel);
+  const Windows windows = windows_of(shape);
+  const Matrix inputs{x, shape.channels, unless_pointwise(shape, windows), activation};
+  const Range pixels{0, shape.output().pixels()};
+  const long rows = long{shape.size} * shape.size * shape.channels, floats = rows * shape.filters;
+  const long parts = depth_parts(team, rows, shape.filters, pixels.size());
+  float* others = scratch.floats((parts - 1) * floats);
+  std::vector<Product> products;
+  for (long part = 0; part < parts; ++part) {
+    float* result = part ? others + (part - 1) * floats : d_kernel;
+    products.push_back({inputs, true, {dy, shape.filters}, rows, pixels.part(part, parts), result});
+  }
+  multiply(team, products);
+  if (parts == 1) return;
+  team.for_ranges(floats, parts, [&](Range range) {
+    for (long part = 1; part < parts; ++part) {
+      for (long at = range.begin; at < range.end; ++at) d_kernel[at] += products[part].result[at];
+    }
+  });
+}
+
+}  // namespace resnet

@@ -1,0 +1,194 @@
+// A thread takes a strip of the result and works through it in blocks that fit its cache (Goto and van de Geijn, 2008).
+#include "product.h"
+
+#include <optional>
+
+#include "tile.h"
+
+namespace resnet {
+namespace {
+
+#ifndef BR
+#define BR 96
+#endif
+#ifndef BD
+#define BD 256
+#endif
+#ifndef BC
+#define BC 256
+#endif
+#ifndef SR
+#define SR 384
+#endif
+#ifndef SPT
+#define SPT 4
+#endif
+constexpr long kBlockRows = BR, kBlockDepth = BD, kBlockColumns = BC;
+constexpr long kStripRows = SR;
+constexpr long kStripsPerThread = SPT;
+// An odd number of cache lines apart, rows do not evict each other.
+constexpr int kRowStep = kBlockDepth + kLineFloats, kTransposedStep = kBlockRows + kLineFloats;
+constexpr long kPanelStep = kBlockDepth * kTileColumns + kLineFloats;
+
+struct Block {
+  const Product* product;
+  Range rows, depth, columns;
+
+  Range left_rows() const { return product->is_transposed ? depth : rows; }
+  Range left_columns() const { return product->is_transposed ? rows : depth; }
+  bool shares_right_with(const Block& other) const {
+    return product == other.product && depth == other.depth && columns == other.columns;
+  }
+};
+
+// Calls visit(row, column, source, channel, count) for each run of floats in a part of the matrix.
+// Row and column count from that part's corner. The source is null outside the image.
+template <class Visit>
+void for_each_run(const Matrix& matrix, Range rows, Range columns, Visit visit) {
+  for (long column = columns.begin, count; column < columns.end; column += count) {
+    const long tap = column / matrix.channels, channel = column % matrix.channels;
+    count = std::min(matrix.channels - channel, columns.end - column);
+    for (long row = rows.begin; row < rows.end; ++row) {
+      const long pixel = matrix.windows ? matrix.windows->pixel(row, tap) : row;
+      const float* source = pixel == kOutside ? nullptr : matrix.data + pixel * matrix.channels + channel;
+      visit(row - rows.begin, column - columns.begin, source, channel, count);
+    }
+  }
+}
+
+void copy_run(float* __restrict to, const float* from, long count, const Activation& activation, long channel) {
+  if (!from) {
+    std::fill_n(to, count, 0.f);
+  } else if (activation) {
+    const float *mean = activation.mean + channel, *scale = activation.scale + channel;
+    const float* offset = activation.offset + channel;
+    for (long at = 0; at < count; ++at) to[at] = rectified(normalised(from[at], mean[at], scale[at], offset[at]));
+  } else {
+    std::copy_n(from, count, to);
+  }
+}
+
+class Worker {
+ public:
+  // Works one block behind, so that it knows what to fetch meanwhile.
+  void add(const Block& next) {
+    if (waiting_) compute(*waiting_, &next);
+    waiting_ = next;
+  }
+
+  void finish() {
+    if (waiting_) compute(*waiting_, nullptr);
+  }
+
+ private:
+  void compute(const Block& block, const Block* next) {
+    pack_left(block);
+    if (!has_right_) pack_right(block);
+    has_right_ = next && next->shares_right_with(block);
+    lookahead_.clear();
+    if (next) {
+      const auto fetch = [&](long, long, const float* source, long, long count) {
+        if (source) lookahead_.add(source, count);
+      };
+      for_each_run(next->product->left, next->left_rows(), next->left_columns(), fetch);
+      if (!has_right_) for_each_run(next->product->right, next->depth, next->columns, fetch);
+    }
+    block.product->is_transposed ? multiply_tiles<1, kTransposedStep>(block) : multiply_tiles<kRowStep, 1>(block);
+  }
+
+  void pack_left(const Block& block) {
+    const Matrix& left = block.product->left;
+    const long step = block.product->is_transposed ? kTransposedStep : kRowStep;
+    for_each_run(left, block.left_rows(), block.left_columns(),
+                 [&](long row, long column, const float* source, long channel, long count) {
+                   copy_run(left_ + row * step + column, source, count, left.activation, channel);
+                 });
+  }
+
+  void pack_right(const Block& block) {
+    for_each_run(block.product->right, block.depth, block.columns,
+                 [&](long row, long, const float* source, long, long count) {
+                   float* to = right_ + row * kTileColumns;
+                   for (; count >= kTileColumns; count -= kTileColumns, source += kTileColumns, to += kPanelStep) {
+                     for (int at = 0; at < kTileColumns; at += kLanes) store(to + at, load(source + at));
+                   }
+                   if (count) std::fill(std::copy_n(source, count, to), to + kTileColumns, 0.f);
+                 });
+  }
+
+  template <int RowStep, int DepthStep>
+  void multiply_tiles(const Block& block) {
+    const Product& product = *block.product;
+    const float* addend = block.depth.begin == product.depth.begin ? product.addend : product.result;
+    for (long first = 0; first < block.rows.size(); first += kTileRows) {
+      const long rows = std::min<long>(kTileRows, block.rows.size() - first);
+      float* results[kTileRows];
+      const float* addends[kTileRows];
+      for (long row = 0; row < rows; ++row) {
+        const long number = block.rows.begin + first + row;
+        const long start = (product.places ? product.places->pixel(number, 0) : number) * product.right.channels;
+        results[row] = product.result + start;
+        if (addend) addends[row] = addend + start;
+      }
+      Tile tile{left_ + first * RowStep, right_, block.depth.size(), results, addend ? addends : nullptr, 0, 0};
+      for (tile.column = block.columns.begin; tile.column < block.columns.end; tile.column += kTileColumns) {
+        tile.columns = std::min<long>(kTileColumns, block.columns.end - tile.column);
+        multiply_rows<RowStep, DepthStep>(rows, tile, lookahead_);
+        tile.right += kPanelStep;
+      }
+    }
+  }
+
+  alignas(64) float left_[std::max(kBlockRows * kRowStep, kBlockDepth * kTransposedStep)];
+  alignas(64) float right_[kBlockColumns / kTileColumns * kPanelStep];
+  bool has_right_ = false;
+  Lookahead lookahead_;
+  std::optional<Block> waiting_;
+};
+
+std::vector<Block> cut_into_strips(const Team& team, const std::vector<Product>& products) {
+  std::vector<Block> strips;
+  for (const Product& product : products) {
+    const Range rows{0, product.rows}, columns{0, product.right.channels};
+    const long across = divide_up(columns.size(), kBlockColumns);
+    const long wanted = divide_up(team.size() * kStripsPerThread, across * products.size());
+    long down = std::max(divide_up(rows.size(), kStripRows), std::min(wanted, divide_up(rows.size(), kBlockRows)));
+    while (across * down * products.size() % team.size() && down < divide_up(rows.size(), 2 * kTileRows)) ++down;
+    for (long y = 0; y < down; ++y) {
+      for (long x = 0; x < across; ++x) {
+        strips.push_back({&product, rows.part(y, down, kTileRows), product.depth, columns.part(x, across, kTileColumns)});
+      }
+    }
+  }
+  return strips;
+}
+
+}  // namespace
+
+void multiply(Team& team, const std::vector<Product>& products) {
+  const std::vector<Block> strips = cut_into_strips(team, products);
+  std::atomic<size_t> next{0};
+  team.run(strips.size(), [&] {
+    Worker worker;
+    for (size_t index; (index = next++) < strips.size();) {
+      const Block& strip = strips[index];
+      // With no depth, one empty block still writes the zeros.
+      const long layers = std::max(1L, divide_up(strip.depth.size(), kBlockDepth));
+      const long down = divide_up(strip.rows.size(), kBlockRows);
+      for (long z = 0; z < layers; ++z) {
+        for (long y = 0; y < down; ++y) {
+          worker.add({strip.product, strip.rows.part(y, down, kTileRows), strip.depth.part(z, layers, kLineFloats),
+                      strip.columns});
+        }
+      }
+    }
+    worker.finish();
+  });
+}
+
+long depth_parts(const Team& team, long rows, long columns, long depth) {
+  const long strips = divide_up(rows, kStripRows) * divide_up(columns, kBlockColumns);
+  return std::clamp(depth / (4 * kBlockDepth), 1L, divide_up(team.size() * kStripsPerThread, strips));
+}
+
+}  // namespace resnet

@@ -1,0 +1,120 @@
+// The innermost loop of a product: a tile of sums that stays in registers.
+#pragma once
+
+#include "vectors.h"
+
+namespace resnet {
+
+#ifndef TV
+#define TV 2
+#endif
+constexpr int kTileVectors = kLanes == 16 ? TV : 2;
+constexpr int kTileColumns = kTileVectors * kLanes;
+constexpr int kTileRows = kLanes == 16 ? 24 / TV : 6;  // three quarters of the registers hold sums
+
+// Memory that the next block will read. Fetching a little of it between sums hides its latency.
+class Lookahead {
+ public:
+  void clear() { count_ = next_ = 0, at_ = end_ = nullptr; }
+
+  void add(const float* begin, long floats) {
+    if (count_ && spans_[count_ - 1].end == begin) {
+      spans_[count_ - 1].end += floats;
+    } else if (count_ < kMostSpans) {
+      spans_[count_++] = {begin, begin + floats};
+    }
+  }
+
+  void fetch_some() {
+    if (at_ >= end_) {
+      if (next_ == count_) return;
+      at_ = spans_[next_].begin, end_ = spans_[next_++].end;
+    }
+#ifndef PL
+#define PL 2
+#endif
+    for (int line = 0; line < PL; ++line, at_ += kLineFloats) prefetch(at_);
+  }
+
+ private:
+  static constexpr int kMostSpans = 1024;
+  struct {
+    const float *begin, *end;
+  } spans_[kMostSpans];
+  int count_ = 0, next_ = 0;
+  const float *at_ = nullptr, *end_ = nullptr;
+};
+
+struct Tile {
+  const float* left;
+  const float* right;  // `depth` rows of kTileColumns
+  long depth;
+  float* const* results;        // a pointer for each row
+  const float* const* addends;  // the same, or null
+  long column, columns;
+};
+
+// Element (row, k) of the left side is at row * RowStep + k * DepthStep.
+template <int Rows, int RowStep, int DepthStep>
+void multiply_tile(const Tile& tile, Lookahead& lookahead) {
+  constexpr int kStepsPerFetch = 8;
+  Vector sums[Rows][kTileVectors] = {};
+  const float *left = tile.left, *right = tile.right;
+  const auto step = [&]() __attribute__((always_inline)) {
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 4
+      for (int part = 0; part < kTileVectors; ++part) sums[row][part] += left[row * RowStep] * load(right + part * kLanes);
+    }
+    left += DepthStep, right += kTileColumns;
+  };
+  for (long round = 0; round < tile.depth / kStepsPerFetch; ++round) {
+    if (round < Rows) {
+      for (int line = 0; line < kTileColumns; line += kLineFloats) {
+        prefetch(tile.results[round] + tile.column + line);
+        if (tile.addends) prefetch(tile.addends[round] + tile.column + line);
+      }
+    }
+    lookahead.fetch_some();
+#pragma GCC unroll 2
+    for (int k = 0; k < kStepsPerFetch; ++k) step();
+  }
+  for (long k = 0; k < tile.depth % kStepsPerFetch; ++k) step();
+
+  const long column = tile.column;
+  float* const* const results = tile.results;
+  const float* const* const addends = tile.addends;
+  if (tile.columns == kTileColumns) {
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 4
+      for (int part = 0; part < kTileVectors; ++part) {
+        const long at = column + part * kLanes;
+        store(results[row] + at, addends ? sums[row][part] + load(addends[row] + at) : sums[row][part]);
+      }
+    }
+    return;
+  }
+  float spilled[Rows][kTileColumns];
+#pragma GCC unroll 16
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 4
+    for (int part = 0; part < kTileVectors; ++part) store(spilled[row] + part * kLanes, sums[row][part]);
+  }
+  for (int row = 0; row < Rows; ++row) {
+    for (long at = 0; at < tile.columns; ++at) {
+      results[row][column + at] = spilled[row][at] + (addends ? addends[row][column + at] : 0);
+    }
+  }
+}
+
+template <int RowStep, int DepthStep, int MostRows = kTileRows>
+void multiply_rows(long rows, const Tile& tile, Lookahead& lookahead) {
+  if (rows >= MostRows) {
+    multiply_tile<MostRows, RowStep, DepthStep>(tile, lookahead);
+  } else if constexpr (MostRows > 1) {
+    multiply_rows<RowStep, DepthStep, MostRows - 1>(rows, tile, lookahead);
+  }
+}
+
+}  // namespace resnet

@@ -1,0 +1,117 @@
+"""The layers of a network in TensorFlow: plain, and in two faster forms for training on a CPU."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+from resnet.comm.collectives import Collectives
+from resnet.model import convolution, normalisation
+from resnet.model.architectures import Layers, Unit
+from resnet.model.cpu import activated, methods
+from resnet.model.kernels import differentiable
+from resnet.model.kernels.library import Kernels
+from resnet.model.variables import MOVING_STATISTICS, NORM_VARIABLES
+
+
+@dataclass
+class BatchStatistics:
+    """Asks a forward pass to normalise with the batch's own statistics, and collects them.
+
+    Moving statistics change only with the weights, so that a skipped step leaves no trace.
+    """
+
+    across: Collectives | None = None
+    values: dict[str, tf.Tensor] = field(default_factory=dict)  # by the name of the moving statistic
+
+    def note(self, norm: str, moments: list[tf.Tensor]) -> None:
+        self.values.update(zip((f"{norm}/{kind}" for kind in MOVING_STATISTICS), moments, strict=True))
+
+
+class PlainLayers(Layers):
+    """TensorFlow's own layers, for any device, type and shape."""
+
+    def __init__(
+        self, values: Mapping[str, tf.Tensor], statistics: BatchStatistics | None, layout: str, epsilon: float
+    ) -> None:
+        self._values = values
+        self._statistics = statistics
+        self._layout = layout
+        self._epsilon = epsilon
+
+    def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
+        kernel = tf.cast(self._values[f"{name}/kernel"], x.dtype)
+        return convolution.convolve(x, kernel, stride, self._layout)
+
+    def norm(self, name: str, x: tf.Tensor) -> tf.Tensor:
+        gamma, beta, mean, variance = (self._values[f"{name}/{kind}"] for kind in NORM_VARIABLES)
+        if self._statistics is None:
+            return normalisation.with_statistics(x, gamma, beta, mean, variance, self._epsilon, self._layout)
+        if across := self._statistics.across:
+            y, *batch = normalisation.across_ranks(x, gamma, beta, self._epsilon, self._layout, across, name)
+        else:
+            y, *batch = normalisation.within_batch(x, gamma, beta, self._epsilon, self._layout)
+        self._statistics.note(name, batch)
+        return y
+
+    def relu(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.nn.relu(x)
+
+    def add(self, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        return a + b
+
+    def max_pool(self, x: tf.Tensor) -> tf.Tensor:
+        # It always follows a ReLU, so padding with zeros changes no maximum.
+        padded = tf.pad(x, convolution.padding(1, self._layout))
+        return tf.nn.max_pool2d(padded, 3, 2, "VALID", data_format=self._layout)
+
+    def mean(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(tf.cast(x, tf.float32), [1, 2] if self._layout == "NHWC" else [2, 3])
+
+    def dense(self, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
+        return tf.nn.bias_add(tf.matmul(x, self._values[f"{name}/kernel"]), self._values[f"{name}/bias"])
+
+
+class CpuLayers(PlainLayers):
+    """TensorFlow's ops, arranged for training in float32 and NHWC with known shapes."""
+
+    def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
+        if x.shape[-1] == 3:  # the stem, whose input needs no gradient
+            return super().conv(name, x, filters, size, stride)
+        return self._convolve(x, self._values[f"{name}/kernel"], stride)
+
+    def unit(self, unit: Unit, x: tf.Tensor) -> tf.Tensor:
+        if self._statistics is None or self._statistics.across:
+            return super().unit(unit, x)
+        y, *batch = activated.convolve(x, self._weights_of(unit), unit.stride, self._epsilon)
+        self._statistics.note(unit.norm, batch)
+        return y
+
+    def _convolve(self, x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
+        return methods.convolve(x, kernel, stride)
+
+    def _weights_of(self, unit: Unit) -> list[tf.Tensor]:
+        return [self._values[key] for key in (f"{unit.norm}/gamma", f"{unit.norm}/beta", f"{unit.conv}/kernel")]
+
+
+class CompiledLayers(CpuLayers):
+    """The same on our compiled kernels."""
+
+    def __init__(
+        self, values: Mapping[str, tf.Tensor], statistics: BatchStatistics | None, epsilon: float, kernels: Kernels
+    ) -> None:
+        super().__init__(values, statistics, "NHWC", epsilon)
+        self._kernels = kernels
+
+    def preactivation_block(self, projection: Unit | None, branch: Sequence[Unit], x: tf.Tensor) -> tf.Tensor:
+        if self._statistics is None or self._statistics.across:
+            return super().preactivation_block(projection, branch, x)
+        units = [projection, *branch] if projection else branch
+        weights, strides = [self._weights_of(unit) for unit in units], [unit.stride for unit in units]
+        y, moments = differentiable.block(self._kernels, x, weights, strides, projection is not None, self._epsilon)
+        for unit, batch in zip(units, moments, strict=True):
+            self._statistics.note(unit.norm, batch)
+        return y
+
+    def _convolve(self, x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
+        return differentiable.convolve(self._kernels, x, kernel, stride)

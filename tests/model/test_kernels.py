@@ -1,0 +1,149 @@
+"""The compiled kernels against TensorFlow's ops in float64, on each instruction set that this processor has."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from resnet.model.kernels import differentiable, library
+from tests.gradients import assert_close, with_gradients
+from tests.learners import make_learner, random_batch, update, values_of
+
+EPSILON = 1e-5
+
+
+@pytest.fixture(scope="module", params=library.runnable_sets())
+def kernels(request):
+    return library.load(request.param)
+
+
+def plain_convolution(x, kernel, stride):
+    margin = [kernel.shape[0] // 2] * 2
+    return tf.nn.conv2d(tf.pad(x, [[0, 0], margin, margin, [0, 0]]), kernel, stride, "VALID")
+
+
+def check_convolution(kernels, shape, filters, size, stride):
+    generator = np.random.default_rng(0)
+    inputs = generator.normal(size=shape), generator.normal(size=(size, size, shape[-1], filters))
+    exact = with_gradients(functools.partial(plain_convolution, stride=stride), *inputs, dtype="float64")
+    ours = functools.partial(differentiable.convolve, kernels, stride=stride)
+    assert_close(with_gradients(ours, *inputs), exact, 3e-5)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 5), st.integers(1, 19), st.integers(1, 19), st.integers(1, 70)),
+    filters=st.integers(1, 70),
+    size=st.sampled_from([1, 3, 7]),
+    stride=st.integers(1, 3),
+)
+@example(shape=(1, 1, 1, 8), filters=8, size=3, stride=2)  # some phases have no pixels
+@example(shape=(2, 9, 9, 600), filters=530, size=1, stride=2)  # several blocks in each direction
+@example(shape=(3, 60, 60, 12), filters=20, size=3, stride=1)  # the kernel's gradient is summed in parts
+def test_any_convolution(kernels, shape, filters, size, stride):
+    check_convolution(kernels, shape, filters, size, stride)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters"),
+    [((16, 14, 14, 64), 80), ((6, 9, 13, 272), 64), ((1, 23, 30, 64), 272), ((35, 3, 4, 64), 64), ((7, 33, 8, 96), 64)],
+)
+def test_the_shapes_that_take_winograds_method(kernels, shape, filters):
+    check_convolution(kernels, shape, filters, 3, 1)
+
+
+def plain_block(x, weights, strides, projects):
+    moments = []
+
+    def unit(x, number):
+        gamma, beta, kernel = weights[number]
+        mean, variance = tf.nn.moments(x, [0, 1, 2])
+        moments.extend([mean, np.var(x, (0, 1, 2), ddof=1)])
+        active = tf.nn.relu(tf.nn.batch_normalization(x, mean, variance, beta, gamma, EPSILON))
+        return plain_convolution(active, kernel, strides[number])
+
+    shortcut = unit(x, 0) if projects else x
+    return shortcut + functools.reduce(unit, range(projects, len(weights)), x), moments
+
+
+@pytest.mark.parametrize(
+    ("shape", "units", "projects"),
+    [
+        ((3, 9, 7, 20), [(1, 20, 5, 1), (3, 5, 5, 1), (1, 5, 20, 1)], False),
+        ((2, 11, 12, 6), [(1, 6, 40, 2), (1, 6, 10, 1), (3, 10, 10, 2), (1, 10, 40, 1)], True),
+        ((4, 12, 12, 64), [(3, 64, 64, 1), (3, 64, 64, 1)], False),
+    ],
+)
+def test_a_block_equals_its_layers(kernels, shape, units, projects):
+    """A unit is its size, channels, filters and stride."""
+    generator = np.random.default_rng(0)
+    inputs = [generator.normal(3, 2, shape)]
+    for size, channels, filters, _ in units:
+        gamma, beta = generator.normal(size=(2, channels))
+        inputs += [gamma, beta, generator.normal(size=(size, size, channels, filters)) / size / channels**0.5]
+
+    def run(block, x, *flat):
+        return block(x, [flat[n : n + 3] for n in range(0, len(flat), 3)], [unit[-1] for unit in units], projects)
+
+    ours = functools.partial(differentiable.block, kernels, epsilon=EPSILON)
+    exact = with_gradients(functools.partial(run, plain_block), *inputs, dtype="float64")
+    assert_close(with_gradients(functools.partial(run, ours), *inputs), exact, 1e-4)
+
+
+@pytest.mark.parametrize("pixels", [1, 2, 65, 200_000])
+def test_the_variance_survives_a_far_mean_and_a_stray_first_pixel(kernels, pixels):
+    x = np.random.default_rng(0).normal([0, 1e4, 5, 7], [1, 1, 1, 0], (1, 1, pixels, 4)).astype(np.float32)
+    x[0, 0, 0, 2] = 300
+    _, mean, variance = kernels.measure(x, tf.ones(4), tf.zeros(4), EPSILON)
+    exact = x.mean((0, 1, 2), float)
+    assert (abs(mean.numpy() - exact) <= 1e-7 * abs(exact) + 1e-6 * x.std((0, 1, 2), float)).all()
+    np.testing.assert_allclose(variance, x.var((0, 1, 2), float, ddof=min(1, pixels - 1)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_broken_pixel_is_not_hidden(kernels, value):
+    learner, batch = make_learner(cpu_kernels=kernels.instruction_set), random_batch(0)
+    before = values_of(learner)
+    batch.images[1, 20, 20, 0] = value
+    assert not update(learner, batch).applied
+    np.testing.assert_equal(values_of(learner), before)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"resnet_size": 50}, {"architecture": "v1.5"}, {"freeze_bn": True}, {"freeze_stages": 2}, {"batch_size": 2}],
+    ids=str,
+)
+def test_an_update_equals_that_on_tensorflows_ops(kernels, settings):
+    changes = []
+    for choice in ("tensorflow", kernels.instruction_set):
+        learner = make_learner(cpu_kernels=choice, global_batch_size=4, **settings)
+        before, size = values_of(learner), settings.get("batch_size", 4)
+        assert update(learner, *(random_batch(seed, size) for seed in range(4 // size))).applied
+        changes.append(np.concatenate([(value - before[name]).ravel() for name, value in values_of(learner).items()]))
+    assert 0 < np.linalg.norm(changes[1] - changes[0]) < 1e-3 * np.linalg.norm(changes[0])
+
+
+def test_results_do_not_depend_on_timing(kernels):
+    generator = np.random.default_rng(0)
+    inputs = generator.normal(size=(8, 28, 28, 64)), generator.normal(size=(3, 3, 64, 64))
+    for stride in (1, 2):
+        convolve = functools.partial(differentiable.convolve, kernels, stride=stride)
+        assert len({b"".join(map(bytes, map(np.array, with_gradients(convolve, *inputs)))) for _ in range(10)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "more", "message"),
+    [
+        ((1, 4, 4, 3), (3, 3, 5, 2), {}, "fit the channels"),
+        ((1, 4, 4, 3), (2, 2, 3, 2), {}, "square, odd"),
+        ((0, 4, 4, 3), (1, 1, 3, 2), {}, "some data"),
+        ((1, 4, 4, 3), (1, 1, 3, 2), {"norm": (4, 2)}, r"needs \[4,3\], not \[4,2\]"),
+        ((1, 4, 4, 3), (1, 1, 3, 2), {"addend": (1, 4, 4, 3)}, r"needs \[1,4,4,2\]"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused(kernels, x, kernel, more, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        kernels.convolve(tf.ones(x), tf.ones(kernel), 1, **{name: tf.ones(shape) for name, shape in more.items()})
