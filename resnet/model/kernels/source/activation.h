@@ -1,6 +1,8 @@
 // Batch norm and ReLU, applied to an input as it is read, so that the result is never stored.
 #pragma once
 
+#include "vectors.h"
+
 namespace resnet {
 
 template <class Number>
@@ -17,7 +19,13 @@ Number rectified(Number x) {
 struct Activation {
   const float *mean = nullptr, *scale = nullptr, *offset = nullptr;  // by channel; null for no activation
 
-  explicit operator bool() const { return mean; }
+  float of(float x, long channel) const {
+    return mean ? rectified(normalised(x, mean[channel], scale[channel], offset[channel])) : x;
+  }
+
+  Vector of(Vector x, long first) const {
+    return mean ? rectified(normalised(x, load(mean + first), load(scale + first), load(offset + first))) : x;
+  }
 };
 
 }  // namespace resnet

@@ -1,34 +1,28 @@
 // A thread takes a strip of the result and works through it in blocks that fit its cache (Goto and van de Geijn, 2008).
 #include "product.h"
 
+#include <numeric>
 #include <optional>
 
+#include "scratch.h"
 #include "tile.h"
 
 namespace resnet {
 namespace {
 
-#ifndef BR
-#define BR 96
-#endif
-#ifndef BD
-#define BD 256
-#endif
-#ifndef BC
-#define BC 256
-#endif
-#ifndef SR
-#define SR 384
-#endif
-#ifndef SPT
-#define SPT 4
-#endif
-constexpr long kBlockRows = BR, kBlockDepth = BD, kBlockColumns = BC;
-constexpr long kStripRows = SR;
-constexpr long kStripsPerThread = SPT;
+// The largest block of the left side, and the multiple of rows at which it is cut.
+struct Blocking {
+  long rows, depth, row_unit;
+};
+constexpr Blocking kPlain{96, 256, kTileRows}, kTransposed{192, 128, std::lcm(kTileRows, kLineFloats)};
+constexpr long kBlockColumns = kLanes == 16 ? 512 : 256;  // processors without AVX-512 have less second-level cache
+constexpr long kStripRows = 384;
+constexpr long kStripsPerThread = 4;
 // An odd number of cache lines apart, rows do not evict each other.
-constexpr int kRowStep = kBlockDepth + kLineFloats, kTransposedStep = kBlockRows + kLineFloats;
-constexpr long kPanelStep = kBlockDepth * kTileColumns + kLineFloats;
+constexpr int kRowStep = kPlain.depth + kLineFloats, kTransposedStep = kTransposed.rows + kLineFloats;
+
+const Blocking& blocking_of(const Product& product) { return product.is_transposed ? kTransposed : kPlain; }
+long panel_step(Range depth) { return depth.size() * kTileColumns + kLineFloats; }
 
 struct Block {
   const Product* product;
@@ -56,16 +50,11 @@ void for_each_run(const Matrix& matrix, Range rows, Range columns, Visit visit) 
   }
 }
 
-void copy_run(float* __restrict to, const float* from, long count, const Activation& activation, long channel) {
-  if (!from) {
-    std::fill_n(to, count, 0.f);
-  } else if (activation) {
-    const float *mean = activation.mean + channel, *scale = activation.scale + channel;
-    const float* offset = activation.offset + channel;
-    for (long at = 0; at < count; ++at) to[at] = rectified(normalised(from[at], mean[at], scale[at], offset[at]));
-  } else {
-    std::copy_n(from, count, to);
-  }
+void copy_run(float* to, const float* from, long count, Activation activation, long channel) {
+  if (!from) return void(std::fill_n(to, count, 0.f));
+  long at = 0;
+  for (; at + kLanes <= count; at += kLanes) store(to + at, activation.of(load(from + at), channel + at));
+  for (; at < count; ++at) to[at] = activation.of(from[at], channel + at);
 }
 
 class Worker {
@@ -106,10 +95,11 @@ class Worker {
   }
 
   void pack_right(const Block& block) {
+    const long step = panel_step(block.depth);
     for_each_run(block.product->right, block.depth, block.columns,
                  [&](long row, long, const float* source, long, long count) {
                    float* to = right_ + row * kTileColumns;
-                   for (; count >= kTileColumns; count -= kTileColumns, source += kTileColumns, to += kPanelStep) {
+                   for (; count >= kTileColumns; count -= kTileColumns, source += kTileColumns, to += step) {
                      for (int at = 0; at < kTileColumns; at += kLanes) store(to + at, load(source + at));
                    }
                    if (count) std::fill(std::copy_n(source, count, to), to + kTileColumns, 0.f);
@@ -134,17 +124,23 @@ class Worker {
       for (tile.column = block.columns.begin; tile.column < block.columns.end; tile.column += kTileColumns) {
         tile.columns = std::min<long>(kTileColumns, block.columns.end - tile.column);
         multiply_rows<RowStep, DepthStep>(rows, tile, lookahead_);
-        tile.right += kPanelStep;
+        tile.right += panel_step(block.depth);
       }
     }
   }
 
-  alignas(64) float left_[std::max(kBlockRows * kRowStep, kBlockDepth * kTransposedStep)];
-  alignas(64) float right_[kBlockColumns / kTileColumns * kPanelStep];
+  alignas(64) float left_[std::max(kPlain.rows * kRowStep, kTransposed.depth * kTransposedStep)];
+  alignas(64) float right_[kBlockColumns * (std::max(kPlain.depth, kTransposed.depth) + 1)];
   bool has_right_ = false;
   Lookahead lookahead_;
   std::optional<Block> waiting_;
 };
+
+// Too large for a stack. Null if there is no room.
+void* worker_memory() {
+  thread_local Scratch scratch;
+  return scratch.try_floats(divide_up(sizeof(Worker), sizeof(float)));
+}
 
 std::vector<Block> cut_into_strips(const Team& team, const std::vector<Product>& products) {
   std::vector<Block> strips;
@@ -152,11 +148,12 @@ std::vector<Block> cut_into_strips(const Team& team, const std::vector<Product>&
     const Range rows{0, product.rows}, columns{0, product.right.channels};
     const long across = divide_up(columns.size(), kBlockColumns);
     const long wanted = divide_up(team.size() * kStripsPerThread, across * products.size());
-    long down = std::max(divide_up(rows.size(), kStripRows), std::min(wanted, divide_up(rows.size(), kBlockRows)));
-    while (across * down * products.size() % team.size() && down < divide_up(rows.size(), 2 * kTileRows)) ++down;
+    const long unit = blocking_of(product).row_unit, most = rows.size() / std::max(unit, 4L * kTileRows);
+    long down = std::max(divide_up(rows.size(), kStripRows), std::min(wanted, rows.size() / (kStripRows / 2)));
+    while (across * down * products.size() % team.size() && down < most) ++down;
     for (long y = 0; y < down; ++y) {
       for (long x = 0; x < across; ++x) {
-        strips.push_back({&product, rows.part(y, down, kTileRows), product.depth, columns.part(x, across, kTileColumns)});
+        strips.push_back({&product, rows.part(y, down, unit), product.depth, columns.part(x, across, kTileColumns)});
       }
     }
   }
@@ -168,16 +165,19 @@ std::vector<Block> cut_into_strips(const Team& team, const std::vector<Product>&
 void multiply(Team& team, const std::vector<Product>& products) {
   const std::vector<Block> strips = cut_into_strips(team, products);
   std::atomic<size_t> next{0};
+  if (!worker_memory()) throw std::bad_alloc();
   team.run(strips.size(), [&] {
-    Worker worker;
+    if (!worker_memory()) return;  // the calling thread has some
+    Worker& worker = *new (worker_memory()) Worker;
     for (size_t index; (index = next++) < strips.size();) {
       const Block& strip = strips[index];
+      const Blocking& blocking = blocking_of(*strip.product);
       // With no depth, one empty block still writes the zeros.
-      const long layers = std::max(1L, divide_up(strip.depth.size(), kBlockDepth));
-      const long down = divide_up(strip.rows.size(), kBlockRows);
+      const long layers = std::max(1L, divide_up(strip.depth.size(), blocking.depth));
+      const long down = divide_up(strip.rows.size(), blocking.rows);
       for (long z = 0; z < layers; ++z) {
         for (long y = 0; y < down; ++y) {
-          worker.add({strip.product, strip.rows.part(y, down, kTileRows), strip.depth.part(z, layers, kLineFloats),
+          worker.add({strip.product, strip.rows.part(y, down, blocking.row_unit), strip.depth.part(z, layers, kLineFloats),
                       strip.columns});
         }
       }
@@ -188,7 +188,7 @@ void multiply(Team& team, const std::vector<Product>& products) {
 
 long depth_parts(const Team& team, long rows, long columns, long depth) {
   const long strips = divide_up(rows, kStripRows) * divide_up(columns, kBlockColumns);
-  return std::clamp(depth / (4 * kBlockDepth), 1L, divide_up(team.size() * kStripsPerThread, strips));
+  return std::clamp(depth / 1024, 1L, divide_up(team.size() * kStripsPerThread, strips));
 }
 
 }  // namespace resnet

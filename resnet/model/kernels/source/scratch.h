@@ -15,12 +15,18 @@ class Scratch {
  public:
   // Ends the use of what it gave before.
   float* floats(long count) {
+    float* memory = try_floats(std::max(count, 1L));
+    if (!memory) throw std::bad_alloc();
+    return memory;
+  }
+
+  float* try_floats(long count) {
     const long bytes = round_up(count * sizeof(float), kHugePage);
     if (bytes > bytes_) {
       bytes_ = 0;
       memory_.reset();
       memory_.reset(static_cast<float*>(std::aligned_alloc(kHugePage, bytes)));
-      if (!memory_) throw std::bad_alloc();
+      if (!memory_) return nullptr;
       madvise(memory_.get(), bytes, MADV_HUGEPAGE);
       bytes_ = bytes;
     }

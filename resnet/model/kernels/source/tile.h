@@ -5,12 +5,9 @@
 
 namespace resnet {
 
-#ifndef TV
-#define TV 2
-#endif
-constexpr int kTileVectors = kLanes == 16 ? TV : 2;
+constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int kTileColumns = kTileVectors * kLanes;
-constexpr int kTileRows = kLanes == 16 ? 24 / TV : 6;  // three quarters of the registers hold sums
+constexpr int kTileRows = 6;  // three quarters of the registers hold sums
 
 // Memory that the next block will read. Fetching a little of it between sums hides its latency.
 class Lookahead {
@@ -30,10 +27,7 @@ class Lookahead {
       if (next_ == count_) return;
       at_ = spans_[next_].begin, end_ = spans_[next_++].end;
     }
-#ifndef PL
-#define PL 2
-#endif
-    for (int line = 0; line < PL; ++line, at_ += kLineFloats) prefetch(at_);
+    for (int line = 0; line < kTileVectors; ++line, at_ += kLineFloats) prefetch(at_);
   }
 
  private:

@@ -10,13 +10,7 @@ namespace resnet::winograd {
 namespace {
 
 constexpr int kPlanes = kPatch * kPatch;
-#ifndef LT
-#define LT 32
-#endif
-#ifndef LC
-#define LC 64
-#endif
-constexpr long kLeastTiles = LT, kLeastChannels = LC, kLeastSide = 3;
+constexpr long kLeastTiles = 32, kLeastChannels = 64, kLeastSide = 3;
 thread_local Scratch scratch;
 
 // Images are tiled in mosaics, where one line of zeros pads two neighbours: a side of 14 takes 15 pixels, not 16.
@@ -113,16 +107,9 @@ void transform(Team& team, long count, const float* source, From from, float* ta
       next_reads = from.template cells<T.kInputs>(std::min(square + 1, count - 1));
       next_writes = to.template cells<T.kOutputs>(std::min(square + 1, count - 1));
       for (long channel = 0; channel < from.columns; channel += kLanes) {
-        Vector mean{}, scale{}, offset{};
-        if (activation) {
-          mean = load(activation.mean + channel), scale = load(activation.scale + channel);
-          offset = load(activation.offset + channel);
-        }
         const auto read = [&](int cell) {
           prefetch(source + next_reads[cell] + channel);
-          if (reads[cell] == kOutside) return Vector{};
-          const Vector value = load(source + reads[cell] + channel);
-          return activation ? rectified(normalised(value, mean, scale, offset)) : value;
+          return reads[cell] == kOutside ? Vector{} : activation.of(load(source + reads[cell] + channel), channel);
         };
         const auto write = [&](int cell, Vector value) {
           prefetch(target + next_writes[cell] + channel);
