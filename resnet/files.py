@@ -3,12 +3,11 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
-_CACHED_BYTES = 32 << 20
 
 
 @contextlib.contextmanager
@@ -29,17 +28,6 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with atomic_writer(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
-
-
-def write_through(file: BinaryIO, pieces: Iterable[memoryview]) -> None:
-    """Write much data while letting the page cache drop it, which costs less CPU time and evicts no records."""
-    cached = 0
-    for piece in pieces:
-        cached += file.write(piece)
-        if cached >= _CACHED_BYTES:
-            cached = 0
-            with contextlib.suppress(OSError):  # only a hint
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -4,22 +4,27 @@ import dataclasses
 import hashlib
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
+from google_crc32c import Checksum as Crc32c
 
+from resnet.checkpoints import uncached
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.files import atomic_writer, write_through
+from resnet.files import atomic_writer
 
 FORMAT = "resnet-horovod"
-VERSION = 1
+VERSION = 2
+_CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # by version; nothing else differs
+_CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE = "model/", "ema/"
-_TYPE_NAMES = {"float32": "F32", "int32": "I32"}
+_TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
+_PIECE_ELEMENTS = 1 << 16
 
 
 class DamagedCheckpoint(UserError):
@@ -41,33 +46,46 @@ class Checkpoint:
         return self.group(MODEL) | self.group(AVERAGE)
 
 
-def write(path: Path, checkpoint: Checkpoint) -> None:
+def write(path: Path, checkpoint: Checkpoint, check: Callable[[str, np.ndarray], None] = lambda *_: None) -> None:
+    """`check` is shown every piece of every tensor, by name. If it raises, no file is left."""
     # safetensors' own writer copies every tensor while holding the interpreter lock, which would stall training.
     tensors = {name: np.ascontiguousarray(checkpoint.tensors[name]) for name in sorted(checkpoint.tensors)}
     description = json.dumps(
         {"step": checkpoint.step, "model": dataclasses.asdict(checkpoint.spec), "state": checkpoint.state}
     )
-    metadata = {"format": FORMAT, "version": str(VERSION), "description": description}
-    header: dict[str, Any] = {"__metadata__": metadata | {"sha256": _checksum(metadata, tensors)}}
-    end = 0
-    for name, tensor in tensors.items():
-        offsets = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": offsets}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    metadata = {"format": FORMAT, "version": str(VERSION), "crc32c": "0" * 8, "description": description}
+    header = _header(metadata, tensors)
+    checksum = Crc32c(_preamble(metadata))
+
+    def pieces() -> Iterator[memoryview]:
+        """Each is read from memory once, and is in the cache for the sum and the copy."""
+        yield memoryview(header)
+        for name, tensor in tensors.items():
+            checksum.update(_heading(name, tensor))
+            values = tensor.reshape(-1)
+            for start in range(0, len(values), _PIECE_ELEMENTS):
+                piece = values[start : start + _PIECE_ELEMENTS]
+                check(name, piece)
+                checksum.update(piece)
+                yield piece.data.cast("B")
+
     with atomic_writer(path) as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        write_through(file, (tensor.data for tensor in tensors.values()))
+        uncached.write(file.fileno(), pieces())
+        file.seek(header.index(_CHECKSUM_OPENING) + len(_CHECKSUM_OPENING))
+        file.write(checksum.hexdigest())
 
 
 def read(path: str | Path) -> Checkpoint:
     metadata, tensors = _open(Path(path), with_tensors=True)
     if metadata.get("format") != FORMAT:
         raise DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint of {FORMAT}; use another")
-    if metadata.get("sha256") != _checksum(metadata, tensors):
+    version = metadata.get("version", "")
+    # A later version may have a checksum of another kind; a file whose version is damaged still has one of these.
+    keys = [_CHECKSUM_KEYS[version]] if version in _CHECKSUM_KEYS else metadata.keys() & _CHECKSUM_KEYS.values()
+    if any(metadata.get(key) != _checksum(key, metadata, tensors) for key in keys):
         raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match; use an earlier checkpoint")
-    if metadata["version"] != str(VERSION):
-        raise UserError(f"{path} has format version {metadata['version']}; upgrade {FORMAT} to open it")
+    if version not in _CHECKSUM_KEYS:
+        raise UserError(f"{path} has format version {version}; upgrade {FORMAT} to open it")
     description = json.loads(metadata["description"])
     model: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in description["model"].items()
@@ -105,10 +123,28 @@ def _open(path: Path, with_tensors: bool) -> tuple[dict[str, str], dict[str, np.
         raise UserError(f"cannot read {path}: {error.strerror or error}; check the path and its permissions") from error
 
 
-def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(f"{metadata.get('version')}\n{metadata.get('description')}\n".encode())
+def _header(metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> bytes:
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in tensors.items():
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def _checksum(key: str, metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> str:
+    checksum = (Crc32c if key == "crc32c" else hashlib.sha256)(_preamble(metadata))
     for name in sorted(tensors):
-        tensor = tensors[name]
-        digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}\n".encode())
-        digest.update(tensor.data)
-    return digest.hexdigest()
+        checksum.update(_heading(name, tensors[name]))
+        checksum.update(tensors[name])
+    return checksum.digest().hex()
+
+
+def _preamble(metadata: Mapping[str, str]) -> bytes:
+    return f"{metadata.get('version')}\n{metadata.get('description')}\n".encode()
+
+
+def _heading(name: str, tensor: np.ndarray) -> bytes:
+    return f"{name} {tensor.dtype.type.__name__} {list(tensor.shape)}\n".encode()

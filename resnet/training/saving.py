@@ -76,12 +76,15 @@ class Saver:
         began = time.monotonic()
         config, step = self._plan.config, state["step"]
         arrays = {name: _as_array(tensor) for name, tensor in tensors.items()}
-        if broken := next((name for name, array in arrays.items() if not np.isfinite(array).all()), None):
-            raise UserError(f"{broken} is not finite at step {step}, so nothing was saved; resume with a lower --lr")
+
+        def check_finite(name: str, piece: np.ndarray) -> None:
+            if not np.isfinite(piece).all():
+                raise UserError(f"{name} is not finite at step {step}, so nothing was saved; resume with a lower --lr")
+
         path = folder.path_for(self._folder, step)
         try:
             self._before_writing()
-            file.write(path, Checkpoint(self._plan.spec, step, arrays, state))
+            file.write(path, Checkpoint(self._plan.spec, step, arrays, state), check_finite)
             folder.prune(self._folder, config.max_to_keep, config.keep_top_k)
         except OSError as error:
             raise unwritable(self._folder, error) from error

@@ -1,3 +1,6 @@
+import errno
+import fcntl
+import os
 import socket
 import threading
 
@@ -8,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resnet import UserError
-from resnet.checkpoints import file, folder, lock
+from resnet.checkpoints import file, folder, lock, uncached
 from resnet.config.model import ModelSpec
+from tests.support import ROOT
 
 SPEC = ModelSpec(class_num=2, class_names=("café", 'a "b"'), activation="softmax")
 TENSORS = {"model/w": np.arange(6, dtype=np.float32).reshape(2, 3), "loss/pos_count": np.array([1, 2], np.int32)}
@@ -36,6 +40,42 @@ def test_any_flipped_bit_or_cut_is_noticed(tmp_path_factory, where, bit, cut):
     path.write_bytes(content[: int(where * len(content))] if cut else content)
     with pytest.raises(file.DamagedCheckpoint):
         file.read(path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_stored_version_opens_whole_and_shows_damage(version, tmp_path):
+    stored = folder.newest(ROOT / f"tests/fixtures/run-v{version}/model")
+    np.testing.assert_equal(dict(file.read(stored).tensors), safetensors.numpy.load_file(stored))
+    content, key = stored.read_bytes(), f'"version":"{version}"'.encode()
+    versions = (content.replace(key, f'"version":"{other}"'.encode()) for other in (3 - version, 7))
+    for damaged in (content[:-1] + bytes([content[-1] ^ 1]), *versions):
+        (tmp_path / "damaged").write_bytes(damaged)
+        with pytest.raises(file.DamagedCheckpoint):
+            file.read(tmp_path / "damaged")
+
+
+@pytest.mark.parametrize("disk", ["willing", "refuses direct writes", "writes short"])
+@pytest.mark.parametrize("elements", [0, 70_000, uncached.BLOCK_BYTES // 2 + 5])
+def test_tensors_that_span_pieces_and_blocks(tmp_path, monkeypatch, disk, elements):
+    def write(descriptor, data, real=os.write):
+        if disk == "refuses direct writes" and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(descriptor, data[:1_000_001] if disk == "writes short" else data)
+
+    tensors = {**TENSORS, "model/large": np.random.default_rng(0).random(elements, np.float32)}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", write)
+        file.write(tmp_path / "saved", file.Checkpoint(SPEC, 1, tensors))
+    np.testing.assert_equal(dict(file.read(tmp_path / "saved").tensors), tensors)
+
+
+def test_a_refused_tensor_leaves_no_file(tmp_path):
+    def refuse(name, piece):
+        raise UserError(name)
+
+    with pytest.raises(UserError, match="loss/pos_count"):
+        file.write(tmp_path / "saved", file.Checkpoint(SPEC, 1, TENSORS), refuse)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_later_format_is_refused_not_passed_over(tmp_path, monkeypatch):

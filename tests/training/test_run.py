@@ -204,9 +204,11 @@ def test_weights_that_do_not_fit_are_refused(shapes, finished, tmp_path):
         train_here(shapes, tmp_path, pretrain_ckpt=finished, resnet_size=50, width=8)
 
 
-def test_a_run_saved_in_format_1_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_saved_in_each_format_resumes(tmp_path, version):
+    """Both hold the same run."""
     fixture = ROOT / "tests/fixtures/run-v1"
-    model_dir = shutil.copytree(fixture / "model", tmp_path / "model")
+    model_dir = shutil.copytree(ROOT / f"tests/fixtures/run-v{version}/model", tmp_path / "model")
     settings = json.loads((fixture / "flags.json").read_text())
     train_here(fixture / "data", model_dir, **settings | {"max_iter": 4})
     expected = json.loads((fixture / "later_losses.json").read_text())
