@@ -10,7 +10,7 @@ from resnet.model import convolution, normalisation
 from resnet.model.architectures import Layers, Unit
 from resnet.model.cpu import activated, methods
 from resnet.model.kernels import differentiable
-from resnet.model.kernels.library import Kernels
+from resnet.model.kernels.ops import Features, Kernels
 from resnet.model.variables import MOVING_STATISTICS, NORM_VARIABLES
 
 
@@ -102,16 +102,22 @@ class CompiledLayers(CpuLayers):
     ) -> None:
         super().__init__(values, statistics, "NHWC", epsilon)
         self._kernels = kernels
+        self._last: Features | None = None  # a block measures its output for the next
 
     def preactivation_block(self, projection: Unit | None, branch: Sequence[Unit], x: tf.Tensor) -> tf.Tensor:
         if self._statistics is None or self._statistics.across:
             return super().preactivation_block(projection, branch, x)
-        units = [projection, *branch] if projection else branch
-        weights, strides = [self._weights_of(unit) for unit in units], [unit.stride for unit in units]
-        y, moments = differentiable.block(self._kernels, x, weights, strides, projection is not None, self._epsilon)
-        for unit, batch in zip(units, moments, strict=True):
-            self._statistics.note(unit.norm, batch)
-        return y
+        units = {
+            unit: differentiable.Unit(self._kernels, self._weights_of(unit), unit.stride, self._epsilon)
+            for unit in filter(None, [projection, *branch])
+        }
+        features = self._last if self._last and self._last.values is x else Features(x)
+        self._last = differentiable.block(
+            units[projection] if projection else None, [units[unit] for unit in branch], features
+        )
+        for unit, used in units.items():
+            self._statistics.note(unit.norm, used.statistics)
+        return self._last.values
 
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
         return differentiable.convolve(self._kernels, x, kernel, stride)

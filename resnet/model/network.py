@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from resnet.config.model import ModelSpec
 from resnet.model.architectures import Layers, forward
-from resnet.model.kernels.library import Kernels
+from resnet.model.kernels.ops import Kernels
 from resnet.model.layers import BatchStatistics, CompiledLayers, CpuLayers, PlainLayers
 from resnet.model.variables import variable_shapes
 

@@ -1,6 +1,6 @@
 """Update rules, on TensorFlow's in-place kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
@@ -15,7 +15,14 @@ _LEAST_MOMENTUM_TO_DIVIDE_BY = 0.1
 class Optimizer:
     """Every slot exists from the start, on every rank."""
 
-    def __init__(self, settings: OptimizerSettings, variables: Mapping[str, tf.Variable]) -> None:
+    def __init__(
+        self,
+        settings: OptimizerSettings,
+        variables: Mapping[str, tf.Variable],
+        fused_push: Callable[..., None] | None = None,
+    ) -> None:
+        """`fused_push` gives the bits of the momentum rule's two ops in one pass."""
+        self._fused_push = fused_push
         self._settings = settings
         self._variables = variables
         self._rule = {"mom": self._momentum, "sgd": self._plain, "adamw": self._adamw, "lars": self._lars}[
@@ -52,9 +59,12 @@ class Optimizer:
         decay, momentum = self._decay(name), self._settings.opt_momentum
         if decay and momentum >= _LEAST_MOMENTUM_TO_DIVIDE_BY:
             # Decay joins the velocity in place, before that shrinks, which saves a pass over the weights.
-            velocity = self.slots[f"momentum/{name}"].handle
-            tf.raw_ops.ResourceApplyGradientDescent(var=velocity, alpha=-decay / momentum, delta=self._variables[name])
-            self._push(name, gradient, rate)
+            variable, velocity, pull = self._variables[name], self.slots[f"momentum/{name}"], -decay / momentum
+            if self._fused_push:
+                self._fused_push(variable, velocity, gradient, rate, pull, momentum)
+            else:
+                tf.raw_ops.ResourceApplyGradientDescent(var=velocity.handle, alpha=pull, delta=variable)
+                self._push(name, gradient, rate)
         else:
             self._push(name, self._with_decay(name, gradient), rate)
 

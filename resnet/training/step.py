@@ -54,7 +54,7 @@ class Step:
         self._ranks = ranks
         self._share = 1 / (passes * ranks.size)
         self._trainable = {name: network.variables[name] for name in trainable_names(config, list(network.variables))}
-        self.optimizer = Optimizer(config, self._trainable)
+        self.optimizer = Optimizer(config, self._trainable, network.kernels.push if network.kernels else None)
         self.averages = {name: tf.Variable(value) for name, value in network.variables.items() if config.ema_decay}
 
         # XLA compiles the computation only; collectives stay outside, in the function that calls it.

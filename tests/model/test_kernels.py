@@ -8,7 +8,10 @@ import tensorflow as tf
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from resnet.config.train import TrainConfig
 from resnet.model.kernels import differentiable, library
+from resnet.model.kernels.ops import Features
+from resnet.objective.optimizers import Optimizer
 from tests.gradients import assert_close, with_gradients
 from tests.learners import make_learner, random_batch, update, values_of
 
@@ -65,7 +68,8 @@ def plain_block(x, weights, strides, projects):
         return plain_convolution(active, kernel, strides[number])
 
     shortcut = unit(x, 0) if projects else x
-    return shortcut + functools.reduce(unit, range(projects, len(weights)), x), moments
+    y = shortcut + functools.reduce(unit, range(projects, len(weights)), x)
+    return y, moments, *tf.nn.moments(y, [0, 1, 2])
 
 
 @pytest.mark.parametrize(
@@ -74,6 +78,7 @@ def plain_block(x, weights, strides, projects):
         ((3, 9, 7, 20), [(1, 20, 5, 1), (3, 5, 5, 1), (1, 5, 20, 1)], False),
         ((2, 11, 12, 6), [(1, 6, 40, 2), (1, 6, 10, 1), (3, 10, 10, 2), (1, 10, 40, 1)], True),
         ((4, 12, 12, 64), [(3, 64, 64, 1), (3, 64, 64, 1)], False),
+        ((2, 15, 15, 530), [(1, 530, 270, 1), (1, 270, 530, 1)], False),
     ],
 )
 def test_a_block_equals_its_layers(kernels, shape, units, projects):
@@ -87,7 +92,11 @@ def test_a_block_equals_its_layers(kernels, shape, units, projects):
     def run(block, x, *flat):
         return block(x, [flat[n : n + 3] for n in range(0, len(flat), 3)], [unit[-1] for unit in units], projects)
 
-    ours = functools.partial(differentiable.block, kernels, epsilon=EPSILON)
+    def ours(x, weights, strides, projects):
+        used = [differentiable.Unit(kernels, *unit, EPSILON) for unit in zip(weights, strides, strict=True)]
+        y = differentiable.block(used[0] if projects else None, used[projects:], Features(x))
+        return y.values, [unit.statistics for unit in used], *tf.unstack(y.moments)
+
     exact = with_gradients(functools.partial(run, plain_block), *inputs, dtype="float64")
     assert_close(with_gradients(functools.partial(run, ours), *inputs), exact, 1e-4)
 
@@ -96,7 +105,7 @@ def test_a_block_equals_its_layers(kernels, shape, units, projects):
 def test_the_variance_survives_a_far_mean_and_a_stray_first_pixel(kernels, pixels):
     x = np.random.default_rng(0).normal([0, 1e4, 5, 7], [1, 1, 1, 0], (1, 1, pixels, 4)).astype(np.float32)
     x[0, 0, 0, 2] = 300
-    _, mean, variance = kernels.measure(x, tf.ones(4), tf.zeros(4), EPSILON)
+    _, mean, variance = kernels.norm(Features(x), tf.ones(4), tf.zeros(4), EPSILON)
     exact = x.mean((0, 1, 2), float)
     assert (abs(mean.numpy() - exact) <= 1e-7 * abs(exact) + 1e-6 * x.std((0, 1, 2), float)).all()
     np.testing.assert_allclose(variance, x.var((0, 1, 2), float, ddof=min(1, pixels - 1)), rtol=1e-4)
@@ -124,6 +133,22 @@ def test_an_update_equals_that_on_tensorflows_ops(kernels, settings):
         assert update(learner, *(random_batch(seed, size) for seed in range(4 // size))).applied
         changes.append(np.concatenate([(value - before[name]).ravel() for name, value in values_of(learner).items()]))
     assert 0 < np.linalg.norm(changes[1] - changes[0]) < 1e-3 * np.linalg.norm(changes[0])
+
+
+@pytest.mark.parametrize("count", [1, 17, 100_003])
+def test_the_fused_update_gives_the_bits_of_tensorflows_and_leaves_a_snapshot_alone(kernels, count):
+    start, *gradients = np.random.default_rng(0).normal(size=(4, count)).astype(np.float32)
+    results = []
+    for push in (None, kernels.push):
+        variable = tf.Variable(start)
+        optimizer = Optimizer(TrainConfig(weight_decay=0.03), {"a/kernel": variable}, push)
+        apply, snapshot = tf.function(optimizer.apply, autograph=False), variable.value()
+        for gradient in gradients:
+            apply({"a/kernel": gradient}, tf.constant(0.3), tf.constant(1.0))
+        np.testing.assert_array_equal(snapshot, start)
+        results.append([variable.numpy(), optimizer.slots["momentum/a/kernel"].numpy()])
+    np.testing.assert_array_equal(*results)
+    assert (results[0][0] != start).any()
 
 
 def test_results_do_not_depend_on_timing(kernels):

@@ -69,26 +69,32 @@ const char kInstructionSet[] = "Avx2";
 #endif
 
 void convolve(Team& team, const Convolution& shape, const float* x, Activation activation, const float* kernel,
-              const float* addend, float* y) {
-  if (winograd::suits(shape)) return winograd::convolve(team, shape, x, activation, kernel, addend, y);
+              const float* addend, float* y, ChannelSums* sums) {
+  if (winograd::suits(shape)) {
+    winograd::convolve(team, shape, x, activation, kernel, addend, y);
+    if (sums) sums->add_all(team, shape.output().pixels());
+    return;
+  }
   const Windows windows = windows_of(shape);
   const Matrix rows{x, shape.channels, unless_pointwise(shape, windows), activation};
   const Range depth{0, long{shape.size} * shape.size * shape.channels};
-  multiply(team, {{rows, false, {kernel, shape.filters}, shape.output().pixels(), depth, y, nullptr, addend}});
+  multiply(team, {{rows, false, {kernel, shape.filters}, shape.output().pixels(), depth, y, nullptr, addend, sums}});
 }
 
-void input_gradient(Team& team, const Convolution& shape, const float* kernel, const float* dy, float* dx) {
+void input_gradient(Team& team, const Convolution& shape, const float* kernel, const float* dy, float* dx,
+                    ChannelSums* sums) {
   float* turned = scratch.floats(long{shape.size} * shape.size * shape.channels * shape.filters);
   for (int index = 0; index < shape.stride * shape.stride; ++index) {
     const Phase phase = phase_at(shape, {index / shape.stride, index % shape.stride});
     transpose_taps(team, shape, kernel, phase.taps, turned);
     if (shape.stride == 1) {
-      return convolve(team, {shape.input, shape.filters, shape.channels, shape.size, 1}, dy, {}, turned, nullptr, dx);
+      return convolve(team, {shape.input, shape.filters, shape.channels, shape.size, 1}, dy, {}, turned, nullptr, dx, sums);
     }
     const Range depth{0, long(phase.taps.size()) * shape.filters};
     const Matrix rows{dy, shape.filters, &phase.reads};
     multiply(team, {{rows, false, {turned, shape.channels}, phase.reads.centres.pixels(), depth, dx, &phase.writes}});
   }
+  if (sums) sums->add_all(team, shape.input.pixels());
 }
 
 void kernel_gradient(Team& team, const Convolution& shape, const float* x, Activation activation, const float* dy,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activation.h"
+#include "channel_sums.h"
 #include "team.h"
 #include "windows.h"
 
@@ -16,10 +17,11 @@ struct Convolution {
   Grid output() const { return {input.batch, (input.height - 1) / stride + 1, (input.width - 1) / stride + 1}; }
 };
 
-// `addend` is null, or is added to the output.
+// Unless null, `addend` is added to the result, and `sums` are then taken of it.
 void convolve(Team& team, const Convolution& shape, const float* x, Activation activation, const float* kernel,
-              const float* addend, float* y);
-void input_gradient(Team& team, const Convolution& shape, const float* kernel, const float* dy, float* dx);
+              const float* addend, float* y, ChannelSums* sums);
+void input_gradient(Team& team, const Convolution& shape, const float* kernel, const float* dy, float* dx,
+                    ChannelSums* sums);
 void kernel_gradient(Team& team, const Convolution& shape, const float* x, Activation activation, const float* dy,
                      float* d_kernel);
 

@@ -27,6 +27,7 @@ long panel_step(Range depth) { return depth.size() * kTileColumns + kLineFloats;
 struct Block {
   const Product* product;
   Range rows, depth, columns;
+  long band;  // the number of its strip, from the top
 
   Range left_rows() const { return product->is_transposed ? depth : rows; }
   Range left_columns() const { return product->is_transposed ? rows : depth; }
@@ -74,15 +75,18 @@ class Worker {
     pack_left(block);
     if (!has_right_) pack_right(block);
     has_right_ = next && next->shares_right_with(block);
+    ChannelSums* sums = block.depth.end == block.product->depth.end ? block.product->sums : nullptr;
+    const auto fetch = [&](long, long, const float* source, long, long count) {
+      if (source) lookahead_.add(source, count);
+    };
     lookahead_.clear();
+    if (sums && sums->companion) for_each_run({sums->companion, sums->channels}, block.rows, block.columns, fetch);
     if (next) {
-      const auto fetch = [&](long, long, const float* source, long, long count) {
-        if (source) lookahead_.add(source, count);
-      };
       for_each_run(next->product->left, next->left_rows(), next->left_columns(), fetch);
       if (!has_right_) for_each_run(next->product->right, next->depth, next->columns, fetch);
     }
     block.product->is_transposed ? multiply_tiles<1, kTransposedStep>(block) : multiply_tiles<kRowStep, 1>(block);
+    if (sums) sums->add(block.band, block.rows, block.columns);
   }
 
   void pack_left(const Block& block) {
@@ -151,9 +155,10 @@ std::vector<Block> cut_into_strips(const Team& team, const std::vector<Product>&
     const long unit = blocking_of(product).row_unit, most = rows.size() / std::max(unit, 4L * kTileRows);
     long down = std::max(divide_up(rows.size(), kStripRows), std::min(wanted, rows.size() / (kStripRows / 2)));
     while (across * down * products.size() % team.size() && down < most) ++down;
+    if (product.sums) product.sums->begin(down);
     for (long y = 0; y < down; ++y) {
       for (long x = 0; x < across; ++x) {
-        strips.push_back({&product, rows.part(y, down, unit), product.depth, columns.part(x, across, kTileColumns)});
+        strips.push_back({&product, rows.part(y, down, unit), product.depth, columns.part(x, across, kTileColumns), y});
       }
     }
   }
@@ -178,7 +183,7 @@ void multiply(Team& team, const std::vector<Product>& products) {
       for (long z = 0; z < layers; ++z) {
         for (long y = 0; y < down; ++y) {
           worker.add({strip.product, strip.rows.part(y, down, blocking.row_unit), strip.depth.part(z, layers, kLineFloats),
-                      strip.columns});
+                      strip.columns, strip.band});
         }
       }
     }

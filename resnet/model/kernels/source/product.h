@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "activation.h"
+#include "channel_sums.h"
 #include "team.h"
 #include "windows.h"
 
@@ -27,6 +28,7 @@ struct Product {
   float* result;
   const Windows* places = nullptr;  // the pixel that each row goes to, if not the one of its own number
   const float* addend = nullptr;    // laid out as the result
+  ChannelSums* sums = nullptr;      // of the result; not together with `places`
 };
 
 void multiply(Team& team, const std::vector<Product>& products);
