@@ -135,7 +135,7 @@ def _header(metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> b
 
 
 def _checksum(key: str, metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> str:
-    checksum = (Crc32c if key == "crc32c" else hashlib.sha256)(_preamble(metadata))
+    checksum: Any = (Crc32c if key == "crc32c" else hashlib.sha256)(_preamble(metadata))
     for name in sorted(tensors):
         checksum.update(_heading(name, tensors[name]))
         checksum.update(tensors[name])

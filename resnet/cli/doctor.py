@@ -9,7 +9,7 @@ from resnet.config.declare import Settings, setting
 
 USAGE = """usage: [LAUNCHER] resnet doctor
 
-Check versions, MPI, devices and a real allreduce. Run it under the launcher that you will train with."""
+Check versions, MPI, devices, CPU kernels and a real allreduce. Run it under the launcher that you will train with."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,13 @@ def main(argv: Sequence[str]) -> int:
     settings = flags.parse(DoctorSettings, argv, USAGE)
     from resnet.comm.diagnosis import findings
 
-    for topic, finding in findings(settings.comm):
+    for topic, finding in findings(settings.comm, _describe_kernels):
         if launcher.detect().rank == 0:
             print(f"{topic:16}{finding}", flush=True)
     return 0
+
+
+def _describe_kernels() -> str:
+    from resnet.model.kernels import library
+
+    return library.describe(library.load())

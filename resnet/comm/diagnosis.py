@@ -2,7 +2,8 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -17,7 +18,7 @@ _PATIENCE_SECONDS = 300
 _MOST_RANKS_LISTED = 16
 
 
-def findings(backend: str) -> Iterator[tuple[str, str]]:
+def findings(backend: str, describe_kernels: Callable[[], str]) -> Iterator[tuple[str, str]]:
     """Collective. Yields a topic and what was found; raises UserError at the first fault."""
     yield "python", platform.python_version()
     for package in _PACKAGES:
@@ -32,6 +33,8 @@ def findings(backend: str) -> Iterator[tuple[str, str]]:
     with Watchdog(ranks, _PATIENCE_SECONDS):
         for rank, runtime in enumerate(ranks.allgather(start_tensorflow(ranks))[:_MOST_RANKS_LISTED]):
             yield "devices", f"{ranks.describe(rank)}: {runtime}"
+        for kernels, count in Counter(ranks.allgather(describe_kernels())).items():
+            yield "CPU kernels", f"on {count} rank(s), {kernels}"
         yield "allreduce", _try_allreduce(ranks, backend)
 
 

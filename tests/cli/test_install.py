@@ -18,6 +18,8 @@ def test_the_wheel_runs_the_demo_in_any_folder(tmp_path):
     run([*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("resnet_horovod-*.whl")])
     options = {"cwd": tmp_path, "env": {"PYTHONPATH": site}}
     assert str(site) in run([sys.executable, "-c", "import resnet; print(resnet.__file__)"], **options).stdout
+    source = "resnet/model/kernels/source"
+    assert {path.name for path in (site / source).iterdir()} == {path.name for path in (ROOT / source).iterdir()}
     done = run([site / "bin/resnet", "demo", "--epochs=2"], **options)
     assert "averaging through Horovod" in done.stderr
     before, after = map(float, re.findall(r"training: +(\S+)", done.stdout))

@@ -8,6 +8,7 @@ import pytest
 from resnet import UserError
 from resnet.checkpoints import file
 from resnet.config.model import ModelSpec
+from resnet.model.kernels import library
 from resnet.model.variables import initial_weights
 from tests.runs import assert_same_checkpoint, flags, train_command, train_here
 from tests.support import read_metrics, run_resnet, shared_data
@@ -95,6 +96,7 @@ def test_doctor_under_a_launcher():
     report = run_resnet("doctor", ranks=2, launcher="horovodrun").stdout
     for finding in ("MPI_THREAD_MULTIPLE", "2 on 1 host", "rank 1 on", "correct, averaging through Horovod"):
         assert finding in report
+    assert f"on 2 rank(s), {library.describe(library.load())}" in report
 
 
 def test_a_split_world_is_refused_before_anything_is_written(shapes, tmp_path):

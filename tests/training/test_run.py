@@ -20,6 +20,7 @@ from resnet.checkpoints.lock import FolderLock
 from resnet.inputs.order import records_at
 from resnet.prepare.synthetic import CLASS_NAMES, make_dataset
 from resnet.records import Dataset
+from resnet.training.learner import Learner
 from resnet.training.stopping import SIGNALS, catching_signals
 from tests.runs import assert_same_checkpoint, train_here
 from tests.support import ROOT, read_metrics
@@ -147,6 +148,18 @@ def test_a_diverged_run_stops_and_saves_nothing_broken(shapes, tmp_path):
         train_here(shapes / "train", tmp_path, lr=1e30, warmup=0, max_iter=50, snapshot=1, max_skipped_steps=3)
     for path in folder.oldest_first(tmp_path):
         assert all(np.isfinite(tensor).all() for tensor in file.read(path).tensors.values())
+
+
+def test_one_infinite_number_is_never_saved(shapes, copied, monkeypatch):
+    def with_infinity(learner):
+        return snapshot(learner) | {"ema/last": np.append(np.ones(100_000), np.inf).astype(np.float32)}
+
+    snapshot = Learner.snapshot
+    monkeypatch.setattr(Learner, "snapshot", with_infinity)
+    before = steps_saved(copied)
+    with pytest.raises(UserError, match="ema/last is not finite at step 7, so nothing was saved"):
+        train_here(shapes, copied, **SETTINGS | {"max_iter": 7})
+    assert steps_saved(copied) == before
 
 
 def test_bad_records_are_named_and_counted_up_to_a_limit(shapes, tmp_path, caplog):

@@ -1,1 +1,1 @@
-"""Faster forms of the layers for training on a CPU: float32, NHWC and known shapes."""
+"""Faster layers of TensorFlow's own ops, for a CPU without the compiled kernels: float32, NHWC and known shapes."""

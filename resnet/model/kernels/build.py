@@ -22,7 +22,10 @@ from resnet.files import write_atomically
 INSTRUCTION_SETS = {"avx512": ("avx512f", "avx2", "fma"), "avx2": ("avx2", "fma")}
 SOURCE = Path(__file__).with_name("source")
 _OPS = SOURCE / "ops.cc"  # the only file with TensorFlow's slow headers, and the same for every set
-_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ffp-contract=fast", "-DNDEBUG")
+_FLAGS = (
+    *("-march=x86-64", "-fno-fast-math"),  # a site's wrapper may aim at the login node, or assume that NaN never occurs
+    *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ffp-contract=fast", "-DNDEBUG"),
+)
 
 
 def library_path(instruction_set: str) -> Path:
@@ -70,7 +73,10 @@ def _compile(paths: dict[str, Path]) -> None:
 
 
 def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise UserError(f"cannot read CXX ({error}); set it to a compiler's command") from error
     if not shutil.which(command[0]):
         raise UserError(f"{command[0]} was not found; load a compiler module (GCC 9 or later), or set CXX")
     return command

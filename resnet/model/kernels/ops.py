@@ -58,7 +58,7 @@ class Kernels:
         self._op("Push")(gradient=gradient, rate=rate, pull=pull, momentum=momentum, **handles)
 
     def _call(self, name: str, shapes: list[Any], **arguments: Any) -> list[Tensor]:
-        given = {key: [] if value is None else value for key, value in arguments.items()}
+        given: dict[str, Any] = {key: [] if value is None else value for key, value in arguments.items()}
         outputs = tf.nest.flatten(self._op(name)(**given))
         for output, shape in zip(outputs, shapes, strict=True):
             output.set_shape(shape)

@@ -60,10 +60,12 @@ class Call {
   // A value that a checkpoint still holds goes to `kept`, and the new one gets other memory.
   Moving variable(int index, const TensorShape& expected, Tensor& kept) const {
     tensorflow::core::RefCountPtr<tensorflow::Var> found;
-    require(tensorflow::LookupResource(context_, tensorflow::HandleFromInput(context_, index), &found).ok(), "no variable");
+    require(tensorflow::LookupResource(context_, tensorflow::HandleFromInput(context_, index), &found).ok(),
+            "no variable");
     const tensorflow::mutex_lock lock(*found->mu());
     Tensor& value = *found->tensor();
-    require(value.dtype() == tensorflow::DT_FLOAT && value.shape() == expected, "the variable does not fit its gradient");
+    require(value.dtype() == tensorflow::DT_FLOAT && value.shape() == expected,
+            "the variable does not fit its gradient");
     const float* before = value.flat<float>().data();
     if (!value.RefCountIsOne()) {
       Tensor fresh;

@@ -1,4 +1,5 @@
-// Two sums for each channel over all pixels of a tensor. A product adds each block of its result while that is in cache.
+// Two sums for each channel over all pixels of a tensor. A product adds each block of its result while that is in
+// cache.
 #pragma once
 
 #include <vector>
@@ -25,7 +26,8 @@ class ChannelSums {
     for (long begin = pixels.begin; begin < pixels.end; begin += kGroupPixels) {
       for (long first = columns.begin; first < columns.end; first += kGroupChannels) {
         const Range some_pixels{begin, std::min(pixels.end, begin + kGroupPixels)};
-        add_group({some_pixels, {first, std::min(columns.end, first + kGroupChannels)}, is_cached}, &pairs_[part * channels]);
+        add_group({some_pixels, {first, std::min(columns.end, first + kGroupChannels)}, is_cached},
+                  &pairs_[part * channels]);
       }
     }
   }
@@ -39,7 +41,8 @@ class ChannelSums {
 
   Pair total(long channel) const {
     Pair sum;
-    for (size_t at = channel; at < pairs_.size(); at += channels) sum.first += pairs_[at].first, sum.second += pairs_[at].second;
+    for (size_t at = channel; at < pairs_.size(); at += channels)
+      sum.first += pairs_[at].first, sum.second += pairs_[at].second;
     return sum;
   }
 

@@ -24,7 +24,8 @@ const Windows* unless_pointwise(const Convolution& shape, const Windows& windows
 }
 
 // The chosen taps of a kernel, each with channels and filters exchanged.
-void transpose_taps(Team& team, const Convolution& shape, const float* kernel, const std::vector<int>& taps, float* to) {
+void transpose_taps(Team& team, const Convolution& shape, const float* kernel, const std::vector<int>& taps,
+                    float* to) {
   const long channels = shape.channels, filters = shape.filters, bands = divide_up(channels, kLineFloats);
   team.for_ranges(taps.size() * bands, kLineFloats * filters, [&](Range range) {
     for (long index = range.begin; index < range.end; ++index) {
@@ -88,7 +89,8 @@ void input_gradient(Team& team, const Convolution& shape, const float* kernel, c
     const Phase phase = phase_at(shape, {index / shape.stride, index % shape.stride});
     transpose_taps(team, shape, kernel, phase.taps, turned);
     if (shape.stride == 1) {
-      return convolve(team, {shape.input, shape.filters, shape.channels, shape.size, 1}, dy, {}, turned, nullptr, dx, sums);
+      return convolve(team, {shape.input, shape.filters, shape.channels, shape.size, 1}, dy, {}, turned, nullptr, dx,
+                      sums);
     }
     const Range depth{0, long(phase.taps.size()) * shape.filters};
     const Matrix rows{dy, shape.filters, &phase.reads};

@@ -75,7 +75,8 @@ void NormGradient::add_group(const Group& group, Pair* by_channel) const {
       plain[at] += gradient, weighted[at] += gradient * (values[at] - activation.mean[at]);
     }
   }
-  for (long at = 0; at < width; ++at) by_channel[first + at].first += plain[at], by_channel[first + at].second += weighted[at];
+  for (long at = 0; at < width; ++at)
+    by_channel[first + at].first += plain[at], by_channel[first + at].second += weighted[at];
 }
 
 void NormGradient::finish(Team& team, long pixels, const float* addend, float* d_gamma, float* d_beta) const {

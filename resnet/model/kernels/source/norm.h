@@ -8,7 +8,9 @@ namespace resnet {
 
 // A norm is a table with a row each for the mean, the scale, the offset and the inverse deviation.
 constexpr int kNormRows = 4;
-inline Activation activation_in(const float* norm, long channels) { return {norm, norm + channels, norm + 2 * channels}; }
+inline Activation activation_in(const float* norm, long channels) {
+  return {norm, norm + channels, norm + 2 * channels};
+}
 
 // Sums of values and of their squares.
 class Moments final : public ChannelSums {

@@ -1,4 +1,4 @@
-// The kernels as TensorFlow ops. library.py says what each takes and gives.
+// The kernels as TensorFlow ops. ops.py says what each takes and gives.
 #include "call.h"
 #include "convolution.h"
 #include "pool_team.h"
@@ -31,7 +31,11 @@ Convolution convolution_of(const Call& call) {
   const auto side = [](const TensorShape& shape, int axis) { return int(shape.dim_size(axis)); };
   require(side(kernel, 0) == side(kernel, 1) && side(kernel, 0) % 2 && side(kernel, 2) == side(x, 3),
           "the kernel " + kernel.DebugString() + " must be square, odd, and fit the channels of " + x.DebugString());
-  return {{side(x, 0), side(x, 1), side(x, 2)}, side(x, 3), side(kernel, 3), side(kernel, 0), call.attribute<int>("stride")};
+  return {{side(x, 0), side(x, 1), side(x, 2)},
+          side(x, 3),
+          side(kernel, 3),
+          side(kernel, 0),
+          call.attribute<int>("stride")};
 }
 
 TensorShape output_of(const Convolution& shape) {
@@ -56,7 +60,8 @@ void run_input_gradient(const Call& call, Team& team) {
   const TensorShape row{norm ? shape.channels : 0};
   float *dx = call.output(0, call.shape(0)), *d_gamma = call.output(1, row), *d_beta = call.output(2, row);
   NormGradient sums(dx, call.input(0, call.shape(0)), norm, shape.channels);
-  input_gradient(team, shape, call.input(1, call.shape(1)), call.input(3, output_of(shape)), dx, norm ? &sums : nullptr);
+  input_gradient(team, shape, call.input(1, call.shape(1)), call.input(3, output_of(shape)), dx,
+                 norm ? &sums : nullptr);
   if (norm) sums.finish(team, shape.input.pixels(), addend, d_gamma, d_beta);
 }
 
@@ -77,7 +82,8 @@ void run_norm(const Call& call, Team& team) {
   }
   const TensorShape row{channels};
   make_norm(known ? known : moments.data(), pixels, channels, call.input(2, row), call.input(3, row),
-            call.attribute<float>("epsilon"), call.output(0, {kNormRows, channels}), call.output(1, row), call.output(2, row));
+            call.attribute<float>("epsilon"), call.output(0, {kNormRows, channels}), call.output(1, row),
+            call.output(2, row));
 }
 
 void run_push(const Call& call, Team& team) {

@@ -14,7 +14,8 @@ namespace resnet {
 
 class PoolTeam final : public Team {
  public:
-  explicit PoolTeam(tensorflow::OpKernelContext* context) : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
+  explicit PoolTeam(tensorflow::OpKernelContext* context)
+      : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
 
   int size() const override { return pool_.num_threads; }
 

@@ -133,7 +133,7 @@ class Worker {
     }
   }
 
-  alignas(64) float left_[std::max(kPlain.rows * kRowStep, kTransposed.depth * kTransposedStep)];
+  alignas(64) float left_[std::max(kPlain.rows * kRowStep, kTransposed.depth* kTransposedStep)];
   alignas(64) float right_[kBlockColumns * (std::max(kPlain.depth, kTransposed.depth) + 1)];
   bool has_right_ = false;
   Lookahead lookahead_;
@@ -182,8 +182,8 @@ void multiply(Team& team, const std::vector<Product>& products) {
       const long down = divide_up(strip.rows.size(), blocking.rows);
       for (long z = 0; z < layers; ++z) {
         for (long y = 0; y < down; ++y) {
-          worker.add({strip.product, strip.rows.part(y, down, blocking.row_unit), strip.depth.part(z, layers, kLineFloats),
-                      strip.columns, strip.band});
+          worker.add({strip.product, strip.rows.part(y, down, blocking.row_unit),
+                      strip.depth.part(z, layers, kLineFloats), strip.columns, strip.band});
         }
       }
     }

@@ -58,7 +58,8 @@ void multiply_tile(const Tile& tile, Lookahead& lookahead) {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 4
-      for (int part = 0; part < kTileVectors; ++part) sums[row][part] += left[row * RowStep] * load(right + part * kLanes);
+      for (int part = 0; part < kTileVectors; ++part)
+        sums[row][part] += left[row * RowStep] * load(right + part * kLanes);
     }
     left += DepthStep, right += kTileColumns;
   };

@@ -34,7 +34,8 @@ class Tiling {
     const long area = long{grid_.height} * grid_.width;
     long starts[Side], steps[Side];
     for (int at = 0; at < Side; ++at) {
-      starts[at] = locate(tile / columns_ % rows_ * kTile + at - margin, grid_.height, down_, across_ * area, grid_.width);
+      starts[at] =
+          locate(tile / columns_ % rows_ * kTile + at - margin, grid_.height, down_, across_ * area, grid_.width);
       steps[at] = locate(tile % columns_ * kTile + at - margin, grid_.width, across_, area, 1);
     }
     std::array<long, Side * Side> numbers;

@@ -1,0 +1,167 @@
+// Runs the kernels on seeded random shapes with teams of 1 to 40 real threads, against plain loops in double.
+// Every buffer has its exact size, so that a sanitizer sees any step outside it.
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <thread>
+
+#include "convolution.h"
+#include "momentum.h"
+#include "norm.h"
+
+using namespace resnet;
+using Floats = std::vector<float>;
+using Doubles = std::vector<double>;
+
+namespace {
+
+std::mt19937 generator(0);
+
+int between(int least, int most) { return least + generator() % (most - least + 1); }
+
+Floats noise(long count) {
+  Floats values(count);
+  for (float& value : values) value = between(-1000, 1000) / 1000.f;
+  return values;
+}
+
+struct Threads final : Team {
+  explicit Threads(int count) : count(count) {}
+  int size() const override { return count; }
+  void run(long most, const std::function<void()>& work) override {
+    std::vector<std::thread> helpers;
+    for (long helper = 1; helper < std::min<long>(most, count); ++helper) helpers.emplace_back(work);
+    work();
+    for (std::thread& helper : helpers) helper.join();
+  }
+  int count;
+};
+
+void expect_close(const char* what, const Floats& found, const Doubles& exact) {
+  double largest = 1;
+  for (double value : exact) largest = std::max(largest, std::abs(value));
+  for (size_t at = 0; at < exact.size(); ++at) {
+    if (std::abs(found[at] - exact[at]) <= 1e-4 * largest) continue;
+    std::printf("%s[%zu] is %g, not %g\n", what, at, found[at], exact[at]);
+    std::exit(1);
+  }
+}
+
+Doubles moments_of(const Doubles& values, long channels) {
+  const long pixels = values.size() / channels;
+  Doubles moments(2 * channels);
+  for (size_t at = 0; at < values.size(); ++at) moments[at % channels] += values[at] / pixels;
+  for (size_t at = 0; at < values.size(); ++at) {
+    moments[channels + at % channels] += std::pow(values[at] - moments[at % channels], 2) / pixels;
+  }
+  return moments;
+}
+
+// Calls visit(input pixel, tap, output pixel) for each tap inside the image.
+template <class Visit>
+void for_each_tap(const Convolution& shape, Visit visit) {
+  const Grid in = shape.input, out = shape.output();
+  for (long pixel = 0; pixel < out.pixels(); ++pixel) {
+    for (long tap = 0; tap < shape.size * shape.size; ++tap) {
+      const long y = pixel / out.width % out.height * shape.stride + tap / shape.size - shape.size / 2;
+      const long x = pixel % out.width * shape.stride + tap % shape.size - shape.size / 2;
+      if (y < 0 || y >= in.height || x < 0 || x >= in.width) continue;
+      visit((pixel / out.width / out.height * in.height + y) * in.width + x, tap, pixel);
+    }
+  }
+}
+
+// Batch norm, ReLU and convolution, forward and back.
+void check_unit(Team& team, const Convolution& shape) {
+  const long channels = shape.channels, filters = shape.filters, pixels = shape.input.pixels();
+  const long inputs = pixels * channels, outputs = shape.output().pixels() * filters;
+  const Floats x = noise(inputs), d_shortcut = noise(inputs), shortcut = noise(outputs), dy = noise(outputs);
+  const Floats kernel = noise(shape.size * shape.size * channels * filters);
+  const Floats gamma = noise(channels), beta = noise(channels);
+
+  Floats x_moments(2 * channels), y_moments(2 * filters), norm(kNormRows * channels), mean(channels), spread(channels);
+  Floats y(outputs), dx(inputs), d_kernel(kernel.size()), d_gamma(channels), d_beta(channels);
+  Moments x_sums(x.data(), channels), y_sums(y.data(), filters);
+  x_sums.add_all(team, pixels);
+  x_sums.finish(pixels, x_moments.data());
+  make_norm(x_moments.data(), pixels, channels, gamma.data(), beta.data(), 1e-3, norm.data(), mean.data(),
+            spread.data());
+  const Activation activation = activation_in(norm.data(), channels);
+  convolve(team, shape, x.data(), activation, kernel.data(), shortcut.data(), y.data(), &y_sums);
+  y_sums.finish(outputs / filters, y_moments.data());
+  kernel_gradient(team, shape, x.data(), activation, dy.data(), d_kernel.data());
+  NormGradient sums(dx.data(), x.data(), norm.data(), channels);
+  input_gradient(team, shape, kernel.data(), dy.data(), dx.data(), &sums);
+  sums.finish(team, pixels, d_shortcut.data(), d_gamma.data(), d_beta.data());
+
+  const Doubles moments = moments_of({x.begin(), x.end()}, channels);
+  const auto inverse = [&](long at) { return 1 / std::sqrt(moments[channels + at % channels] + 1e-3); };
+  const auto standard = [&](long at) { return (x[at] - moments[at % channels]) * inverse(at); };
+  Doubles active(inputs), d_active(inputs), exact_y(shortcut.begin(), shortcut.end()), exact_kernel(kernel.size());
+  for (long at = 0; at < inputs; ++at)
+    active[at] = std::max(0., standard(at) * gamma[at % channels] + beta[at % channels]);
+  for_each_tap(shape, [&](long from, long tap, long to) {
+    for (long channel = 0; channel < channels; ++channel) {
+      for (long filter = 0; filter < filters; ++filter) {
+        const long in = from * channels + channel, out = to * filters + filter;
+        const long weight = (tap * channels + channel) * filters + filter;
+        exact_y[out] += active[in] * kernel[weight];
+        exact_kernel[weight] += active[in] * dy[out];
+        d_active[in] += double{kernel[weight]} * dy[out];
+      }
+    }
+  });
+  Doubles exact_gamma(channels), exact_beta(channels), exact_dx(inputs);
+  for (long at = 0; at < inputs; ++at) {
+    if (activation.of(x[at], at % channels) == 0) d_active[at] = 0;  // in float, or a tie could fall either way
+    exact_beta[at % channels] += d_active[at], exact_gamma[at % channels] += d_active[at] * standard(at);
+  }
+  for (long at = 0; at < inputs; ++at) {
+    const double shared = (exact_beta[at % channels] + standard(at) * exact_gamma[at % channels]) / pixels;
+    exact_dx[at] = gamma[at % channels] * inverse(at) * (d_active[at] - shared) + d_shortcut[at];
+  }
+  expect_close("moments of x", x_moments, moments);
+  expect_close("y", y, exact_y);
+  expect_close("moments of y", y_moments, moments_of(exact_y, filters));
+  expect_close("d_kernel", d_kernel, exact_kernel);
+  expect_close("d_gamma", d_gamma, exact_gamma);
+  expect_close("d_beta", d_beta, exact_beta);
+  expect_close("dx", dx, exact_dx);
+}
+
+void check_push(Team& team, long count) {
+  Floats weights = noise(count), velocity = noise(count), gradient = noise(count);
+  Doubles exact(count);
+  for (long at = 0; at < count; ++at)
+    exact[at] = weights[at] - ((velocity[at] - .1 * weights[at]) * .9 + gradient[at]) / 2;
+  push(team, count, {weights.data(), weights.data()}, {velocity.data(), velocity.data()}, gradient.data(), .1, .9, .5);
+  expect_close("weights", weights, exact);
+}
+
+Convolution random_shape(int kind) {
+  const auto grid = [](int least, int most) { return Grid{between(1, 4), between(least, most), between(least, most)}; };
+  switch (kind) {
+    case 0:  // Winograd's method
+      return {grid(18, 24), 16 * between(4, 5), 16 * between(4, 5), 3, 1};
+    case 1:  // several blocks of channels and filters
+      return {grid(3, 9), between(250, 600), between(250, 600), 1, between(1, 2)};
+    case 2:  // many strips of pixels
+      return {grid(30, 70), between(1, 20), between(1, 20), 2 * between(0, 1) + 1, between(1, 2)};
+    default:
+      return {grid(1, 12), between(1, 70), between(1, 70), 2 * between(0, 3) + 1, between(1, 3)};
+  }
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  for (int number = 0; number < std::atoi(arguments[1]); ++number) {
+    Threads team(number % 3 ? between(1, 8) : between(9, 40));
+    const Convolution shape = random_shape(number % 5);
+    std::printf("%d threads, %dx%dx%dx%d to %d, size %d, stride %d\n", team.count, shape.input.batch,
+                shape.input.height, shape.input.width, shape.channels, shape.filters, shape.size, shape.stride);
+    std::fflush(stdout);
+    check_unit(team, shape);
+    check_push(team, between(1, 100000));
+  }
+}

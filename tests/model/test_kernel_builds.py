@@ -1,0 +1,112 @@
+"""Compiling the CPU kernels, doing without them, and running them under the sanitizers."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from resnet.errors import UserError
+from resnet.model.kernels import build, library
+from tests.support import TINY_MODEL, read_metrics, run, run_resnet
+
+pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="needs a processor with AVX2")
+COMPILER = os.environ.get("CXX", "c++")
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty folder for the libraries."""
+    monkeypatch.setenv("RESNET_KERNELS_DIR", str(tmp_path / "my kernels"))
+    library.load.cache_clear()
+    yield tmp_path / "my kernels"
+    library.load.cache_clear()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("instruction_set", library.runnable_sets())
+def test_any_number_of_threads_is_right_and_stays_inside_its_buffers(tmp_path, instruction_set):
+    (tmp_path / "empty.cc").write_text("int main() {}")
+    if run([*COMPILER.split(), *SANITIZERS, "empty.cc"], cwd=tmp_path, status=None).returncode:
+        pytest.skip("needs a compiler with the sanitizers' libraries")
+    check = Path(__file__).with_name("kernel_check.cc")
+    run(
+        [*build.kernel_command(instruction_set), *SANITIZERS, "-O1", "-pthread", "-I", build.SOURCE, check],
+        cwd=tmp_path,
+    )
+    assert len(run([tmp_path / "a.out", 50], env={"ASAN_OPTIONS": "detect_leaks=0"}).stdout.splitlines()) == 50
+
+
+@pytest.mark.slow
+def test_a_run_starts_without_kernels_and_resumes_on_them_with_many_threads(tmp_path, home, shapes):
+    def train(folder, steps, *more, cores=1):
+        flags = (*TINY_MODEL, f"--data_dir={shapes}", f"--model_dir={tmp_path / folder}", "--log_interval=1", *more)
+        pretend = f"import os; os.sched_getaffinity = lambda _: set(range({cores}))"
+        script = f"{pretend}; from resnet.cli.main import main; main()"
+        return run([sys.executable, "-c", script, "train", *flags, f"--max_iter={steps}"], env=settings).stderr
+
+    settings = {"RESNET_KERNELS_DIR": home, "CXX": f"{COMPILER} -march=native -ffast-math"}  # as a site's wrapper might
+
+    assert "CPU kernels: TensorFlow's; `resnet compile` makes faster ones" in train("plain", 4)
+    train("mixed", 2)
+    printed = run_resnet("compile", env=settings).stdout.splitlines()
+    assert sorted(printed) == sorted(map(str, home.iterdir()))
+    assert "CPU kernels: compiled for avx2" in train("mixed", 3, "--cpu_kernels=avx2")
+    log = train("mixed", 4, cores=7)
+    assert f"CPU kernels: compiled for {library.runnable_sets()[0]}" in log and "7 threads" in log
+    plain, mixed = ([line["loss"] for line in read_metrics(tmp_path / name)] for name in ("plain", "mixed"))
+    assert len(plain) == 4 and mixed == pytest.approx(plain, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"),
+    [
+        ("no-such-compiler", "no-such-compiler was not found; load a compiler module"),
+        ("false", r"could not compile the CPU kernels \(exit status 1\); set CXX"),
+        ("c++ -fno-such-option", "could not compile the CPU kernels .*-fno-such-option"),
+        ("c++ 'unclosed", "cannot read CXX"),
+    ],
+)
+def test_a_compiler_that_fails_is_named_and_leaves_nothing(home, monkeypatch, compiler, message):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(UserError, match=message):
+        build.compile_missing()
+    assert not list(home.glob("*"))
+
+
+def test_an_unwritable_folder_is_named(home):
+    home.write_text("a file is in the way")
+    with pytest.raises(UserError, match="cannot write .*my kernels.*set RESNET_KERNELS_DIR"):
+        build.compile_missing()
+
+
+def test_kernels_that_were_asked_for_must_be_there(home, monkeypatch):
+    assert library.load("auto") is None
+    with pytest.raises(UserError, match="not compiled; run `resnet compile`"):
+        library.load("avx2")
+    monkeypatch.setattr(library, "runnable_sets", lambda: ["avx2"])
+    with pytest.raises(UserError, match="this processor lacks avx512"):
+        library.load("avx512")
+
+
+def test_a_library_that_does_not_load_is_reported(home, caplog):
+    best = library.runnable_sets()[0]
+    home.mkdir()
+    build.library_path(best).write_text("not a library")
+    assert library.load("auto") is None
+    assert "do not load" in caplog.text and "slower ops" in caplog.text
+    with pytest.raises(UserError, match="remove .*my kernels.* and run `resnet compile`"):
+        library.load(best)
+
+
+def test_a_library_of_other_source_is_never_loaded(tmp_path):
+    def path_for(text):
+        (tmp_path / "tile.h").write_text(text)
+        module = importlib.util.module_from_spec(build.__spec__)
+        build.__spec__.loader.exec_module(module)
+        module.SOURCE = tmp_path
+        return module.library_path("avx2")
+
+    assert path_for("one") == path_for("one") != path_for("two")
