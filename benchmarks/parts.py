@@ -1,4 +1,4 @@
-"""Measurements made inside one process. usage: parts.py input RECORDS | checkpoint | matmul; prints JSON."""
+"""Measurements made inside one process. usage: parts.py input RECORDS | checkpoint | matmul | kernels; prints JSON."""
 
 import contextlib
 import itertools
@@ -7,13 +7,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
+from resnet.checkpoints import uncached
 from resnet.checkpoints.file import MODEL
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
 from resnet.config.train import TrainConfig
+from resnet.files import atomic_writer
 from resnet.model.variables import initial_weights
 from resnet.records import open_splits
 from resnet.training.plan import DataFacts, make_plan
@@ -23,6 +27,7 @@ from resnet.training.saving import Saver
 BATCH = 16
 INPUT_SECONDS = 1.5
 REPEATS = 4
+CHECKPOINT_REPEATS = 8  # the cost is a small difference of noisy times
 
 
 def seconds_of(action: Callable[[], object]) -> float:
@@ -59,7 +64,10 @@ def input_speed(records: str) -> dict[str, dict[str, float]]:
 
 
 def checkpoint_cost() -> dict[str, dict[str, float]]:
-    """Seconds added to three steps of ResNet-101 by one save, in the background and waited for."""
+    """Seconds added to three steps of ResNet-101 by one save, in the background and waited for.
+
+    The bare write sends as many bytes to the disk, with no weights to read, check or sum: no save can cost less.
+    """
     start_tensorflow()
     from resnet.comm.collectives import Alone
     from resnet.inputs.pipeline import Batch
@@ -80,14 +88,29 @@ def checkpoint_cost() -> dict[str, dict[str, float]]:
                 learner.update([batch], batch.labels[0] > 0)
             saver.wait()
 
+        def train_beside_bare_write() -> None:
+            size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
+            with ThreadPoolExecutor(1) as pool:
+                writing = pool.submit(bare_write, Path(folder, "bare"), size)
+                train()
+            writing.result()
+
         # Train alone; start a save and train beside it; start a save and wait for it. The first turn warms up.
-        turns = [[seconds_of(action) for action in (train, save, train, save, saver.wait)] for _ in range(1 + REPEATS)]
-    alone, blocked, beside, started, waited = np.array(turns[1:]).T
+        actions = (train, save, train, save, saver.wait, train_beside_bare_write)
+        turns = [[seconds_of(action) for action in actions] for _ in range(1 + CHECKPOINT_REPEATS)]
+    alone, blocked, beside, started, waited, beside_bare = np.array(turns[1:]).T
     synchronous = np.median(started + waited)
     return {
         "ours": {"s lost": np.median(blocked + beside - alone), "s blocked": np.median(blocked)},
         "synchronous save": {"s lost": synchronous, "s blocked": synchronous},
+        "bare write": {"s lost": np.median(beside_bare - alone)},
     }
+
+
+def bare_write(path: Path, size: int) -> None:
+    piece = memoryview(np.random.default_rng(0).bytes(1 << 18))
+    with atomic_writer(path) as file:
+        uncached.write(file.fileno(), itertools.repeat(piece, size // len(piece)))
 
 
 def matmul_rate() -> dict[str, dict[str, float]]:
@@ -99,6 +122,13 @@ def matmul_rate() -> dict[str, dict[str, float]]:
     return {"matrix product": {"GFLOP/s": 2 * 2048**3 / min(times) / 1e9}}
 
 
+def kernels_in_use() -> str:
+    start_tensorflow()
+    from resnet.model.kernels import library
+
+    return library.describe(library.load())
+
+
 if __name__ == "__main__":
-    parts = {"input": input_speed, "checkpoint": checkpoint_cost, "matmul": matmul_rate}
+    parts = {"input": input_speed, "checkpoint": checkpoint_cost, "matmul": matmul_rate, "kernels": kernels_in_use}
     print(json.dumps(parts[sys.argv[1]](*sys.argv[2:])))  # type: ignore[operator]

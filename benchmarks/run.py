@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from contenders import HERE, Contenders
 from PIL import Image
@@ -40,7 +41,7 @@ def build_records(photos: Sequence[Path], folder: Path, least_pixels: int = 0) -
     return folder / "out"
 
 
-def part(*arguments: object) -> Figures:
+def part(*arguments: object) -> Any:
     return json.loads(subprocess.check_output([sys.executable, HERE / "parts.py", *map(str, arguments)]))
 
 
@@ -85,6 +86,7 @@ def main() -> None:
     has_torch = subprocess.run([options.torch_python, "-c", "import torch"], capture_output=True).returncode == 0
     if not has_torch:
         print("PyTorch is left out; for it, pip install torch==2.13.0")
+    print("Our CPU kernels:", part("kernels"))
 
     with tempfile.TemporaryDirectory() as folder:
         records = build_records(photos, Path(folder, "photos"))
