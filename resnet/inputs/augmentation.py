@@ -1,6 +1,7 @@
 """Carry out a batch's plan on its pixels. OpenCV works on bytes, where TensorFlow's image ops go through floats."""
 
 import math
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -8,28 +9,35 @@ import numpy as np
 from resnet.inputs.plans import Plan
 
 cv2.setNumThreads(0)  # batches already run side by side, and its own pool would take every core of the node
+_ALIGNMENT = 64
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 
 
-def augment(crops: np.ndarray, plan: Plan, size: int) -> np.ndarray:
-    """Resize, flip, rotate and recolour decoded crops, whose bytes come one after another."""
-    images = np.empty((len(plan.box), size, size, 3), np.uint8)
-    pieces = np.split(crops, np.cumsum(3 * plan.box[:-1, 2:].prod(axis=1)))
-    for image, piece, row in zip(images, pieces, map(Plan._make, zip(*plan, strict=True)), strict=True):
-        image[:] = _augment_one(piece.reshape(*row.box[2:], 3), row, size)
+def augment(crops: Sequence[np.ndarray], plan: Plan, size: int) -> np.ndarray:
+    """Resize, flip, rotate and recolour decoded crops, flat or not."""
+    images = _aligned_bytes((len(plan.box), size, size, 3))
+    for image, crop, row in zip(images, crops, map(Plan._make, zip(*plan, strict=True)), strict=True):
+        _augment_one(crop.reshape(*row.box[2:], 3), row, image)
     return images
 
 
-def _augment_one(crop: np.ndarray, plan: Plan, size: int) -> np.ndarray:
-    image = cv2.resize(crop, (size, size), interpolation=cv2.INTER_LINEAR)
+def _aligned_bytes(shape: tuple[int, ...]) -> np.ndarray:
+    """TensorFlow takes such an array without a copy."""
+    memory = np.empty(math.prod(shape) + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][: math.prod(shape)].reshape(shape)
+
+
+def _augment_one(crop: np.ndarray, plan: Plan, image: np.ndarray) -> None:
+    cv2.resize(crop, image.shape[:2], image, interpolation=cv2.INTER_LINEAR)
     transposed, vertical, horizontal = plan.flips.tolist()
     if transposed:
-        image = cv2.transpose(image)
+        cv2.transpose(image, image)
     if vertical or horizontal:
-        image = cv2.flip(image, _FLIP_CODES[vertical, horizontal])
+        cv2.flip(image, _FLIP_CODES[vertical, horizontal], image)
     if plan.angle:
-        image = rotate(image, float(plan.angle))
-    return recolour(image, plan) if plan.jitter else image
+        image[:] = rotate(image, float(plan.angle))
+    if plan.jitter:
+        image[:] = recolour(image, plan)
 
 
 def rotate(image: np.ndarray, angle: float) -> np.ndarray:

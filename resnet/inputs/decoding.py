@@ -54,8 +54,8 @@ def choose_decoders(pictures: Sequence[Picture], ratios: np.ndarray, boxes: np.n
     return [np.array(data, object), decoders.astype(np.int32)]
 
 
-def decode_boxes(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor) -> tf.Tensor:
-    """The bytes of all crops, one after another."""
+def decode_boxes(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor, count: int) -> list[tf.Tensor]:
+    """The bytes of each crop."""
 
     def add(row: tf.Tensor, crops: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
         one, box = tf.gather(data, row), tf.gather(boxes, row)
@@ -66,9 +66,9 @@ def decode_boxes(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor) -> tf.T
         branches = [*(partial(from_jpeg, ratio) for ratio in SHRINK_RATIOS), partial(tf.io.decode_raw, one, tf.uint8)]
         return row + 1, crops.write(row, tf.switch_case(tf.gather(decoders, row), branches))
 
-    count = tf.size(data)
     empty = tf.TensorArray(tf.uint8, count, infer_shape=False, element_shape=[None])
-    return tf.while_loop(lambda row, _: row < count, add, [0, empty], parallel_iterations=1)[1].concat()
+    _, crops = tf.while_loop(lambda row, _: row < count, add, [0, empty], parallel_iterations=1)
+    return [crops.read(row) for row in range(count)]
 
 
 def central_view(image: tf.Tensor, size: int, crop: float) -> tf.Tensor:

@@ -5,6 +5,7 @@ fails in the graph costs only its own batch, which is read again with care to fi
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +18,13 @@ from resnet.config.model import ModelSpec
 from resnet.config.train import AugmentSettings
 from resnet.inputs import decoding, plans
 from resnet.inputs.augmentation import augment
+from resnet.inputs.order import records_at
 from resnet.inputs.reading import Prepare, Samples, read_or_skip, read_or_substitute
 from resnet.records import Dataset
 
 _PLAN_TYPES = (tf.int32, tf.int32, tf.bool, tf.float32, tf.bool, tf.float32, tf.float32, tf.float32)
 _READY_BATCHES = 2
+_GROUP_BATCHES = 32  # shuffling so many at once takes hardly longer than one
 _FOREVER = 1 << 62
 
 
@@ -51,18 +54,23 @@ def training_batches(
 ) -> Generator[Batch, None, None]:
     """Endless. An unreadable record gives way to another that depends on its position alone."""
 
+    @functools.lru_cache(2)
+    def records_of(group: int) -> np.ndarray:
+        positions = [share.positions(group * _GROUP_BATCHES + index) for index in range(_GROUP_BATCHES)]
+        return records_at(np.concatenate(positions), len(dataset), seed).reshape(_GROUP_BATCHES, -1)
+
     def read(number: int, prepare: Prepare) -> tuple[Samples, Sequence[np.ndarray]]:
-        positions = share.positions(number)
-        samples = read_or_substitute(dataset, positions, seed, prepare)
+        positions, (group, index) = share.positions(number), divmod(number, _GROUP_BATCHES)
+        samples = read_or_substitute(dataset, positions, records_of(group)[index], seed, prepare)
         plan = plans.draw(settings, seed, positions, samples.sizes)
         return samples, [*decoding.choose_decoders(samples.pictures, plan.ratio, plan.box), *plan]
 
-    def finish(crops: np.ndarray, *plan: np.ndarray) -> np.ndarray:
-        return augment(crops, plans.Plan(*plan), settings.image_size)
+    def finish(*arrays: np.ndarray) -> np.ndarray:
+        return augment(arrays[: share.batch_size], plans.Plan(*arrays[share.batch_size :]), settings.image_size)
 
     def render(data: tf.Tensor, decoders: tf.Tensor, *plan: tf.Tensor) -> tf.Tensor:
-        crops = decoding.decode_boxes(data, decoders, plans.Plan(*plan).box)
-        return tf.numpy_function(finish, [crops, *plan], tf.uint8)
+        crops = decoding.decode_boxes(data, decoders, plans.Plan(*plan).box, share.batch_size)
+        return tf.numpy_function(finish, [*crops, *plan], tf.uint8)
 
     return _batches(_FOREVER, read, (tf.string, tf.int32, *_PLAN_TYPES), render, threads, device)
 

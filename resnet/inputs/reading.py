@@ -8,7 +8,7 @@ import numpy as np
 from resnet.errors import UserError
 from resnet.images import BadImage
 from resnet.inputs.decoding import Picture
-from resnet.inputs.order import Purpose, records_at, uniform
+from resnet.inputs.order import Purpose, uniform
 from resnet.records import BadRecord, Dataset, Record
 
 Prepare = Callable[[bytes], Picture]
@@ -65,10 +65,12 @@ def read_or_skip(dataset: Dataset, numbers: Iterable[int], prepare: Prepare) -> 
     return collector.samples()
 
 
-def read_or_substitute(dataset: Dataset, positions: np.ndarray, seed: int, prepare: Prepare) -> Samples:
+def read_or_substitute(
+    dataset: Dataset, positions: np.ndarray, numbers: np.ndarray, seed: int, prepare: Prepare
+) -> Samples:
     """One sample for each position, so that every rank keeps a full batch."""
     collector = _Collector(dataset, prepare)
-    for position, number in zip(positions, records_at(positions, len(dataset), seed).tolist(), strict=True):
+    for position, number in zip(positions, numbers.tolist(), strict=True):
         if collector.add(number):
             continue
         draws = uniform(seed, Purpose.SUBSTITUTE, position[None], _SUBSTITUTE_ATTEMPTS)[0]

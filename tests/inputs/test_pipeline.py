@@ -65,6 +65,13 @@ def test_three_ranks_together_see_what_one_sees_from_any_start():
     np.testing.assert_array_equal(joined(in_turn, "images"), joined(alone, "images")[36:])
 
 
+def test_a_long_stream_follows_the_sample_order():
+    share = Share(5, 2, rank=1, ranks=3)
+    batches = take(Numbered([encode(noise(0))] * 90), share, 100)
+    positions = np.concatenate([share.positions(number) for number in range(100)])
+    np.testing.assert_array_equal(joined(batches, "records"), records_at(positions, 90, 3))
+
+
 def test_a_rank_reads_only_its_own_records():
     dataset = Numbered([encode(noise(0))] * 3000)
     take(dataset, Share(0, 4, rank=1, ranks=3), 2)
