@@ -14,7 +14,7 @@ OUR_STOP="written by the job script"
 
 on_signal() {
     # A second Ctrl-C quits at once.
-    [[ $1 == INT && $ending && $supervisor ]] && kill -HUP "$supervisor" 2>/dev/null
+    [[ $1 == INT && $ending && $supervisor ]] && kill -ALRM "$supervisor" 2>/dev/null
     [[ $1 == USR1 || $1 == USR2 && $scheduler != sge ]] || ending=$1
     stopping=1
 }
@@ -29,7 +29,7 @@ supervised() {
         if [[ $stopping && $training ]]; then
             [[ -e $model_dir/STOP ]] || echo "$OUR_STOP" >"$model_dir/STOP"
         elif [[ $ending ]]; then
-            kill -HUP "$supervisor" 2>/dev/null
+            kill -ALRM "$supervisor" 2>/dev/null
         fi
         sleep 0.5
     done

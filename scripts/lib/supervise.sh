@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# supervise.sh PARENT LOG COPY COMMAND...: run COMMAND with its output in both files; end it on HUP or with PARENT.
+# supervise.sh PARENT LOG COPY COMMAND...: run COMMAND with its output in both files; end it on ALRM or with PARENT.
 #
 # The job script starts this in a session of its own. Ctrl-C and Grid Engine signal a whole process group,
 # and mpirun answers by killing its ranks too fast for them to save.
@@ -7,9 +7,9 @@
 parent=$1 log=$2 copy=$3 quit=''
 shift 3
 trap : TERM USR1 USR2
-trap 'quit=1' HUP
+trap 'quit=1' ALRM HUP # under nohup, HUP cannot be trapped
 
-exec 3> >(trap '' TERM USR1 USR2 HUP PIPE && exec tee -a "$log" "$copy")
+exec 3> >(trap '' TERM USR1 USR2 ALRM HUP PIPE && exec tee -a "$log" "$copy")
 logger=$!
 "$@" </dev/null >&3 2>&3 3>&- &
 child=$!

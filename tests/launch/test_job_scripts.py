@@ -50,7 +50,8 @@ def test_ctrl_c_saves_and_the_same_command_resumes(clone):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_second_ctrl_c_or_a_kill_leaves_no_rank(clone, number):
     clone.set(RESNET_TEST_ACTS="hang")
-    with in_background(clone, sys.executable, "-m", "resnet", "submit", "ml-images", "--job.scheduler=local") as job:
+    submit = (sys.executable, "-m", "resnet", "submit", "ml-images", "--job.scheduler=local")
+    with in_background(clone, "nohup", *submit) as job:
         [rank] = clone.wait_for_starts(1)
         job.send_signal(signal.SIGINT)
         wait_for((clone.checkpoints() / "STOP").exists, clone.log)

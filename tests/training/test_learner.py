@@ -56,13 +56,16 @@ def test_with_frozen_batch_norm_two_passes_equal_one_of_twice_the_size():
         assert "batch_normalization" not in name or np.array_equal(value, before[name])
 
 
-def test_frozen_stages_have_no_backward_pass():
-    step = Step(TrainConfig(freeze_stages=3), make_learner().network, Alone())
-    inputs = make_learner().step_inputs(np.ones(5, np.float32))
+@pytest.mark.parametrize("kernels", ["tensorflow", "auto"])
+def test_frozen_stages_have_no_backward_pass(kernels):
+    learner = make_learner(cpu_kernels=kernels)
+    step = Step(TrainConfig(freeze_stages=3), learner.network, Alone())
+    inputs = learner.step_inputs(np.ones(5, np.float32))
     graph = tf.function(step.compute).get_concrete_function(tf.zeros([2, 48, 48, 3]), tf.zeros([2, 5]), inputs).graph
-    calls = [op.get_attr("f").name for op in graph.get_operations() if op.type == "PartitionedCall"]
-    assert sum("_forward" in name for name in calls) == 20
-    assert sum("_backward" in name for name in calls) == 5  # the last stage
+    calls = [op.get_attr("f").name if op.type == "PartitionedCall" else op.type for op in graph.get_operations()]
+    forward, backward = ("Convolve", "InputGradient") if learner.network.kernels else ("_forward", "_backward")
+    assert sum(forward in name for name in calls) == 20
+    assert sum(backward in name for name in calls) == 5  # the last stage
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
