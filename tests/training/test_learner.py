@@ -56,6 +56,26 @@ def test_with_frozen_batch_norm_two_passes_equal_one_of_twice_the_size():
         assert "batch_normalization" not in name or np.array_equal(value, before[name])
 
 
+class CountingRanks(Alone):
+    size = 2
+
+    def __init__(self):
+        self.sent = tf.Variable(0)
+
+    def sum(self, tensor, name):
+        self.sent.assign_add(tf.size(tensor))
+        return tensor
+
+
+def test_three_passes_send_no_more_than_one():
+    sent = []
+    for passes in (1, 3):
+        ranks = CountingRanks()
+        update(make_learner(ranks=ranks, global_batch_size=4 * passes), *map(random_batch, range(passes)))
+        sent.append(int(ranks.sent))
+    assert sent[0] == sent[1] > 0
+
+
 @pytest.mark.parametrize("kernels", ["tensorflow", "auto"])
 def test_frozen_stages_have_no_backward_pass(kernels):
     learner = make_learner(cpu_kernels=kernels)
