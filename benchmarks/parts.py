@@ -16,7 +16,8 @@ from resnet.checkpoints import uncached
 from resnet.checkpoints.file import MODEL
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
-from resnet.config.resolved import DataFacts, InputConfig
+from resnet.config.inputs import InputConfig
+from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.files import atomic_writer
 from resnet.model.variables import initial_weights

@@ -72,8 +72,7 @@ def memory_by_epoch(folder: Path) -> list[float]:
     from resnet.comm.runtime import start_tensorflow
 
     start_tensorflow()
-    from resnet.config.resolved import InputConfig
-    from resnet.config.train import AugmentSettings
+    from resnet.config.inputs import AugmentSettings, InputConfig
     from resnet.inputs.pipeline import Sampler, training_batches
 
     make_shards(folder, 8, 64)

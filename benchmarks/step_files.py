@@ -56,7 +56,7 @@ def make_weights(spec: ModelSpec) -> dict[str, np.ndarray]:
 def make_batch(spec: ModelSpec, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Images that differ in brightness and colour, since batch norm would magnify the differences of plain noise."""
     generator = np.random.default_rng(0)
-    noise = generator.integers(0, 128, (size, spec.image_size, spec.image_size, 3), np.uint8)
+    noise = generator.integers(0, 128, (size, *spec.shape, 3), np.uint8)
     labels = generator.random((size, spec.class_num)) < min(9 / spec.class_num, 0.3)
     return noise + generator.integers(0, 128, (size, 1, 1, 3), np.uint8), labels.astype(np.float32)
 

@@ -24,6 +24,7 @@ _CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # by version; nothing else diff
 _CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE = "model/", "ema/"
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
+_LATER_FIELDS = ("head", "head_dropout", "eval_size", "view", "interpolation", "eval_flips")
 _PIECE_ELEMENTS = 1 << 16
 _HEADER_LENGTH = struct.Struct("<Q")
 
@@ -52,8 +53,9 @@ def write(path: Path, checkpoint: Checkpoint, check: Callable[[str, np.ndarray],
     # safetensors' own writer copies every tensor while holding the interpreter lock, which would stall training.
     tensors = {name: np.ascontiguousarray(checkpoint.tensors[name]) for name in sorted(checkpoint.tensors)}
     model = dataclasses.asdict(checkpoint.spec)
-    if model["head"] == ModelSpec.head:  # so that releases without heads can open it
-        del model["head"]
+    for name in _LATER_FIELDS:  # so that releases without them can open a model that uses none
+        if model[name] == getattr(ModelSpec, name):
+            del model[name]
     description = json.dumps({"step": checkpoint.step, "model": model, "state": checkpoint.state})
     metadata = {"format": FORMAT, "version": str(VERSION), "crc32c": "0" * 8, "description": description}
     header = _header(metadata, tensors)

@@ -7,7 +7,7 @@ import os
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from resnet.errors import UserError, suggestion
 from resnet.parts.registry import Registry
@@ -88,6 +88,18 @@ class Settings:
 
     def check(self) -> None:
         """Raise UserError for values that contradict each other."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Resolved:
+    """Base of what one component is told, with nothing left open."""
+
+    @classmethod
+    def pick(cls, settings: Mapping[str, Any], **own: Any) -> Self:
+        """Take each field from `own`, or else from the setting of its name."""
+        return cls(
+            **{field.name: (own if field.name in own else settings)[field.name] for field in dataclasses.fields(cls)}
+        )
 
 
 def declarations(settings: type) -> dict[str, Declared]:

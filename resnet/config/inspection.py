@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from resnet.config.declare import REQUIRED, Settings, setting
 from resnet.config.encoding import encoding_setting
+from resnet.config.inputs import AugmentSettings
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
-from resnet.config.train import AugmentSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,32 @@
 """What a checkpoint says about its model: enough to rebuild and use it with no flags."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from resnet.parts.backbones import Colour
 
 # Before the bilinear resize, blocks of the largest of these sides that leaves enough pixels are averaged.
 SHRINK_RATIOS = (1, 2, 4, 8)
+Size = int | str  # the side of a square, or text such as "192x128", which is the width first
+_LEAST_SIDE, _MOST_SIDE = 8, 4096
+
+
+def parse_size(value: Any) -> Size:
+    """A square is always a number, so that equal sizes compare equal."""
+    match = re.fullmatch(r"\+?(\d{1,9})(?:\.0*)?(?:\s*[xX\u00d7]\s*(\d{1,9}))?", str(value).strip(), re.ASCII)
+    if not match:
+        raise ValueError("use a whole number such as 224, or WIDTHxHEIGHT such as 192x128")
+    width, height = int(match[1]), int(match[2] or match[1])
+    if min(width, height) < _LEAST_SIDE or max(width, height) > _MOST_SIDE:
+        raise ValueError(f"use sides of at least {_LEAST_SIDE} and at most {_MOST_SIDE}")
+    return width if width == height else f"{width}x{height}"
+
+
+def shape_of(size: Size) -> tuple[int, int]:
+    """Height and width."""
+    width, _, height = str(size).partition("x")
+    return int(height or width), int(width)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +39,22 @@ class ModelSpec:
     class_num: int
     class_names: tuple[str, ...] | None = None
     activation: str = "sigmoid"  # or "softmax"
-    # Preprocessing: short side to image_size / eval_crop, central image_size, then (RGB / 255 - mean) / std.
-    image_size: int = 224
-    eval_crop: float = 0.875
+    head_dropout: float = 0.0
+    # Preprocessing: the view at eval_shape, then (RGB / 255 - mean) / std.
+    image_size: Size = 224  # in training
+    eval_size: Size | None = None
+    view: str = "crop"
+    eval_crop: float = 0.875  # the share of the picture's side that the view "crop" keeps
+    interpolation: str = "bilinear"
+    eval_flips: str = "none"
     mean: Colour = (0.5, 0.5, 0.5)
     std: Colour = (0.5, 0.5, 0.5)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Height and width in training."""
+        return shape_of(self.image_size)
+
+    @property
+    def eval_shape(self) -> tuple[int, int]:
+        return shape_of(self.eval_size or self.image_size)

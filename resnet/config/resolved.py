@@ -3,31 +3,15 @@
 Lengths are in steps. `resnet.training.setup.resolve` makes these from a TrainConfig.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
+from resnet.config.declare import Resolved
+from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
-from resnet.parts.augmentations import AUGMENTATIONS
+from resnet.config.objective import LossConfig, OptimizerConfig
 from resnet.parts.registry import Choice
-
-DEFAULT_MIN_AREA = 0.7
-_SWITCHES = {  # our augmentations in their order, and the flags that turn each on
-    "flips": ("flip_horizontal", "flip_vertical", "quarter_turns"),
-    "rotate": ("rotate",),
-    "color_jitter": ("color_jitter",),
-}
-
-
-@dataclass(frozen=True)
-class _Config:
-    @classmethod
-    def pick(cls, settings: Mapping[str, Any], **own: Any) -> Self:
-        """Take each field from `own`, or else from the setting of its name."""
-        return cls(
-            **{field.name: (own if field.name in own else settings)[field.name] for field in dataclasses.fields(cls)}
-        )
 
 
 @dataclass(frozen=True)
@@ -40,53 +24,14 @@ class DataFacts:
 
 
 @dataclass(frozen=True)
-class BatchConfig(_Config):
+class BatchConfig(Resolved):
     batch_size: int  # of one rank in one forward pass
     accumulation_steps: int
     global_batch_size: int
 
 
 @dataclass(frozen=True)
-class InputConfig(_Config):
-    image_size: int
-    random_crop: bool
-    crop_min_area: float
-    augmentations: tuple[Choice, ...]
-    random_seed: int
-    num_preprocess_threads: int
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any], seed: int, threads: int) -> Self:
-        """Also from the flags of `resnet data stats`, whose contact sheet shows what training would see."""
-        named = list(filter(None, settings["augmentations"].split(",")))
-        switched = [name for name, flags in _SWITCHES.items() if any(map(settings.get, flags)) and name not in named]
-        return cls.pick(
-            settings,
-            crop_min_area=settings["crop_min_area"] or DEFAULT_MIN_AREA,
-            augmentations=tuple(AUGMENTATIONS.choose(name, settings) for name in (*switched, *named)),
-            random_seed=seed,
-            num_preprocess_threads=threads,
-        )
-
-
-@dataclass(frozen=True)
-class LossConfig(_Config):
-    loss: Choice
-    label_smoothing: float
-    mask_thres: float
-    neg_select: float
-
-
-@dataclass(frozen=True)
-class OptimizerConfig(_Config):
-    optimizer: Choice
-    weight_decay: float
-    bn_weight_decay: float
-    clip_grad_norm: float
-
-
-@dataclass(frozen=True)
-class ScheduleConfig(_Config):
+class ScheduleConfig(Resolved):
     lr_schedule: Choice
     lr: float  # scaled by the batch, as is the next
     lr_warmup: float
@@ -96,7 +41,7 @@ class ScheduleConfig(_Config):
 
 
 @dataclass(frozen=True)
-class ExecutionConfig(_Config):
+class ExecutionConfig(Resolved):
     precision: str
     data_format: str
     xla: bool
@@ -107,7 +52,7 @@ class ExecutionConfig(_Config):
 
 
 @dataclass(frozen=True)
-class UpdateConfig(_Config):
+class UpdateConfig(Resolved):
     batch: BatchConfig
     loss: LossConfig
     optimizer: OptimizerConfig
@@ -115,6 +60,7 @@ class UpdateConfig(_Config):
     execution: ExecutionConfig
     freeze_stages: int
     freeze_bn: bool
+    recompute_bn: int | None
     batch_norm_decay: float
     batch_norm_decay_warms_up: bool
     ema_decay: float
@@ -123,7 +69,7 @@ class UpdateConfig(_Config):
 
 
 @dataclass(frozen=True)
-class CheckpointConfig(_Config):
+class CheckpointConfig(Resolved):
     model_dir: str
     snapshot: int
     snapshot_time: float
@@ -132,7 +78,7 @@ class CheckpointConfig(_Config):
 
 
 @dataclass(frozen=True)
-class EvaluationConfig(_Config):
+class EvaluationConfig(Resolved):
     loss: LossConfig
     test_interval: int
     eval_at_start: bool
@@ -141,7 +87,7 @@ class EvaluationConfig(_Config):
 
 
 @dataclass(frozen=True)
-class LogConfig(_Config):
+class LogConfig(Resolved):
     model_dir: str
     log_dir: str
     log_interval: int
@@ -151,7 +97,7 @@ class LogConfig(_Config):
 
 
 @dataclass(frozen=True)
-class Limits(_Config):
+class Limits(Resolved):
     max_iter: int  # -1 is no end
     max_bad_records: int
     max_skipped_steps: int

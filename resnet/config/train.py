@@ -7,20 +7,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from resnet.config.declare import Alias, OnResume, Settings, checked, declarations, setting
-from resnet.config.durations import Duration, parse_duration, parse_positive_duration, parse_run_length, parse_seconds
-from resnet.config.plugins import parse_names, plugins_setting
+from resnet.config.durations import Duration, parse_duration, parse_seconds
+from resnet.config.inputs import AugmentSettings
+from resnet.config.network import ModelSettings
+from resnet.config.objective import LossSettings, OptimizerSettings
+from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
-from resnet.parts.augmentations import AUGMENTATIONS
-from resnet.parts.backbones import BACKBONES
-from resnet.parts.backbones.blocks import BLOCKS
-from resnet.parts.heads import HEADS
-from resnet.parts.losses import LOSSES
-from resnet.parts.optimizers import OPTIMIZERS
 from resnet.parts.schedules import SCHEDULES
 
 log = logging.getLogger(__name__)
-_FIXED, _LENGTH, _QUIET = OnResume.REFUSE, OnResume.KEEP_STEPS, OnResume.IGNORE
+_FIXED, _QUIET = OnResume.REFUSE, OnResume.IGNORE
 TRACKERS = ("mlflow", "wandb")
 
 
@@ -57,141 +54,6 @@ class DataSettings(Settings):
     )
     max_bad_records: int = setting(100, "Save and stop once more records than this have proved unreadable.", at_least=0)
     num_preprocess_threads: int | None = setting(None, "Input threads per rank. Default: the rank's cores.", at_least=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AugmentSettings(Settings):
-    """Augmentation"""
-
-    image_size: int = setting(
-        224, "Side of the square that the network sees.", at_least=8, at_most=4096, on_resume=_FIXED
-    )
-    random_crop: bool = setting(True, "Crop at random; otherwise use the whole picture.")
-    crop_min_area: float | None = setting(
-        None, "Least share of the picture in a crop. Default: 0.7, or 0.05 with softmax.", above=0, at_most=1
-    )
-    flip_horizontal: bool = setting(True, "Mirror half of the images left to right.")
-    flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
-    quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees.")
-    rotate: bool = setting(True, "Rotate one image in three by up to 45 degrees.")
-    color_jitter: bool = setting(True, "Change brightness, saturation, hue and contrast of two images in three.")
-    augmentations: str = setting(
-        "",
-        "Augmentations to run after those above, in this order, split by commas.",
-        parse=parse_names,
-        registry=AUGMENTATIONS,
-    )
-    mixup: float = setting(0.0, "Alpha of mixup's Beta distribution; 0 is off. Needs an even batch.", at_least=0)
-    eval_crop: float = setting(0.875, "Share of the short side that evaluation and prediction see.", above=0, at_most=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSettings(Settings):
-    """Network"""
-
-    resnet_size: int | None = setting(
-        None, "Depth. Default: that of the weights, else 101.", choices=tuple(BLOCKS), on_resume=_FIXED
-    )
-    architecture: str | None = setting(
-        None, "The backbone. Default: that of the weights, else mlimages.", registry=BACKBONES, on_resume=_FIXED
-    )
-    head: str | None = setting(
-        None,
-        "What turns features into logits. Default: that of the weights, else linear.",
-        registry=HEADS,
-        on_resume=_FIXED,
-    )
-    width: int | None = setting(
-        None, "Channels of the stem. Default: that of the weights, else 64.", at_least=1, at_most=512, on_resume=_FIXED
-    )
-    batch_norm_decay: float | None = setting(
-        None, "Decay of the moving statistics. Default: grows from 0 to 0.997, so short runs work.", at_least=0, below=1
-    )
-    batch_norm_epsilon: float | None = setting(
-        None, "Added to the variance. Default: that of the weights, else 1e-5.", above=0, on_resume=_FIXED
-    )
-    zero_init_residual: bool = setting(
-        False, "Start every new block as its shortcut alone, which speeds up short runs."
-    )
-    sync_bn: bool = setting(False, "Normalise with the statistics of all ranks.")
-    pretrain_ckpt: str | None = setting(
-        None, "Weights to start from: our checkpoint or folder, a TensorFlow 1 checkpoint, timm safetensors, hf:NAME."
-    )
-    restore: bool | None = setting(
-        None, "True: start from --pretrain_ckpt with a new head. False: ignore it. Default: keep a head that fits."
-    )
-    freeze_stages: int = setting(
-        0, "Train neither the stem nor this many stages after it.", at_least=0, on_resume=_FIXED
-    )
-    FixBlock2: bool = setting(False, "The same as --freeze_stages=2.")
-    freeze_bn: bool = setting(False, "Keep every batch norm as it is: statistics, scale and offset.", on_resume=_FIXED)
-    head_bias: str = setting("zero", "A new head's bias: zero, or from class frequency.", choices=("zero", "frequency"))
-
-
-@dataclass(frozen=True, kw_only=True)
-class LossSettings(Settings):
-    """Loss"""
-
-    loss: str | None = setting(
-        None,
-        "Default: mlimages, or softmax for records with a single integer label.",
-        registry=LOSSES,
-        on_resume=_FIXED,
-    )
-    mask_thres: float = setting(0.7, "A label of at least this confidence counts as present.", above=0, at_most=1)
-    neg_select: float = setting(
-        0.1, "mlimages: chance that an absent class is trained in a step.", at_least=0, at_most=1
-    )
-    label_smoothing: float = setting(0.0, "Share of each label that is spread evenly.", at_least=0, below=1)
-    asl_gamma_pos: float = setting(0.0, "asl: focusing exponent of positive labels.", at_least=0)
-    asl_gamma_neg: float = setting(4.0, "asl: focusing exponent of negative labels.", at_least=0)
-    asl_margin: float = setting(0.05, "asl: a negative scored below this costs nothing.", at_least=0, below=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings(Settings):
-    """Optimiser and schedule"""
-
-    optimizer: str = setting("mom", "Momentum, plain SGD, AdamW or LARS.", registry=OPTIMIZERS, on_resume=_FIXED)
-    opt_momentum: float = setting(0.9, "Momentum, and AdamW's first beta.", at_least=0, below=1)
-    weight_decay: float = setting(1e-4, "Decay of kernels and the head's bias.", at_least=0)
-    bn_weight_decay: float | None = setting(
-        None, "Share of the decay that batch norm gets. Default: 0, or 0.1 with softmax.", at_least=0
-    )
-    lars_eta: float = setting(0.001, "LARS trust coefficient.", above=0)
-    clip_grad_norm: float = setting(0.0, "Scale gradients down to this global norm; 0 is off.", at_least=0)
-    ema_decay: float = setting(
-        0.0, "Evaluate and predict with weights averaged at this decay; 0 is off.", at_least=0, below=1
-    )
-    max_iter: Duration = setting(
-        "100epochs", "Total length in steps or epochs; -1 is no end.", parse=parse_run_length, on_resume=_LENGTH
-    )
-    lr: float | None = setting(None, "Peak rate. Default: 0.01; 0.001 with adamw; 1 with lars.", at_least=0)
-    lr_base_batch: int | None = setting(None, "Scale the rates by the global batch divided by this.", at_least=1)
-    lr_schedule: str | None = setting(None, "Default: step, or staircase with softmax.", registry=SCHEDULES)
-    lr_decay_step: Duration | None = setting(
-        None,
-        "Length between drops of the rate. Default: 30 epochs, at least 2000 steps.",
-        parse=parse_positive_duration,
-        on_resume=_LENGTH,
-    )
-    lr_decay_factor: float = setting(0.1, "Factor of each drop.", above=0, at_most=1)
-    warmup: Duration | None = setting(
-        None,
-        "Length of warm-up. Default: an epoch, at most 500 steps; none with staircase.",
-        parse=parse_duration,
-        on_resume=_LENGTH,
-    )
-    lr_warmup: float | None = setting(None, "Rate at the start of warm-up. Default: a tenth of --lr.", at_least=0)
-    lr_warmup_decay_step: Duration | None = setting(
-        None,
-        "Length between rises in warm-up. Default: a straight line.",
-        parse=parse_positive_duration,
-        on_resume=_LENGTH,
-    )
-    lr_warmup_decay_factor: float | None = setting(
-        None, "Factor of each rise. Default: the one that arrives at --lr.", above=0
-    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from resnet.config.resolved import InputConfig
+from resnet.config.inputs import InputConfig
 from resnet.errors import UserError
 from resnet.inputs.order import Purpose, uniform
 from resnet.parts.augmentations import AUGMENTATIONS

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.config.inputs import InputConfig
 from resnet.config.model import SHRINK_RATIOS
-from resnet.config.resolved import InputConfig
 from resnet.inputs.order import Purpose, uniform
 
 ASPECT_RANGE = (0.75, 1.33)

@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from resnet.comm.world import World
+from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
-from resnet.config.resolved import InputConfig
 from resnet.errors import UserError
 from resnet.inputs import decoding
 from resnet.inputs.augmentation import augment

@@ -44,4 +44,9 @@ def describe_network(spec: ModelSpec) -> str:
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:
     """A network may depend only on what its checkpoint describes, since prediction has no other flags."""
-    return {"resnet_size": spec.depth, "width": spec.width, "class_num": spec.class_num}
+    return {
+        "resnet_size": spec.depth,
+        "width": spec.width,
+        "class_num": spec.class_num,
+        "head_dropout": spec.head_dropout,
+    }

@@ -50,7 +50,7 @@ def inventory_of(spec: ModelSpec) -> Inventory:
     layers = _Recorder()
     found = layers.found
     with _blaming(f"the backbone {spec.architecture}"):
-        feature_map = run_backbone(spec, layers, _Symbol((spec.image_size, spec.image_size, 3)))
+        feature_map = run_backbone(spec, layers, _Symbol((*spec.shape, 3)))
         found.feature_count = _sides(feature_map, _MAP, "its result")[-1]
     in_backbone = len(found.shapes)
     with _blaming(f"the head {spec.head}"):

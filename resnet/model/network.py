@@ -45,8 +45,8 @@ class Network:
         return other
 
     def _inference_function(self) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
-        side = self.spec.image_size if self.inventory.has_tensorflow_ops else None  # a user's ops may need to know it
-        signature = [tf.TensorSpec([None, side, side, 3], tf.float32)]
+        sides = self.spec.eval_shape if self.inventory.has_tensorflow_ops else (None, None)  # users' ops may need them
+        signature = [tf.TensorSpec([None, *sides, 3], tf.float32)]
         return tf.function(lambda pixels: self.apply(self.normalise(pixels)), signature, autograph=False)
 
     def normalise(self, pixels: tf.Tensor) -> tf.Tensor:

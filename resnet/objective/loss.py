@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from resnet.config.resolved import LossConfig
+from resnet.config.objective import LossConfig
 from resnet.parts.losses import LOSSES, MASK
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 
 import tensorflow as tf
 
-from resnet.config.resolved import OptimizerConfig
+from resnet.config.objective import OptimizerConfig
 from resnet.parts.optimizers import OPTIMIZERS, Update
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from resnet.comm.runtime import start_tensorflow
+from resnet.config.inputs import InputConfig
 from resnet.config.inspection import StatsSettings
-from resnet.config.resolved import InputConfig
 from resnet.errors import UserError
 from resnet.files import atomic_writer
 from resnet.parts.plugins import load_plugins

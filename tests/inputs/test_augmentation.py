@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resnet.config.resolved import InputConfig
-from resnet.config.train import AugmentSettings
+from resnet.config.inputs import AugmentSettings, InputConfig
 from resnet.inputs.augmentation import augment, random_streams
 from resnet.inputs.crops import draw_crops
 from resnet.parts.augmentations import color_jitter, rotate

@@ -9,9 +9,8 @@ from PIL import Image
 
 from resnet import UserError
 from resnet.comm.world import World
+from resnet.config.inputs import AugmentSettings, InputConfig
 from resnet.config.model import ModelSpec
-from resnet.config.resolved import InputConfig
-from resnet.config.train import AugmentSettings
 from resnet.inputs.order import records_at
 from resnet.inputs.pipeline import Sampler, evaluation_batches, preview, training_batches
 from resnet.parts.augmentations.color_jitter import colour_matrix, recolour

@@ -14,9 +14,8 @@ from PIL import Image
 import resnet
 from resnet import UserError
 from resnet.checkpoints import folder
+from resnet.config.inputs import AugmentSettings, InputConfig
 from resnet.config.model import ModelSpec
-from resnet.config.resolved import InputConfig
-from resnet.config.train import AugmentSettings
 from resnet.inputs.augmentation import augment
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network

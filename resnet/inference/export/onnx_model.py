@@ -1,4 +1,4 @@
-"""The network as an ONNX graph, written layer by layer. Needs no TensorFlow."""
+"""The view and the network as one ONNX model. Needs no TensorFlow."""
 
 import functools
 import json
@@ -6,79 +6,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.images.views import central_square
 from resnet.inference.export.description import description
+from resnet.inference.export.onnx_layers import Graph
 from resnet.model.architectures import describe_network, forward
-from resnet.model.inventory import NORM_VARIABLES, inventory_of
+from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
-from resnet.parts.layers import Layers
 
 # Old on purpose: every runtime that a cluster is likely to have reads these.
 _OPSET, _IR_VERSION = 13, 7
 
 
-class _Graph(Layers):
-    """Layers whose tensors are the names of values in NCHW."""
-
-    def __init__(self, model: Pretrained) -> None:
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
-        self._weights = model.weights
-        self._channels: dict[str, int] = {}
-        self._epsilon = model.spec.batch_norm_epsilon
-
-    def node(self, operator: str, *inputs: str, output: str | None = None, channels: int = 0, **attributes: Any) -> str:
-        output = output or f"{operator.lower()}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, inputs, [output], name=f"{output}_node", **attributes))
-        self._channels[output] = channels or self.channels(inputs[0])
-        return output
-
-    def channels(self, x: str) -> int:
-        return self._channels.get(x, 3)
-
-    def constant(self, value: Any, kind: type = np.float32, name: str | None = None) -> str:
-        name = name or f"constant_{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(np.asarray(value, kind), name))
-        return name
-
-    def _variable(self, name: str) -> str:
-        value = self._weights[name]
-        return self.constant(value.transpose(3, 2, 0, 1) if value.ndim == 4 else value, name=name)
-
-    def conv(self, name: str, x: str, filters: int, size: int, stride: int = 1) -> str:
-        kernel = self._variable(f"{name}/kernel")
-        return self.node(
-            "Conv", x, kernel, channels=filters, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4
-        )
-
-    def norm(self, name: str, x: str) -> str:
-        variables = [self._variable(f"{name}/{kind}") for kind in NORM_VARIABLES]
-        return self.node("BatchNormalization", x, *variables, epsilon=self._epsilon)
-
-    def relu(self, x: str) -> str:
-        return self.node("Relu", x)
-
-    def add(self, shortcut: str, branch: str) -> str:
-        return self.node("Add", shortcut, branch)
-
-    def max_pool(self, x: str) -> str:
-        return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-
-    def mean(self, x: str) -> str:
-        return self.node("Flatten", self.node("GlobalAveragePool", x))
-
-    def dense(self, name: str, x: str, units: int) -> str:
-        return self.node("Gemm", x, self._variable(f"{name}/kernel"), self._variable(f"{name}/bias"), channels=units)
-
-
 class _Arithmetic:
     """TensorFlow's names for the sums that a view does on a picture's sides. All values are float32."""
 
-    def __init__(self, graph: _Graph) -> None:
+    def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.reduce_min, self.reduce_max, self.round, self.maximum, self.where = (
             functools.partial(self.apply, operator) for operator in ("ReduceMin", "ReduceMax", "Round", "Max", "Where")
@@ -115,7 +61,7 @@ class _Value:
 
 def build_onnx(model: Pretrained, resize: bool) -> ModelProto:
     """The input is RGB, uint8 [batch, height, width, 3]: whole pictures with `resize`, else the central squares."""
-    spec, graph, inventory = model.spec, _Graph(model), inventory_of(model.spec)
+    spec, graph, inventory = model.spec, Graph(model), inventory_of(model.spec)
     if inventory.has_tensorflow_ops:
         raise UserError(
             f"{describe_network(spec)} uses layers.apply, whose ops cannot be written as ONNX; export a SavedModel"
@@ -141,11 +87,11 @@ def build_onnx(model: Pretrained, resize: bool) -> ModelProto:
     return exported
 
 
-def _as_float_planes(graph: _Graph, images: str) -> str:
+def _as_float_planes(graph: Graph, images: str) -> str:
     return graph.node("Transpose", graph.node("Cast", images, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
 
 
-def _central_view(graph: _Graph, images: str, spec: ModelSpec) -> str:
+def _central_view(graph: Graph, images: str, spec: ModelSpec) -> str:
     """Cut, average and resize, as `resnet.inputs.decoding.central_view` does in TensorFlow."""
 
     def whole(*values: int) -> str:

@@ -38,7 +38,7 @@ def frozen_learner(run: Run, ranks: Collectives) -> Learner:
 def noise_batch(run: Run, size: int, seed: int) -> Batch:
     """Random pixels, with one class for each image."""
     spec, generator = run.spec, np.random.default_rng(seed)
-    pixels = generator.integers(0, 256, (size, spec.image_size, spec.image_size, 3), np.uint8)
+    pixels = generator.integers(0, 256, (size, *spec.shape, 3), np.uint8)
     labels = np.zeros((size, spec.class_num), np.float32)
     labels[np.arange(size), generator.integers(0, spec.class_num, size)] = 1
     return Batch(tf.identity(pixels), labels, np.arange(size), {})

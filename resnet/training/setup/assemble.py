@@ -88,7 +88,7 @@ def _describe(run: Run, world: World, runtime: Runtime, averaging: str, datasets
     counts = " and ".join(f"{len(dataset):,} in {name}" for name, dataset in datasets.items())
     log.info("Records: %s, with %s classes", counts, f"{spec.class_num:,}")
     log.info(
-        "Model: %s at %d px in %s, %s loss, %s optimiser",
+        "Model: %s at %s px in %s, %s loss, %s optimiser",
         *(describe_network(spec), spec.image_size, update.execution.precision),
         *(update.loss.loss.name, update.optimizer.optimizer.name),
     )

@@ -9,7 +9,9 @@ from typing import Any
 from resnet.comm.runtime import Runtime
 from resnet.config import resolved
 from resnet.config.durations import Duration, in_steps
+from resnet.config.inputs import DEFAULT_MIN_AREA, InputConfig
 from resnet.config.model import ModelSpec
+from resnet.config.objective import LossConfig, OptimizerConfig
 from resnet.config.resolved import BatchConfig, DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
@@ -52,7 +54,7 @@ def resolve(
         "batch_size": batch.batch_size,
         "global_batch_size": batch.global_batch_size,
         "loss": loss,
-        "crop_min_area": _given(asked.crop_min_area, 0.05 if fine_tunes else resolved.DEFAULT_MIN_AREA),
+        "crop_min_area": _given(asked.crop_min_area, 0.05 if fine_tunes else DEFAULT_MIN_AREA),
         "bn_weight_decay": _given(asked.bn_weight_decay, 0.1 if fine_tunes else 0.0),
         "freeze_stages": max(asked.freeze_stages, 2 * asked.FixBlock2),
         "data_dir": asked.data_dir and str(Path(asked.data_dir).absolute()),
@@ -80,8 +82,13 @@ def model_spec(
         class_num=data.class_num,
         class_names=data.class_names or None,
         activation=activation,
+        head_dropout=asked.head_dropout,
         image_size=asked.image_size,
+        eval_size=asked.eval_size,
+        view=asked.view,
         eval_crop=asked.eval_crop,
+        interpolation=asked.interpolation,
+        eval_flips=asked.eval_flips,
         mean=normalisation.mean,
         std=normalisation.std,
     )
@@ -138,6 +145,7 @@ def _rates_and_lengths(asked: TrainConfig, steps_per_epoch: float, fine_tunes: b
         "lr_decay_step": steps(asked.lr_decay_step or max(steps("30epochs"), 2000)),
         "warmup": steps(_given(asked.warmup, min(steps("1epochs"), 500) if SCHEDULES[schedule].warms_up else 0)),
         "lr_warmup_decay_step": asked.lr_warmup_decay_step and steps(asked.lr_warmup_decay_step),
+        "resize_length": steps(asked.resize_length),
         "snapshot": steps(asked.snapshot),
         "test_interval": steps(_given(asked.test_interval, max(steps("1epochs"), 100))),
     }
@@ -146,12 +154,12 @@ def _rates_and_lengths(asked: TrainConfig, steps_per_epoch: float, fine_tunes: b
 def _by_component(
     settings: Mapping[str, Any], spec: ModelSpec, data: DataFacts, batch: BatchConfig, threads: int
 ) -> Run:
-    loss = resolved.LossConfig.pick(settings, loss=LOSSES.choose(settings["loss"], {**settings, MASK: None}))
+    loss = LossConfig.pick(settings, loss=LOSSES.choose(settings["loss"], {**settings, MASK: None}))
     update = resolved.UpdateConfig.pick(
         settings,
         batch=batch,
         loss=loss,
-        optimizer=resolved.OptimizerConfig.pick(settings, optimizer=OPTIMIZERS.choose(settings["optimizer"], settings)),
+        optimizer=OptimizerConfig.pick(settings, optimizer=OPTIMIZERS.choose(settings["optimizer"], settings)),
         schedule=_schedule(settings),
         execution=resolved.ExecutionConfig.pick(settings),
         batch_norm_decay=_given(settings["batch_norm_decay"], _FINAL_BATCH_NORM_DECAY),
@@ -162,7 +170,7 @@ def _by_component(
     return Run(
         spec=spec,
         data=data,
-        inputs=resolved.InputConfig.of(settings, settings["random_seed"], threads),
+        inputs=InputConfig.of(settings, settings["random_seed"], threads),
         update=update,
         checkpoints=resolved.CheckpointConfig.pick(settings),
         evaluation=resolved.EvaluationConfig.pick(

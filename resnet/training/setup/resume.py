@@ -25,8 +25,9 @@ Changes = Mapping[str, Change]
 
 
 def changed_settings(checkpoint: Checkpoint, run: Run) -> Changes:
-    # Earlier releases saved no head and no further augmentations.
-    before = {"head": checkpoint.spec.head, "augmentations": ""} | checkpoint.state["settings"]
+    # A release that lacked a setting behaved as its default does.
+    defaults = {name: each.default for name, each in declarations(TrainConfig).items() if each.default is not None}
+    before = defaults | {"head": checkpoint.spec.head} | checkpoint.state["settings"]
     return {
         name: Change(name, before[name], run.settings[name], declared.rule.on_resume)
         for name, declared in declarations(TrainConfig).items()

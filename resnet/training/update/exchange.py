@@ -10,7 +10,8 @@ from resnet.comm import buckets
 from resnet.comm.buckets import Bucket, ColumnBucket, Columns, Wire
 from resnet.comm.collectives import Collectives
 from resnet.comm.flat import Shapes, Tensors
-from resnet.config.resolved import LossConfig, UpdateConfig
+from resnet.config.objective import LossConfig
+from resnet.config.resolved import UpdateConfig
 from resnet.model.packing import Packing
 
 _LEAST_CLASSES_FOR_COLUMNS = 512
