@@ -17,6 +17,7 @@ from resnet.checkpoints import uncached
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.files import atomic_writer, read_uncached, retry
+from resnet.parts.backbones.transformers import Transformer
 
 FORMAT = "resnet-horovod"
 VERSION = 2
@@ -24,7 +25,7 @@ _CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # by version; nothing else diff
 _CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE = "model/", "ema/"
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
-_LATER_FIELDS = ("head", "head_dropout", "eval_size", "view", "interpolation", "eval_flips")
+_LATER_FIELDS = ("head", "transformer", "head_dropout", "eval_size", "view", "interpolation", "eval_flips")
 _PIECE_ELEMENTS = 1 << 16
 _HEADER_LENGTH = struct.Struct("<Q")
 
@@ -108,6 +109,8 @@ def _parse(path: str | Path, content: bytes) -> Checkpoint:
     model: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in description["model"].items()
     }
+    if model.get("transformer"):
+        model["transformer"] = Transformer(*model["transformer"])
     return Checkpoint(ModelSpec(**model), description["step"], tensors, description["state"])
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resnet.parts.backbones import Colour
+from resnet.parts.backbones.transformers import Transformer
 
 # Before the bilinear resize, blocks of the largest of these sides that leaves enough pixels are averaged.
 SHRINK_RATIOS = (1, 2, 4, 8)
@@ -33,8 +34,9 @@ def shape_of(size: Size) -> tuple[int, int]:
 class ModelSpec:
     architecture: str = "mlimages"  # the backbone's name
     head: str = "linear"
-    depth: int = 101
+    depth: int = 101  # a ResNet's layers, or a transformer's blocks
     width: int = 64
+    transformer: Transformer | None = None  # as pretrained weights had it; else the backbone's own
     batch_norm_epsilon: float = 1e-5
     class_num: int
     class_names: tuple[str, ...] | None = None

@@ -1,13 +1,25 @@
 """Settings of the network, and of the weights that it starts from."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from resnet.config.declare import OnResume, Settings, setting
+from resnet.errors import UserError
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.backbones.blocks import BLOCKS
 from resnet.parts.heads import HEADS
 
 _FIXED = OnResume.REFUSE
+_DEPTHS = ", ".join(map(str, BLOCKS))
+
+
+def _parse_stages(value: Any) -> int | str:
+    if str(value).strip().lower() == "all":
+        return "all"
+    if not (match := re.fullmatch(r"\+?(\d{1,9})(\.0*)?", str(value).strip(), re.ASCII)):
+        raise ValueError("use a whole number of at least 0, or all")
+    return int(match[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +27,11 @@ class ModelSettings(Settings):
     """Network"""
 
     resnet_size: int | None = setting(
-        None, "Depth. Default: that of the weights, else 101.", choices=tuple(BLOCKS), on_resume=_FIXED
+        None,
+        f"A ResNet's layers ({_DEPTHS}), or a transformer's blocks. Default: that of the weights, else 101 or 12.",
+        at_least=1,
+        at_most=1000,
+        on_resume=_FIXED,
     )
     architecture: str | None = setting(
         None, "The backbone. Default: that of the weights, else mlimages.", registry=BACKBONES, on_resume=_FIXED
@@ -27,7 +43,11 @@ class ModelSettings(Settings):
         on_resume=_FIXED,
     )
     width: int | None = setting(
-        None, "Channels of the stem. Default: that of the weights, else 64.", at_least=1, at_most=512, on_resume=_FIXED
+        None,
+        "Channels of the stem. Default: that of the weights, else 64; 768 for vit and 384 for dinov2.",
+        at_least=1,
+        at_most=2048,
+        on_resume=_FIXED,
     )
     batch_norm_decay: float | None = setting(
         None, "Decay of the moving statistics. Default: grows from 0 to 0.997, so short runs work.", at_least=0, below=1
@@ -40,13 +60,16 @@ class ModelSettings(Settings):
     )
     sync_bn: bool = setting(False, "Normalise with the statistics of all ranks.")
     pretrain_ckpt: str | None = setting(
-        None, "Weights to start from: our checkpoint or folder, a TensorFlow 1 checkpoint, timm safetensors, hf:NAME."
+        None, "Weights to start from: our checkpoint or folder, a TensorFlow 1 checkpoint, safetensors, hf:NAME."
     )
     restore: bool | None = setting(
         None, "True: start from --pretrain_ckpt with a new head. False: ignore it. Default: keep a head that fits."
     )
-    freeze_stages: int = setting(
-        0, "Train neither the stem nor this many stages after it.", at_least=0, on_resume=_FIXED
+    freeze_stages: int | str = setting(
+        0,
+        "Train neither the stem nor this many stages after it; `all` trains the head alone.",
+        parse=_parse_stages,
+        on_resume=_FIXED,
     )
     FixBlock2: bool = setting(False, "The same as --freeze_stages=2.")
     freeze_bn: bool = setting(False, "Keep every batch norm as it is: statistics, scale and offset.", on_resume=_FIXED)
@@ -60,3 +83,9 @@ class ModelSettings(Settings):
     recompute_bn: int | None = setting(
         None, "Batches over which batch norm's statistics are measured anew for the last evaluation.", at_least=0
     )
+
+    def check_parts(self) -> None:
+        super().check_parts()
+        has_own_depths = self.architecture and BACKBONES[self.architecture].depth
+        if not has_own_depths and self.resnet_size not in (None, *BLOCKS):
+            raise UserError(f"--resnet_size={self.resnet_size}: use one of {_DEPTHS}")

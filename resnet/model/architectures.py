@@ -6,6 +6,7 @@ from typing import Any
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.parts.backbones import BACKBONES
+from resnet.parts.backbones.transformers import TRANSFORMERS
 from resnet.parts.heads import HEADS
 from resnet.parts.layers import Layers, Tensor
 
@@ -24,9 +25,14 @@ def run_head(spec: ModelSpec, layers: Layers, feature_map: Tensor) -> Tensor:
     return HEADS.bind(HEADS.choose(spec.head, _settings(spec)))(layers, feature_map, spec.class_num)
 
 
+def last_stage(spec: ModelSpec) -> int:
+    """The number of stages after the stem."""
+    return len(BACKBONES[spec.architecture].stages_at(spec.depth)) - 1
+
+
 def stage_of(spec: ModelSpec, variable: str) -> int:
     """Of one of the backbone's variables; the stem is 0."""
-    stages = enumerate(BACKBONES[spec.architecture].stages)
+    stages = enumerate(BACKBONES[spec.architecture].stages_at(spec.depth))
     found = [number for number, patterns in stages if any(fnmatchcase(variable, pattern) for pattern in patterns)]
     if len(found) != 1:
         raise UserError(
@@ -37,8 +43,12 @@ def stage_of(spec: ModelSpec, variable: str) -> int:
 
 
 def describe_network(spec: ModelSpec) -> str:
-    is_resnet = spec.architecture in BACKBONES.built_in()
-    backbone = f"ResNet-{spec.depth} ({spec.architecture})" if is_resnet else f"backbone {spec.architecture}"
+    if spec.architecture in TRANSFORMERS:
+        backbone = f"{TRANSFORMERS[spec.architecture]} ({spec.depth} blocks of width {spec.width})"
+    elif spec.architecture in BACKBONES.built_in():
+        backbone = f"ResNet-{spec.depth} ({spec.architecture})"
+    else:
+        backbone = f"backbone {spec.architecture}"
     return backbone + ("" if spec.head == ModelSpec.head else f" with head {spec.head}")
 
 
@@ -49,4 +59,5 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
         "width": spec.width,
         "class_num": spec.class_num,
         "head_dropout": spec.head_dropout,
+        "transformer": spec.transformer,
     }

@@ -3,34 +3,40 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from typing import Any
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.model.architectures import run_backbone, run_head
 from resnet.parts.checks import traced_shape
-from resnet.parts.layers import Layers, Parameter
+from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
 from resnet.parts.plugins import describe_failure
 
 MOVING_STATISTICS = ("moving_mean", "moving_variance")
 NORM_VARIABLES = ("gamma", "beta", *MOVING_STATISTICS)
-_MAP, _VECTOR = 3, 1  # axes after the batch
-_KINDS = {_MAP: "a map of [batch, height, width, channels]", _VECTOR: "a vector of [batch, channels]"}
+_MAP, _SEQUENCE, _VECTOR = 3, 2, 1  # axes after the batch
+_KINDS = {
+    _MAP: "a map of [batch, height, width, channels]",
+    _SEQUENCE: "a sequence of [batch, tokens, channels]",
+    _VECTOR: "a vector of [batch, channels]",
+}
+_TOKEN_DEVIATION = 0.02
 
 
 @dataclass
 class Inventory:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in the order of the forward pass
     head: list[str] = field(default_factory=list)  # the head's variables
-    classifier: str | None = None  # the dense layer whose output is the logits, if there is one
+    classifier: str | None = None  # the layer, if any, whose kernel and bias have a column that serves each logit alone
     branch_ends: list[str] = field(default_factory=list)  # zeroing one shuts a residual branch, which still learns
     distributions: dict[str, tuple[float, float]] = field(default_factory=dict)  # mean and std of each parameter
     feature_count: int = 0
     has_open_branches: bool = False  # some branch ends in nothing that could be zeroed
     has_dropout: bool = False
     has_tensorflow_ops: bool = False
+    needs_sides: bool = False  # it is traced for a known height and width
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,15 @@ class _Symbol:
     sides: tuple[int, ...]  # without the batch
     scaled_by: str | None = None  # the kernel or gamma of the layer that made it
     depth: int = 0  # layers on the longest path to it
+    columns_of: str | None = None  # the dense layer that it comes from, with no mixing of channels since
 
     def next(self, sides: Sequence[int], scaled_by: str | None = None) -> "_Symbol":
         return _Symbol(tuple(map(int, sides)), scaled_by, self.depth + 1)
+
+    def by_column(self, sides: Sequence[int], *others: "_Symbol") -> "_Symbol":
+        """The result of a layer that treats each channel of its inputs apart."""
+        is_shared = all(other.columns_of == self.columns_of for other in others)
+        return replace(self.next(sides), columns_of=self.columns_of if is_shared else None)
 
     def __repr__(self) -> str:
         return f"[batch, {', '.join(map(str, self.sides))}]"
@@ -57,8 +69,10 @@ def inventory_of(spec: ModelSpec) -> Inventory:
         logits = run_head(spec, layers, feature_map)
         if _sides(logits, _VECTOR, "its result") != (spec.class_num,):
             raise UserError(f"it returns {logits}; return one logit for each of the {spec.class_num} classes")
+    if found.needs_sides and not found.has_tensorflow_ops and spec.eval_shape != spec.shape:
+        inventory_of(replace(spec, image_size=spec.eval_size or spec.image_size))  # refuses a size that is too small
     found.head = list(found.shapes)[in_backbone:]
-    found.classifier = logits.scaled_by and logits.scaled_by.removesuffix("/kernel")
+    found.classifier = logits.columns_of if f"{logits.columns_of}/bias" in found.shapes else None
     return found
 
 
@@ -67,23 +81,45 @@ class _Recorder(Layers):
         self.found = Inventory()
 
     def conv(self, name: str, x: _Symbol, filters: int, size: int, stride: int = 1) -> _Symbol:
+        return self.grouped_conv(name, x, filters, size, stride, 1)
+
+    def grouped_conv(self, name: str, x: _Symbol, filters: int, size: int, stride: int, groups: int) -> _Symbol:
         height, width, channels = _sides(x, _MAP, f"the input of {name}")
         if size % 2 == 0 or stride < 1:
             raise UserError(f"{name} has size {size} and stride {stride}; use an odd size, and a stride of at least 1")
-        self._declare(name, kernel=(size, size, channels, filters))
+        if groups < 1 or channels % groups or filters % groups:
+            raise UserError(f"{name} has {groups} groups; use a number that divides {channels} and {filters}")
+        self._declare(name, kernel=(size, size, channels // groups, filters))
         return x.next((-(-height // stride), -(-width // stride), filters), f"{name}/kernel")
 
     def norm(self, name: str, x: _Symbol) -> _Symbol:
-        self._declare(name, **dict.fromkeys(NORM_VARIABLES, _sides(x, _MAP, f"the input of {name}")[-1:]))
+        self._declare(name, **dict.fromkeys(NORM_VARIABLES, _sides(x, (_MAP, _VECTOR), f"the input of {name}")[-1:]))
         return x.next(x.sides, f"{name}/gamma")
 
     def dense(self, name: str, x: _Symbol, units: int) -> _Symbol:
-        self._declare(name, kernel=(*_sides(x, _VECTOR, f"the input of {name}"), units), bias=(units,))
-        return x.next((units,), f"{name}/kernel")
+        return replace(self.bias(name, self.unit_dense(name, x, units)), scaled_by=f"{name}/kernel", depth=x.depth + 1)
+
+    def unit_dense(self, name: str, x: _Symbol, units: int) -> _Symbol:
+        self._declare(name, kernel=(*_channels(x, name), units))
+        return replace(x.next((*x.sides[:-1], units)), columns_of=name)
+
+    def bias(self, name: str, x: _Symbol) -> _Symbol:
+        self._declare(name, bias=_channels(x, name))
+        return x.by_column(x.sides)
+
+    def scale(self, name: str, x: _Symbol) -> _Symbol:
+        self._declare(name, gamma=_channels(x, name))
+        return x.next(x.sides, f"{name}/gamma")
+
+    def layer_norm(self, name: str, x: _Symbol, epsilon: float = 1e-6) -> _Symbol:
+        self._declare(name, gamma=_channels(x, name), beta=_channels(x, name))
+        return x.next(x.sides, f"{name}/gamma")
 
     def add(self, shortcut: _Symbol, branch: _Symbol) -> _Symbol:
         if shortcut.sides != branch.sides:
             raise UserError(f"it adds {shortcut} and {branch}; give both the same shape")
+        if shortcut.columns_of and shortcut.columns_of == branch.columns_of:  # two poolings; no residual block
+            return branch.by_column(branch.sides)
         longer = max(branch, shortcut, key=lambda x: x.depth)
         if longer.scaled_by:
             self.found.branch_ends.append(longer.scaled_by)
@@ -97,12 +133,68 @@ class _Recorder(Layers):
     def relu(self, x: _Symbol) -> _Symbol:
         return x.next(x.sides)
 
+    gelu = sigmoid = relu
+
+    def multiply(self, x: _Symbol, factor: _Symbol | float) -> _Symbol:
+        if isinstance(factor, Real):
+            return replace(x.by_column(x.sides), scaled_by=x.scaled_by)
+        if not isinstance(factor, _Symbol) or factor.sides not in (x.sides, x.sides[2:]):
+            raise UserError(f"it multiplies {x} by {factor}; use a number, the same shape, or a vector for a map")
+        return replace(x.next(x.sides, x.scaled_by), depth=max(x.depth, factor.depth) + 1)
+
+    def concat(self, *inputs: _Symbol) -> _Symbol:
+        if len({x.sides[:-1] for x in inputs}) != 1:
+            raise UserError(f"it concatenates {list(inputs)}; let them differ only in their channels")
+        return max(inputs, key=lambda x: x.depth).next((*inputs[0].sides[:-1], sum(x.sides[-1] for x in inputs)))
+
     def max_pool(self, x: _Symbol) -> _Symbol:
-        height, width, channels = _sides(x, _MAP, "the input of max_pool")
+        height, width, channels = _sides(x, _MAP, "the input of a pool")
         return x.next((-(-height // 2), -(-width // 2), channels))
 
+    average_pool = max_pool
+
     def mean(self, x: _Symbol) -> _Symbol:
-        return x.next(_sides(x, _MAP, "the input of mean")[-1:])
+        return x.by_column(_sides(x, _MAP, "the input of mean")[-1:])
+
+    def max(self, x: _Symbol) -> _Symbol:
+        return x.by_column(_sides(x, _MAP, "the input of max")[-1:])
+
+    def softmax_pool(self, values: _Symbol, scores: _Symbol) -> _Symbol:
+        height, width, channels = _sides(values, _MAP, "the input of softmax_pool")
+        if scores.sides not in (values.sides, (height, width, 1)):
+            raise UserError(f"it pools {values} by {scores}; give the scores the same shape, or one channel")
+        return values.by_column((channels,), scores)
+
+    def sides(self, x: _Symbol) -> tuple[int, int]:
+        self.found.needs_sides = True
+        height, width, _ = _sides(x, _MAP, "the input of sides")
+        return height, width
+
+    def patches(self, name: str, x: _Symbol, filters: int, size: int) -> _Symbol:
+        height, width = self.sides(x)
+        if min(height, width) < size:
+            raise UserError(f"{width}x{height} px hold no patch of {size}; use sides of at least {size}")
+        self._declare(name, kernel=(size, size, x.sides[-1], filters), bias=(filters,))
+        return x.next((height // size, width // size, filters), f"{name}/kernel")
+
+    def tokens(self, name: str, x: _Symbol, grid: int) -> _Symbol:
+        (height, width), channels = self.sides(x), x.sides[-1]
+        shapes = dict(zip(TOKEN_VARIABLES, [(channels,), (channels,), (grid, grid, channels)], strict=True))
+        self._declare(name, **shapes)
+        self.found.distributions |= {f"{name}/{kind}": (0.0, _TOKEN_DEVIATION) for kind in shapes}
+        return x.next((1 + height * width, channels))
+
+    def attention(self, x: _Symbol, heads: int) -> _Symbol:
+        count, channels = _sides(x, _SEQUENCE, "the input of attention")
+        if heads < 1 or channels % (3 * heads):
+            raise UserError(f"{channels} channels are not the queries, keys and values of {heads} heads of one width")
+        return x.next((count, channels // 3))
+
+    def token_map(self, x: _Symbol, height: int, width: int) -> _Symbol:
+        count, channels = _sides(x, _SEQUENCE, "the input of token_map")
+        if count != 1 + height * width:
+            raise UserError(f"{x} is no class token and {height} x {width} others; give the sides of its map")
+        return x.next((height, width, 2 * channels))
 
     def dropout(self, x: _Symbol, rate: float) -> _Symbol:
         if not 0 <= rate < 1:
@@ -122,12 +214,12 @@ class _Recorder(Layers):
             raise UserError("layers.apply takes maps or vectors, and parameters; put constants inside its function")
         shapes = [each.shape if isinstance(each, Parameter) else (None, *each.sides) for each in inputs]
         result = traced_shape(function, shapes, "a function given to layers.apply")
-        if len(result) - 1 not in _KINDS or result[0] is not None or None in result[1:]:
+        if len(result) - 1 not in (_MAP, _VECTOR) or result[0] is not None or None in result[1:]:
             raise UserError(
-                f"a function given to layers.apply returns {result}; return {' or '.join(_KINDS.values())}, "
+                f"a function given to layers.apply returns {result}; return {_KINDS[_MAP]} or {_KINDS[_VECTOR]}, "
                 "and give a reshape -1 for the batch and numbers for the rest"
             )
-        self.found.has_tensorflow_ops = True
+        self.found.has_tensorflow_ops = self.found.needs_sides = True
         return max(symbols, key=lambda x: x.depth).next(result[1:])
 
     def _declare(self, layer: str, **shapes: tuple[int, ...]) -> None:
@@ -141,10 +233,15 @@ class _Recorder(Layers):
             self.found.shapes[f"{layer}/{kind}"] = tuple(map(int, shape))
 
 
-def _sides(x: object, axes: int, what: str) -> tuple[int, ...]:
-    if not isinstance(x, _Symbol) or len(x.sides) != axes:
-        raise UserError(f"{what} is {x}; it must be {_KINDS[axes]}")
+def _sides(x: object, axes: int | tuple[int, ...], what: str) -> tuple[int, ...]:
+    allowed = (axes,) if isinstance(axes, int) else axes
+    if not isinstance(x, _Symbol) or len(x.sides) not in allowed:
+        raise UserError(f"{what} is {x}; it must be {' or '.join(_KINDS[each] for each in allowed)}")
     return x.sides
+
+
+def _channels(x: object, layer: str) -> tuple[int, ...]:
+    return _sides(x, tuple(_KINDS), f"the input of {layer}")[-1:]
 
 
 @contextlib.contextmanager

@@ -7,12 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from resnet.comm.collectives import Collectives
-from resnet.model import convolution, normalisation
+from resnet.model import convolution, normalisation, transformer
 from resnet.model.cpu import activated, methods
 from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES
 from resnet.model.kernels import differentiable
 from resnet.model.kernels.ops import Features, Kernels
-from resnet.parts.layers import Layers, Parameter, Unit
+from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter, Unit
 
 
 @dataclass
@@ -44,6 +44,7 @@ class PlainLayers(Layers):
         self._values = values
         self._statistics = statistics
         self._layout = layout
+        self._positions = [layout.index("H"), layout.index("W")]
         self._epsilon = epsilon
         self._dropouts = 0
         self.dropout_seed: tf.Tensor | None = None  # two integers; without it, nothing is dropped
@@ -54,6 +55,9 @@ class PlainLayers(Layers):
         return convolution.convolve(x, kernel, stride, self._layout)
 
     def norm(self, name: str, x: tf.Tensor) -> tf.Tensor:
+        if x.shape.rank == 2:
+            shape = [-1 if axis == "N" else x.shape[1] if axis == "C" else 1 for axis in self._layout]
+            return tf.reshape(PlainLayers.norm(self, name, tf.reshape(x, shape)), [-1, x.shape[1]])
         gamma, beta, mean, variance = (self._values[f"{name}/{kind}"] for kind in NORM_VARIABLES)
         if self._statistics is None:
             return normalisation.with_statistics(x, gamma, beta, mean, variance, self._epsilon, self._layout)
@@ -68,20 +72,20 @@ class PlainLayers(Layers):
         return tf.nn.relu(x)
 
     def add(self, shortcut: tf.Tensor, branch: tf.Tensor) -> tf.Tensor:
-        return shortcut + branch
+        return shortcut + tf.cast(branch, shortcut.dtype)
 
     def max_pool(self, x: tf.Tensor) -> tf.Tensor:
         padded = tf.pad(x, convolution.padding(1, self._layout), constant_values=x.dtype.min)
         return tf.nn.max_pool2d(padded, 3, 2, "VALID", data_format=self._layout)
 
     def mean(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(tf.cast(x, tf.float32), [1, 2] if self._layout == "NHWC" else [2, 3])
+        return tf.reduce_mean(tf.cast(x, tf.float32), self._positions)
 
     def dense(self, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
-        return tf.nn.bias_add(tf.matmul(x, self._values[f"{name}/kernel"]), self._values[f"{name}/bias"])
+        return self._channels_last(transformer.project, x, *self._variables(name, "kernel", "bias"))
 
     def channels(self, x: tf.Tensor) -> int:
-        return int(x.shape[1 if self._layout == "NCHW" else -1])
+        return int(x.shape[self._channel_axis(x)])
 
     def dropout(self, x: tf.Tensor, rate: float) -> tf.Tensor:
         if self.dropout_seed is None:
@@ -98,6 +102,72 @@ class PlainLayers(Layers):
 
         y = function(*map(given, inputs))
         return self._transposed(tf.cast(y, self.dtype), [0, 3, 1, 2]) if y.shape.rank == 4 else y
+
+    def sides(self, x: tf.Tensor) -> tuple[int, int]:
+        return x.shape[self._positions[0]], x.shape[self._positions[1]]
+
+    def grouped_conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int, groups: int) -> tf.Tensor:
+        return convolution.convolve_groups(x, tf.cast(self._values[f"{name}/kernel"], x.dtype), stride, self._layout)
+
+    def average_pool(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.nn.avg_pool2d(x, 2, 2, "SAME", data_format=self._layout)
+
+    def unit_dense(self, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
+        return self._channels_last(transformer.project, x, tf.math.l2_normalize(self._values[f"{name}/kernel"], 0))
+
+    def bias(self, name: str, x: tf.Tensor) -> tf.Tensor:
+        return self._channels_last(tf.add, x, tf.cast(self._values[f"{name}/bias"], x.dtype))
+
+    def scale(self, name: str, x: tf.Tensor) -> tf.Tensor:
+        return self._channels_last(tf.multiply, x, tf.cast(self._values[f"{name}/gamma"], x.dtype))
+
+    def layer_norm(self, name: str, x: tf.Tensor, epsilon: float = 1e-6) -> tf.Tensor:
+        y = self._channels_last(transformer.layer_norm, x, *self._variables(name, "gamma", "beta"), epsilon)
+        return y if y.shape.rank == 2 else tf.cast(y, self.dtype)
+
+    def gelu(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.nn.gelu(x)
+
+    def sigmoid(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.sigmoid(x)
+
+    def multiply(self, x: tf.Tensor, factor: tf.Tensor | float) -> tf.Tensor:
+        factor = tf.cast(factor, x.dtype)
+        if (x.shape.rank, factor.shape.rank) == (4, 2):
+            factor = factor[:, None, None] if self._layout == "NHWC" else factor[..., None, None]
+        return x * factor
+
+    def concat(self, *inputs: tf.Tensor) -> tf.Tensor:
+        return tf.concat([tf.cast(x, inputs[0].dtype) for x in inputs], self._channel_axis(inputs[0]))
+
+    def max(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(tf.cast(x, tf.float32), self._positions)
+
+    def softmax_pool(self, values: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+        values, scores = tf.cast(values, tf.float32), tf.cast(scores, tf.float32)
+        weights = tf.exp(scores - tf.stop_gradient(tf.reduce_max(scores, self._positions, keepdims=True)))
+        return tf.reduce_sum(weights * values, self._positions) / tf.reduce_sum(weights, self._positions)
+
+    def patches(self, name: str, x: tf.Tensor, filters: int, size: int) -> tf.Tensor:
+        return self._channels_last(transformer.patches, x, *self._variables(name, "kernel", "bias"))
+
+    def tokens(self, name: str, x: tf.Tensor, grid: int) -> tf.Tensor:
+        return self._channels_last(transformer.tokens, x, *self._variables(name, *TOKEN_VARIABLES))
+
+    def attention(self, x: tf.Tensor, heads: int) -> tf.Tensor:
+        return transformer.attention(x, heads)
+
+    def token_map(self, x: tf.Tensor, height: int, width: int) -> tf.Tensor:
+        return self._channels_last(transformer.token_map, tf.cast(x, self.dtype), height, width)
+
+    def _variables(self, name: str, *kinds: str) -> list[tf.Tensor]:
+        return [self._values[f"{name}/{kind}"] for kind in kinds]
+
+    def _channel_axis(self, x: tf.Tensor) -> int:
+        return 1 if self._layout == "NCHW" and x.shape.rank == 4 else -1
+
+    def _channels_last(self, function: Callable[..., tf.Tensor], x: tf.Tensor, *others: Any) -> tf.Tensor:
+        return self._transposed(function(self._transposed(x, [0, 2, 3, 1]), *others), [0, 3, 1, 2])
 
     def _transposed(self, x: tf.Tensor, order: list[int]) -> tf.Tensor:
         return tf.transpose(x, order) if self._layout == "NCHW" and x.shape.rank == 4 else x

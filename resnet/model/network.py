@@ -45,7 +45,7 @@ class Network:
         return other
 
     def _inference_function(self) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
-        sides = self.spec.eval_shape if self.inventory.has_tensorflow_ops else (None, None)  # users' ops may need them
+        sides = self.spec.eval_shape if self.inventory.needs_sides else (None, None)
         signature = [tf.TensorSpec([None, *sides, 3], tf.float32)]
         return tf.function(lambda pixels: self.apply(self.normalise(pixels)), signature, autograph=False)
 

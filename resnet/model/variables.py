@@ -6,9 +6,8 @@ import numpy as np
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.model.architectures import stage_of
+from resnet.model.architectures import last_stage, stage_of
 from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES, Inventory, inventory_of
-from resnet.parts.backbones import BACKBONES
 
 Weights = dict[str, np.ndarray]
 _TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal cut at two deviations
@@ -24,13 +23,14 @@ def kind_of(name: str) -> str:
 
 
 def trainable_names(spec: ModelSpec, freeze_stages: int = 0, freeze_bn: bool = False) -> list[str]:
-    if freeze_stages > (last := len(BACKBONES[spec.architecture].stages) - 1):
+    if freeze_stages > (last := last_stage(spec)):
         raise UserError(f"--freeze_stages={freeze_stages}: {spec.architecture} has {last} after its stem; use fewer")
     inventory = inventory_of(spec)
-    fixed_kinds = NORM_VARIABLES if freeze_bn else MOVING_STATISTICS
+    batch_norms = [name.removesuffix("moving_mean") for name in inventory.shapes if kind_of(name) == "moving_mean"]
+    fixed = {norm + kind for norm in batch_norms for kind in (NORM_VARIABLES if freeze_bn else MOVING_STATISTICS)}
     first_stage = freeze_stages + 1 if freeze_stages else 0
     names = (name for name in inventory.shapes if name in inventory.head or stage_of(spec, name) >= first_stage)
-    return [name for name in names if kind_of(name) not in fixed_kinds]
+    return [name for name in names if name not in fixed]
 
 
 def initial_value(name: str, inventory: Inventory, seed: int) -> np.ndarray:

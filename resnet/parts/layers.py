@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 Tensor = Any
+TOKEN_VARIABLES = ("class/value", "class_position/value", "positions/value")
 
 
 class Unit(NamedTuple):
@@ -27,13 +28,16 @@ class Parameter(NamedTuple):
 
 
 class Layers(Protocol):
-    """A tensor is a map of [batch, height, width, channels] or a vector of [batch, channels]. Treat it as opaque."""
+    """A tensor is a map of [batch, height, width, channels] or a vector of [batch, channels]. Treat it as opaque.
+
+    Within a transformer it is a sequence of [batch, tokens, channels].
+    """
 
     def conv(self, name: str, x: Tensor, filters: int, size: int, stride: int = 1) -> Tensor:
         """Convolve with `name/kernel` (HWIO), padding (size - 1) / 2 on every side. The size is odd."""
 
     def norm(self, name: str, x: Tensor) -> Tensor:
-        """Batch norm of a map, with gamma, beta, moving_mean and moving_variance."""
+        """Batch norm of a map or a vector, with gamma, beta, moving_mean and moving_variance."""
 
     def relu(self, x: Tensor) -> Tensor: ...
 
@@ -47,7 +51,7 @@ class Layers(Protocol):
         """Average a map over height and width."""
 
     def dense(self, name: str, x: Tensor, units: int) -> Tensor:
-        """Multiply a vector by `name/kernel` (in, out) and add `name/bias`."""
+        """Multiply the channels by `name/kernel` (in, out) and add `name/bias`."""
 
     def channels(self, x: Tensor) -> int:
         return int(x.shape[-1])
@@ -64,6 +68,73 @@ class Layers(Protocol):
         """Call a function of TensorFlow's ops. It gets and returns float32 tensors, with the channels last."""
         raise TypeError(f"{type(self).__name__} cannot run TensorFlow's ops")
 
+    def sides(self, x: Tensor) -> tuple[int, int]:
+        """A map's height and width. A network that asks is traced for one size at a time."""
+        raise _lacking(self)
+
+    def grouped_conv(self, name: str, x: Tensor, filters: int, size: int, stride: int, groups: int) -> Tensor:
+        """As `conv`, but each group of filters sees only its own share of the channels."""
+        raise _lacking(self)
+
+    def average_pool(self, x: Tensor) -> Tensor:
+        """2x2, stride 2. The last row or column of an odd side is averaged alone."""
+        raise _lacking(self)
+
+    def unit_dense(self, name: str, x: Tensor, units: int) -> Tensor:
+        """As `dense`, with each column of `name/kernel` scaled to length 1, and no bias."""
+        raise _lacking(self)
+
+    def bias(self, name: str, x: Tensor) -> Tensor:
+        """Add `name/bias` to the channels."""
+        raise _lacking(self)
+
+    def scale(self, name: str, x: Tensor) -> Tensor:
+        """Multiply the channels by `name/gamma`."""
+        raise _lacking(self)
+
+    def layer_norm(self, name: str, x: Tensor, epsilon: float = 1e-6) -> Tensor:
+        """Normalise over the channels, with gamma and beta."""
+        raise _lacking(self)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """The exact one."""
+        raise _lacking(self)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        raise _lacking(self)
+
+    def multiply(self, x: Tensor, factor: Tensor | float) -> Tensor:
+        """By a number, by a tensor of the same shape, or a map by a vector of its channels."""
+        raise _lacking(self)
+
+    def concat(self, *inputs: Tensor) -> Tensor:
+        """Along the channels."""
+        raise _lacking(self)
+
+    def max(self, x: Tensor) -> Tensor:
+        """The vector of a map's largest values."""
+        raise _lacking(self)
+
+    def softmax_pool(self, values: Tensor, scores: Tensor) -> Tensor:
+        """Average a map, weighted by the softmax over positions of a map with as many channels, or with one."""
+        raise _lacking(self)
+
+    def patches(self, name: str, x: Tensor, filters: int, size: int) -> Tensor:
+        """Embed each whole square with `name/kernel` (HWIO) and `name/bias`. The rest of the map is left out."""
+        raise _lacking(self)
+
+    def tokens(self, name: str, x: Tensor, grid: int) -> Tensor:
+        """The sequence of a class token and a map's positions, with embeddings resampled from `grid` x `grid`."""
+        raise _lacking(self)
+
+    def attention(self, x: Tensor, heads: int) -> Tensor:
+        """Self-attention over a sequence whose channels are the queries, then the keys, then the values."""
+        raise _lacking(self)
+
+    def token_map(self, x: Tensor, height: int, width: int) -> Tensor:
+        """A map with twice the sequence's channels: the class token, then the token of that position."""
+        raise _lacking(self)
+
     def unit(self, unit: Unit, x: Tensor) -> Tensor:
         return self.conv(unit.conv, self.relu(self.norm(unit.norm, x)), unit.filters, unit.size, unit.stride)
 
@@ -72,3 +143,8 @@ class Layers(Protocol):
         for unit in branch:
             x = self.unit(unit, x)
         return self.add(shortcut, x)
+
+
+def _lacking(layers: Layers) -> TypeError:
+    """Subclasses need only the layers that their networks use."""
+    return TypeError(f"{type(layers).__name__} lacks this layer")

@@ -67,7 +67,7 @@ def test_augmentations(augmentation, message):
     ("head", "message"),
     [
         (lambda layers, x, n: layers.dense("a", layers.mean(x), 4), "one logit for each of the 5 classes"),
-        (lambda layers, x, n: layers.dense("a", x, n), r"input of a is \[batch, 1, 1, 32\]; it must be a vector"),
+        (lambda layers, x, n: layers.dense("a", x, n), r"result is \[batch, 1, 1, 5\]; it must be a vector"),
         (lambda layers, x, n: tf.reduce_max(x, [1, 2]), "put TensorFlow's ops in layers.apply"),
         (lambda layers, x, n: layers.dense("a", layers.dense("a", layers.mean(x), 3), n), "two layers are called a"),
         (lambda layers, x, n: layers.apply(lambda x: tf.nn.dropout(x, 0.5), x), "layers.dropout"),

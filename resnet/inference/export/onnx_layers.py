@@ -1,48 +1,54 @@
 """A network's layers as ONNX nodes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx import helper, numpy_helper
 
 from resnet.model.inventory import NORM_VARIABLES
+from resnet.model.positions import bicubic_matrix
 from resnet.model.pretrained import Pretrained
-from resnet.parts.layers import Layers
+from resnet.parts.layers import TOKEN_VARIABLES, Layers
 
 
 class Graph(Layers):
-    """Layers whose tensors are the names of values in NCHW."""
+    """Layers whose tensors are the names of values. Maps are NCHW; sequences have their channels last."""
 
     def __init__(self, model: Pretrained) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self._weights = model.weights
-        self._channels: dict[str, int] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of layers' results: without the batch, and the channels last
+        self._image_shape = (*model.spec.eval_shape, 3)
         self._epsilon = model.spec.batch_norm_epsilon
 
-    def node(self, operator: str, *inputs: str, output: str | None = None, channels: int = 0, **attributes: Any) -> str:
+    def node(
+        self, operator: str, *inputs: str, output: str | None = None, shape: Sequence[int] = (), **attributes: Any
+    ) -> str:
         output = output or f"{operator.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, inputs, [output], name=f"{output}_node", **attributes))
-        self._channels[output] = channels or self.channels(inputs[0])
+        self._shapes[output] = tuple(map(int, shape)) or self._shape(inputs[0])
         return output
-
-    def channels(self, x: str) -> int:
-        return self._channels.get(x, 3)
 
     def constant(self, value: Any, kind: type = np.float32, name: str | None = None) -> str:
         name = name or f"constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(value, kind), name))
         return name
 
-    def _variable(self, name: str) -> str:
-        value = self._weights[name]
-        return self.constant(value.transpose(3, 2, 0, 1) if value.ndim == 4 else value, name=name)
+    def channels(self, x: str) -> int:
+        return self._shape(x)[-1]
+
+    def sides(self, x: str) -> tuple[int, int]:
+        height, width, _ = self._shape(x)
+        return height, width
 
     def conv(self, name: str, x: str, filters: int, size: int, stride: int = 1) -> str:
-        kernel = self._variable(f"{name}/kernel")
-        return self.node(
-            "Conv", x, kernel, channels=filters, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4
-        )
+        return self.grouped_conv(name, x, filters, size, stride, 1)
+
+    def grouped_conv(self, name: str, x: str, filters: int, size: int, stride: int, groups: int) -> str:
+        window = self._window(x, filters, size, stride)
+        return self.node("Conv", x, self._variable(f"{name}/kernel"), pads=[size // 2] * 4, group=groups, **window)
 
     def norm(self, name: str, x: str) -> str:
         variables = [self._variable(f"{name}/{kind}") for kind in NORM_VARIABLES]
@@ -51,14 +57,124 @@ class Graph(Layers):
     def relu(self, x: str) -> str:
         return self.node("Relu", x)
 
+    def gelu(self, x: str) -> str:
+        """In the order that ONNX Runtime fuses, as is layer norm."""
+        gate = self.add(self.node("Erf", self.node("Div", x, self.constant(np.sqrt(2)))), self.constant(1))
+        return self.multiply(self.multiply(x, gate), 0.5)
+
+    def sigmoid(self, x: str) -> str:
+        return self.node("Sigmoid", x)
+
     def add(self, shortcut: str, branch: str) -> str:
         return self.node("Add", shortcut, branch)
 
+    def multiply(self, x: str, factor: str | float) -> str:
+        if not isinstance(factor, str):
+            factor = self.constant(factor)
+        elif self._is_map(x) and not self._is_map(factor):
+            factor = self._reshape(factor, 0, 0, 1, 1)
+        return self.node("Mul", x, factor)
+
+    def concat(self, *inputs: str) -> str:
+        shape = (*self._shape(inputs[0])[:-1], sum(map(self.channels, inputs)))
+        return self.node("Concat", *inputs, axis=self._channel_axis(inputs[0]), shape=shape)
+
     def max_pool(self, x: str) -> str:
-        return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        return self.node("MaxPool", x, pads=[1] * 4, **self._window(x, self.channels(x), 3, 2))
+
+    def average_pool(self, x: str) -> str:
+        return self.node("AveragePool", x, pads=[0, 0, 1, 1], **self._window(x, self.channels(x), 2, 2))
 
     def mean(self, x: str) -> str:
-        return self.node("Flatten", self.node("GlobalAveragePool", x))
+        return self.node("Flatten", self.node("GlobalAveragePool", x), shape=[self.channels(x)])
+
+    def max(self, x: str) -> str:
+        return self.node("Flatten", self.node("GlobalMaxPool", x), shape=[self.channels(x)])
+
+    def softmax_pool(self, values: str, scores: str) -> str:
+        weights = self.node("Softmax", self._reshape(scores, 0, 0, -1), axis=2)
+        weighted = self.node("Mul", self._reshape(values, 0, 0, -1), weights)
+        return self.node("ReduceSum", weighted, self.constant([2], np.int64), keepdims=0, shape=[self.channels(values)])
 
     def dense(self, name: str, x: str, units: int) -> str:
-        return self.node("Gemm", x, self._variable(f"{name}/kernel"), self._variable(f"{name}/bias"), channels=units)
+        if len(self._shape(x)) > 1:
+            return self.bias(name, self._project(name, x, self._weights[f"{name}/kernel"]))
+        return self.node("Gemm", x, self._variable(f"{name}/kernel"), self._variable(f"{name}/bias"), shape=[units])
+
+    def unit_dense(self, name: str, x: str, units: int) -> str:
+        kernel = self._weights[f"{name}/kernel"]
+        return self._project(name, x, kernel / np.linalg.norm(kernel, axis=0).clip(1e-6))
+
+    def bias(self, name: str, x: str) -> str:
+        return self.add(x, self._per_channel(f"{name}/bias", x))
+
+    def scale(self, name: str, x: str) -> str:
+        return self.node("Mul", x, self._per_channel(f"{name}/gamma", x))
+
+    def layer_norm(self, name: str, x: str, epsilon: float = 1e-6) -> str:
+        axes = [self._channel_axis(x)]
+        centred = self.node("Sub", x, self.node("ReduceMean", x, axes=axes))
+        variance = self.node("ReduceMean", self.node("Pow", centred, self.constant(2)), axes=axes)
+        unit = self.node("Div", centred, self.node("Sqrt", self.add(variance, self.constant(epsilon))))
+        return self.add(self.scale(name, unit), self._per_channel(f"{name}/beta", x))
+
+    def patches(self, name: str, x: str, filters: int, size: int) -> str:
+        variables = self._variable(f"{name}/kernel"), self._variable(f"{name}/bias")
+        shape = (*(side // size for side in self.sides(x)), filters)
+        return self.node("Conv", x, *variables, kernel_shape=[size] * 2, strides=[size] * 2, shape=shape)
+
+    def tokens(self, name: str, x: str, grid: int) -> str:
+        height, width, channels = self._shape(x)
+        class_token, class_position, positions = (self._weights[f"{name}/{kind}"] for kind in TOKEN_VARIABLES)
+        positions = bicubic_matrix(grid, width) @ np.tensordot(bicubic_matrix(grid, height), positions, 1)
+        embeddings = np.vstack([class_token + class_position, positions.reshape(-1, channels)])
+        sequence = self.node("Transpose", self._reshape(x, 0, 0, -1), perm=[0, 2, 1])
+        padded = self.node("Pad", sequence, self.constant([0, 1, 0, 0, 0, 0], np.int64), shape=embeddings.shape)
+        return self.add(padded, self.constant(embeddings, name=f"{name}/embeddings"))
+
+    def attention(self, x: str, heads: int) -> str:
+        count, width = self._shape(x)[0], self.channels(x) // 3
+        query, key, value = (
+            self.node("Transpose", self._reshape(self._slice(x, 2, start, start + width), 0, 0, heads, -1), perm=order)
+            for start, order in ((0, [0, 2, 1, 3]), (width, [0, 2, 3, 1]), (2 * width, [0, 2, 1, 3]))
+        )
+        scores = self.multiply(self.node("MatMul", query, key), (width // heads) ** -0.5)
+        mixed = self.node("MatMul", self.node("Softmax", scores, axis=3), value)
+        return self._reshape(self.node("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, width, shape=(count, width))
+
+    def token_map(self, x: str, height: int, width: int) -> str:
+        first = self.node("Expand", self._slice(x, 1, 0, 1), self.constant([1, height * width, 1], np.int64))
+        both = self.node("Transpose", self.concat(first, self._slice(x, 1, 1, 1 + height * width)), perm=[0, 2, 1])
+        return self._reshape(both, 0, 0, height, width, shape=(height, width, self.channels(both)))
+
+    def _shape(self, x: str) -> tuple[int, ...]:
+        return self._shapes.get(x, self._image_shape)
+
+    def _is_map(self, x: str) -> bool:
+        return len(self._shape(x)) == 3
+
+    def _channel_axis(self, x: str) -> int:
+        return 1 if self._is_map(x) else -1
+
+    def _variable(self, name: str) -> str:
+        value = self._weights[name]
+        return self.constant(value.transpose(3, 2, 0, 1) if value.ndim == 4 else value, name=name)
+
+    def _per_channel(self, name: str, x: str) -> str:
+        return self.constant(self._weights[name].reshape((-1, 1, 1) if self._is_map(x) else -1), name=name)
+
+    def _window(self, x: str, channels: int, size: int, stride: int) -> dict[str, Any]:
+        shape = (*(-(-side // stride) for side in self.sides(x)), channels)
+        return {"kernel_shape": [size] * 2, "strides": [stride] * 2, "shape": shape}
+
+    def _project(self, name: str, x: str, kernel: np.ndarray) -> str:
+        operator, laid_out = ("Conv", kernel.T[..., None, None]) if self._is_map(x) else ("MatMul", kernel)
+        shape = (*self._shape(x)[:-1], kernel.shape[1])
+        return self.node(operator, x, self.constant(laid_out, name=f"{name}/kernel"), shape=shape)
+
+    def _reshape(self, x: str, *sides: int, shape: Sequence[int] = ()) -> str:
+        """A side of 0 stays as it is."""
+        return self.node("Reshape", x, self.constant(sides, np.int64), shape=shape)
+
+    def _slice(self, x: str, axis: int, start: int, end: int) -> str:
+        return self.node("Slice", x, *(self.constant([each], np.int64) for each in (start, end, axis)))

@@ -1,4 +1,4 @@
-"""Read weights: our checkpoints, the original's TensorFlow 1 checkpoints, and timm's ResNets."""
+"""Read weights: our checkpoints, the original's TensorFlow 1 checkpoints, and those of timm and transformers."""
 
 from resnet.model.pretrained.fitting import Pretrained
 from resnet.model.pretrained.sources import load_weights

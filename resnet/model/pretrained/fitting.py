@@ -23,8 +23,8 @@ _MOST_LISTED = 5
 @dataclass(frozen=True)
 class Pretrained:
     spec: ModelSpec
-    weights: Weights  # named and shaped as variable_shapes(spec); read for a plugged-in backbone, they lack a head
-    origin: str  # "resnet-horovod", "tensorflow1" or "timm"
+    weights: Weights  # named and shaped as variable_shapes(spec); those of a backbone alone lack a head
+    origin: str  # "resnet-horovod", "tensorflow1", "timm" or "transformers"
     step: int | None = None  # updates made, where the file tells
 
 

@@ -7,10 +7,12 @@ from resnet.checkpoints import file, folder
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.files import retry
-from resnet.model.pretrained import tensorflow1, timm
+from resnet.model.pretrained import hub, pytorch, tensorflow1, timm, transformers
 from resnet.model.pretrained.fitting import Pretrained, check_network, fitted
 
-_KINDS = "our checkpoint or model folder, a TensorFlow 1 checkpoint, timm's model.safetensors, or hf:NAME"
+_KINDS = (
+    "our checkpoint or model folder, a TensorFlow 1 checkpoint, a model.safetensors of timm or transformers, or hf:NAME"
+)
 
 
 def load_weights(source: str | os.PathLike[str], plugged_in: ModelSpec | None = None) -> Pretrained:
@@ -20,7 +22,7 @@ def load_weights(source: str | os.PathLike[str], plugged_in: ModelSpec | None = 
     """
     source = os.fspath(source)
     if source.startswith("hf:"):
-        return timm.read_safetensors(timm.download(source.removeprefix("hf:")), plugged_in)
+        return _read_safetensors(hub.download(source.removeprefix("hf:")), plugged_in)
     if not source:
         raise UserError(f"no weights are named; give {_KINDS}")
     path = Path(source).expanduser()
@@ -35,8 +37,8 @@ def _read_folder(path: Path, plugged_in: ModelSpec | None) -> Pretrained:
         return _ours(checkpoint, path)
     if prefix := tensorflow1.find_prefix(path):
         return tensorflow1.read_bundle(prefix)
-    if (path / timm.WEIGHTS_FILE).is_file():
-        return _read_file(path / timm.WEIGHTS_FILE, plugged_in)
+    if (path / hub.WEIGHTS_FILE).is_file():
+        return _read_file(path / hub.WEIGHTS_FILE, plugged_in)
     raise UserError(f"{path} holds no checkpoint; give {_KINDS}")
 
 
@@ -50,10 +52,18 @@ def _read_file(path: Path, plugged_in: ModelSpec | None) -> Pretrained:
     with path.open("rb") as opened:
         is_safetensors = opened.read(9)[8:] == b"{"
     if is_safetensors:
-        return timm.read_safetensors(path, plugged_in)
+        return _read_safetensors(path, plugged_in)
     if path.suffix in (".pth", ".pt", ".bin"):
         raise UserError(f"{path} is a PyTorch pickle, which could run code; save it with safetensors.torch.save_file")
     raise UserError(f"{path} is damaged or no checkpoint; give {_KINDS}")
+
+
+def _read_safetensors(path: Path, plugged_in: ModelSpec | None) -> Pretrained:
+    if plugged_in:
+        return pytorch.read_backbone(path, plugged_in)
+    config = hub.read_config(path.with_name(hub.CONFIG_FILE))
+    is_timms = "model_type" not in config or "pretrained_cfg" in config
+    return (timm if is_timms else transformers).read_model(path, config)
 
 
 def _ours(checkpoint: file.Checkpoint, path: Path) -> Pretrained:

@@ -7,5 +7,9 @@ CLASSIFIER = "logits/dense"  # as in the original's checkpoints
 
 
 @register_head("linear")
-def linear(layers: Layers, features: Tensor, class_num: int) -> Tensor:
-    return layers.dense(CLASSIFIER, layers.mean(features), class_num)
+def linear(layers: Layers, features: Tensor, class_num: int, head_dropout: float) -> Tensor:
+    return layers.dense(CLASSIFIER, dropped(layers, layers.mean(features), head_dropout), class_num)
+
+
+def dropped(layers: Layers, x: Tensor, rate: float) -> Tensor:
+    return layers.dropout(x, rate) if rate else x

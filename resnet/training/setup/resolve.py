@@ -15,6 +15,7 @@ from resnet.config.objective import LossConfig, OptimizerConfig
 from resnet.config.resolved import BatchConfig, DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
+from resnet.model.architectures import last_stage
 from resnet.objective.schedules import learning_rate
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.losses import LOSSES, MASK
@@ -56,7 +57,9 @@ def resolve(
         "loss": loss,
         "crop_min_area": _given(asked.crop_min_area, 0.05 if fine_tunes else DEFAULT_MIN_AREA),
         "bn_weight_decay": _given(asked.bn_weight_decay, 0.1 if fine_tunes else 0.0),
-        "freeze_stages": max(asked.freeze_stages, 2 * asked.FixBlock2),
+        "freeze_stages": max(
+            last_stage(spec) if asked.freeze_stages == "all" else int(asked.freeze_stages), 2 * asked.FixBlock2
+        ),
         "data_dir": asked.data_dir and str(Path(asked.data_dir).absolute()),
         "log_dir": asked.log_dir or asked.model_dir,
         "data_format": asked.data_format if runtime.gpu else "NHWC",
@@ -72,12 +75,13 @@ def model_spec(
 ) -> ModelSpec:
     base = weights or ModelSpec(class_num=data.class_num)
     architecture = asked.architecture or base.architecture
-    normalisation = weights if weights and weights.architecture == architecture else BACKBONES[architecture]
+    own = weights if weights and weights.architecture == architecture else BACKBONES[architecture]
     return ModelSpec(
         architecture=architecture,
         head=asked.head or base.head,
-        depth=asked.resnet_size or base.depth,
-        width=asked.width or base.width,
+        depth=asked.resnet_size or own.depth or ModelSpec.depth,
+        width=asked.width or own.width or ModelSpec.width,
+        transformer=base.transformer,
         batch_norm_epsilon=asked.batch_norm_epsilon or base.batch_norm_epsilon,
         class_num=data.class_num,
         class_names=data.class_names or None,
@@ -89,8 +93,8 @@ def model_spec(
         eval_crop=asked.eval_crop,
         interpolation=asked.interpolation,
         eval_flips=asked.eval_flips,
-        mean=normalisation.mean,
-        std=normalisation.std,
+        mean=own.mean,
+        std=own.std,
     )
 
 

@@ -72,6 +72,7 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
         if getattr(spec, field) != getattr(theirs, field)
     ]
     if mismatches:
+        mismatches = mismatches[:1] if spec.architecture != theirs.architecture else mismatches
         raise UserError(
             f"{asked.pretrain_ckpt} does not fit: {', '.join(mismatches)}; drop those flags to use the weights' own"
         )
@@ -79,7 +80,9 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
     if stuck := [name for name in resized if name not in ours.head]:
         raise UserError(f"{stuck[0]} in {asked.pretrain_ckpt} has another shape; use --image_size={theirs.image_size}")
     log.info("Starting from the weights of %s", asked.pretrain_ckpt)
-    if theirs.head != spec.head:
+    if not any(name in weights for name in inventory_of(theirs).head):
+        reason = "the weights have none"
+    elif theirs.head != spec.head:
         reason = f"the weights have the head {theirs.head}"
     elif theirs.class_num != spec.class_num:
         reason = f"the weights have {theirs.class_num} classes and the data {spec.class_num}"

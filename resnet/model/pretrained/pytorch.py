@@ -1,0 +1,49 @@
+"""PyTorch's tensors in our names and layouts."""
+
+from collections.abc import Callable, Container, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from resnet.config.model import ModelSpec
+from resnet.errors import UserError
+from resnet.model.inventory import inventory_of
+from resnet.model.pretrained import hub
+from resnet.model.pretrained.fitting import Pretrained, misfits
+from resnet.model.variables import Weights
+from resnet.parts.backbones import BACKBONES
+
+_NORM_NAMES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
+
+
+def converted(
+    tensors: Mapping[str, np.ndarray], layer_of: Callable[[str], str | None], parameters: Container[str] = ()
+) -> Weights:
+    """Convolutions, linear layers and norms; `parameters` stay as they are."""
+    arrays = {}
+    for name, tensor in tensors.items():
+        module, _, kind = name.removeprefix("module.").rpartition(".")
+        if (layer := layer_of(module)) is None:
+            continue
+        array = tensor.astype(np.float32, copy=False)
+        if (parameter := f"{layer}.{kind}/value".lstrip(".")) in parameters:
+            arrays[parameter] = array
+        elif array.ndim in (2, 4):
+            arrays[f"{layer}/kernel"] = array.T if array.ndim == 2 else array.transpose(2, 3, 1, 0)
+        else:
+            is_norm = tensors.get(f"{name.removesuffix(kind)}weight", array).ndim == 1
+            arrays[f"{layer}/{_NORM_NAMES.get(kind, kind) if is_norm else kind}"] = array
+    return arrays
+
+
+def read_backbone(path: Path, spec: ModelSpec) -> Pretrained:
+    """For a backbone that is plugged in."""
+    inventory = inventory_of(spec)
+    arrays = converted(hub.read_tensors(path), BACKBONES[spec.architecture].weight_names, inventory.distributions)
+    shapes = {name: shape for name, shape in inventory.shapes.items() if name not in inventory.head}
+    if problems := misfits(shapes, arrays):
+        raise UserError(
+            f"{path} does not fit the backbone {spec.architecture}: {problems}; let its weight_names give the layer "
+            "for each module, and None for one to leave out, such as the classifier"
+        )
+    return Pretrained(spec, {name: np.ascontiguousarray(arrays[name]) for name in shapes}, "timm")
