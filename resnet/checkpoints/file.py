@@ -23,7 +23,7 @@ FORMAT = "resnet-horovod"
 VERSION = 2
 _CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # by version; nothing else differs
 _CHECKSUM_OPENING = b'"crc32c":"'
-MODEL, AVERAGE = "model/", "ema/"
+MODEL, AVERAGE, MEASURED = "model/", "ema/", "measured/"
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
 _LATER_FIELDS = ("head", "transformer", "head_dropout", "eval_size", "view", "interpolation", "eval_flips")
 _PIECE_ELEMENTS = 1 << 16
@@ -45,8 +45,8 @@ class Checkpoint:
         return {name.removeprefix(prefix): value for name, value in self.tensors.items() if name.startswith(prefix)}
 
     def model_weights(self) -> dict[str, np.ndarray]:
-        """The weights to predict with: the averaged ones, if the run kept any."""
-        return self.group(MODEL) | self.group(AVERAGE)
+        """The weights to predict with: the averaged ones, and statistics measured at the end, if the run has any."""
+        return self.group(MODEL) | self.group(AVERAGE) | self.group(MEASURED)
 
 
 def write(path: Path, checkpoint: Checkpoint, check: Callable[[str, np.ndarray], None] = lambda *_: None) -> None:

@@ -81,7 +81,10 @@ class ModelSettings(Settings):
         on_resume=_FIXED,
     )
     recompute_bn: int | None = setting(
-        None, "Batches over which batch norm's statistics are measured anew for the last evaluation.", at_least=0
+        None,
+        "Batches over which batch norm's statistics are measured anew at the end; 0 is off. "
+        "Default: what a resumed run had, else up to 32 in a run of at most 1000 steps.",
+        at_least=0,
     )
 
     def check_parts(self) -> None:

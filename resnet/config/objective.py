@@ -27,6 +27,11 @@ class LossSettings(Settings):
         0.1, "mlimages: chance that an absent class is trained in a step.", at_least=0, at_most=1
     )
     label_smoothing: float = setting(0.0, "Share of each label that is spread evenly.", at_least=0, below=1)
+    class_weights: str = setting(
+        "none",
+        "Weigh each class's positive labels by 1 / its count in train/ (balanced), or by the root of that (sqrt).",
+        choices=("none", "sqrt", "balanced"),
+    )
     asl_gamma_pos: float = setting(0.0, "asl: focusing exponent of positive labels.", at_least=0)
     asl_gamma_neg: float = setting(4.0, "asl: focusing exponent of negative labels.", at_least=0)
     asl_margin: float = setting(0.05, "asl: a negative scored below this costs nothing.", at_least=0, below=1)
@@ -51,6 +56,10 @@ class OptimizerSettings(Settings):
         "100epochs", "Total length in steps or epochs; -1 is no end.", parse=parse_run_length, on_resume=_LENGTH
     )
     lr: float | None = setting(None, "Peak rate. Default: 0.01; 0.001 with adamw; 1 with lars.", at_least=0)
+    head_lr_factor: float = setting(1.0, "The head learns at this multiple of the rate.", at_least=0)
+    layer_decay: float = setting(
+        1.0, "Each stage of the backbone learns at this share of the next one's rate; 1 is off.", above=0, at_most=1
+    )
     lr_base_batch: int | None = setting(None, "Scale the rates by the global batch divided by this.", at_least=1)
     lr_schedule: str | None = setting(None, "Default: step, or staircase with softmax.", registry=SCHEDULES)
     lr_decay_step: Duration | None = setting(
@@ -84,6 +93,7 @@ class LossConfig(Resolved):
     label_smoothing: float
     mask_thres: float
     neg_select: float
+    positive_weights: tuple[float, ...]  # one for each class, or none
 
 
 @dataclass(frozen=True)
@@ -92,3 +102,5 @@ class OptimizerConfig(Resolved):
     weight_decay: float
     bn_weight_decay: float
     clip_grad_norm: float
+    head_lr_factor: float
+    layer_decay: float

@@ -10,7 +10,9 @@ def batch_loss(
     config: LossConfig, logits: tf.Tensor, labels: tf.Tensor, class_weights: tf.Tensor | float = 1.0
 ) -> tf.Tensor:
     known = tf.cast(labels >= 0, tf.float32)
-    costs = costs_of(config, tf.convert_to_tensor(logits), _targets(config, labels * known), known)
+    costs = costs_of(config, tf.convert_to_tensor(logits), _targets(config, labels * known, known), known)
+    if config.positive_weights:
+        costs *= 1 + (tf.constant(config.positive_weights) - 1) * labels * known
     return tf.reduce_sum(tf.reduce_mean(costs * known, 0) * class_weights)
 
 
@@ -19,10 +21,12 @@ def costs_of(config: LossConfig, logits: tf.Tensor, targets: tf.Tensor, known: t
     return LOSSES.bind(config.loss)(logits, targets, **mask)
 
 
-def _targets(config: LossConfig, labels: tf.Tensor) -> tf.Tensor:
+def _targets(config: LossConfig, labels: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     smoothing = config.label_smoothing
     if LOSSES[config.loss.name].activation == "sigmoid":
         return labels * (1 - smoothing) + smoothing / 2
     # Under softmax, several labels share the probability, and an image with none costs nothing.
     total = tf.reduce_sum(labels, 1, keepdims=True)
-    return (tf.math.divide_no_nan(labels, total) * (1 - smoothing) + smoothing / labels.shape[-1]) * tf.sign(total)
+    classes = labels.shape[-1]
+    spread = smoothing / classes * (classes / tf.maximum(tf.reduce_sum(known, 1, keepdims=True), 1))  # over the known
+    return (tf.math.divide_no_nan(labels, total) * (1 - smoothing) + spread) * tf.sign(total)

@@ -26,9 +26,11 @@ class Optimizer:
         config: OptimizerConfig,
         variables: Mapping[str, tf.Variable],
         fused_momentum: Callable[..., None] | None = None,
+        rate_factors: Mapping[str, float] | None = None,
     ) -> None:
         """`fused_momentum` gives the bits of the momentum rule's two ops in one pass."""
         self._fused_momentum = fused_momentum
+        self._rate_factors = rate_factors or {}
         self._config = config
         self._variables = variables
         self._decays = {name: _weight_decay(config, name) for name in variables}
@@ -42,7 +44,9 @@ class Optimizer:
         rule = OPTIMIZERS.bind(self._config.optimizer)
         for name, gradient in gradients.items():
             variable, slots = self._variables[name], {slot: each[name] for slot, each in self.slots.items()}
-            rule(Update(name, variable, slots, gradient, self._decays[name], lr, number, self._fused_momentum))
+            factor = self._rate_factors.get(name, 1)
+            rate = lr if factor == 1 else lr * factor
+            rule(Update(name, variable, slots, gradient, self._decays[name], rate, number, self._fused_momentum))
 
     def penalty(self) -> tf.Tensor:
         """The term of the loss whose gradient is weight decay."""

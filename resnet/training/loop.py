@@ -9,6 +9,7 @@ from resnet.training.control.bad_records import BadRecords
 from resnet.training.control.checkpoint_saver import CheckpointSaver
 from resnet.training.control.evaluator import Evaluator
 from resnet.training.control.loader import Loader
+from resnet.training.control.statistics_pass import StatisticsPass
 from resnet.training.control.updater import Updater
 from resnet.training.reporting.reporter import Reporter
 from resnet.training.state import TrainState
@@ -23,6 +24,7 @@ class Loop:
     loader: Loader
     updater: Updater
     saver: CheckpointSaver
+    statistics_pass: StatisticsPass
     evaluator: Evaluator
     bad_records: BadRecords
     reporter: Reporter
@@ -30,7 +32,8 @@ class Loop:
 
     def run(self) -> str | None:
         """Train to the last step and return None, or return why the run stopped. It saves either way."""
-        self._evaluate_if_due()
+        if not self.limits.is_last(self.state.step):
+            self._evaluate_if_due()
         while not self.limits.is_last(self.state.step):
             batch = self.loader.next()
             if stop := batch.agreement.stop:
@@ -43,14 +46,20 @@ class Loop:
             if not update.applied:
                 continue
             self.callbacks.on_step(self.state.step, self.reporter.note_step(update, batch.input_seconds))
+            if self.limits.is_last(self.state.step):
+                break
             # Saving comes first, so that a failing evaluation costs no training.
             has_saved = self.saver.save_if_due(by_clock=batch.agreement.is_save_due)
             has_evaluated = self._evaluate_if_due()
             if has_saved or has_evaluated or self.callbacks.exist:
                 self.loader.agree_again()
 
+        self.saver.save_if_due(by_clock=False)
+        stopped_by = self.statistics_pass.run()
+        if not stopped_by:
+            self._evaluate_if_due()
         self.saver.save_and_wait()
-        return self.evaluator.interrupted_by
+        return stopped_by or self.evaluator.interrupted_by
 
     def _evaluate_if_due(self) -> bool:
         if not self.evaluator.is_due():

@@ -1,10 +1,13 @@
 """Losses, optimisers and mixup against their published formulas, written out in NumPy."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from resnet.objective import mixup, schedules
+from resnet.objective.imbalance import positive_weights
 from resnet.objective.loss import batch_loss
 from resnet.objective.optimizer import Optimizer
 from tests.learners import update_config
@@ -35,6 +38,46 @@ def test_asymmetric_loss(margin):
     ) == total(expected)
 
 
+def gradient_of(config, logits, labels):
+    logits = tf.constant(logits, tf.float32)
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        value = batch_loss(config, logits, np.float32(labels))
+    return tape.gradient(value, logits).numpy()
+
+
+def test_hill_loss_lets_a_likely_missing_label_be():
+    config, q = update_config(loss="hill").loss, 1 / (1 + np.exp(1 - LOGITS.astype(float)))
+    expected = -LABELS * (1 - q) ** 2 * np.log(q) + (1 - LABELS) * (1.5 - P) * P**2
+    assert float(batch_loss(config, LOGITS, LABELS)) == total(expected)
+    [[unsure, sure]] = gradient_of(config, [[0, 5]], [[0, 0]])
+    assert 0 < sure < unsure / 1000
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_softmax_treats_an_ignored_class_as_if_there_were_none(smoothing):
+    config = update_config(loss="softmax", label_smoothing=smoothing).loss
+    [[first, last]] = gradient_of(config, [[0.5, -1]], [[1, 0]])
+    found = gradient_of(config, [[0.5, 2, -1]] * 2, [[1, -1, 0], [-1, -1, -1]])
+    np.testing.assert_allclose(2 * found, [[first, 0, last], [0, 0, 0]], rtol=1e-5)
+
+
+def test_weights_of_rare_classes_keep_the_total_and_are_bounded():
+    assert positive_weights("balanced", np.array([90, 10, 20, 0])) == pytest.approx([4 / 9, 4, 2, 4])
+    assert positive_weights("sqrt", np.array([16, 4, 1])) == pytest.approx([0.75, 1.5, 3])
+    assert positive_weights("balanced", np.array([10**6, 1]))[1] == 100
+    assert positive_weights("sqrt", np.zeros(3, int)) == ()
+
+
+@pytest.mark.parametrize("loss", ["bce", "softmax"])
+def test_class_weights_reach_only_positives(loss):
+    plain, labels = update_config(loss=loss).loss, np.float32([[1, 0, -1], [0, 1, 0]])
+    weighted, logits = dataclasses.replace(plain, positive_weights=(3.0, 0.5, 7.0)), LOGITS[:2, :3]
+    factors = [[3, 1, 1], [1, 0.5, 1]] if loss == "bce" else [[3], [0.5]]
+    expected = gradient_of(plain, logits, labels) * factors
+    np.testing.assert_allclose(gradient_of(weighted, logits, labels), expected, rtol=1e-5, atol=1e-6)
+
+
 def test_softmax_with_smoothing():
     one_hot = np.eye(5, dtype=np.float32)[[0, 1, 2, 3, 4, 0]]
     log_p = LOGITS - np.log(np.exp(LOGITS).sum(1, keepdims=True))
@@ -42,7 +85,7 @@ def test_softmax_with_smoothing():
     assert float(loss) == pytest.approx(-((0.9 * one_hot + 0.02) * log_p).sum() / 6, rel=1e-5)
 
 
-@pytest.mark.parametrize("loss", ["mlimages", "bce", "asl", "softmax"])
+@pytest.mark.parametrize("loss", ["mlimages", "bce", "asl", "hill", "softmax"])
 def test_extreme_logits_stay_finite(loss):
     logits = tf.constant([[80.0, -80.0, 80.0, -80.0, 0.0]])
     with tf.GradientTape() as tape:
@@ -75,9 +118,9 @@ def test_updates_with_weight_decay_and_a_changing_rate(kind, norm_share):
     decays = {"a/kernel": 0.3, "a/bias": 0.3, "a/gamma": 0.3 * norm_share, "a/beta": 0.3 * norm_share}
     expected = {name: generator.normal(size=7) for name in decays}
     variables = {name: tf.Variable(value, dtype=tf.float32) for name, value in expected.items()}
-    optimizer = Optimizer(
-        update_config(optimizer=kind, weight_decay=0.3, bn_weight_decay=norm_share).optimizer, variables
-    )
+    config = update_config(optimizer=kind, weight_decay=0.3, bn_weight_decay=norm_share).optimizer
+    factors = {"a/kernel": 0.5, "a/bias": 1, "a/gamma": 2, "a/beta": 1}
+    optimizer = Optimizer(config, variables, rate_factors=factors)
     states = {name: {} for name in decays}
     for count, rate in enumerate([0.5, 0.1, 0.3], start=1):
         gradients = {name: generator.normal(size=7) for name in decays}
@@ -86,7 +129,7 @@ def test_updates_with_weight_decay_and_a_changing_rate(kind, norm_share):
         )
         for name, decay in decays.items():
             expected[name] = reference_update(
-                kind, name, expected[name], gradients[name], states[name], rate, count, decay
+                kind, name, expected[name], gradients[name], states[name], rate * factors[name], count, decay
             )
             np.testing.assert_allclose(variables[name], expected[name], atol=3e-5)
 

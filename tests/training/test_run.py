@@ -312,4 +312,5 @@ def test_timed_checkpoints_bound_the_loss_and_push_out_no_snapshot(shapes, tmp_p
 
     monkeypatch.setattr(folder, "prune", noting)
     train_here(shapes / "train", tmp_path, max_iter=8, snapshot=3, max_to_keep=2, snapshot_time="0.0001s")
-    assert kept == [[1], [2], [3], [3, 4], [3, 5], [3, 6], [3, 6, 7], [6, 8]]
+    # The last step is saved before batch norm's statistics are measured, and again with them.
+    assert kept == [[1], [2], [3], [3, 4], [3, 5], [3, 6], [3, 6, 7], [6, 8], [6, 8]]

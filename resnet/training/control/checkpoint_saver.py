@@ -50,8 +50,8 @@ class CheckpointSaver:
         self._activities.saving()
         self.writer.wait()
 
-    def _place(self) -> tuple[int, int]:
-        return self._state.position, self._state.evaluated_step
+    def _place(self) -> tuple[int, int, bool]:
+        return self._state.position, self._state.evaluated_step, bool(self._learner.measured)
 
     def _save(self, is_timed: bool = False) -> None:
         if self._saved_at == self._place():

@@ -23,6 +23,7 @@ from resnet.training.control.checkpoint_saver import CheckpointSaver
 from resnet.training.control.checkpoint_writer import CheckpointWriter
 from resnet.training.control.evaluator import Evaluator
 from resnet.training.control.loader import Loader
+from resnet.training.control.statistics_pass import StatisticsPass
 from resnet.training.control.stopping import STOP_FILE, StopRequests
 from resnet.training.control.updater import Updater
 from resnet.training.loop import Loop
@@ -76,6 +77,7 @@ def assemble(
         loader=loader,
         updater=Updater(learner, run.limits.max_skipped_steps, loader, saver, requests, activities, profiler),
         saver=saver,
+        statistics_pass=StatisticsPass(learner, loader, world, activities),
         evaluator=Evaluator(run.evaluation, run.limits, learner, datasets.get("val"), world, requests, activities),
         bad_records=bad_records,
         reporter=closing(Reporter(run, state, world.size, logger, start.resumed)),

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from resnet.comm.runtime import Runtime
 from resnet.config import resolved
@@ -16,6 +18,7 @@ from resnet.config.resolved import BatchConfig, DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.model.architectures import last_stage
+from resnet.objective.imbalance import positive_weights
 from resnet.objective.schedules import learning_rate
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.losses import LOSSES, MASK
@@ -25,6 +28,9 @@ from resnet.records import Dataset
 
 _FINAL_BATCH_NORM_DECAY = 0.997
 _LEAST_EVALUATION_BATCH = 16
+_LEAST_CLASSES_FOR_MLIMAGES = 500
+_LONGEST_SHORT_RUN = 1000  # steps
+_MOST_BATCHES_TO_MEASURE = 32
 _ONE_CPU = Runtime(threads=1)
 
 
@@ -39,6 +45,7 @@ def resolve(
     runtime: Runtime = _ONE_CPU,
     weights: ModelSpec | None = None,
     saved_compression: str | None = None,
+    label_counts: Callable[[], np.ndarray] | None = None,
 ) -> Run:
     """`weights` describes the checkpoint or pretrained model that the run starts from."""
     batch = split_batch(asked, ranks)
@@ -67,7 +74,9 @@ def resolve(
         "compression": asked.compression or saved_compression or ("fp16" if runtime.gpu else "none"),
         **_rates_and_lengths(asked, data.count / batch.global_batch_size, fine_tunes),
     }
-    return _by_component(settings, spec, data, batch, asked.num_preprocess_threads or runtime.threads)
+    is_weighted = asked.class_weights != "none"
+    positives = positive_weights(asked.class_weights, label_counts()) if is_weighted and label_counts else ()
+    return _by_component(settings, spec, data, batch, asked.num_preprocess_threads or runtime.threads, positives)
 
 
 def model_spec(
@@ -125,6 +134,11 @@ def cautions(asked: TrainConfig, run: Run, has_validation: bool) -> Iterator[str
             f"batch norm sees only {batch.batch_size} image(s) at a time, since no larger pass divides a rank's "
             f"{per_rank}; choose a rounder --global_batch_size"
         )
+    if run.update.loss.loss.name == "mlimages" and run.data.class_num < _LEAST_CLASSES_FOR_MLIMAGES:
+        yield (
+            f"the mlimages loss is made for thousands of classes, and learns {run.data.class_num} badly; "
+            "use `resnet fit`, which chooses settings to suit the data, or --loss=bce"
+        )
     if asked.keep_top_k and not has_validation:
         yield "--keep_top_k keeps nothing, since there is no val/ to score checkpoints on"
     if asked.lr_decay_step is None and 2000 <= run.limits.max_iter <= schedule.lr_schedule.settings.get(
@@ -156,16 +170,24 @@ def _rates_and_lengths(asked: TrainConfig, steps_per_epoch: float, fine_tunes: b
 
 
 def _by_component(
-    settings: Mapping[str, Any], spec: ModelSpec, data: DataFacts, batch: BatchConfig, threads: int
+    settings: Mapping[str, Any],
+    spec: ModelSpec,
+    data: DataFacts,
+    batch: BatchConfig,
+    threads: int,
+    positives: tuple[float, ...],
 ) -> Run:
-    loss = LossConfig.pick(settings, loss=LOSSES.choose(settings["loss"], {**settings, MASK: None}))
+    loss = LossConfig.pick(
+        settings, loss=LOSSES.choose(settings["loss"], {**settings, MASK: None}), positive_weights=()
+    )
     update = resolved.UpdateConfig.pick(
         settings,
         batch=batch,
-        loss=loss,
+        loss=dataclasses.replace(loss, positive_weights=positives),
         optimizer=OptimizerConfig.pick(settings, optimizer=OPTIMIZERS.choose(settings["optimizer"], settings)),
         schedule=_schedule(settings),
         execution=resolved.ExecutionConfig.pick(settings),
+        recompute_bn=_batches_to_measure(settings),
         batch_norm_decay=_given(settings["batch_norm_decay"], _FINAL_BATCH_NORM_DECAY),
         batch_norm_decay_warms_up=settings["batch_norm_decay"] is None,
     )
@@ -187,6 +209,14 @@ def _by_component(
         limits=resolved.Limits.pick(settings, time_limit=settings["time_limit"] or math.inf),
         settings=settings,
     )
+
+
+def _batches_to_measure(settings: Mapping[str, Any]) -> int:
+    if settings["freeze_bn"] or settings["cache_features"]:
+        return 0
+    # A forward pass costs about a third of a step, so this adds under a tenth to the run.
+    steps = settings["max_iter"] if 0 < settings["max_iter"] <= _LONGEST_SHORT_RUN else 0
+    return int(_given(settings["recompute_bn"], min(math.ceil(steps / 4), _MOST_BATCHES_TO_MEASURE)))
 
 
 def _schedule(settings: Mapping[str, Any]) -> resolved.ScheduleConfig:

@@ -38,15 +38,18 @@ def find_start(
 ) -> Start:
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
-        compression = checkpoint.state["settings"].get("compression")
-        return _resumed(asked, resolve(asked, data, ranks, runtime, checkpoint.spec, compression), ranks, checkpoint)
+        saved = checkpoint.state["settings"]
+        if asked.recompute_bn is None:  # a run from a release without the setting ends as it would have there
+            asked = dataclasses.replace(asked, recompute_bn=saved.get("recompute_bn", 0))
+        run = resolve(asked, data, ranks, runtime, checkpoint.spec, saved.get("compression"), label_counts)
+        return _resumed(asked, run, ranks, checkpoint)
     if any(Path(asked.model_dir).glob("*.ckpt*.index")) and not asked.pretrain_ckpt:
         raise UserError(
             f"{asked.model_dir} holds TensorFlow 1 checkpoints, which cannot be resumed; "
             f"start from their weights with --pretrain_ckpt={asked.model_dir}, or use another --model_dir"
         )
     pretrained = read_pretrained(asked, data)
-    run = resolve(asked, data, ranks, runtime, pretrained.spec if pretrained else None)
+    run = resolve(asked, data, ranks, runtime, pretrained.spec if pretrained else None, label_counts=label_counts)
     tensors = {MODEL + name: value for name, value in first_weights(asked, run, pretrained, label_counts).items()}
     return Start(run, TrainState(loss_scale=first_loss_scale(asked.precision)), tensors, resumed=False)
 

@@ -1,14 +1,15 @@
 """Everything that learns or counts in a run, and one update of it."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from resnet.checkpoints.file import AVERAGE, MODEL
+from resnet.checkpoints.file import AVERAGE, MEASURED, MODEL
 from resnet.comm.buckets import scale_for_half
 from resnet.comm.collectives import Collectives
 from resnet.config.model import ModelSpec
@@ -24,6 +25,7 @@ from resnet.objective.class_weights import Streaks
 from resnet.objective.optimizer import parameter_group
 from resnet.parts.losses import LOSSES
 from resnet.training.state import TrainState
+from resnet.training.update.rates import rate_factors
 from resnet.training.update.step import MicroBatch, Scalars, Step, StepInputs
 
 OPTIMIZER, LOSS = "optimizer/", "loss/"
@@ -73,6 +75,8 @@ class Learner:
                     variable.assign(self.network.packing.array_of(group, tensors, prefix))
         fresh = Streaks.start(spec.class_num)._asdict()
         self.streaks = Streaks(**{name: tensors.get(LOSS + name, zeros) for name, zeros in fresh.items()})
+        # Batch norm's statistics for the present weights. Training never reads them, so a finished run can go on.
+        self.measured = {name.removeprefix(MEASURED): tensors[name] for name in tensors if name.startswith(MEASURED)}
 
     def update(self, batches: Sequence[Batch], present: np.ndarray, with_penalty: bool = False) -> UpdateResult:
         """Collective. `present` marks the classes that occur anywhere in the global batch."""
@@ -84,7 +88,7 @@ class Learner:
 
         self.state.position += self.config.batch.global_batch_size
         if applied := math.isfinite(result.norm):
-            self.streaks = streaks
+            self.streaks, self.measured = streaks, {}
             self.state.count_update(result.norm, self.scales_loss)
         else:
             self.state.count_skip(self.scales_loss)
@@ -130,9 +134,23 @@ class Learner:
     def network_to_evaluate(self) -> Network:
         return self.network.sharing(self.step.ema) if self.step.ema else self.network
 
+    @contextlib.contextmanager
+    def using_measured_statistics(self) -> Iterator[None]:
+        """Within this, the network to evaluate has them in place of its moving ones, if there are any."""
+        variables = self.step.ema or self.network.variables
+        moving = {group: variable.numpy() for group, variable in variables.items() if group in self.measured}
+        for group in moving:
+            variables[group].assign(self.network.packing.array_of(group, self.measured))
+        try:
+            yield
+        finally:
+            for group, value in moving.items():
+                variables[group].assign(value)
+
     def snapshot(self) -> dict[str, np.ndarray]:
         """The present values. On a CPU this copies nothing: TensorFlow copies a variable when it next changes."""
         arrays = {LOSS + name: value for name, value in self.streaks._asdict().items()}
+        arrays |= {MEASURED + name: value for name, value in self.measured.items()}
         for prefix, variables in self._variables.items():
             for group, variable in variables.items():
                 value = variable.value()
@@ -145,10 +163,11 @@ def _flat_groups(config: UpdateConfig, spec: ModelSpec) -> Callable[[str], Hasha
     """Tensors that an update treats alike share a variable. The classifier's large gradient is spared the copy."""
     trainable = set(trainable_names(spec, config.freeze_stages, config.freeze_bn))
     classifier = f"{inventory_of(spec).classifier}/kernel"
+    factors = rate_factors(config.optimizer, spec)
 
     def group(name: str) -> Hashable:
         if name not in trainable:
             return "statistics" if kind_of(name) in MOVING_STATISTICS else "frozen"
-        return name if name == classifier else parameter_group(config.optimizer, name)
+        return name if name == classifier else (parameter_group(config.optimizer, name), factors[name])
 
     return group

@@ -20,6 +20,7 @@ from resnet.objective import mixup
 from resnet.objective.loss import batch_loss
 from resnet.objective.optimizer import Optimizer
 from resnet.training.update.exchange import Exchange
+from resnet.training.update.rates import rate_factors
 from resnet.training.update.segments import in_segments
 from resnet.training.update.tracing import GraphFunction
 
@@ -81,7 +82,10 @@ class Step:
             name: network.variables[name] for name in self._trainable if name in network.variables
         }
         self.optimizer = Optimizer(
-            config.optimizer, self._trainable_groups, network.kernels.apply_momentum if network.kernels else None
+            config.optimizer,
+            self._trainable_groups,
+            network.kernels.apply_momentum if network.kernels else None,
+            rate_factors(config.optimizer, network.spec),
         )
         self.ema = {name: tf.Variable(value) for name, value in network.variables.items() if config.ema_decay}
         moving = [] if config.freeze_bn else [name for name in shapes if kind_of(name) in MOVING_STATISTICS]
