@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from resnet.parts.backbones import register_backbone
     from resnet.parts.heads import register_head
     from resnet.parts.losses import register_loss
+    from resnet.parts.views import register_view
     from resnet.training.callbacks import Callback
     from resnet.training.run import TrainResult, train
 
@@ -29,6 +30,7 @@ __all__ = [
     "register_backbone",
     "register_head",
     "register_loss",
+    "register_view",
     "train",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "register_backbone": "parts.backbones",
     "register_head": "parts.heads",
     "register_loss": "parts.losses",
+    "register_view": "parts.views",
     "train": "training.run",
 }
 

@@ -7,9 +7,12 @@ from typing import ClassVar
 
 from resnet.config.declare import REQUIRED, Alias, Settings, setting
 from resnet.config.encoding import encoding_setting
+from resnet.config.inputs import EVAL_FLIPS, INTERPOLATIONS
+from resnet.config.model import Size, parse_size
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
+from resnet.parts.views import VIEWS
 
 _FROM_WEIGHTS = "the weights tell it"
 
@@ -27,11 +30,20 @@ class WeightsSettings(Settings):
     activation: str | None = setting(
         None, "What turns logits into scores. Default: as trained.", choices=("sigmoid", "softmax")
     )
-    image_size: int | None = setting(
-        None, "Side of the square that the network sees. Default: as trained.", at_least=8, at_most=4096
+    image_size: Size | None = setting(
+        None, "What the network sees: the side of a square, or WIDTHxHEIGHT. Default: as trained.", parse=parse_size
     )
+    view: str | None = setting(None, "How a picture is fitted to that size. Default: as trained.", registry=VIEWS)
+    eval_crop: float | None = setting(
+        None, "Share of the short side that the view crop keeps. Default: as trained.", above=0, at_most=1
+    )
+    interpolation: str | None = setting(None, "How pictures are resized. Default: as trained.", choices=INTERPOLATIONS)
+    eval_flips: str | None = setting(None, "Mirror images to average over. Default: as trained.", choices=EVAL_FLIPS)
 
-    ALIASES: ClassVar[Mapping[str, Alias]] = {"pretrain_ckpt": Alias("model_dir", "The same as --model_dir.")}
+    ALIASES: ClassVar[Mapping[str, Alias]] = {
+        "pretrain_ckpt": Alias("model_dir", "The same as --model_dir."),
+        "eval_size": Alias("image_size", "The same as --image_size."),
+    }
     IGNORED: ClassVar[Mapping[str, str]] = {
         "resnet_size": _FROM_WEIGHTS,
         "data_format": "the layout changes no result",
@@ -139,7 +151,7 @@ class ExportConfig(WeightsSettings):
     format: str | None = setting(
         None, "Default: onnx for a name that ends in .onnx, else savedmodel.", choices=("savedmodel", "onnx")
     )
-    resize: bool = setting(True, "ONNX: crop and resize inside the model. False: it takes squares of --image_size.")
+    resize: bool = setting(True, "ONNX: crop and resize inside the model. False: it takes images of --image_size.")
 
     def check(self) -> None:
         if not self.output:

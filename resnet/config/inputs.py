@@ -6,13 +6,16 @@ from typing import Any, Self
 
 from resnet.config.declare import OnResume, Resolved, Settings, setting
 from resnet.config.durations import Duration, parse_duration
-from resnet.config.model import Size, parse_size
+from resnet.config.model import Size, parse_size, shape_of
 from resnet.config.plugins import parse_names
+from resnet.errors import UserError
 from resnet.parts.augmentations import AUGMENTATIONS
 from resnet.parts.registry import Choice
+from resnet.parts.views import VIEWS
 
 _FIXED, _LENGTH = OnResume.REFUSE, OnResume.KEEP_STEPS
 DEFAULT_MIN_AREA = 0.7
+INTERPOLATIONS, EVAL_FLIPS = ("bilinear", "bicubic"), ("none", "horizontal", "both")
 _SWITCHES = {  # our augmentations in their order, and the flags that turn each on
     "flips": ("flip_horizontal", "flip_vertical", "quarter_turns"),
     "rotate": ("rotate",),
@@ -27,11 +30,12 @@ class AugmentSettings(Settings):
     image_size: Size = setting(
         224, "What the network sees: the side of a square, or WIDTHxHEIGHT.", parse=parse_size, on_resume=_FIXED
     )
+    view: str = setting("crop", "How a picture is fitted to that size.", registry=VIEWS, on_resume=_FIXED)
     start_size: Size | None = setting(None, "Train at this size first, and grow to --image_size.", parse=parse_size)
     resize_length: Duration = setting(
         0, "Length after which --start_size has grown to --image_size.", parse=parse_duration, on_resume=_LENGTH
     )
-    interpolation: str = setting("bilinear", "How pictures are resized.", choices=("bilinear", "bicubic"))
+    interpolation: str = setting("bilinear", "How pictures are resized.", choices=INTERPOLATIONS)
     random_crop: bool = setting(True, "Crop at random; otherwise use the whole picture.")
     crop_min_area: float | None = setting(
         None, "Least share of the picture in a crop. Default: 0.7, or 0.05 with softmax.", above=0, at_most=1
@@ -48,32 +52,40 @@ class AugmentSettings(Settings):
         registry=AUGMENTATIONS,
     )
     mixup: float = setting(0.0, "Alpha of mixup's Beta distribution; 0 is off. Needs an even batch.", at_least=0)
-    eval_crop: float = setting(0.875, "Share of the short side that evaluation and prediction see.", above=0, at_most=1)
-    view: str = setting("crop", "What evaluation and prediction see: crop, squash or pad.")
+    eval_crop: float = setting(0.875, "Share of the short side that the view crop keeps.", above=0, at_most=1)
     eval_size: Size | None = setting(
         None, "Size in evaluation and prediction. Default: --image_size.", parse=parse_size
     )
-    eval_flips: str = setting(
-        "none", "Mirror images over which evaluation and prediction average.", choices=("none", "horizontal", "both")
-    )
+    eval_flips: str = setting("none", "Mirror images over which evaluation and prediction average.", choices=EVAL_FLIPS)
 
 
 @dataclass(frozen=True)
 class InputConfig(Resolved):
     image_size: Size
+    view: Choice
+    interpolation: str
     random_crop: bool
     crop_min_area: float
     augmentations: tuple[Choice, ...]
     random_seed: int
     num_preprocess_threads: int
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return shape_of(self.image_size)
+
     @classmethod
     def of(cls, settings: Mapping[str, Any], seed: int, threads: int) -> Self:
         """Also from the flags of `resnet data stats`, whose contact sheet shows what training would see."""
+        if settings["quarter_turns"] and len(set(shape_of(settings["image_size"]))) > 1:
+            raise UserError(
+                f"--quarter_turns needs a square, not {settings['image_size']}; use --flip_vertical instead"
+            )
         named = list(filter(None, settings["augmentations"].split(",")))
         switched = [name for name, flags in _SWITCHES.items() if any(map(settings.get, flags)) and name not in named]
         return cls.pick(
             settings,
+            view=VIEWS.choose(settings["view"], {"eval_crop": settings["eval_crop"]}),
             crop_min_area=settings["crop_min_area"] or DEFAULT_MIN_AREA,
             augmentations=tuple(AUGMENTATIONS.choose(name, settings) for name in (*switched, *named)),
             random_seed=seed,

@@ -1,35 +1,84 @@
 """The part of a picture that a trained model sees."""
 
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from resnet.config.model import SHRINK_RATIOS
+from resnet.config.model import SHRINK_RATIOS, ModelSpec
+from resnet.errors import UserError
+from resnet.parts.plugins import describe_failure
+from resnet.parts.registry import Choice
+from resnet.parts.views import VIEWS
 
+PADDING = 128  # a grey that every network's normalisation takes to about zero
+# For each value of --eval_flips, the axes of height (0) and width (1) that each mirror image reverses.
+MIRRORS = {"none": ((),), "horizontal": ((), (1,)), "both": ((), (1,), (0,), (0, 1))}
 _RESIZED, _CROPPED = 256, 224
+_TRIAL_SIDES = np.array([(300, 400), (500, 120), (64, 64)], np.float32)
+_EACH_ROW = SimpleNamespace(
+    minimum=np.minimum,
+    maximum=np.maximum,
+    round=np.round,
+    reduce_min=partial(np.min, axis=-1, keepdims=True),
+    reduce_max=partial(np.max, axis=-1, keepdims=True),
+)
 
 
-class Square(NamedTuple):
-    """It has `blocks` by `blocks` blocks, each of `ratio` by `ratio` pixels that are averaged before resizing."""
+class Window(NamedTuple):
+    """Whole numbers as float32. All but `ratio` are pairs, for height and width."""
 
-    corner: Any  # top and left
-    blocks: Any
+    corner: Any
+    blocks: Any  # each has `ratio` by `ratio` pixels, which are averaged before resizing
     ratio: Any
+    size: Any  # after resizing
+    before: Any  # padding
+    after: Any
 
 
-def central_square(sides: Any, size: int, crop: float, ops: Any) -> Square:
-    """The centre that is `crop` of the short side, for a picture whose height and width are `sides`.
+def window_of(spec: ModelSpec, sides: Any, ops: Any) -> Window:
+    """What evaluation shows of a picture whose height and width are `sides`.
 
     Evaluation, prediction and both exports cut by this one rule, each in the tensors of its own graph. `ops` is
     TensorFlow, or something with the same functions. Cutting before resizing keeps a picture of one pixel by a
     million cheap.
     """
-    short = ops.cast(ops.reduce_min(sides), "float32")
-    side = ops.maximum(ops.cast(ops.round(short * crop), "int32"), 1)
-    ratios = ops.constant(SHRINK_RATIOS)
-    ratio = ops.reduce_max(ops.where(ratios * size <= side, ratios, 1))
-    blocks = side // ratio
-    return Square((sides - blocks * ratio) // 2, blocks, ratio)
+    shape = np.array(spec.eval_shape, np.float32)
+    cut, size = _fit(VIEWS.choose(spec.view, {"eval_crop": spec.eval_crop}), sides, shape, ops)
+    # The bicubic filter widens as it shrinks, and needs no averaging.
+    ratios = np.array(SHRINK_RATIOS[:1] if spec.interpolation == "bicubic" else SHRINK_RATIOS, np.float32)
+    ratio = ops.reduce_max(ops.where(ops.reduce_min(cut // size) >= ratios, ratios, 1.0))
+    blocks, before = cut // ratio, (shape - size) // 2
+    return Window((sides - blocks * ratio) // 2, blocks, ratio, size, before, shape - size - before)
+
+
+def fit_each(view: Choice, sides: Any, shapes: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of `sides`, the centre that `view` cuts and what it resizes that to. `shapes` may be one for all."""
+    sides = np.asarray(sides, np.float32)
+    shapes = np.broadcast_to(np.asarray(shapes, np.float32), sides.shape)
+    cuts, sizes = np.empty((2, *sides.shape), np.int64)
+    for shape in set(map(tuple, shapes)):
+        rows = (shapes == shape).all(axis=1)
+        cuts[rows], sizes[rows] = _fit(view, sides[rows], np.array(shape), _EACH_ROW)
+    return cuts, sizes
+
+
+def check_view(view: Choice, shape: tuple[int, int]) -> None:
+    """Training gives a view the sides of many pictures at once, and evaluation those of one."""
+    advice = "use only + - * / and the functions of `ops` on `sides`, and return two pairs"
+    try:
+        together = np.hstack(fit_each(view, _TRIAL_SIDES, shape))
+        alone = [np.hstack(_fit(view, sides, np.array(shape, np.float32), _EACH_ROW)) for sides in _TRIAL_SIDES]
+    except Exception as error:
+        raise UserError(f"the view {view.name} fails with {describe_failure(error)}; {advice}") from error
+    if not np.array_equal(together, alone):
+        raise UserError(f"the view {view.name} would show training and evaluation different parts; {advice}")
+
+
+def _fit(view: Choice, sides: Any, shape: np.ndarray, ops: Any) -> tuple[Any, Any]:
+    cut, size = VIEWS.bind(view)(ops, sides, shape)
+    return ops.maximum(ops.minimum(ops.round(cut), sides), 1), ops.maximum(ops.minimum(ops.round(size), shape), 1)
 
 
 def original_view(pixels: np.ndarray, size: int) -> np.ndarray:

@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from resnet.images import BadImage
 from resnet.images.views import original_view
-from resnet.inputs.decoding import central_view, decode_image
+from resnet.inputs.decoding import decode_image
+from resnet.inputs.viewing import evaluation_view
 from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained
 
@@ -31,10 +32,11 @@ class Engine:
         self._spec = spec = model.spec
         self._network = Network(spec, model.weights)
         self._threads = threads
-        self._as_original = as_original
+        # The original's preprocessing is a central square, so it cannot stand in for any other view.
+        self._as_original = as_original and spec.view == "crop" and len(set(spec.eval_shape)) == 1
         with tf.device("CPU"):
-            view = tf.function(lambda image: central_view(image, spec.image_size, spec.eval_crop), autograph=False)
-            self._central_view = view.get_concrete_function(tf.TensorSpec([None, None, 3], tf.uint8))
+            view = tf.function(lambda image: evaluation_view(image, spec), autograph=False)
+            self._evaluation_view = view.get_concrete_function(tf.TensorSpec([None, None, 3], tf.uint8))
 
     def run(
         self,
@@ -71,9 +73,9 @@ class Engine:
     def _view(self, picture: object) -> np.ndarray:
         pixels = _pixels(picture)
         if self._as_original:
-            return original_view(pixels, self._spec.image_size)
+            return original_view(pixels, self._spec.eval_shape[0])
         with tf.device("CPU"):
-            return self._central_view(tf.constant(pixels)).numpy()
+            return self._evaluation_view(tf.constant(pixels)).numpy()
 
 
 def _pixels(picture: object) -> np.ndarray:

@@ -10,11 +10,13 @@ from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.model.architectures import describe_network
 from resnet.model.pretrained import Pretrained, load_weights
-from resnet.model.variables import variable_shapes
+from resnet.model.sizes import check_other_size
 from resnet.parts.plugins import load_plugins
+from resnet.parts.views import VIEWS
 from resnet.records.dictionary import read_dictionary
 
 log = logging.getLogger(__name__)
+_OVERRIDES = ("activation", "image_size", "view", "eval_crop", "interpolation", "eval_flips")
 
 
 def read_model(settings: WeightsSettings) -> Pretrained:
@@ -28,16 +30,14 @@ def read_model(settings: WeightsSettings) -> Pretrained:
             f"{settings.dictionary} names {len(names)} classes, but the model has {model.spec.class_num}; "
             "give the dictionary that it was trained with"
         )
+    check_other_size(model.spec, settings.image_size, "image_size")
     spec = dataclasses.replace(
         model.spec,
         class_names=names or model.spec.class_names,
-        activation=settings.activation or model.spec.activation,
-        image_size=settings.image_size or model.spec.image_size,
+        eval_size=None if settings.image_size else model.spec.eval_size,
+        **{name: value for name in _OVERRIDES if (value := getattr(settings, name))},
     )
-    if spec.image_size != model.spec.image_size and variable_shapes(spec) != variable_shapes(model.spec):
-        raise UserError(
-            f"the weights of {describe_network(spec)} fit only {model.spec.image_size} px; drop --image_size"
-        )
+    VIEWS[spec.view]  # it may be a plugin's
     model = dataclasses.replace(model, spec=spec)
     log.info("%s", describe(model))
     return model
@@ -45,7 +45,8 @@ def read_model(settings: WeightsSettings) -> Pretrained:
 
 def describe(model: Pretrained) -> str:
     spec, step = model.spec, "" if model.step is None else f", step {model.step:,}"
-    return f"{describe_network(spec)}, {spec.class_num:,} classes, {spec.activation}, {spec.image_size} px{step}"
+    size = f"{spec.eval_size or spec.image_size} px" + ("" if spec.view == ModelSpec.view else f" ({spec.view})")
+    return f"{describe_network(spec)}, {spec.class_num:,} classes, {spec.activation}, {size}{step}"
 
 
 def class_names(spec: ModelSpec) -> tuple[str, ...]:

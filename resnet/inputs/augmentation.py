@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from resnet.config.inputs import InputConfig
 from resnet.errors import UserError
+from resnet.images.views import PADDING, fit_each
 from resnet.inputs.order import Purpose, uniform
 from resnet.parts.augmentations import AUGMENTATIONS
 from resnet.parts.plugins import describe_failure
@@ -34,13 +36,14 @@ class _FixedDraws(NamedTuple):
 
 def augment(config: InputConfig, crops: Sequence[np.ndarray], positions: np.ndarray) -> np.ndarray:
     """`positions` has each crop's place in the sample stream."""
-    images = _aligned_bytes((len(crops), config.image_size, config.image_size, 3))
+    images = _aligned_bytes((len(crops), *config.shape, 3))
+    _, sizes = fit_each(config.view, [crop.shape[:2] for crop in crops], config.shape)
     chain = [
         (choice.name, AUGMENTATIONS.bind(choice), random_streams(choice.name, config.random_seed, positions))
         for choice in config.augmentations
     ]
     for row, (image, crop) in enumerate(zip(images, crops, strict=True)):
-        cv2.resize(crop, image.shape[:2], image, interpolation=cv2.INTER_LINEAR)
+        _paint(image, crop, sizes[row], config.interpolation)
         for name, function, streams in chain:
             _apply(name, function, image, streams[row])
     return images
@@ -54,9 +57,9 @@ def random_streams(name: str, seed: int, positions: np.ndarray) -> list[Any]:
     return [np.random.RandomState(np.random.Philox(key=int.from_bytes(digest[:16]))) for digest in digests]
 
 
-def check_augmentation(choice: Choice, size: int) -> None:
+def check_augmentation(choice: Choice, shape: tuple[int, int]) -> None:
     """Try it on noise before training, twice for each stream: a resume is exact only if it has no other randomness."""
-    noise = np.random.default_rng(0).integers(0, 256, (size, size, 3), np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
     for position in np.arange(_TRIALS)[:, None]:
         first, second = noise.copy(), noise.copy()
         for image in (first, second):
@@ -66,6 +69,18 @@ def check_augmentation(choice: Choice, size: int) -> None:
                 f"the augmentation {choice.name} gave two results for one sample, so a run could not resume exactly; "
                 "draw every random number from its argument `random`"
             )
+
+
+def _paint(place: np.ndarray, crop: np.ndarray, size: np.ndarray, interpolation: str) -> None:
+    """Resize `crop` into the centre of `place`."""
+    height, width = size.tolist()
+    if (height, width) != place.shape[:2]:
+        place[:] = PADDING
+        place = place[(place.shape[0] - height) // 2 :, (place.shape[1] - width) // 2 :][:height, :width]
+    if interpolation == "bicubic":  # OpenCV's has another kernel, and aliases
+        place[:] = Image.fromarray(crop).resize((width, height), Image.Resampling.BICUBIC)
+    else:
+        cv2.resize(crop, (width, height), place, interpolation=cv2.INTER_LINEAR)
 
 
 def _apply(name: str, function: Callable[..., Any], image: np.ndarray, random: Any) -> None:

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from resnet import images
 from resnet.config.model import SHRINK_RATIOS
-from resnet.images.views import central_square
 
 _END_OF_JPEG = b"\xff\xd9"
 _RAW_DECODER = len(SHRINK_RATIOS)
@@ -70,18 +69,6 @@ def decode_boxes(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor, count: 
     empty = tf.TensorArray(tf.uint8, count, infer_shape=False, element_shape=[None])
     _, crops = tf.while_loop(lambda row, _: row < count, add, [0, empty], parallel_iterations=1)
     return [crops.read(row) for row in range(count)]
-
-
-def central_view(image: tf.Tensor, size: int, crop: float) -> tf.Tensor:
-    """The centre that is `crop` of the short side, resized to `size`, as uint8.
-
-    It is smoothed as in training: a network that learnt on averaged pixels does worse on aliased ones.
-    """
-    corner, blocks, ratio = central_square(tf.shape(image)[:2], size, crop, tf)
-    top, left = tf.unstack(corner, 2)
-    cut = image[top : top + blocks * ratio, left : left + blocks * ratio]
-    centre = tf.cond(ratio > 1, lambda: tf.image.resize(cut, [blocks, blocks], "area"), lambda: tf.cast(cut, "float32"))
-    return tf.ensure_shape(tf.cast(tf.image.resize(centre, [size, size]) + 0.5, tf.uint8), [size, size, 3])
 
 
 def _raw(pixels: np.ndarray) -> Picture:

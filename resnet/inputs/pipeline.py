@@ -23,6 +23,7 @@ from resnet.inputs.augmentation import augment
 from resnet.inputs.crops import draw_crops
 from resnet.inputs.order import records_at
 from resnet.inputs.reading import Prepare, Samples, read_or_skip, read_or_substitute
+from resnet.inputs.viewing import evaluation_view
 from resnet.records import Dataset
 
 _READY_BATCHES = 2
@@ -105,11 +106,11 @@ def evaluation_batches(
         return samples, [data, samples.sizes, np.array([picture.is_jpeg for picture in samples.pictures], bool)]
 
     def view(picture: Sequence[tf.Tensor]) -> tf.Tensor:
-        return decoding.central_view(decoding.decode_whole(*picture), spec.image_size, spec.eval_crop)
+        return evaluation_view(decoding.decode_whole(*picture), spec)
 
     def render(data: tf.Tensor, sizes: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Tensor:
         rows = tf.reshape(data, [-1]), tf.reshape(sizes, [-1, 2]), tf.reshape(is_jpeg, [-1])
-        image = tf.TensorSpec([spec.image_size, spec.image_size, 3], tf.uint8)
+        image = tf.TensorSpec([*spec.eval_shape, 3], tf.uint8)
         return tf.map_fn(view, rows, parallel_iterations=1, fn_output_signature=image)
 
     batches = _batches(-(-len(own) // batch_size), read, (tf.string, tf.int32, tf.bool), render, threads or 2)

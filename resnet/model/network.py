@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from resnet.config.model import ModelSpec
+from resnet.images.views import MIRRORS
 from resnet.model.architectures import forward
 from resnet.model.inventory import inventory_of
 from resnet.model.kernels.ops import Kernels
@@ -47,7 +48,16 @@ class Network:
     def _inference_function(self) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
         sides = self.spec.eval_shape if self.inventory.needs_sides else (None, None)
         signature = [tf.TensorSpec([None, *sides, 3], tf.float32)]
-        return tf.function(lambda pixels: self.apply(self.normalise(pixels)), signature, autograph=False)
+        return tf.function(self.predict, signature, autograph=False)
+
+    def predict(self, pixels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Features and logits for RGB from 0 to 255, each averaged over the mirror images of --eval_flips."""
+        images, mirrors = self.normalise(pixels), MIRRORS[self.spec.eval_flips]
+        if len(mirrors) == 1:
+            return self.apply(images)
+        mirrored = tf.concat([tf.reverse(images, [1 + axis for axis in axes]) for axes in mirrors], axis=0)
+        features, logits = (tf.add_n(tf.split(rows, len(mirrors))) / len(mirrors) for rows in self.apply(mirrored))
+        return features, logits
 
     def normalise(self, pixels: tf.Tensor) -> tf.Tensor:
         """RGB from 0 to 255, to the network's input."""

@@ -34,18 +34,20 @@ def draw(dataset: Dataset, settings: StatsSettings, path: str) -> None:
     load_plugins(settings.plugins)
     config = InputConfig.of(vars(settings), settings.seed, threads=1)
     for choice in config.augmentations:
-        check_augmentation(choice, config.image_size)
+        check_augmentation(choice, config.shape)
     images, labels = preview(dataset, min(settings.samples, len(dataset)), config)
-    tile = min(max(settings.image_size, _LEAST_TILE), _MOST_TILE)
+    scale = min(max(*config.shape, _LEAST_TILE), _MOST_TILE) / max(config.shape)
+    tall, wide = (max(round(side * scale), 1) for side in config.shape)
+    tile = max(wide, _LEAST_TILE)  # the caption needs this much
     columns = math.ceil(math.sqrt(1.5 * len(images)))
-    width, height = tile + _GAP, tile + _CAPTION + _GAP
+    width, height = tile + _GAP, tall + _CAPTION + _GAP
     sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(images) / columns) * height + _GAP), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
     for place, (image, label) in enumerate(zip(images, labels, strict=True)):
         left, top = _GAP + place % columns * width, _GAP + place // columns * height
-        sheet.paste(Image.fromarray(image).resize((tile, tile), Image.Resampling.NEAREST), (left, top))
+        sheet.paste(Image.fromarray(image).resize((wide, tall), Image.Resampling.NEAREST), (left, top))
         caption = textwrap.fill(_caption(label, dataset), tile // _LETTER, max_lines=3, placeholder=" ...")
-        pen.multiline_text((left, top + tile + 2), caption, "black", font, spacing=2)
+        pen.multiline_text((left, top + tall + 2), caption, "black", font, spacing=2)
     with disk_errors(path), atomic_writer(Path(path)) as file:
         sheet.save(file, sheet_format(path))
 

@@ -15,7 +15,7 @@ from resnet.errors import UserError
 from resnet.inference.export.folder import DESCRIPTION, replacing_export
 from resnet.inference.export.graph_decoding import decode_upright
 from resnet.inference.model import load_model
-from resnet.inputs.decoding import central_view
+from resnet.inputs.viewing import evaluation_view
 from tests.support import run, shared_data
 from tests.weights import write_checkpoint
 
@@ -74,7 +74,7 @@ def test_an_export_predicts_as_we_do_without_us(source, output, request, command
 def test_onnx_without_resizing_takes_a_batch_of_squares(command, model, model_dir, photos, tmp_path):
     command("export", f"--model_dir={model_dir}", "--output=m.onnx", "--resize=false")
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
-    squares = np.stack([central_view(np.asarray(Image.open(path)), 32, 0.875) for path in photos])
+    squares = np.stack([evaluation_view(np.asarray(Image.open(path)), model.spec) for path in photos])
     [scores] = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["scores"], {"images": squares})
     np.testing.assert_allclose(scores, model.scores(photos), atol=1e-5)
 

@@ -11,7 +11,7 @@ from resnet.inference.export.folder import DESCRIPTION
 from resnet.inference.export.graph_decoding import decode_upright
 from resnet.inference.selection import DEFAULT_TOP_K
 from resnet.inference.weights import class_names
-from resnet.inputs.decoding import central_view
+from resnet.inputs.viewing import evaluation_view
 from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained
 
@@ -26,11 +26,11 @@ def write_saved_model(model: Pretrained, folder: Path) -> None:
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "images")], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
         pixels = tf.map_fn(
-            lambda data: central_view(decode_upright(data), spec.image_size, spec.eval_crop),
+            lambda data: evaluation_view(decode_upright(data), spec),
             images,
-            fn_output_signature=tf.TensorSpec([spec.image_size, spec.image_size, 3], tf.uint8),
+            fn_output_signature=tf.TensorSpec([*spec.eval_shape, 3], tf.uint8),
         )
-        features, logits = network.apply(network.normalise(pixels))
+        features, logits = network.predict(pixels)
         scores = tf.nn.softmax(logits) if spec.activation == "softmax" else tf.sigmoid(logits)
         top = tf.math.top_k(logits, min(DEFAULT_TOP_K, spec.class_num)).indices
         return {

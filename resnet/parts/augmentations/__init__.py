@@ -10,7 +10,7 @@ AUGMENTATIONS: Registry[Part] = Registry("augmentation", __name__, ("image", "ra
 def register_augmentation(name: str) -> Callable[[F], F]:
     """Make `function(image, random)` the augmentation `--augmentations=name`.
 
-    It takes and returns uint8 RGB of [size, size, 3], and may change the image in place. `random` is a
+    It takes and returns uint8 RGB of [height, width, 3], and may change the image in place. `random` is a
     `numpy.random.RandomState` that depends only on the seed, the name and the sample's place in the stream.
     """
     return AUGMENTATIONS.register(name, Part)

@@ -18,6 +18,6 @@ def random_rotation(image: np.ndarray, random: Any) -> np.ndarray:
 
 def rotate(image: np.ndarray, angle: float) -> np.ndarray:
     """Anticlockwise, in radians; nearest neighbour with black fill."""
-    size = len(image)
-    turn = cv2.getRotationMatrix2D(((size - 1) / 2, (size - 1) / 2), math.degrees(angle), 1)
-    return cv2.warpAffine(image, turn, (size, size), flags=cv2.INTER_NEAREST)
+    height, width = image.shape[:2]
+    turn = cv2.getRotationMatrix2D(((width - 1) / 2, (height - 1) / 2), math.degrees(angle), 1)
+    return cv2.warpAffine(image, turn, (width, height), flags=cv2.INTER_NEAREST)

@@ -8,6 +8,8 @@ from resnet.config.declare import declarations
 from resnet.config.resolved import Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
+from resnet.images.views import check_view
+from resnet.model.sizes import check_other_size
 from resnet.model.variables import trainable_names
 from resnet.parts.augmentations import AUGMENTATIONS
 from resnet.parts.backbones import BACKBONES
@@ -33,11 +35,13 @@ def has_own_parts(asked: TrainConfig) -> bool:
 
 def try_parts(run: Run) -> None:
     trainable_names(run.spec, run.update.freeze_stages)  # which checks the network's shapes and stages
+    check_other_size(run.spec, run.spec.eval_size, "eval_size")
+    check_view(run.inputs.view, run.inputs.shape)
     for choice in run.inputs.augmentations:
         if choice.name not in AUGMENTATIONS.built_in():
             from resnet.inputs.augmentation import check_augmentation
 
-            check_augmentation(choice, run.inputs.image_size)
+            check_augmentation(choice, run.inputs.shape)
     if run.update.loss.loss.name not in LOSSES.built_in():
         _try_loss(run)
 

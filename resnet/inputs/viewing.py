@@ -1,0 +1,25 @@
+"""A model's view of a whole picture, in TensorFlow's ops."""
+
+import tensorflow as tf
+
+from resnet.config.model import ModelSpec
+from resnet.images.views import PADDING, window_of
+
+
+def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
+    """From uint8 of any height and width to uint8 of `spec.eval_shape`.
+
+    It is smoothed as in training: a network that learnt on averaged pixels does worse on aliased ones.
+    """
+    window = window_of(spec, tf.cast(tf.shape(image)[:2], tf.float32), tf)
+    corner, blocks, ratio, size, before, after = (tf.cast(value, tf.int32) for value in window)
+    (top, left), (bottom, right) = tf.unstack(corner, 2), tf.unstack(corner + blocks * ratio, 2)
+    cut = image[top:bottom, left:right]
+    if spec.interpolation == "bicubic":
+        resized = tf.clip_by_value(tf.image.resize(cut, size, "bicubic", antialias=True), 0, 255)
+    else:
+        averaged = tf.cond(ratio > 1, lambda: tf.image.resize(cut, blocks, "area"), lambda: tf.cast(cut, tf.float32))
+        resized = tf.image.resize(averaged, size)
+    margins = tf.concat([tf.stack([before, after], axis=1), [[0, 0]]], axis=0)
+    padded = tf.pad(resized, margins, constant_values=PADDING)
+    return tf.ensure_shape(tf.cast(padded + 0.5, tf.uint8), [*spec.eval_shape, 3])
