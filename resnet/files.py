@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import logging
 import os
 import tempfile
@@ -9,11 +10,12 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
+MAX_JSON_BYTES = 16 << 20  # the thresholds of 100,000 classes fit
 RETRY_SECONDS: tuple[float, ...] = (0.1, 0.4, 1.5, 4, 9)
 # What disks, NFS, Lustre, GPFS, SMB and FUSE answer while a server is away or a client is evicted.
 _TRANSIENT = {
@@ -71,6 +73,24 @@ def read_uncached(path: Path, start: int = 0, size: int = -1) -> bytes:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         file.seek(start)
         return file.read(size)
+
+
+def read_at_most(path: Path, limit: int) -> bytes:
+    """The whole of a file or pipe that should be small. A larger one is an OSError, as if the system refused it."""
+    with path.open("rb") as file:
+        content = file.read(limit + 1)
+    if len(content) > limit:
+        size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise OSError(errno.EFBIG, f"it is over {size}", str(path))
+    return content
+
+
+def read_json(path: Path) -> Any:
+    """A file of settings. Raises OSError or ValueError."""
+    try:
+        return json.loads(read_at_most(path, MAX_JSON_BYTES))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 @contextlib.contextmanager

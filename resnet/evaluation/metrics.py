@@ -27,6 +27,7 @@ class Scores:
     f1: np.ndarray
     best_f1: np.ndarray  # *
     thresholds: np.ndarray  # * the probability from which to predict a class, to reach best_f1
+    threshold_logits: np.ndarray  # * the same, but never rounded to 1
 
 
 class Scorer:
@@ -90,6 +91,7 @@ class Scorer:
             average_precision=ranking.average_precision,
             best_f1=ranking.best_f1,
             thresholds=np.where(occurs, to_probability(np.nan_to_num(ranking.best_cut), self._activation), np.nan),
+            threshold_logits=ranking.best_cut,
             **per_class,
         )
 

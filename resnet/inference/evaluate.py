@@ -27,6 +27,12 @@ class ClassRow(NamedTuple):
     name: str
     positives: int
     figures: list[float]  # those of COLUMNS
+    logit: float = math.nan  # of the threshold
+
+    def shown(self, missing: str) -> list[str]:
+        """The figures to three places. A threshold that would show as 0 or 1 is given as its logit."""
+        cells = [missing if math.isnan(value) else f"{value:.3f}" for value in self.figures]
+        return [*cells[:-1], f"logit {self.logit:.4g}"] if cells[-1] in ("0.000", "1.000") else cells
 
 
 def evaluate_model(config: EvaluateConfig, world: World) -> None:
@@ -45,8 +51,8 @@ def evaluate_model(config: EvaluateConfig, world: World) -> None:
 def class_rows(scores: Scores, names: Sequence[str]) -> list[ClassRow]:
     columns = (scores.average_precision, scores.precision, scores.recall, scores.f1, scores.best_f1, scores.thresholds)
     return [
-        ClassRow(index, name, int(scores.positives[index]), [float(column[index]) for column in columns])
-        for index, name in enumerate(names)
+        ClassRow(index, name, int(scores.positives[index]), [float(column[index]) for column in columns], logit)
+        for index, (name, logit) in enumerate(zip(names, scores.threshold_logits.tolist(), strict=True))
     ]
 
 
@@ -57,16 +63,16 @@ def _publish(metrics: dict[str, Any], scores: Scores, task: scoring.Task, folder
     text = json.dumps(metrics, indent=2)
     print(text, flush=True)
     cells = ([*row[:3], *("" if math.isnan(value) else value for value in row.figures)] for row in rows)
+    thresholds = thresholds_as_json(scores.thresholds, task.model, scores.threshold_logits)
     with writing(folder):
         write_atomically(folder / "metrics.json", text + "\n")
         write_table(folder / "classes.csv", ["index", "name", "positives", *COLUMNS], cells)
-        write_atomically(folder / "thresholds.json", thresholds_as_json(scores.thresholds, task.model))
+        write_atomically(folder / "thresholds.json", thresholds)
     log.info("Wrote metrics.json, classes.csv and thresholds.json in %s", folder)
 
 
 def _as_table(rows: list[ClassRow]) -> str:
     lines = [["class", "positives", *COLUMNS]]
-    for _, name, positives, figures in rows:
-        lines.append([one_line(name)[:40], str(positives), *("-" if math.isnan(x) else f"{x:.3f}" for x in figures)])
+    lines += ([one_line(row.name)[:40], str(row.positives), *row.shown("-")] for row in rows)
     width = max(len(line[0]) for line in lines)
-    return "\n".join(name.ljust(width) + "".join(f"{cell:>11}" for cell in cells) for name, *cells in lines)
+    return "\n".join(name.ljust(width) + "".join(f" {cell:>10}" for cell in cells) for name, *cells in lines)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from resnet.config.model import ModelSpec
 from resnet.config.plugins import parse_names
 from resnet.errors import UserError
 from resnet.evaluation.activation import probabilities
-from resnet.inference.selection import Label, read_thresholds, select
+from resnet.inference.selection import Label, Selector
 from resnet.inference.weights import class_names, read_model
 from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
@@ -55,12 +54,8 @@ class Model:
             raise UserError(f"top_k is {top_k}; use at least 1")
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"threshold is {threshold}; use a number from 0 to 1")
-        cut = read_thresholds(Path(thresholds), self._description, threshold) if thresholds else threshold
-        return [
-            select(scores, self.class_names, top_k, cut)
-            for _, logits in self._run(pictures, batch_size)
-            for scores in probabilities(logits, self.spec.activation)
-        ]
+        selector = Selector(self._description, top_k, threshold, thresholds)
+        return [labels for _, logits in self._run(pictures, batch_size) for labels in selector.labels(logits)]
 
     def scores(self, pictures: Pictures, *, batch_size: int = 32) -> np.ndarray:
         """Sigmoid or softmax scores, as the model was trained: [pictures, classes]."""

@@ -12,12 +12,11 @@ import numpy as np
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import FeaturesConfig, ImageSettings, PredictConfig
 from resnet.errors import UserError
-from resnet.evaluation.activation import probabilities
 from resnet.inference import formats
 from resnet.inference.listing import Entry, find_images, is_list
 from resnet.inference.outputs import encode, one_line, open_output, refuse_overwriting
-from resnet.inference.selection import read_thresholds, select
-from resnet.inference.weights import class_names, read_model
+from resnet.inference.selection import Selector
+from resnet.inference.weights import read_model
 from resnet.model.pretrained import Pretrained
 from resnet.progress import ProgressBar
 
@@ -33,13 +32,11 @@ def predict(config: PredictConfig, arguments: Sequence[str]) -> None:
     entries = _checked_entries(config, arguments, output, config.thresholds)
     with open_output(output) as file:
         model = read_model(config)
-        names, top_k = class_names(model.spec), config.top_k or config.top_k_pred
-        cut = config.threshold
-        cuts = read_thresholds(Path(config.thresholds), model, cut) if config.thresholds else cut
+        selector = Selector(model, config.top_k or config.top_k_pred, config.threshold, config.thresholds)
         file.write(encode(formats.CSV_HEADER if kind == "csv" else ""))
         for batch, _, logits in _run(model, entries, config.batch_size, kind == "original"):
-            for entry, scores in zip(batch, probabilities(logits, model.spec.activation), strict=True):
-                file.write(encode(formats.PREDICTION_FORMATS[kind](entry.name, select(scores, names, top_k, cuts))))
+            for entry, labels in zip(batch, selector.labels(logits), strict=True):
+                file.write(encode(formats.PREDICTION_FORMATS[kind](entry.name, labels)))
             file.flush()
     _announce(output)
 

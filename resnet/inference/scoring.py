@@ -1,7 +1,6 @@
 """Load a model and records on every rank, and score one on the other. Shared by evaluate and report."""
 
 import dataclasses
-import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from resnet.config.inference import ScoringSettings
 from resnet.config.model import ModelSpec
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
+from resnet.files import read_json
 from resnet.inference.weights import read_model
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
@@ -48,7 +48,7 @@ def run_folder(model_dir: str) -> Path:
 def saved_settings(model_dir: str) -> dict[str, Any]:
     path = run_folder(model_dir) / "settings.json"
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(read_json(path))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, TypeError) as error:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from resnet.errors import UserError
+from resnet.evaluation.activation import ranking_scores, to_log_odds, to_probability
+from resnet.files import read_json
 from resnet.inference.weights import class_names
 from resnet.model.pretrained import Pretrained
 
@@ -26,39 +28,65 @@ class Label:
     score: float
 
 
+class Selector:
+    """Ranks and compares logits, since the scores of a sure model all round to 1."""
+
+    def __init__(
+        self, model: Pretrained, top_k: int | None, threshold: float | None, thresholds: str | os.PathLike[str] | None
+    ) -> None:
+        self._names, self._activation, self._top_k = class_names(model.spec), model.spec.activation, top_k
+        self._cuts = None if threshold is None else to_log_odds(threshold)
+        if thresholds:
+            self._cuts = read_thresholds(Path(thresholds), model, threshold, as_logits=True)
+
+    def labels(self, logits: np.ndarray) -> list[list[Label]]:
+        """Of each image in a batch."""
+        return [
+            select(to_probability(odds, self._activation), self._names, self._top_k, self._cuts, by=odds)
+            for odds in ranking_scores(logits, self._activation)
+        ]
+
+
 def select(
-    scores: np.ndarray, names: Sequence[str], top_k: int | None, threshold: float | np.ndarray | None
+    scores: np.ndarray,
+    names: Sequence[str],
+    top_k: int | None,
+    threshold: float | np.ndarray | None,
+    by: np.ndarray | None = None,
 ) -> list[Label]:
-    """One image's labels, best first."""
+    """One image's labels, best first. The order and the threshold go `by` these values, or else by the scores."""
+    by = scores if by is None else by
     if threshold is None:
         kept, top_k = np.arange(len(scores)), top_k or DEFAULT_TOP_K
     else:
-        kept = np.flatnonzero(scores >= threshold)
-    best = kept[np.argsort(-scores[kept], kind="stable")[:top_k]]
+        kept = np.flatnonzero(by >= threshold)
+    best = kept[np.argsort(-by[kept], kind="stable")[:top_k]]
     return [Label(index, names[index], float(scores[index])) for index in best.tolist()]
 
 
-def thresholds_as_json(thresholds: np.ndarray, model: Pretrained) -> str:
+def thresholds_as_json(thresholds: np.ndarray, model: Pretrained, logits: np.ndarray | None = None) -> str:
+    columns = {"threshold": thresholds} | ({} if logits is None else {"logit": logits})
     classes = [
-        {"name": name, "threshold": None if math.isnan(value) else value}
-        for name, value in zip(class_names(model.spec), thresholds.tolist(), strict=True)
+        {"name": name} | {key: None if np.isnan(each[index]) else float(each[index]) for key, each in columns.items()}
+        for index, name in enumerate(class_names(model.spec))
     ]
     header = {"format": _FORMAT, "version": _VERSION, "activation": model.spec.activation, "step": model.step}
     return json.dumps(header | {"classes": classes}, indent=1) + "\n"
 
 
-def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None) -> np.ndarray:
+def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None, as_logits: bool = False) -> np.ndarray:
     """A class that had no positives to tune on gets the threshold `untuned`."""
     cure = "give the thresholds.json that `resnet evaluate` wrote for this model"
     try:
-        saved = json.loads((path / "thresholds.json" if path.is_dir() else path).read_bytes())
+        saved = read_json(path / "thresholds.json" if path.is_dir() else path)
         if (saved["format"], saved["version"]) != (_FORMAT, _VERSION):
             raise UserError(f"{path} is {saved['format']!r}, version {saved['version']!r}; {cure}")
         names, activation, step = [entry["name"] for entry in saved["classes"]], saved["activation"], saved["step"]
         values = [entry["threshold"] for entry in saved["classes"]]
+        logits = np.array([entry.get("logit") for entry in saved["classes"]], np.float64).reshape(len(values))
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}); {cure}") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, OverflowError):
         raise UserError(f"{path} is not a file of thresholds; {cure}") from None
 
     spec = model.spec
@@ -74,4 +102,21 @@ def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None)
     if step != model.step:
         log.warning("%s was tuned at step %s, but the model is at step %s; evaluate it again", path, step, model.step)
     untuned = UNTUNED_THRESHOLD if untuned is None else untuned
-    return np.array([untuned if value is None else value for value in values], np.float64)
+    thresholds = np.array([untuned if value is None else value for value in values], np.float64)
+    return _as_logits(thresholds, logits, path, model) if as_logits else thresholds
+
+
+def _as_logits(thresholds: np.ndarray, logits: np.ndarray, path: Path, model: Pretrained) -> np.ndarray:
+    """A saved logit only adds digits to its threshold. Older files have none, and people edit thresholds."""
+    has_logit = ~np.isnan(logits)
+    rounded = to_probability(np.nan_to_num(logits), model.spec.activation)
+    agrees = has_logit & np.isclose(rounded, thresholds, rtol=1e-12, atol=0)
+    doubts = {
+        "differs from its logit, which is ignored; edit both, or delete the logit": has_logit & ~agrees,
+        "is 1 and has no logit, so every score that rounds to 1 passes; evaluate again": ~has_logit & (thresholds == 1),
+    }
+    for doubt, applies in doubts.items():
+        if applies.any():
+            first, more = class_names(model.spec)[applies.argmax()], applies.sum() - 1
+            log.warning("%s: the threshold of %r%s %s", path, first, f" (and {more} more)" if more else "", doubt)
+    return np.where(agrees, logits, to_log_odds(thresholds))

@@ -1,7 +1,6 @@
 """The report's HTML. It has no scripts and loads nothing; every text of the user's is escaped."""
 
 import base64
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -112,7 +111,7 @@ def _class_table(rows: Sequence[ClassRow]) -> str:
     lines = [
         f"<tr><th>{escape(row.name)}</th><td>{row.positives:,}</td>"
         f'<td class="bar"><div style="width:{row.figures[0]:.1%}"></div></td>'
-        + "".join(f"<td>{'' if math.isnan(value) else f'{value:.3f}'}</td>" for value in row.figures)
+        + "".join(f"<td>{cell}</td>" for cell in row.shown(""))
         + "</tr>\n"
         for row in rows
     ]
