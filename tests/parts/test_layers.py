@@ -1,5 +1,7 @@
 """What networks and losses of other shapes than ours need."""
 
+import dataclasses
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -10,6 +12,7 @@ import resnet
 from resnet.config.model import ModelSpec
 from resnet.inference.export.onnx_model import build_onnx
 from resnet.model.inventory import inventory_of
+from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.variables import initial_weights
@@ -31,14 +34,47 @@ def test_the_longer_path_is_the_residual_branch():
     assert inventory_of(ODD).branch_ends == ["b/gamma"]
 
 
-def test_onnx_agrees_with_tensorflow():
-    weights = initial_weights(ODD, 0)
+@resnet.register_head("everything")
+def everything(layers, x, class_num):
+    x = layers.gelu(layers.layer_norm("map/norm", layers.dense("map/dense", layers.average_pool(x), 4)))
+    x = layers.multiply(layers.scale("map/scale", layers.concat(x, layers.sigmoid(x))), layers.concat(x, x))
+    pools = layers.max(x), layers.softmax_pool(x, layers.dense("scores", x, 1)), layers.mean(x)
+    x = layers.layer_norm("vector/norm", layers.norm("vector/bn", layers.concat(*pools)))
+    return layers.bias("out", layers.unit_dense("out", x, class_num))
+
+
+@pytest.mark.parametrize("head", ["csra", "everything"])
+def test_onnx_agrees_with_tensorflow(head):
+    spec, random = dataclasses.replace(ODD, head=head), np.random.default_rng(0)
+    weights = {name: value + random.random(value.shape, "f") / 4 for name, value in initial_weights(spec, 0).items()}
     pixels = np.random.default_rng(0).integers(0, 256, (2, 18, 18, 3), np.uint8)
-    session = onnxruntime.InferenceSession(build_onnx(Pretrained(ODD, weights, "timm"), False).SerializeToString())
+    session = onnxruntime.InferenceSession(build_onnx(Pretrained(spec, weights, "timm"), False).SerializeToString())
     for found, expected in zip(
-        session.run(["features", "logits"], {"images": pixels}), Network(ODD, weights).infer(pixels), strict=True
+        session.run(["features", "logits"], {"images": pixels}), Network(spec, weights).infer(pixels), strict=True
     ):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda layers, x, n: layers.softmax_pool(layers.dense("a", x, n), layers.dense("b", x, 1)),
+        lambda layers, x, n: layers.layer_norm("b", layers.dense("a", layers.mean(x), n)),
+        lambda layers, x, n: layers.unit_dense("a", layers.mean(x), n),
+    ],
+)
+def test_a_head_that_mixes_classes_or_lacks_a_bias_has_no_classifier(head):
+    resnet.register_head("mixing")(head)
+    assert inventory_of(dataclasses.replace(ODD, head="mixing")).classifier is None
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_batch_norm_of_a_vector_is_over_the_batch(layout):
+    x, statistics = np.random.default_rng(0).random((6, 3), "f"), BatchStatistics()
+    values = {f"bn/{kind}": tf.ones(3) for kind in ("gamma", "beta", "moving_mean", "moving_variance")}
+    y = PlainLayers(values, statistics, layout, 1e-4).norm("bn", tf.constant(x))
+    np.testing.assert_allclose(y, (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-4) + 1, atol=1e-5)
+    np.testing.assert_allclose(statistics.values["bn/moving_mean"], x.mean(0), atol=1e-6)
 
 
 def test_a_loss_that_asks_for_the_mask_can_leave_ignored_labels_alone():

@@ -17,6 +17,7 @@ from resnet.parts.heads import HEADS
 from resnet.parts.heads.linear import CLASSIFIER
 
 _STEMS = {"mlimages": "init/init_conv/conv2d/kernel", "v1.5": "conv1/kernel"}
+_DEEP_STEM = "conv1.6/kernel"
 _MOST_LISTED = 5
 
 
@@ -31,12 +32,14 @@ class Pretrained:
 def infer_spec(architecture: str, weights: Mapping[str, np.ndarray], source: str) -> ModelSpec:
     """The network whose variable names come closest, so that `fitted` lists only what is really wrong."""
     stem, head = _STEMS[architecture], f"{CLASSIFIER}/kernel"
+    stem = _DEEP_STEM if _DEEP_STEM in weights else stem
     for name, rank in ((stem, 4), (head, 2)):
         if name not in weights or weights[name].ndim != rank or not weights[name].size:
             some = ", ".join(sorted(weights)[:3]) or "no variables"
             raise UserError(
                 f"{source} is not a whole {architecture} ResNet: it has no usable {name} (it holds {some}); "
-                "give a checkpoint of the ML-Images code or a plain timm ResNet, with its head"
+                "give a checkpoint of the ML-Images code, a timm ResNet with its head, "
+                "or a model of transformers with its config.json"
             )
     mean, std = BACKBONES[architecture].mean, BACKBONES[architecture].std
     width, class_num = weights[stem].shape[-1], weights[head].shape[-1]
@@ -53,7 +56,7 @@ def fitted(spec: ModelSpec, weights: Mapping[str, np.ndarray], source: str) -> W
     if problems := misfits(shapes, weights):
         raise UserError(
             f"{source} does not fit the {spec.architecture} ResNet-{spec.depth} that it most resembles: "
-            f"{problems}; give the whole weights of a plain ResNet"
+            f"{problems}; give the whole weights of a ResNet that docs/models.md lists"
         )
     return {name: np.ascontiguousarray(weights[name], np.float32) for name in shapes}
 

@@ -9,6 +9,7 @@ BLOCKS = {
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
     200: (3, 24, 36, 3),
+    26: (2, 2, 2, 2),  # timm's addition: ResNet-18 with bottlenecks
 }
 
 
@@ -32,7 +33,7 @@ class Block:
 
 def resnet_blocks(depth: int, width: int) -> list[Block]:
     return [
-        Block(stage, index, width << stage, bottleneck=depth >= 50)
+        Block(stage, index, width << stage, bottleneck=depth not in (18, 34))
         for stage, count in enumerate(BLOCKS[depth])
         for index in range(count)
     ]

@@ -1,31 +1,105 @@
-"""ResNet v1.5, with timm's module names."""
+"""ResNet v1.5 and timm's variants of it, with timm's module names."""
 
-from resnet.parts.backbones import register_backbone
-from resnet.parts.backbones.blocks import resnet_blocks
+import functools
+from typing import NamedTuple
+
+from resnet.errors import UserError
+from resnet.parts.backbones import IMAGENET_MEAN, IMAGENET_STD, register_backbone
+from resnet.parts.backbones.blocks import Block, resnet_blocks
 from resnet.parts.heads.linear import CLASSIFIER
 from resnet.parts.layers import Layers, Tensor
 
 
-@register_backbone(
-    "v1.5",
-    stages=[("conv1/*", "bn1/*"), "layer1.*", "layer2.*", "layer3.*", "layer4.*"],
-    mean=(0.485, 0.456, 0.406),
-    std=(0.229, 0.224, 0.225),
-    weight_names=lambda module: CLASSIFIER if module == "fc" else module,
-)
-def standard(layers: Layers, images: Tensor, resnet_size: int, width: int) -> Tensor:
-    def conv_norm(conv: str, norm: str, x: Tensor, *shape: int) -> Tensor:
-        return layers.norm(norm, layers.conv(conv, x, *shape))
+class Variant(NamedTuple):
+    stem: str = ""  # "c": three 3x3 convolutions. "d": and shortcuts that average. "t": as "d", with a narrower first
+    groups: int = 1
+    group_width: int = 64  # of the first stage's 3x3 convolutions, at --width=64
+    excites: bool = False  # squeeze and excitation
 
-    x = layers.max_pool(layers.relu(conv_norm("conv1", "bn1", images, width, 7, 2)))
+    @property
+    def keeps_width(self) -> bool:
+        return (self.groups, self.group_width) == (1, 64)
+
+
+_SHAPES = {
+    "resnetd": Variant("d"),
+    "resnett": Variant("t"),
+    "resnext_32x4d": Variant("", 32, 4),
+    "resnext_32x8d": Variant("", 32, 8),
+    "resnext_64x4d": Variant("", 64, 4),
+    "resnextd_32x4d": Variant("d", 32, 4),
+}
+# Each is called as in timm, without the depth.
+VARIANTS = {
+    "v1.5": Variant(),
+    "resnetc": Variant("c"),
+    "wide_resnet_2": Variant(group_width=128),
+    **_SHAPES,
+    "resnext_32x16d": Variant("", 32, 16),
+    "resnext_32x32d": Variant("", 32, 32),
+    "seresnet": Variant(excites=True),
+    **{f"se{name}": variant._replace(excites=True) for name, variant in _SHAPES.items()},
+    "seresnextd_32x8d": Variant("d", 32, 8, excites=True),
+    "seresnextt_32x4d": Variant("t", 32, 4, excites=True),
+}
+
+
+def standard(
+    layers: Layers, images: Tensor, resnet_size: int, width: int, variant: Variant = VARIANTS["v1.5"]
+) -> Tensor:
+    x = layers.max_pool(layers.relu(layers.norm("bn1", _stem(layers, images, width, variant))))
     for block in resnet_blocks(resnet_size, width):
         scope = f"layer{block.stage + 1}.{block.index}"
         stride = 2 if block.index == 0 and block.stage > 0 else 1
-        shortcut = branch = x
+        shortcut = x
         if block.index == 0 and (block.stage > 0 or block.bottleneck):
-            shortcut = conv_norm(f"{scope}.downsample.0", f"{scope}.downsample.1", x, block.channels, 1, stride)
-        for number, shape in enumerate(block.convolutions(stride), start=1):
-            branch = layers.relu(branch) if number > 1 else branch
-            branch = conv_norm(f"{scope}.conv{number}", f"{scope}.bn{number}", branch, *shape)
-        x = layers.relu(layers.add(shortcut, branch))
+            shortcut = _projection(layers, f"{scope}.downsample", x, block.channels, stride, variant)
+        x = layers.relu(layers.add(shortcut, _branch(layers, scope, x, block, stride, variant)))
     return x
+
+
+def _stem(layers: Layers, x: Tensor, width: int, variant: Variant) -> Tensor:
+    if not variant.stem:
+        return layers.conv("conv1", x, width, 7, 2)
+    first = 3 * (width // 8) if variant.stem == "t" else width // 2
+    x = layers.relu(layers.norm("conv1.1", layers.conv("conv1.0", x, max(first, 1), 3, 2)))
+    x = layers.relu(layers.norm("conv1.4", layers.conv("conv1.3", x, max(width // 2, 1), 3)))
+    return layers.conv("conv1.6", x, width, 3)
+
+
+def _projection(layers: Layers, scope: str, x: Tensor, channels: int, stride: int, variant: Variant) -> Tensor:
+    if variant.stem in ("d", "t"):
+        x = layers.average_pool(x) if stride > 1 else x
+        return layers.norm(f"{scope}.2", layers.conv(f"{scope}.1", x, channels, 1, 1))
+    return layers.norm(f"{scope}.1", layers.conv(f"{scope}.0", x, channels, 1, stride))
+
+
+def _branch(layers: Layers, scope: str, x: Tensor, block: Block, stride: int, variant: Variant) -> Tensor:
+    if not block.bottleneck and not variant.keeps_width:
+        raise UserError("wide and grouped blocks are bottlenecks; use --resnet_size=26, or 50 or more")
+    inner = max(block.filters * variant.group_width // 64, 1) * variant.groups
+    for number, (filters, size, step) in enumerate(block.convolutions(stride), start=1):
+        x = layers.relu(x) if number > 1 else x
+        name, filters = f"{scope}.conv{number}", inner if number < 3 else filters
+        if size > 1 and variant.groups > 1:
+            x = layers.grouped_conv(name, x, filters, size, step, variant.groups)
+        else:
+            x = layers.conv(name, x, filters, size, step)
+        x = layers.norm(f"{scope}.bn{number}", x)
+    return _excited(layers, f"{scope}.se", x, block.channels) if variant.excites else x
+
+
+def _excited(layers: Layers, scope: str, x: Tensor, channels: int) -> Tensor:
+    squeezed = max((channels // 16 + 4) // 8 * 8, 8)  # a sixteenth, to the nearest multiple of 8
+    hidden = layers.relu(layers.dense(f"{scope}.fc1", layers.mean(x), squeezed))
+    return layers.multiply(x, layers.sigmoid(layers.dense(f"{scope}.fc2", hidden, channels)))
+
+
+for _name, _variant in VARIANTS.items():
+    register_backbone(
+        _name,
+        stages=[("conv1[/.]*", "bn1/*"), "layer1.*", "layer2.*", "layer3.*", "layer4.*"],
+        mean=IMAGENET_MEAN,
+        std=IMAGENET_STD,
+        weight_names=lambda module: CLASSIFIER if module == "fc" else module,
+    )(functools.partial(standard, variant=_variant))
