@@ -58,9 +58,9 @@ def test_onnx_agrees_with_tensorflow(head):
 @pytest.mark.parametrize(
     "head",
     [
-        lambda layers, x, n: layers.softmax_pool(layers.dense("a", x, n), layers.dense("b", x, 1)),
-        lambda layers, x, n: layers.layer_norm("b", layers.dense("a", layers.mean(x), n)),
-        lambda layers, x, n: layers.unit_dense("a", layers.mean(x), n),
+        lambda layers, x, n: layers.softmax_pool(layers.dense("c", x, n), layers.dense("d", x, 1)),
+        lambda layers, x, n: layers.layer_norm("d", layers.dense("c", layers.mean(x), n)),
+        lambda layers, x, n: layers.unit_dense("c", layers.mean(x), n),
     ],
 )
 def test_a_head_that_mixes_classes_or_lacks_a_bias_has_no_classifier(head):
