@@ -1,8 +1,20 @@
 """Checkpoints and records for the tests of reading and using models."""
 
+import pytest
 import tensorflow as tf
 
 from resnet.checkpoints import file, folder
+from resnet.errors import UserError
+from resnet.model.pretrained import load_weights
+
+
+def from_the_hub(source):
+    try:
+        return load_weights(source)
+    except UserError as error:
+        if "Hugging Face hub" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 def write_bundle(prefix, arrays):

@@ -126,7 +126,7 @@ class PlainLayers(Layers):
         return y if y.shape.rank == 2 else tf.cast(y, self.dtype)
 
     def gelu(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.nn.gelu(x)
+        return transformer.gelu(x)
 
     def sigmoid(self, x: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(x)

@@ -23,6 +23,12 @@ def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor
     return tf.nn.bias_add(centred * inverse * gamma, beta)
 
 
+def gelu(x: Tensor) -> Tensor:
+    """tf.nn.gelu goes through erfc, which on a CPU takes nearly twice as long."""
+    wide = tf.cast(x, tf.float32)
+    return _like((tf.math.erf(wide * 0.5**0.5) * 0.5 + 0.5) * wide, x)
+
+
 def patches(images: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     size, _, channels, width = kernel.shape
     rows, columns = (side // size for side in images.shape[1:3])

@@ -1,4 +1,4 @@
-"""Store what timm and transformers compute for small networks with seeded weights.
+"""Store what timm and transformers compute, for small networks with seeded weights and for published ones.
 
 Run this file with a Python that has torch, timm and transformers. It needs nothing of ours.
 """
@@ -11,6 +11,14 @@ from pathlib import Path
 import numpy as np
 
 STORED = Path(__file__).with_suffix(".json")
+PUBLISHED = STORED.with_name("published_outputs.json")
+# Each model's own size for ViT, whose position embeddings then stay as they are; else no square.
+PUBLISHED_SIZES = {
+    "facebook/dinov2-small": ["140x100"],
+    "google/vit-base-patch16-224": ["224x224", "64x112"],
+    "microsoft/resnet-50": ["130x97"],
+}
+EVERY = 16  # of a published model's outputs, one in so many is stored
 HEIGHT, WIDTH, CLASSES = 37, 50, 5  # odd maps for the pools, and no multiple of a patch
 TIMM_WIDTHS = {"resnet18d": 4, "wide_resnet50_2": 2, "seresnext26t_32x4d": 16}
 TRANSFORMER = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "patch_size": 8}
@@ -33,6 +41,34 @@ def seeded(shapes):
 
 def pixels():
     return np.random.RandomState(0).randint(0, 256, (2, HEIGHT, WIDTH, 3)).astype(np.uint8)
+
+
+def blocks(size):
+    """One picture of coloured squares, which a trained network tells apart better than noise."""
+    width, height = map(int, size.split("x"))
+    coarse = np.random.RandomState(1).randint(0, 256, (1, 20, 20, 3)).astype(np.uint8)
+    return coarse.repeat(12, 1).repeat(12, 2)[:, :height, :width]
+
+
+def _published_outputs(name, size):
+    import huggingface_hub
+    import torch
+    import transformers
+
+    colours = json.loads(Path(huggingface_hub.hf_hub_download(name, "preprocessor_config.json")).read_text())
+    images = (blocks(size) / 255 - colours["image_mean"]) / colours["image_std"]
+    images = torch.tensor(images, dtype=torch.float32).permute(0, 3, 1, 2)
+    if "dinov2" in name:  # it has no classifier; these are the features that transformers' own would read
+        tokens = transformers.AutoModel.from_pretrained(name).eval()(images).last_hidden_state[0]
+        return {"features": torch.cat([tokens[0], tokens[1:].mean(0)])[::EVERY].tolist()}
+    options = {"interpolate_pos_encoding": True} if "vit" in name else {}
+    model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
+    return {"logits": model(images, **options).logits[0, ::EVERY].tolist()}
+
+
+def _write(path, stored):
+    lines = (f'"{name}":{json.dumps(each, separators=(",", ":"))}' for name, each in stored.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def _timm_model(name, width):
@@ -73,8 +109,11 @@ def main():
             options = {"interpolate_pos_encoding": True} if name.startswith("ViT") else {}
             logits = kind.from_pretrained(folder).eval()(images, **options).logits
         stored[config["model_type"]] = {"config": config, "shapes": shapes, "logits": logits.tolist()}
-    lines = (f'"{name}":{json.dumps(each, separators=(",", ":"))}' for name, each in stored.items())
-    STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    _write(STORED, stored)
+    _write(
+        PUBLISHED,
+        {name: {size: _published_outputs(name, size) for size in sizes} for name, sizes in PUBLISHED_SIZES.items()},
+    )
 
 
 if __name__ == "__main__":

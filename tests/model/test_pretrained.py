@@ -15,7 +15,7 @@ from resnet.model.pretrained import load_weights
 from resnet.model.variables import initial_weights, variable_shapes
 from tests.learners import GOLDEN, formula_images, formula_weights
 from tests.support import run
-from tests.weights import save_as_the_original_does, write_bundle
+from tests.weights import from_the_hub, save_as_the_original_does, write_bundle
 
 SMALL = ModelSpec(depth=50, width=2, class_num=7)
 STANDARD = ModelSpec(architecture="v1.5", depth=34, width=2, class_num=3)
@@ -180,12 +180,7 @@ PYTORCH_LOGITS = json.loads((GOLDEN.parent / "model" / "timm_logits.json").read_
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["hf:resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k"])
 def test_logits_are_pytorchs(source):
-    try:
-        loaded = load_weights(source)
-    except UserError as error:
-        if "Hugging Face hub" not in str(error):
-            raise
-        pytest.skip(str(error))
+    loaded = from_the_hub(source)
     assert list(loaded.weights) == list(variable_shapes(loaded.spec))
     pixels = np.random.RandomState(7).randint(0, 256, (2, 14, 14, 3)).repeat(16, axis=1).repeat(16, axis=2)
     _, logits = Network(loaded.spec, loaded.weights).infer(pixels.astype(np.uint8))

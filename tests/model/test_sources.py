@@ -16,12 +16,16 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.inference.export.onnx_model import build_onnx
 from resnet.inference.export.saved_model import write_saved_model
+from resnet.model.network import Network
 from resnet.model.pretrained import load_weights
+from resnet.model.variables import variable_shapes
 from resnet.training.setup.resolve import resolve
 from resnet.training.setup.weights import first_weights, read_pretrained
 from tests.model import source_outputs
+from tests.weights import from_the_hub
 
 STORED = json.loads(source_outputs.STORED.read_text())
+PUBLISHED = json.loads(source_outputs.PUBLISHED.read_text())
 PREPROCESSOR = {"image_mean": [0.5] * 3, "image_std": [0.25] * 3, "size": 224}
 
 
@@ -52,6 +56,19 @@ def test_both_exports_give_the_librarys_logits(name, tmp_path):
     np.testing.assert_allclose(served["logits"], expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_weights_give_the_librarys_outputs(name):
+    model = from_the_hub(f"hf:{name}")
+    for size, expected in PUBLISHED[name].items():
+        spec = dataclasses.replace(model.spec, image_size=size)
+        head = {key: np.zeros(shape, np.float32) for key, shape in variable_shapes(spec).items() if "logits" in key}
+        features, logits = Network(spec, head | model.weights).infer(source_outputs.blocks(size))
+        [(kind, values)] = expected.items()
+        found = logits if kind == "logits" else features
+        np.testing.assert_allclose(found[0, :: source_outputs.EVERY], values, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("name", "called", "backbone", "depth"),
     [
@@ -62,9 +79,10 @@ def test_both_exports_give_the_librarys_logits(name, tmp_path):
         ("seresnext26t_32x4d", "seresnext26t_32x4d.bt_in1k", "seresnextt_32x4d", 26),
     ],
 )
-def test_a_variant_is_known_by_its_name_or_its_tensors(name, called, backbone, depth, tmp_path):
+def test_a_variant_is_known_by_its_name_or_its_tensors(name, called, backbone, depth, tmp_path, caplog):
     spec = load_weights(save(name, tmp_path, architecture=called)).spec
     assert (spec.architecture, spec.depth, spec.width) == (backbone, depth, source_outputs.TIMM_WIDTHS[name])
+    assert ("wrong for resnetblur" in caplog.text) == (called is None)
 
 
 def test_timms_max_pooling_is_our_head(tmp_path):
@@ -106,6 +124,15 @@ def test_what_would_compute_otherwise_is_refused(name, changes, message, tmp_pat
 def test_the_preprocessor_gives_the_view(preprocessor, view, tmp_path):
     spec = load_weights(save("vit", tmp_path, preprocessor=preprocessor)).spec
     assert (spec.image_size, spec.view, spec.eval_crop, spec.interpolation) == view
+
+
+@pytest.mark.parametrize(
+    ("changes", "mean", "std"),
+    [({}, 0.5, 0.25), ({"do_normalize": False}, 0, 1), ({"rescale_factor": 1 / 127.5}, 0.25, 0.125)],
+)
+def test_the_preprocessor_gives_the_colours(changes, mean, std, tmp_path):
+    spec = load_weights(save("vit", tmp_path, preprocessor=PREPROCESSOR | changes)).spec
+    assert (spec.mean, spec.std) == ((mean,) * 3, (std,) * 3)
 
 
 def test_a_run_starts_from_a_backbone_without_a_head(tmp_path):

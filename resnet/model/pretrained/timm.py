@@ -1,12 +1,14 @@
 """timm's ResNets."""
 
 import dataclasses
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
+from resnet.model.architectures import describe_network
 from resnet.model.pretrained import hub
 from resnet.model.pretrained.fitting import Pretrained, fitted, infer_spec
 from resnet.model.pretrained.pytorch import converted
@@ -15,6 +17,7 @@ from resnet.parts.backbones import BACKBONES
 from resnet.parts.backbones.blocks import resnet_blocks
 from resnet.parts.backbones.standard import VARIANTS
 
+log = logging.getLogger(__name__)
 # With the prefixes, suffixes and tags by which timm has named the source of a network's weights.
 _NAME = re.compile(r"(?:tv_|ssl_|swsl_|ig_|gluon_)?([a-z_]+)\d+(?:_v1b?)?(\w*)(?:\..*)?")
 _HEADS = {"avg": "linear", "fast": "linear", "max": "max"}
@@ -38,7 +41,15 @@ def read_model(path: Path, config: dict[str, Any]) -> Pretrained:
         raise UserError(
             f"{path.with_name(hub.CONFIG_FILE)} is not a timm configuration ({error}); download it again, or remove it"
         ) from None
-    return Pretrained(spec, fitted(spec, arrays, str(path)), "timm")
+    weights = fitted(spec, arrays, str(path))
+    if "architecture" not in named:
+        log.warning(
+            "No config.json names the architecture of %s, so it is read as %s. That is wrong for resnetblur and "
+            "resnetaa, which have the same tensors",
+            path,
+            describe_network(spec),
+        )
+    return Pretrained(spec, weights, "timm")
 
 
 def _named_by(config: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -138,6 +138,7 @@ def _preprocessing(spec: ModelSpec, weights: Path) -> dict[str, Any]:
     mean, std = config.get("image_mean", backbone.mean), config.get("image_std", backbone.std)
     if not config.get("do_normalize", True):
         mean, std = 0, 1
+    white = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
     size = _side(config.get("size", spec.image_size))
     view: dict[str, Any]
     if config.get("do_center_crop") and config.get("crop_size"):
@@ -147,8 +148,8 @@ def _preprocessing(spec: ModelSpec, weights: Path) -> dict[str, Any]:
     else:
         view = {"image_size": size, "view": "squash"}
     return {
-        "mean": tuple(map(float, np.broadcast_to(mean, 3))),
-        "std": tuple(map(float, np.broadcast_to(std, 3))),
+        "mean": tuple(map(float, np.broadcast_to(mean, 3) / white)),
+        "std": tuple(map(float, np.broadcast_to(std, 3) / white)),
         "interpolation": "bicubic" if config.get("resample") == 3 else "bilinear",  # Pillow's number
         **view,
     }
