@@ -1,5 +1,6 @@
 """The Python API for a trained model."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,7 +13,7 @@ from resnet.config.plugins import parse_names
 from resnet.errors import UserError
 from resnet.evaluation.activation import probabilities
 from resnet.inference.selection import Label, Selector
-from resnet.inference.weights import class_names, read_model
+from resnet.inference.weights import class_names, classifier, read_model
 from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
 
@@ -38,7 +39,7 @@ class Model:
         self.class_names: tuple[str, ...] = class_names(self.spec)
         self._engine = Engine(pretrained, threads)
         self._feature_count = inventory_of(self.spec).feature_count
-        self._description = Pretrained(self.spec, {}, pretrained.origin, pretrained.step)
+        self._description = dataclasses.replace(pretrained, weights={})
 
     def predict(
         self,
@@ -50,6 +51,7 @@ class Model:
         batch_size: int = 32,
     ) -> list[list[Label]]:
         """Each picture's labels, best first. The options are the flags of `resnet predict`."""
+        classifier(self._description)
         if top_k is not None and top_k < 1:
             raise UserError(f"top_k is {top_k}; use at least 1")
         if threshold is not None and not 0 <= threshold <= 1:
@@ -59,6 +61,7 @@ class Model:
 
     def scores(self, pictures: Pictures, *, batch_size: int = 32) -> np.ndarray:
         """Sigmoid or softmax scores, as the model was trained: [pictures, classes]."""
+        classifier(self._description)
         parts = [probabilities(logits, self.spec.activation) for _, logits in self._run(pictures, batch_size)]
         return np.concatenate([np.empty((0, self.spec.class_num)), *parts], dtype=np.float32)
 

@@ -16,7 +16,7 @@ from resnet.inference import formats
 from resnet.inference.listing import Entry, find_images, is_list
 from resnet.inference.outputs import encode, one_line, open_output, refuse_overwriting
 from resnet.inference.selection import Selector
-from resnet.inference.weights import read_model
+from resnet.inference.weights import classifier, read_model
 from resnet.model.pretrained import Pretrained
 from resnet.progress import ProgressBar
 
@@ -31,7 +31,7 @@ def predict(config: PredictConfig, arguments: Sequence[str]) -> None:
     output = config.output or config.result or (_ORIGINAL_RESULT if is_original and not config.format else None)
     entries = _checked_entries(config, arguments, output, config.thresholds)
     with open_output(output) as file:
-        model = read_model(config)
+        model = classifier(read_model(config))
         selector = Selector(model, config.top_k or config.top_k_pred, config.threshold, config.thresholds)
         file.write(encode(formats.CSV_HEADER if kind == "csv" else ""))
         for batch, _, logits in _run(model, entries, config.batch_size, kind == "original"):

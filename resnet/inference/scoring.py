@@ -16,7 +16,7 @@ from resnet.config.model import ModelSpec
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.files import read_json
-from resnet.inference.weights import read_model
+from resnet.inference.weights import classifier, read_model
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
 from resnet.progress import ProgressBar
@@ -77,7 +77,7 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], source: Source, w
     """Collective. Only rank 0 needs to see the model."""
     start_tensorflow(world)
     world.together(lambda: load_plugins(config.plugins))
-    model = world.on_root(lambda: read_model(config))
+    model = world.on_root(lambda: classifier(read_model(config)))
     is_own_data = not config.data_dir or Path(config.data_dir).resolve() == Path(saved.get("data_dir") or "").resolve()
     inherited = {name: saved.get(name) for name in _RECORD_FLAGS if is_own_data}
     given = {name: value for name in _RECORD_FLAGS if (value := getattr(config, name)) is not None}

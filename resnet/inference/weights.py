@@ -4,6 +4,8 @@ import dataclasses
 import logging
 from pathlib import Path
 
+import numpy as np
+
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import WeightsSettings
 from resnet.config.model import ModelSpec
@@ -11,6 +13,7 @@ from resnet.errors import UserError
 from resnet.model.architectures import describe_network
 from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.sizes import check_other_size
+from resnet.model.variables import variable_shapes
 from resnet.parts.plugins import load_plugins
 from resnet.parts.views import VIEWS
 from resnet.records.dictionary import read_dictionary
@@ -39,7 +42,19 @@ def read_model(settings: WeightsSettings) -> Pretrained:
     )
     VIEWS[spec.view]  # it may be a plugin's
     model = dataclasses.replace(model, spec=spec)
+    if not model.classifies:
+        log.warning("%s has no classifier, so only its features mean anything", settings.model_dir)
+        shapes = {name: shape for name, shape in variable_shapes(spec).items() if name not in model.weights}
+        blank_head = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        model = dataclasses.replace(model, weights=model.weights | blank_head)
     log.info("%s", describe(model))
+    return model
+
+
+def classifier(model: Pretrained) -> Pretrained:
+    """The model, if it has scores to give."""
+    if not model.classifies:
+        raise UserError("these weights give features but no scores; train a head on them with --pretrain_ckpt")
     return model
 
 

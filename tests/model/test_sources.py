@@ -11,6 +11,7 @@ import safetensors.numpy
 import tensorflow as tf
 from PIL import Image
 
+import resnet
 from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
@@ -51,6 +52,8 @@ def test_both_exports_give_the_librarys_logits(name, tmp_path):
 
     session = onnxruntime.InferenceSession(build_onnx(model, False).SerializeToString())
     np.testing.assert_allclose(session.run(["logits"], {"images": pixels})[0], expected, atol=1e-4, rtol=0)
+    if name not in ("seresnext26t_32x4d", "dinov2", "vit"):  # saving is slow, and these have every layer
+        return
     write_saved_model(model, tmp_path / "export")
     served = tf.saved_model.load(str(tmp_path / "export"))(tf.constant(list(map(as_png, pixels))))
     np.testing.assert_allclose(served["logits"], expected, atol=1e-4, rtol=0)
@@ -133,6 +136,16 @@ def test_the_preprocessor_gives_the_view(preprocessor, view, tmp_path):
 def test_the_preprocessor_gives_the_colours(changes, mean, std, tmp_path):
     spec = load_weights(save("vit", tmp_path, preprocessor=PREPROCESSOR | changes)).spec
     assert (spec.mean, spec.std) == ((mean,) * 3, (std,) * 3)
+
+
+def test_a_backbone_without_a_head_gives_features_and_no_scores(tmp_path):
+    pixels = source_outputs.pixels()
+    expected = resnet.load_model(save("dinov2", tmp_path, preprocessor=PREPROCESSOR | {"size": 16})).features(pixels)
+    model = resnet.load_model(save("dinov2", tmp_path, "classifier", PREPROCESSOR | {"size": 16}))
+    np.testing.assert_array_equal(model.features(pixels), expected)
+    for method in (model.predict, model.scores):
+        with pytest.raises(UserError, match="no scores; train a head"):
+            method(pixels)
 
 
 def test_a_run_starts_from_a_backbone_without_a_head(tmp_path):

@@ -27,6 +27,7 @@ class Pretrained:
     weights: Weights  # named and shaped as variable_shapes(spec); those of a backbone alone lack a head
     origin: str  # "resnet-horovod", "tensorflow1", "timm" or "transformers"
     step: int | None = None  # updates made, where the file tells
+    classifies: bool = True  # False for weights that came without a head
 
 
 def infer_spec(architecture: str, weights: Mapping[str, np.ndarray], source: str) -> ModelSpec:

@@ -76,7 +76,8 @@ def read_model(path: Path, config: Config) -> Pretrained:
     shapes = {name: shape for name, shape in inventory.shapes.items() if has_head or name not in inventory.head}
     if problems := misfits(shapes, arrays):
         raise UserError(f"{path} does not fit its {hub.CONFIG_FILE}: {problems}; give a {kind} for classification")
-    return Pretrained(spec, {name: np.ascontiguousarray(arrays[name], np.float32) for name in shapes}, "transformers")
+    weights = {name: np.ascontiguousarray(arrays[name], np.float32) for name in shapes}
+    return Pretrained(spec, weights, "transformers", classifies=has_head)
 
 
 def _layer_of(module: str) -> str:
