@@ -52,8 +52,6 @@ def test_both_exports_give_the_librarys_logits(name, tmp_path):
 
     session = onnxruntime.InferenceSession(build_onnx(model, False).SerializeToString())
     np.testing.assert_allclose(session.run(["logits"], {"images": pixels})[0], expected, atol=1e-4, rtol=0)
-    if name not in ("seresnext26t_32x4d", "dinov2", "vit"):  # saving is slow, and these have every layer
-        return
     write_saved_model(model, tmp_path / "export")
     served = tf.saved_model.load(str(tmp_path / "export"))(tf.constant(list(map(as_png, pixels))))
     np.testing.assert_allclose(served["logits"], expected, atol=1e-4, rtol=0)
