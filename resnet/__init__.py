@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from resnet.parts.backbones import register_backbone
     from resnet.parts.heads import register_head
     from resnet.parts.losses import register_loss
+    from resnet.parts.mosaics import register_mosaic
+    from resnet.parts.resize_schedules import register_resize_schedule
+    from resnet.parts.samplers import register_sampler
     from resnet.parts.views import register_view
     from resnet.training.callbacks import Callback
     from resnet.training.run import TrainResult, train
@@ -30,6 +33,9 @@ __all__ = [
     "register_backbone",
     "register_head",
     "register_loss",
+    "register_mosaic",
+    "register_resize_schedule",
+    "register_sampler",
     "register_view",
     "train",
 ]
@@ -47,6 +53,9 @@ _HOMES = {
     "register_backbone": "parts.backbones",
     "register_head": "parts.heads",
     "register_loss": "parts.losses",
+    "register_mosaic": "parts.mosaics",
+    "register_resize_schedule": "parts.resize_schedules",
+    "register_sampler": "parts.samplers",
     "register_view": "parts.views",
     "train": "training.run",
 }

@@ -6,11 +6,16 @@ from typing import Any, Self
 
 from resnet.config.declare import OnResume, Resolved, Settings, setting
 from resnet.config.durations import Duration, parse_duration
+from resnet.config.growth import Stages, growth_stages
 from resnet.config.model import Size, parse_size, shape_of
 from resnet.config.plugins import parse_names
+from resnet.config.tiles import Tiles, tiles_for
 from resnet.errors import UserError
 from resnet.parts.augmentations import AUGMENTATIONS
+from resnet.parts.mosaics import MOSAICS
 from resnet.parts.registry import Choice
+from resnet.parts.resize_schedules import RESIZE_SCHEDULES
+from resnet.parts.samplers import SAMPLERS, UNIFORM
 from resnet.parts.views import VIEWS
 
 _FIXED, _LENGTH = OnResume.REFUSE, OnResume.KEEP_STEPS
@@ -20,6 +25,7 @@ _SWITCHES = {  # our augmentations in their order, and the flags that turn each 
     "flips": ("flip_horizontal", "flip_vertical", "quarter_turns"),
     "rotate": ("rotate",),
     "color_jitter": ("color_jitter",),
+    "randaugment": ("randaugment",),
 }
 
 
@@ -31,11 +37,15 @@ class AugmentSettings(Settings):
         224, "What the network sees: the side of a square, or WIDTHxHEIGHT.", parse=parse_size, on_resume=_FIXED
     )
     view: str = setting("crop", "How a picture is fitted to that size.", registry=VIEWS, on_resume=_FIXED)
-    start_size: Size | None = setting(None, "Train at this size first, and grow to --image_size.", parse=parse_size)
-    resize_length: Duration = setting(
-        0, "Length after which --start_size has grown to --image_size.", parse=parse_duration, on_resume=_LENGTH
-    )
     interpolation: str = setting("bilinear", "How pictures are resized.", choices=INTERPOLATIONS)
+    sampler: str = setting(UNIFORM, "How often each picture is drawn.", registry=SAMPLERS, on_resume=_FIXED)
+    balance_power: float = setting(
+        0.5,
+        "The sampler balanced draws a picture as 1 / count of its rarest class, to this power.",
+        above=0,
+        at_most=1,
+        on_resume=_FIXED,
+    )
     random_crop: bool = setting(True, "Crop at random; otherwise use the whole picture.")
     crop_min_area: float | None = setting(
         None, "Least share of the picture in a crop. Default: 0.7, or 0.05 with softmax.", above=0, at_most=1
@@ -45,12 +55,19 @@ class AugmentSettings(Settings):
     quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees.")
     rotate: bool = setting(True, "Rotate one image in three by up to 45 degrees.")
     color_jitter: bool = setting(True, "Change brightness, saturation, hue and contrast of two images in three.")
+    randaugment: bool = setting(False, "Apply RandAugment.")
+    randaugment_ops: int = setting(2, "RandAugment's operations on each image.", at_least=1, at_most=16)
+    randaugment_magnitude: float = setting(5.0, "Their strength, from 0 to 10.", at_least=0, at_most=10)
     augmentations: str = setting(
         "",
         "Augmentations to run after those above, in this order, split by commas.",
         parse=parse_names,
         registry=AUGMENTATIONS,
     )
+    mosaic: float = setting(
+        0.0, "Share of samples that show several pictures, with all their labels.", at_least=0, at_most=1
+    )
+    mosaic_layout: str = setting("grid", "Where those pictures lie; grid is two by two.", registry=MOSAICS)
     mixup: float = setting(0.0, "Alpha of mixup's Beta distribution; 0 is off. Needs an even batch.", at_least=0)
     eval_crop: float = setting(0.875, "Share of the short side that the view crop keeps.", above=0, at_most=1)
     eval_size: Size | None = setting(
@@ -59,10 +76,25 @@ class AugmentSettings(Settings):
     eval_flips: str = setting("none", "Mirror images over which evaluation and prediction average.", choices=EVAL_FLIPS)
 
 
+@dataclass(frozen=True, kw_only=True)
+class GrowthSettings(Settings):
+    """Progressive resizing"""
+
+    start_size: Size | None = setting(None, "Train at this size first, and grow to --image_size.", parse=parse_size)
+    resize_length: Duration = setting(
+        0, "Length after which --start_size has grown to --image_size.", parse=parse_duration, on_resume=_LENGTH
+    )
+    resize_schedule: str = setting("linear", "The sizes on the way.", registry=RESIZE_SCHEDULES)
+
+
 @dataclass(frozen=True)
 class InputConfig(Resolved):
     image_size: Size
+    growth: Stages
     view: Choice
+    sampler: Choice
+    mosaic: float
+    tiles: Mapping[tuple[int, int], Tiles]  # for each shape of the input; empty without mosaics
     interpolation: str
     random_crop: bool
     crop_min_area: float
@@ -74,17 +106,25 @@ class InputConfig(Resolved):
     def shape(self) -> tuple[int, int]:
         return shape_of(self.image_size)
 
+    def shape_at(self, step: int) -> tuple[int, int]:
+        """After so many steps."""
+        return shape_of(next((size for end, size in self.growth if step < end), self.image_size))
+
     @classmethod
     def of(cls, settings: Mapping[str, Any], seed: int, threads: int) -> Self:
         """Also from the flags of `resnet data stats`, whose contact sheet shows what training would see."""
-        if settings["quarter_turns"] and len(set(shape_of(settings["image_size"]))) > 1:
-            raise UserError(
-                f"--quarter_turns needs a square, not {settings['image_size']}; use --flip_vertical instead"
-            )
+        growth = growth_stages(settings)
+        sizes = [settings["image_size"], *(size for _, size in growth)]
+        for size in sizes:
+            if settings["quarter_turns"] and len(set(shape_of(size))) > 1:
+                raise UserError(f"--quarter_turns needs a square, not {size}; use --flip_vertical instead")
         named = list(filter(None, settings["augmentations"].split(",")))
         switched = [name for name, flags in _SWITCHES.items() if any(map(settings.get, flags)) and name not in named]
         return cls.pick(
             settings,
+            growth=growth,
+            tiles={shape: tiles_for(settings, shape) for shape in map(shape_of, sizes) if settings["mosaic"]},
+            sampler=SAMPLERS.choose(settings["sampler"], settings),
             view=VIEWS.choose(settings["view"], {"eval_crop": settings["eval_crop"]}),
             crop_min_area=settings["crop_min_area"] or DEFAULT_MIN_AREA,
             augmentations=tuple(AUGMENTATIONS.choose(name, settings) for name in (*switched, *named)),

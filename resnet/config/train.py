@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from resnet.config.declare import Alias, OnResume, Settings, checked, declarations, setting
 from resnet.config.durations import Duration, parse_duration, parse_seconds
-from resnet.config.inputs import AugmentSettings
+from resnet.config.inputs import AugmentSettings, GrowthSettings
 from resnet.config.network import ModelSettings
 from resnet.config.objective import LossSettings, OptimizerSettings
 from resnet.config.plugins import plugins_setting
@@ -173,6 +173,7 @@ class TrainConfig(
     OptimizerSettings,
     LossSettings,
     ModelSettings,
+    GrowthSettings,
     AugmentSettings,
     RecordSettings,
     DataSettings,

@@ -15,6 +15,7 @@ from PIL import Image
 from resnet.config.inputs import InputConfig
 from resnet.errors import UserError
 from resnet.images.views import PADDING, fit_each
+from resnet.inputs.mosaic import lay_out
 from resnet.inputs.order import Purpose, uniform
 from resnet.parts.augmentations import AUGMENTATIONS
 from resnet.parts.plugins import describe_failure
@@ -34,16 +35,23 @@ class _FixedDraws(NamedTuple):
         return self.numbers[:size]
 
 
-def augment(config: InputConfig, crops: Sequence[np.ndarray], positions: np.ndarray) -> np.ndarray:
-    """`positions` has each crop's place in the sample stream."""
-    images = _aligned_bytes((len(crops), *config.shape, 3))
-    _, sizes = fit_each(config.view, [crop.shape[:2] for crop in crops], config.shape)
+def augment(
+    config: InputConfig, crops: Sequence[np.ndarray], positions: np.ndarray, shape: tuple[int, int] | None = None
+) -> np.ndarray:
+    """`positions` has each sample's place in the stream, and `crops` the rows of their layout."""
+    shape = shape or config.shape
+    images = _aligned_bytes((len(positions), *shape, 3))
+    layout = lay_out(config, positions, shape)
+    images[layout.samples[len(positions) :]] = PADDING  # a mosaic's tiles may leave gaps
+    _, sizes = fit_each(config.view, [crop.shape[:2] for crop in crops], layout.shapes)
+    places = np.column_stack([layout.samples, layout.tiles]).tolist()
+    for crop, size, (sample, top, left, bottom, right) in zip(crops, sizes, places, strict=True):
+        _paint(images[sample, top:bottom, left:right], crop, size, config.interpolation)
     chain = [
         (choice.name, AUGMENTATIONS.bind(choice), random_streams(choice.name, config.random_seed, positions))
         for choice in config.augmentations
     ]
-    for row, (image, crop) in enumerate(zip(images, crops, strict=True)):
-        _paint(image, crop, sizes[row], config.interpolation)
+    for row, image in enumerate(images):
         for name, function, streams in chain:
             _apply(name, function, image, streams[row])
     return images

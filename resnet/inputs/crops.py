@@ -26,7 +26,7 @@ def draw_crops(config: InputConfig, positions: np.ndarray, sizes: np.ndarray, sh
     """`sizes` has each picture's height and width, and `shapes` those of its place, by default the whole input."""
     shapes = config.shape if shapes is None else shapes
     numbers = uniform(config.random_seed, Purpose.AUGMENT, positions, _FIRST_ATTEMPT_COLUMN + 2 * _CROP_ATTEMPTS)
-    crop = _crop_sizes(config, sizes, *np.split(numbers[:, _FIRST_ATTEMPT_COLUMN:], 2, axis=1))
+    crop = _crop_sizes(config, sizes, shapes, *np.split(numbers[:, _FIRST_ATTEMPT_COLUMN:], 2, axis=1))
     corner = (numbers[:, :2] * (sizes - crop + 1)).astype(np.int64)
     needed = fit_each(config.view, crop, shapes)[1] * (_BICUBIC_MARGIN if config.interpolation == "bicubic" else 1)
     fitting = (crop // needed).min(axis=1, keepdims=True) >= np.array(SHRINK_RATIOS[1:])
@@ -34,12 +34,14 @@ def draw_crops(config: InputConfig, positions: np.ndarray, sizes: np.ndarray, sh
     return Crops(ratio.astype(np.int32), (np.concatenate([corner, crop], axis=1) // ratio[:, None]).astype(np.int32))
 
 
-def _crop_sizes(config: InputConfig, sizes: np.ndarray, areas: np.ndarray, aspects: np.ndarray) -> np.ndarray:
+def _crop_sizes(
+    config: InputConfig, sizes: np.ndarray, shapes: Any, areas: np.ndarray, aspects: np.ndarray
+) -> np.ndarray:
     """The first attempt that fits; the whole picture if none does, as in the original."""
     if not config.random_crop:
         return sizes
     height, width = sizes[:, :1].astype(float), sizes[:, 1:].astype(float)
-    shown, _ = fit_each(config.view, sizes, config.shape)
+    shown, _ = fit_each(config.view, sizes, shapes)
     aspect = (ASPECT_RANGE[0] + aspects * (ASPECT_RANGE[1] - ASPECT_RANGE[0])) * (shown[:, 1:] / shown[:, :1])
     shortest = np.ceil(np.sqrt(config.crop_min_area * height * width / aspect))
     tallest = np.floor(np.minimum(height, width / aspect))

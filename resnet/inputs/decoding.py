@@ -46,12 +46,20 @@ def decode_whole(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Ten
     return tf.cond(is_jpeg, lambda: _decode_jpeg(data), lambda: _from_raw(data, size))
 
 
-def choose_decoders(pictures: Sequence[Picture], ratios: np.ndarray, boxes: np.ndarray) -> list[np.ndarray]:
-    """Data and decoders for `decode_boxes`. A box is a part of the picture made `ratio` times smaller."""
+def choose_decoders(pictures: Sequence[Picture], ratios: np.ndarray, boxes: np.ndarray, count: int) -> list[np.ndarray]:
+    """The arguments of `decode_boxes`, with empty rows up to `count`.
+
+    A box is a part of the picture made `ratio` times smaller.
+    """
     rows = zip(pictures, ratios, boxes, strict=True)
     data = [picture.data if picture.is_jpeg else _cut_raw(picture, ratio, box) for picture, ratio, box in rows]
     decoders = np.where([picture.is_jpeg for picture in pictures], np.searchsorted(SHRINK_RATIOS, ratios), _RAW_DECODER)
-    return [np.array(data, object), decoders.astype(np.int32)]
+    empty = count - len(pictures)
+    return [
+        np.array(data + [b""] * empty, object),
+        np.append(decoders, [_RAW_DECODER] * empty).astype(np.int32),
+        np.concatenate([boxes, np.zeros((empty, 4), np.int32)]),
+    ]
 
 
 def decode_boxes(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor, count: int) -> list[tf.Tensor]:

@@ -19,6 +19,8 @@ class Purpose(IntEnum):
     NEGATIVES = 3
     SUBSTITUTE = 4
     DROPOUT = 5
+    SAMPLER = 6
+    MOSAIC = 7
 
 
 def records_at(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -31,6 +33,18 @@ def records_at(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
         places[pending] = _feistel(places[pending], keys[pending], half_bits)
         pending = pending[places[pending] >= count]
     return places.astype(np.int64)
+
+
+def weighted_records_at(positions: np.ndarray, ends: np.ndarray, seed: int) -> np.ndarray:
+    """`ends` is the running sum of the records' weights.
+
+    An epoch draws at even distances along that sum, from a random offset, and shuffles the draws. So it has each
+    record as often as its weight says, rounded up or down.
+    """
+    count, total = len(ends), ends[-1]
+    offsets = uniform(seed, Purpose.SAMPLER, np.asarray(positions) // count, 1)[:, 0]
+    draws = ((records_at(positions, count, seed) + offsets) * (total / count)).astype(np.int64)
+    return ends.searchsorted(np.minimum(draws, total - 1), side="right")
 
 
 def uniform(seed: int, purpose: Purpose, positions: np.ndarray, count: int) -> np.ndarray:

@@ -18,11 +18,11 @@ from resnet.comm.world import World
 from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.inputs import decoding
+from resnet.inputs import decoding, mosaic
 from resnet.inputs.augmentation import augment
 from resnet.inputs.crops import draw_crops
-from resnet.inputs.order import records_at
 from resnet.inputs.reading import Prepare, Samples, read_or_skip, read_or_substitute
+from resnet.inputs.sampling import Order, sample_order
 from resnet.inputs.viewing import evaluation_view
 from resnet.records import Dataset
 
@@ -48,6 +48,12 @@ class Sampler:
     batch_size: int
     rank: int = 0
     ranks: int = 1
+    order: Order | None = None  # from `sample_order`; without it, this rank works one out alone
+    steps_before: int = 0  # skipped ones too
+    accumulation_steps: int = 1
+
+    def step(self, number: int) -> int:
+        return self.steps_before + number // self.accumulation_steps
 
     def positions(self, number: int) -> np.ndarray:
         return self.start + (number * self.ranks + self.rank) * self.batch_size + np.arange(self.batch_size)
@@ -57,31 +63,40 @@ def training_batches(
     dataset: Dataset, config: InputConfig, sampler: Sampler, device: str | None = None
 ) -> Generator[Batch, None, None]:
     """Endless. An unreadable record gives way to another that depends on its position alone."""
-    seed = config.random_seed
+    seed, order = config.random_seed, sampler.order or sample_order(dataset, config, World())
+    # The most that a batch can have, since a graph has a fixed number of outputs.
+    rows = sampler.batch_size * max(map(len, config.tiles.values()), default=1)
     mistakes: list[UserError] = []  # TensorFlow turns what is raised inside its graph into an error of its own
 
     @functools.lru_cache(2)
     def records_of(group: int) -> np.ndarray:
         positions = [sampler.positions(group * _GROUP_BATCHES + index) for index in range(_GROUP_BATCHES)]
-        return records_at(np.concatenate(positions), len(dataset), seed).reshape(_GROUP_BATCHES, -1)
+        return order(np.concatenate(positions)).reshape(_GROUP_BATCHES, -1)
 
     def read(number: int, prepare: Prepare) -> tuple[Samples, Sequence[np.ndarray]]:
         positions, (group, index) = sampler.positions(number), divmod(number, _GROUP_BATCHES)
-        samples = read_or_substitute(dataset, positions, records_of(group)[index], seed, prepare)
-        crops = draw_crops(config, positions, samples.sizes)
-        return samples, [*decoding.choose_decoders(samples.pictures, *crops), crops.box, positions]
+        records, count = records_of(group)[index], len(positions)
+        layout = mosaic.lay_out(config, positions, config.shape_at(sampler.step(number)))
+        if len(layout.positions) > count:
+            records = np.append(records, order(layout.positions[count:]))
+        found = read_or_substitute(dataset, layout.positions, records, seed, prepare)
+        crops = draw_crops(config, layout.positions, found.sizes, layout.shapes)
+        samples = dataclasses.replace(
+            found, labels=mosaic.unite(found.labels, layout, count), records=found.records[:count]
+        )
+        return samples, [*decoding.choose_decoders(found.pictures, *crops, rows), np.array(number, np.int64)]
 
-    def finish(boxes: np.ndarray, positions: np.ndarray, *flat: np.ndarray) -> np.ndarray:
-        crops = [crop.reshape(*box[2:], 3) for crop, box in zip(flat, boxes, strict=True)]
+    def finish(boxes: np.ndarray, number: np.ndarray, *flat: np.ndarray) -> np.ndarray:
+        crops = [crop.reshape(*box[2:], 3) for crop, box in zip(flat, boxes, strict=True) if crop.size]
         try:
-            return augment(config, crops, positions)
+            return augment(config, crops, sampler.positions(int(number)), config.shape_at(sampler.step(int(number))))
         except UserError as error:
             mistakes.append(error)
             raise
 
-    def render(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-        crops = decoding.decode_boxes(data, decoders, boxes, sampler.batch_size)
-        return tf.numpy_function(finish, [boxes, positions, *crops], tf.uint8)
+    def render(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
+        crops = decoding.decode_boxes(data, decoders, boxes, rows)
+        return tf.numpy_function(finish, [boxes, number, *crops], tf.uint8)
 
     types = tf.string, tf.int32, tf.int32, tf.int64
     with contextlib.closing(_batches(_FOREVER, read, types, render, config.num_preprocess_threads, device)) as batches:

@@ -15,6 +15,7 @@ from resnet.comm.world import World, join
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.files import StorageError, check_writable, retry
+from resnet.inputs.sampling import sample_order
 from resnet.parts.plugins import refuse_inside_plugin
 from resnet.records import Dataset, open_splits
 from resnet.training.callbacks import Callbacks
@@ -60,17 +61,20 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
             world.together(lambda: load_parts(config))
             stop_if_signalled(world, signalled)
             start = _find_start(config, interruptible, runtime, datasets)
+            if config.check_only:
+                log.info("The settings and the data are sound")
+                return TrainResult(start.state.step, None, None, {})
+            watchdog.enter("reading the labels", _INDEXING_SECONDS)
+            order = sample_order(datasets["train"], start.run.inputs, interruptible)
+            watchdog.enter("loading", _LOADING_SECONDS)
         except Interrupted:
             log.info("Stopping before the first step: a signal came, and there is nothing new to save")
             checkpoint = world.on_root(lambda: _finish(config.model_dir, "signal"))
             return TrainResult(folder.step_of(checkpoint) if checkpoint else 0, "signal", checkpoint, {})
         state = start.state
-        if config.check_only:
-            log.info("The settings and the data are sound")
-            return TrainResult(state.step, None, None, {})
         from resnet.training.setup.assemble import assemble
 
-        loop = assemble(start, world, runtime, datasets, listeners, signalled, watchdog, stack)
+        loop = assemble(start, world, runtime, datasets, order, listeners, signalled, watchdog, stack)
         del start  # TensorFlow has its own copy of the weights now
         pause = LauncherPause(
             world, signalled.continued, signalled.terminated, lambda: _describe_lost_steps(config.model_dir, state.step)

@@ -19,6 +19,7 @@ from resnet.config.resolved import Run
 from resnet.inputs.pipeline import Batch, Sampler, training_batches
 from resnet.model.variables import initial_weights
 from resnet.objective.class_weights import presence
+from resnet.parts.samplers import SAMPLERS, UNIFORM
 from resnet.records import Dataset
 from resnet.training.bench.scaling import TARGET_EFFICIENCY, batch_for_target
 from resnet.training.control.activities import TRACING_SECONDS
@@ -132,7 +133,9 @@ class Bench:
         assert self.dataset is not None
         sampler = Sampler(0, self.run.update.batch.batch_size, self.world.rank, self.world.size)
         self.watchdog.enter("waiting for input", TRACING_SECONDS)
-        return contextlib.closing(training_batches(self.dataset, self.run.inputs, sampler))
+        # At the size whose steps are timed, and without a pass over all labels, which would change no time.
+        inputs = dataclasses.replace(self.run.inputs, growth=(), sampler=SAMPLERS.choose(UNIFORM, {}))
+        return contextlib.closing(training_batches(self.dataset, inputs, sampler))
 
     def _time_input(self) -> float:
         with self._reading() as batches:

@@ -26,10 +26,17 @@ class Updater:
     activities: Activities
     profiler: Profiler
     _background: Background = field(default_factory=Background)
+    _shapes: set[tuple[int, ...]] = field(default_factory=set)  # of the images so far
 
     def update(self, batch: StepBatch, with_penalty: bool) -> UpdateResult:
         """Collective."""
         number = self.learner.state.step + 1
+        shape = tuple(batch.micro_batches[0].images.shape)
+        has_grown = bool(self._shapes) and shape not in self._shapes
+        self._shapes.add(shape)
+        if has_grown:
+            log.info("From step %d the images have %dx%d px", number, shape[2], shape[1])
+            self.activities.is_first_step = True  # the step is traced again
 
         def compute() -> UpdateResult:
             with self.profiler.step(number):
@@ -45,7 +52,8 @@ class Updater:
         result = finish()
         seconds = time.perf_counter() - self.loader.asked_at
         self.loader.compute_seconds = result.compute_seconds
-        self.requests.note_step(seconds)
+        if not has_grown:
+            self.requests.note_step(seconds)
         if result.applied:
             self.activities.is_first_step = False
         else:

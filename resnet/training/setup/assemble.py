@@ -13,6 +13,7 @@ from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
 from resnet.config.resolved import Run
 from resnet.inputs.pipeline import Sampler, training_batches
+from resnet.inputs.sampling import Order
 from resnet.model.architectures import describe_network
 from resnet.model.kernels import library
 from resnet.records import Dataset
@@ -41,6 +42,7 @@ def assemble(
     world: World,
     runtime: Runtime,
     datasets: Mapping[str, Dataset],
+    order: Order,
     callbacks: Callbacks,
     signalled: threading.Event,
     watchdog: Watchdog,
@@ -58,7 +60,8 @@ def assemble(
     logger = world.together(lambda: closing(RunLogger(run.logs, run.settings, state)) if world.is_root else None)
     learner = Learner(run.update, run.spec, start.tensors, state, collectives)
 
-    sampler = Sampler(state.position, run.update.batch.batch_size, world.rank, world.size)
+    batch, steps = run.update.batch, state.step + state.skipped
+    sampler = Sampler(state.position, batch.batch_size, world.rank, world.size, order, steps, batch.accumulation_steps)
     batches = closing(training_batches(datasets["train"], run.inputs, sampler, runtime.gpu and "/GPU:0"))
     stop_file = Path(run.checkpoints.model_dir) / STOP_FILE if world.is_root else None
     saved_bytes = 3 * sum(tensor.nbytes for tensor in start.tensors.values())

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from resnet.config.declare import declarations
+from resnet.config.model import shape_of
 from resnet.config.resolved import Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.images.views import check_view
+from resnet.inputs.sampling import check_sampler
 from resnet.model.sizes import check_other_size
 from resnet.model.variables import trainable_names
 from resnet.parts.augmentations import AUGMENTATIONS
@@ -16,8 +18,12 @@ from resnet.parts.backbones import BACKBONES
 from resnet.parts.checks import traced_shape
 from resnet.parts.heads import HEADS
 from resnet.parts.losses import LOSSES
+from resnet.parts.mosaics import MOSAICS
 from resnet.parts.plugins import describe_failure, load_plugins
 from resnet.parts.registry import Registry
+from resnet.parts.resize_schedules import RESIZE_SCHEDULES
+from resnet.parts.samplers import SAMPLERS
+from resnet.parts.views import VIEWS
 
 _TRIAL_BATCH = 6
 
@@ -36,12 +42,17 @@ def has_own_parts(asked: TrainConfig) -> bool:
 def try_parts(run: Run) -> None:
     trainable_names(run.spec, run.update.freeze_stages)  # which checks the network's shapes and stages
     check_other_size(run.spec, run.spec.eval_size, "eval_size")
+    for _, size in run.inputs.growth:
+        check_other_size(run.spec, size, "start_size")
+    if run.inputs.sampler.name not in SAMPLERS.built_in():
+        check_sampler(run.inputs.sampler, run.data.count, run.spec.class_num)
     check_view(run.inputs.view, run.inputs.shape)
     for choice in run.inputs.augmentations:
         if choice.name not in AUGMENTATIONS.built_in():
             from resnet.inputs.augmentation import check_augmentation
 
-            check_augmentation(choice, run.inputs.shape)
+            for shape in {run.inputs.shape, *(shape_of(size) for _, size in run.inputs.growth)}:
+                check_augmentation(choice, shape)
     if run.update.loss.loss.name not in LOSSES.built_in():
         _try_loss(run)
 
@@ -51,6 +62,10 @@ def overruled_flags(asked: TrainConfig, run: Run) -> Iterator[str]:
     changed = {name for name, declared in declarations(TrainConfig).items() if getattr(asked, name) != declared.default}
     parts: list[tuple[Registry[Any], str]] = [
         (LOSSES, run.update.loss.loss.name),
+        (SAMPLERS, run.inputs.sampler.name),
+        (MOSAICS, asked.mosaic_layout),
+        (RESIZE_SCHEDULES, asked.resize_schedule),
+        (VIEWS, run.spec.view),
         (HEADS, run.spec.head),
         (BACKBONES, run.spec.architecture),
     ]

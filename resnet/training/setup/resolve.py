@@ -25,6 +25,7 @@ from resnet.parts.losses import LOSSES, MASK
 from resnet.parts.optimizers import OPTIMIZERS
 from resnet.parts.schedules import SCHEDULES
 from resnet.records import Dataset
+from resnet.training.setup.input_cautions import input_cautions
 
 _FINAL_BATCH_NORM_DECAY = 0.997
 _LEAST_EVALUATION_BATCH = 16
@@ -139,6 +140,7 @@ def cautions(asked: TrainConfig, run: Run, has_validation: bool) -> Iterator[str
             f"the mlimages loss is made for thousands of classes, and learns {run.data.class_num} badly; "
             "use `resnet fit`, which chooses settings to suit the data, or --loss=bce"
         )
+    yield from input_cautions(asked, run)
     if asked.keep_top_k and not has_validation:
         yield "--keep_top_k keeps nothing, since there is no val/ to score checkpoints on"
     if asked.lr_decay_step is None and 2000 <= run.limits.max_iter <= schedule.lr_schedule.settings.get(
