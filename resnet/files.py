@@ -85,6 +85,15 @@ def read_at_most(path: Path, limit: int) -> bytes:
     return content
 
 
+def as_system_text(text: str) -> str:
+    """Text from a file, as it would come from a command line. A path with accents then opens in an ASCII locale too."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="surrogateescape"))
+    return text
+
+
 def read_json(path: Path) -> Any:
     """A file of settings. Raises OSError or ValueError."""
     try:

@@ -1,6 +1,7 @@
 """absl flags made from declared settings."""
 
 import dataclasses
+import itertools
 import logging
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -8,11 +9,13 @@ from typing import Any, TypeVar
 
 from absl import flags
 
+from resnet.cli import flagfile
 from resnet.config.declare import REQUIRED, Declared, OnResume, Settings, checked, declarations
 from resnet.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Settings)
+_LONGEST_NAME = 80
 _HELP_FLAGS = {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}
 
 
@@ -35,6 +38,16 @@ class _RecordingFlag(flags.Flag):
         self._given.append((self.name, argument))
 
 
+class _FlagValues(flags.FlagValues):
+    def read_flags_from_files(self, argv: Sequence[str], force_gnu: bool = True) -> list[str]:
+        words = flagfile.expand(argv)
+        for word in itertools.takewhile("--".__ne__, words):
+            # absl's search for a similar name recurses once for each letter.
+            if word.startswith("-") and len(word.partition("=")[0]) > _LONGEST_NAME:
+                raise UserError(f"unknown flag {word[:_LONGEST_NAME]}...; write flags as --name=value, one a line")
+        return words
+
+
 def parse(settings: type[S], argv: Sequence[str], usage: str) -> S:
     """Build `settings` from a command line that has flags only."""
     given, arguments = read_flags(settings, argv, usage)
@@ -55,7 +68,7 @@ def read_flags(
         raise HelpShown(settings, usage, extra)
     declared = declarations(settings)
     recorded: list[tuple[str, str]] = []
-    values = flags.FlagValues()
+    values = _FlagValues()
     for name, entry in declared.items():
         values[name] = _RecordingFlag(name, recorded, entry.kind is bool, entry.rule.short)
     for name in (*settings.ALIASES, *settings.IGNORED, *extra):
@@ -65,7 +78,7 @@ def read_flags(
     except flags.UnrecognizedFlagError as error:
         hint = suggestion(error.flagname, values, "--") or "; see --help"
         raise UserError(f"unknown flag --{error.flagname}{hint}") from None
-    except (flags.Error, UnicodeDecodeError) as error:
+    except flags.Error as error:
         raise UserError(f"{str(error).splitlines()[0]}; see --help") from None
 
     given: dict[str, Any] = {}

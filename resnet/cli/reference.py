@@ -12,6 +12,7 @@ from resnet.config.train import TrainConfig
 _INTRODUCTION = """# Commands and flags
 
 The last value of a flag wins, `--flagfile=FILE` reads flags from a file, and `--noNAME` turns a switch off.
+Such a file has one flag or `#` comment a line, and [a limited size](recipes.md#limits-of-settings-files).
 `resnet COMMAND --help` prints a command's part of this page, and `python -m resnet.cli.reference` writes all of it.
 """
 _ABOUT_TRAINING = """Each setting is also a [recipe](recipes.md) key and a field of `resnet.TrainConfig`.

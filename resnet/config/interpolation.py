@@ -1,21 +1,29 @@
-"""`${...}` in recipes, by OmegaConf, with errors that name the key at fault."""
+"""`${...}` in recipes, by OmegaConf, with limits and with errors that name the key at fault."""
 
+import contextlib
+import functools
 import math
+import operator
 import re
 from collections.abc import Iterator
+from contextvars import ContextVar
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from resnet.config.job import BadKeyError
 from resnet.config.secrets import is_secret_name
+from resnet.config.yaml_file import MAX_TEXT
 
 MISSING = "???"
-MAX_REFERENCES = 1000  # behind one value; references that double at each level would take for ever
-_REFERENCE = re.compile(r"(?<!\\)\$\{\s*([\w.]+)\s*\}")
+MAX_REFERENCES = 2000
+MAX_CHAIN = 20
+MAX_WRITTEN = 16 << 10  # of the values that hold a reference; OmegaConf's parser is slow
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
+_CALL = "${resnet.look_up:"
+_RESOLVER: ContextVar["Resolver"] = ContextVar("resolver")
 Key = tuple[Any, ...]
 
 
@@ -23,77 +31,117 @@ def literal(value: Any) -> Any:
     """Protect a value from interpolation."""
     if isinstance(value, list):
         return [literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 class Resolver:
+    """OmegaConf has no limits. So it gets a call to `look_up` in place of each text, and we see every reference."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
-        self._texts = {".".join(map(str, key)): (key, text) for key, text in _texts(values, ())}
-        for key, text in self._texts.values():
-            for name in filter(is_secret_name, _VARIABLE.findall(text)):
-                raise BadKeyError(key, f"the secret {name} would be saved; list it under job.env.keep instead")
-        self._config = OmegaConf.create({})
-        for name, value in values.items():
-            self._config[name] = _parsable(value)
+        self._texts: list[tuple[Key, str]] = []
+        self._config = OmegaConf.create(self._with_calls(values, ()))
+        self._known: dict[Key, Any] = {}
+        self._chain: list[Key] = []  # the values being resolved, each waiting for the next
+        self._references = self._written = self._expanded = 0
+        self._mistake: BadKeyError | None = None  # kept, since OmegaConf turns it into an error of its own
 
     def get(self, name: str) -> Any:
-        return self._resolved(self._values[name], (name,))
+        self._mistake = None
+        return self._plain(self._values[name], (name,))
 
-    def _resolved(self, value: Any, key: Key) -> Any:
-        if isinstance(value, dict):
-            return {name: self._resolved(item, (*key, name)) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._resolved(item, (*key, index)) for index, item in enumerate(value)]
-        if not isinstance(value, str) or not ("${" in value or value == MISSING):
-            return value
-        self._follow([".".join(map(str, key))])
+    def look_up(self, index: int) -> Any:
+        key, text = self._texts[index]
         try:
-            node: Any = self._config
-            for part in key:
-                node = node[part]
-            return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+            value = self._value(text, key)
+            self._references += 1
+            self._expanded += len(value) if isinstance(value, str) else 0
+            if self._references > MAX_REFERENCES or self._expanded > MAX_TEXT:
+                limits = f"{MAX_REFERENCES:,} references or {MAX_TEXT >> 20} MiB of text"
+                raise BadKeyError(self._chain[0] if self._chain else key, f"it leads to over {limits}; use fewer")
+        except BadKeyError as error:
+            self._mistake = self._mistake or error
+            raise
+        return value
+
+    def _with_calls(self, value: Any, key: Key) -> Any:
+        if isinstance(value, dict):
+            return {name: self._with_calls(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._with_calls(item, (*key, index)) for index, item in enumerate(value)]
+        if not isinstance(value, str):
+            return value
+        for name in filter(is_secret_name, _VARIABLE.findall(value)):
+            raise BadKeyError(key, f"the secret {name} would be saved; list it under job.env.keep instead")
+        self._texts.append((key, value))
+        return f"{_CALL}{len(self._texts) - 1}}}"
+
+    def _plain(self, value: Any, key: Key) -> Any:
+        if isinstance(value, dict):
+            return {name: self._plain(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._plain(item, (*key, index)) for index, item in enumerate(value)]
+        if not isinstance(value, str):
+            return value
+        with self._blaming(value, key):
+            found = self._value(value, key)
+            return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+
+    def _value(self, text: str, key: Key) -> Any:
+        if text == MISSING:
+            raise BadKeyError(key, f"a value is needed; give --{_dotted(key)}")
+        if "${" in text and key not in self._known:
+            self._check_reachable(text, key)
+            self._chain.append(key)
+            try:
+                with self._blaming(text, key):
+                    self._known[key] = self._interpolated(text, key)
+            finally:
+                self._chain.pop()
+        return self._known.get(key, text)
+
+    def _check_reachable(self, text: str, key: Key) -> None:
+        if key in self._chain:
+            cycle = " -> ".join(map(_dotted, [*self._chain, key]))
+            raise BadKeyError(self._chain[-1], f"a cycle, {cycle}; give one of them a value")
+        if len(self._chain) == MAX_CHAIN:
+            raise BadKeyError(self._chain[0], f"it leads through over {MAX_CHAIN} references in a row; use fewer")
+        self._written += len(text)
+        if self._written > MAX_WRITTEN:
+            raise BadKeyError(key, f"the values that hold ${{ come to over {MAX_WRITTEN >> 10} KiB; shorten them")
+
+    def _interpolated(self, text: str, key: Key) -> Any:
+        """The text is put beside its call for a moment, where a relative reference means the same."""
+        parent: Any = functools.reduce(operator.getitem, key[:-1], self._config)
+        place: int | str = len(parent) if OmegaConf.is_list(parent) else f"\0{key[-1]}"
+        if isinstance(place, int):
+            parent.append(None)
+        try:
+            parent[place] = text
+            value = parent[place]
+        finally:
+            with contextlib.suppress(KeyError):
+                del parent[place]
+        if isinstance(value, str) and _CALL in value:
+            raise BadKeyError(key, "a list or section cannot be part of a text; refer to one of its values")
+        return value
+
+    @contextlib.contextmanager
+    def _blaming(self, text: str, key: Key) -> Iterator[None]:
+        token, shown = _RESOLVER.set(self), repr(text[:200])
+        try:
+            yield
+        except GrammarParseError:
+            raise self._mistake or BadKeyError(key, f"cannot parse {shown}; write \\${{ for a plain ${{") from None
         except (OmegaConfBaseException, RecursionError) as error:
             problem = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2]
-            raise BadKeyError(key, f"cannot resolve {value!r}: {problem}") from None
-
-    def _follow(self, chain: list[str]) -> int:
-        """Refuse cycles, gaps and bad syntax behind the last key of `chain`; return the number of references."""
-        key, text = self._texts[chain[-1]]
-        if text == MISSING:
-            raise BadKeyError(key, f"a value is needed; give --{chain[-1]}")
-        if _parsable(text) != text:
-            raise BadKeyError(key, f"cannot parse {text!r}; write \\${{ for a plain ${{")
-        count = 1
-        for name in _REFERENCE.findall(text):
-            if name in chain:
-                raise BadKeyError(key, f"a cycle, {' -> '.join([*chain, name])}; give one of them a value")
-            count += self._follow([*chain, name]) if name in self._texts and len(chain) < 50 else 1
-            if count > MAX_REFERENCES:
-                raise BadKeyError(key, f"over {MAX_REFERENCES} references lie behind it; use fewer")
-        return count
+            raise self._mistake or BadKeyError(key, f"cannot resolve {shown}: {problem[:200]}") from None
+        finally:
+            _RESOLVER.reset(token)
 
 
-def _parsable(value: Any) -> Any:
-    """Blank what OmegaConf cannot parse: it is reported, with its key, only if it is used."""
-    if isinstance(value, dict):
-        return {name: _parsable(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_parsable(item) for item in value]
-    if isinstance(value, str) and "${" in value:
-        try:
-            OmegaConf.create({"value": value})
-        except (OmegaConfBaseException, RecursionError):
-            return MISSING
-    return value
-
-
-def _texts(value: Any, key: Key) -> Iterator[tuple[Key, str]]:
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(item, (*key, name))
-    elif isinstance(value, str):
-        yield key, value
+def _dotted(key: Key) -> str:
+    return ".".join(map(str, key))
 
 
 def _multiply(*factors: Any) -> int | float:
@@ -108,3 +156,4 @@ def _multiply(*factors: Any) -> int | float:
 
 
 OmegaConf.register_resolver("mul", _multiply, replace=True)
+OmegaConf.register_resolver("resnet.look_up", lambda index: _RESOLVER.get().look_up(index), replace=True)

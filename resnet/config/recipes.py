@@ -10,7 +10,7 @@ from resnet.config import interpolation, job
 from resnet.config.declare import check_part_names, checked, declarations
 from resnet.config.job import BadKeyError, Job
 from resnet.config.train import TrainConfig
-from resnet.config.yaml_file import read_mapping
+from resnet.config.yaml_file import Usage, read_mapping
 from resnet.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
@@ -85,9 +85,10 @@ def load_recipe(name_or_file: str, overrides: Mapping[str, Any], site: str | Non
     `overrides` win over it, and interpolation sees them. They are plain text, and "job.nodes" reaches into a section.
     """
     layers: list[Layer] = []
+    usage = Usage()
     for name in (site, name_or_file) if site else (name_or_file,):
         path = _find(name, Path(), None)
-        for layer in _layers(path, ()):
+        for layer in _layers(path, (), usage):
             layers.append(layer)
             if len(layers) > 2 * MAX_FILES:
                 raise UserError(f"{path}: defaults: over {MAX_FILES} files are included; use fewer")
@@ -114,13 +115,13 @@ def _find(name: str, folder: Path, parent: Path | None) -> Path:
     raise UserError(f"{f'{parent}: defaults: ' if parent else ''}there is no recipe {name!r}{hint}")
 
 
-def _layers(path: Path, including: tuple[Path, ...]) -> Iterator[Layer]:
+def _layers(path: Path, including: tuple[Path, ...], usage: Usage) -> Iterator[Layer]:
     chain = (*including, path)
     if any(path.samefile(other) for other in including):
         raise UserError(f"{including[-1]}: defaults: a cycle, {' -> '.join(map(str, chain))}; remove one link")
     if len(chain) > MAX_FILES:
         raise UserError(f"{chain[0]}: defaults: over {MAX_FILES} files are included; use fewer")
-    values = read_mapping(path)
+    values = read_mapping(path, usage)
     parents = values.pop("defaults", None) or []
     parents = parents if isinstance(parents, list) else [parents]
     for parent in parents if "_self_" in parents else [*parents, "_self_"]:
@@ -129,7 +130,7 @@ def _layers(path: Path, including: tuple[Path, ...]) -> Iterator[Layer]:
         if parent == "_self_":
             yield str(path), values
         else:
-            yield from _layers(_find(parent, path.parent, path), chain)
+            yield from _layers(_find(parent, path.parent, path), chain, usage)
 
 
 def _checked_keys(source: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from resnet.config.inference import ScoringSettings
 from resnet.config.model import ModelSpec
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
-from resnet.files import read_json
+from resnet.files import as_system_text, read_json
 from resnet.inference.weights import classifier, read_model
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
@@ -48,7 +48,8 @@ def run_folder(model_dir: str) -> Path:
 def saved_settings(model_dir: str) -> dict[str, Any]:
     path = run_folder(model_dir) / "settings.json"
     try:
-        return dict(read_json(path))
+        saved = dict(read_json(path))
+        return {name: as_system_text(value) if isinstance(value, str) else value for name, value in saved.items()}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, TypeError) as error:

@@ -11,7 +11,7 @@ from typing import Any
 from resnet.config import job
 from resnet.config.job import Input
 from resnet.errors import UserError
-from resnet.files import write_atomically
+from resnet.files import as_system_text, write_atomically
 
 _READ_PATHS = ("data_dir", "pretrain_ckpt")
 
@@ -28,7 +28,7 @@ class JobPlan:
 
     @classmethod
     def load(cls, path: Path) -> "JobPlan":
-        saved = json.loads(path.read_text())
+        saved = json.loads(path.read_text(), object_hook=_with_system_text)
         return cls(saved["settings"], inputs_from_json(saved["inputs"]))
 
     def on_nodes(self, local_scratch: Path) -> dict[str, Any]:
@@ -75,7 +75,12 @@ def inputs_as_json(inputs: Sequence[Input]) -> str:
 
 def inputs_from_json(text: str) -> tuple[Input, ...]:
     try:
-        values = {"inputs": json.loads(text or "[]")}
+        values = {"inputs": json.loads(text or "[]", object_hook=_with_system_text)}
+        return tuple(job.build(job.Job, job.normalised(job.Job, values, ("job",)), ("job",)).inputs)
     except (ValueError, RecursionError):
         raise UserError('--inputs takes JSON such as [{"source": "DIR", "destination": "DIR"}]') from None
-    return job.build(job.Job, job.normalised(job.Job, values, ("job",)), ("job",)).inputs
+
+
+def _with_system_text(values: dict[str, Any]) -> dict[str, Any]:
+    """The JSON may have been written in another locale, as on a login node."""
+    return {name: as_system_text(value) if isinstance(value, str) else value for name, value in values.items()}

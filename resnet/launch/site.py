@@ -13,7 +13,7 @@ ROOT = _PACKAGE / "_site" if (_PACKAGE / "_site").is_dir() else _PACKAGE.parent
 
 
 def setting_names() -> list[str]:
-    return [*re.findall(r"^([A-Z_]+)=", (ROOT / "config.sh").read_text(), re.MULTILINE), "RESNET_CONFIG"]
+    return [*re.findall(r"^([A-Z_]+)=", os.fsdecode((ROOT / "config.sh").read_bytes()), re.MULTILINE), "RESNET_CONFIG"]
 
 
 def site_recipe() -> str | None:
@@ -43,6 +43,8 @@ def sge_consumable(name: str) -> str | None:
     """How Grid Engine counts a resource: YES (for each slot), JOB, HOST or NO. None if it cannot be asked."""
     if not (os.environ.get("SGE_ROOT") and shutil.which("qconf")):
         return None
-    table = subprocess.run(["qconf", "-sc"], stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
-    rows = (line.split() for line in table.splitlines())  # name, shortcut, type, relop, requestable, consumable
+    table = subprocess.run(["qconf", "-sc"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    rows = (
+        line.split() for line in os.fsdecode(table).splitlines()
+    )  # name, shortcut, type, relop, requestable, consumable
     return next((row[5] for row in rows if name in row[:2] and len(row) > 5), None)

@@ -32,10 +32,10 @@ class BatchShell:
         """Call a function of job.sh, or a builtin."""
         self._requests.write(os.fsencode(f"\nresnet-request {shell.join(words)} {redirection}\n"))
         self._requests.flush()
-        output = b""
+        output = bytearray()
         while line := self._replies.readline():
             if end := _END_OF_REPLY.search(line):
-                return Reply(int(end[1]), os.fsdecode(output + line[: end.start()]))
+                return Reply(int(end[1]), os.fsdecode(bytes(output) + line[: end.start()]))
             output += line
         raise EOFError
 

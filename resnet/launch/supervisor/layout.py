@@ -7,12 +7,15 @@ from collections.abc import Mapping
 
 from resnet.errors import UserError
 
+MAX_HOST_FILE = 4 << 20  # bytes; PBS writes a line for each core
 # HOST, HOST:4, HOST slots=4, or Grid Engine's HOST 4 QUEUE PROCESSORS.
 _LINE = re.compile(r"(\w[\w.@-]*)(?:(?::|\s+(?:slots *= *)?)([1-9][0-9]{0,4})(?:\s.*)?)?", re.ASCII)
 
 
 def parse_host_file(content: bytes, name: str) -> dict[str, int]:
     """Each host's slots, in the order of the file."""
+    if len(content) > MAX_HOST_FILE:
+        raise UserError(f"the host file {name} is over {MAX_HOST_FILE >> 20} MiB; write each host once, as HOST:N")
     slots: Counter[str] = Counter()
     for number, line in enumerate(content.decode("utf-8-sig", "replace").splitlines(), 1):
         if not (entry := line.partition("#")[0].strip()):

@@ -39,7 +39,7 @@ class Scheduler(abc.ABC):
         return self.is_ending()
 
     def read_hosts(self, path: str) -> dict[str, int]:
-        reply = self.shell.run("cat", "--", path)
+        reply = self.shell.run("head", "-c", layout.MAX_HOST_FILE + 1, "--", path)
         if reply.status:
             raise UserError(f"cannot read the host file {path}")
         return layout.parse_host_file(os.fsencode(reply.output), path)
