@@ -1,8 +1,6 @@
 """The same as `resnet train`, for `python train.py` and `horovodrun -np N python train.py`."""
 
-import sys
-
-from resnet.cli.main import main
+from resnet.cli.main import program
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    program("train")

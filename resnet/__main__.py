@@ -1,4 +1,4 @@
-from resnet.cli.main import main
+from resnet.cli.main import program
 
 if __name__ == "__main__":
-    main()
+    program()

@@ -1,6 +1,7 @@
 """Which code this is. The build runs this file alone, so it imports nothing of ours."""
 
 import contextlib
+import os
 import subprocess
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def stamp_job_copy(package: Path = _PACKAGE) -> None:
     """Call it as soon as a job has copied the code: by the next requeue the clone may be at another commit."""
     with contextlib.suppress(OSError, ValueError):
         if package.parent.name == "code" and not (package / STAMP).exists():
-            clone = Path((package.parent.parent / "origin").read_text().removesuffix("\n"))
+            clone = Path(os.fsdecode((package.parent.parent / "origin").read_bytes()).removesuffix("\n"))
             (package / STAMP).write_text(f"{commit(clone / package.name) or ''}\n")
 
 

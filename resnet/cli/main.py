@@ -1,13 +1,13 @@
 """The `resnet` command: pick a subcommand, and turn its outcome into an exit status."""
 
 import importlib
-import io
 import logging
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from resnet.cli import locales
 from resnet.comm import launcher, world
 from resnet.errors import EXIT_MISTAKE, UserError, suggestion
 from resnet.version import VERSION
@@ -30,9 +30,15 @@ COMMANDS = {
 }
 
 
+def program(*command: str) -> NoReturn:
+    """`main` for a process that does nothing else, and so can be started again."""
+    locales.leave_ascii()
+    main([*command, *sys.argv[1:]])
+
+
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     _set_up_logging()
-    _allow_accents()
+    locales.print_any_text()
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
     except BrokenPipeError:  # as after `| head`
@@ -62,9 +68,3 @@ def _set_up_logging() -> None:
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO if launcher.detect().rank == 0 else logging.WARNING)
     logger.propagate = False
-
-
-def _allow_accents() -> None:
-    """Batch jobs often run in an ASCII locale, where printing a class name or a path would crash."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")

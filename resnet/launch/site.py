@@ -44,7 +44,5 @@ def sge_consumable(name: str) -> str | None:
     if not (os.environ.get("SGE_ROOT") and shutil.which("qconf")):
         return None
     table = subprocess.run(["qconf", "-sc"], stdin=subprocess.DEVNULL, capture_output=True).stdout
-    rows = (
-        line.split() for line in os.fsdecode(table).splitlines()
-    )  # name, shortcut, type, relop, requestable, consumable
+    rows = map(str.split, os.fsdecode(table).splitlines())  # name, shortcut, type, relop, requestable, consumable
     return next((row[5] for row in rows if name in row[:2] and len(row) > 5), None)

@@ -1,12 +1,15 @@
 """Settings files that are too large, too deep or too tangled, and ones read in an ASCII locale."""
 
+import io
 import json
 import os
 import subprocess
 
 import pytest
+from PIL import Image
 
 from resnet.cli.flagfile import MAX_BYTES, expand
+from resnet.cli.locales import print_any_text
 from resnet.cli.train import read_config
 from resnet.config.recipes import load_recipe
 from resnet.errors import UserError
@@ -109,6 +112,14 @@ def test_a_huge_flagfile_is_not_read(tmp_path):
         read_config(["--flagfile=flags"])
 
 
+def test_an_endless_flagfile_and_a_deep_site_file_are_refused(tmp_path):
+    with pytest.raises(UserError, match="--flagfile=/dev/zero: it is over 1 MiB"):
+        read_config(["--flagfile=/dev/zero"])
+    (tmp_path / "site.yaml").write_text("job: " + "{a: " * 250 + "}" * 250)
+    with pytest.raises(UserError, match="site.yaml is nested over 20 deep"):
+        load_recipe("ml-images", {}, "site.yaml")
+
+
 def test_deep_inputs_and_a_huge_host_file_are_refused():
     for depth in (300, 900, 100_000):
         with pytest.raises(UserError):
@@ -128,3 +139,19 @@ def test_accents_survive_an_ascii_locale(tmp_path):
     words = subprocess.run(["bash", "-c", f"printf '%s\\n' {script}"], capture_output=True, check=True).stdout
     paths = {"--data_dir=/数据/é", "--log_dir=/modèle/ü", "--model_dir=/modèle", "--pretrain_ckpt=/poids/à"}
     assert set(os.fsdecode(words).split()) == paths
+
+
+def test_a_list_finds_accented_pictures_in_an_ascii_locale(tmp_path):
+    for name, colour in (("é.png", "red"), ("猫.png", "blue")):
+        Image.new("RGB", (9, 9), colour).save(tmp_path / name)
+    (tmp_path / "list.csv").write_text("image,labels\né.png,café\n猫.png,thé\n", "utf-8")
+    done = run_resnet("data", "build", "--list=list.csv", "--images=.", "--output=réc", env=ASCII)
+    assert "2 written" in done.stdout + done.stderr and "réc" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("encoding", "printed"), [("utf-8", "é猫".encode()), ("latin-1", b"\xe9\\u732b")])
+def test_any_text_can_be_printed(monkeypatch, encoding, printed):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding))
+    print_any_text()
+    print("é猫", os.fsdecode(b"old-\xe9"), flush=True)
+    assert stdout.buffer.getvalue().startswith(printed + b" old-")

@@ -2,6 +2,7 @@ import csv
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from sklearn import metrics as reference
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
+from resnet.inference.model import load_model
 from resnet.inference.selection import read_thresholds, thresholds_as_json
 from resnet.model.pretrained import Pretrained, load_weights
 from tests.learners import formula_weights
@@ -36,6 +38,21 @@ def test_figures_and_thresholds_agree_with_predict(command, model, model_dir, sh
     for row, line in zip(chosen, tuned.splitlines(), strict=True):
         row[[one["index"] for one in json.loads(line)["predictions"]]] = True
     assert [float(row["best_f1"]) for row in table] == pytest.approx(reference.f1_score(truth, chosen, average=None))
+
+
+def test_thresholds_of_a_sure_model_work_in_predict_and_python(command, model, lively_weights, shapes, val_set):
+    paths, truth = val_set
+    weights = lively_weights(model.spec)
+    weights["logits/dense/bias"] += 98
+    sure = write_checkpoint(Path("sure"), model.spec, weights)
+    command("evaluate", f"--model_dir={sure}", f"--data_dir={shapes}", "--output=out")
+    printed = command("predict", f"--model_dir={sure}", "--thresholds=out", "--format=jsonl", *paths).splitlines()
+    chosen = [[one["index"] for one in json.loads(line)["predictions"]] for line in printed]
+    assert chosen == [[label.index for label in row] for row in load_model(sure).predict(paths, thresholds="out")]
+    accepted = np.array([[index in row for index in range(8)] for row in chosen])
+    with Path("out/classes.csv").open() as file:
+        best = [float(row["best_f1"]) for row in csv.DictReader(file)]
+    assert not accepted.all() and best == pytest.approx(reference.f1_score(truth, accepted, average=None))
 
 
 @pytest.mark.slow

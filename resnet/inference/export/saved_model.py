@@ -45,6 +45,8 @@ def write_saved_model(model: Pretrained, folder: Path) -> None:
     module.__call__ = serve
     try:
         tf.saved_model.save(module, str(folder), {"serving_default": serve, "class_names": names})
+    except UnicodeEncodeError:
+        raise UserError(f"TensorFlow cannot write in {folder.parent}, whose name is not UTF-8; use another") from None
     except tf.errors.OpError as error:
         raise UserError(f"cannot write the SavedModel ({error.message.splitlines()[0]}); check the disk") from None
     (folder / DESCRIPTION).parent.mkdir(exist_ok=True)

@@ -41,7 +41,7 @@ def read_bundle(prefix: Path) -> Pretrained:
     import tensorflow as tf
 
     try:
-        reader = tf.compat.v1.train.NewCheckpointReader(str(prefix.absolute()))
+        reader = tf.compat.v1.train.NewCheckpointReader(bytes(prefix.absolute()))
         names = set(reader.get_variable_to_shape_map())
         arrays = {name: np.asarray(reader.get_tensor(name)) for name in names if not _is_training_state(name)}
         step = int(reader.get_tensor("global_step")) if "global_step" in names else None
