@@ -54,15 +54,18 @@ class Resolver:
         key, text = self._texts[index]
         try:
             value = self._value(text, key)
-            self._references += 1
-            self._expanded += len(value) if isinstance(value, str) else 0
-            if self._references > MAX_REFERENCES or self._expanded > MAX_TEXT:
-                limits = f"{MAX_REFERENCES:,} references or {MAX_TEXT >> 20} MiB of text"
-                raise BadKeyError(self._chain[0] if self._chain else key, f"it leads to over {limits}; use fewer")
+            self._count(value, key)
         except BadKeyError as error:
             self._mistake = self._mistake or error
             raise
         return value
+
+    def _count(self, value: Any, key: Key) -> None:
+        self._references += 1
+        self._expanded += len(value) if isinstance(value, str) else 0
+        if self._references > MAX_REFERENCES or self._expanded > MAX_TEXT:
+            limits = f"{MAX_REFERENCES:,} references or {MAX_TEXT >> 20} MiB of text"
+            raise BadKeyError(self._chain[0] if self._chain else key, f"it leads to over {limits}; use fewer")
 
     def _with_calls(self, value: Any, key: Key) -> Any:
         if isinstance(value, dict):
@@ -84,8 +87,19 @@ class Resolver:
         if not isinstance(value, str):
             return value
         with self._blaming(value, key):
-            found = self._value(value, key)
-            return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+            return self._written_out(self._value(value, key), key)
+
+    def _written_out(self, found: Any, key: Key) -> Any:
+        """OmegaConf's `to_container` would repeat what it has looked up once, without asking us again."""
+        if OmegaConf.is_dict(found):
+            return {name: self._item(found, name, key) for name in found}
+        if OmegaConf.is_list(found):
+            return [self._item(found, index, key) for index in range(len(found))]
+        return found
+
+    def _item(self, container: Any, place: Any, key: Key) -> Any:
+        self._count(None, key)
+        return self._written_out(container[place], key)
 
     def _value(self, text: str, key: Key) -> Any:
         if text == MISSING:
