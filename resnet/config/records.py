@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from resnet.config.declare import OnResume, Settings, setting
+from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
 
 MAX_CLASSES = 1_000_000
 
@@ -23,3 +24,6 @@ class RecordSettings(Settings):
     label_offset: int | None = setting(
         None, "Number of the first class in the records: 1 for labels counted from 1. Default: by schema.", at_least=0
     )
+    label_kind: str | None = label_kind_setting()
+    minus_one: str | None = minus_one_setting()
+    unlisted: str | None = unlisted_setting()

@@ -68,8 +68,26 @@ def _prepare(data_dir: Path, output: Path) -> list[tuple[Path, Path]]:
 
 def _unpack(path: Path, target: Path) -> int:
     with atomic_writer(target) as file:
-        file.writelines(_pieces(path))
+        file.writelines(_within_limit(_pieces(path), path))
     return len(framing.scan(target).lengths)
+
+
+def _within_limit(pieces: Iterator[bytes], path: Path) -> Iterator[bytes]:
+    """Refuse a huge record at its header: a small packed file can claim gigabytes."""
+    to_header, pending = 0, b""
+    for piece in pieces:
+        pending += piece
+        while len(pending) >= to_header + framing.HEADER.size:
+            header = pending[to_header : to_header + framing.HEADER.size]
+            length = framing.HEADER.unpack(header)[0]
+            if not framing.is_header(header):
+                raise UserError(f"{path} is corrupt: a record's length fails its checksum; copy it again")
+            if length > framing.MAX_PAYLOAD:
+                raise UserError(f"{path} holds {framing.too_large(length)}; write it again with smaller images")
+            to_header += length + framing.OVERHEAD
+        passed = min(to_header, len(pending))
+        to_header, pending = to_header - passed, pending[passed:]
+        yield piece
 
 
 def _pieces(path: Path) -> Iterator[bytes]:

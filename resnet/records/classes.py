@@ -38,7 +38,8 @@ def stated_classes(sample: Sequence[Features], schema: Schema) -> Classes | None
         with contextlib.suppress(BadRecord):
             counts[schema.stated_class_num(features) or 0] += 1
     count = max(counts, key=counts.__getitem__, default=0)
-    return Classes(count, is_exact=True) if 0 < count <= MAX_CLASSES else None
+    names = {index: key.removeprefix(f"{schema.label_key}/") for index, key in enumerate(schema.class_keys)}
+    return Classes(count, True, names) if 0 < count <= MAX_CLASSES else None
 
 
 def observed_classes(reader: Reader, schema: Schema, class_num: int | None, world: World) -> Classes:
@@ -81,10 +82,11 @@ def _survey(reader: Reader, schema: Schema, numbers: Iterable[int]) -> tuple[dic
     seen: collections.Counter[int] = collections.Counter()
     names: dict[int, set[bytes]] = collections.defaultdict(set)
     for features in reader.examples(numbers):
-        for number, name, _ in schema.numbered(features):
-            seen[number] += 1
-            if name and len(names[number]) < 2:
-                names[number].add(name)
+        with contextlib.suppress(BadRecord):
+            for number, name, _ in schema.numbered(features):
+                seen[number] += 1
+                if name and len(names[number]) < 2:
+                    names[number].add(name)
     return seen, {number: min(texts).decode(errors="replace") for number, texts in names.items() if len(texts) == 1}
 
 

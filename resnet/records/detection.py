@@ -1,21 +1,23 @@
 """Telling a schema from a sample of records."""
 
-import collections
-import dataclasses
 from collections.abc import Sequence
 
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError, suggestion
-from resnet.records import example
-from resnet.records.example import BYTES, FLOATS, INTEGERS, Features
-from resnet.records.schema import INDEX_KEY, Layout, Schema, image_file, is_image_file
+from resnet.records.example import Features
+from resnet.records.meaning import OBJECTS_KEY, Evidence, with_meaning
+from resnet.records.schema import INDEX_KEY, KNOWN_KEY, Schema, image_file, is_image_file
+from resnet.records.sources import Source
 
-_OBJECTS_KEY = "image/object/class/label"
 _IMAGE_KEYS = ("image", "image/encoded", "image_raw", "img")
-_LABEL_KEYS = (INDEX_KEY, "label", "image/class/label", "labels", _OBJECTS_KEY, "objects/label")
+_LABEL_KEYS = (
+    *(INDEX_KEY, KNOWN_KEY, "label", "image/class/label", "labels", OBJECTS_KEY),
+    *("objects/label", "panoptic_objects/label", "correct_multi_labels", "real_label", "attributes"),  # of TFDS
+)
 
 
-def detect_schema(sample: Sequence[Features], settings: RecordSettings, where: str) -> Schema:
+def detect_schema(sample: Sequence[Features], settings: RecordSettings, source: Source, is_ours: bool) -> Schema:
+    where = str(source)
     keys = sorted({key for features in sample for key in features})
     image_key = _choose(settings.image_key, _IMAGE_KEYS, keys, "image", where)
     images = [image_file(features, image_key) for features in sample]
@@ -25,16 +27,9 @@ def detect_schema(sample: Sequence[Features], settings: RecordSettings, where: s
             f"{where} holds no usable image: {image_key!r} {holds} in all {len(sample)} records tried; "
             "export the records with their images, or name the right feature with --image_key"
         )
-    label_key = _choose(settings.label_key, _LABEL_KEYS, keys, "label", where)
-    schema = Schema(image_key, label_key, _layout(sample, label_key, where))
-    if schema.layout in (Layout.SPARSE, Layout.DENSE):
-        if settings.label_offset:
-            raise UserError(f"--label_offset does not fit {where}, whose labels are {schema.layout.value}; drop it")
-        return schema
-    default_offset = 1 if label_key == _OBJECTS_KEY else 0
-    return dataclasses.replace(
-        schema, offset=default_offset if settings.label_offset is None else settings.label_offset
-    )
+    groups = sorted({key.rpartition("/")[0] for key in keys} & {settings.label_key or "attributes"} - {"", *keys})
+    label_key = _choose(settings.label_key, _LABEL_KEYS, keys + groups, "label", where)
+    return with_meaning(image_key, Evidence(sample, keys, label_key, source, is_ours), settings)
 
 
 def _choose(given: str | None, usual: Sequence[str], keys: Sequence[str], what: str, where: str) -> str:
@@ -45,29 +40,3 @@ def _choose(given: str | None, usual: Sequence[str], keys: Sequence[str], what: 
     if given:
         raise UserError(f"--{what}_key={given}: {where} has no such feature ({listing}){suggestion(given, keys)}")
     raise UserError(f"{where} holds no usable {what} under a known key ({listing}); name one with --{what}_key")
-
-
-def _layout(sample: Sequence[Features], key: str, where: str) -> Layout:
-    if key == INDEX_KEY:
-        return Layout.SPARSE
-    if key.startswith(("image/object/", "objects/")):
-        return Layout.OBJECTS
-    kinds = collections.Counter(filter(None, (example.kind_of(features, key) for features in sample)))
-    kind = max(kinds, key=kinds.__getitem__, default=INTEGERS)
-    labels = [example.values(features, key, kind) for features in sample if example.kind_of(features, key) == kind]
-    if kind == BYTES and all(len(label) != 1 or len(label[0]) % 4 or _is_text(label[0]) for label in labels):
-        raise UserError(
-            f"{where}: {key!r} holds neither class numbers nor float32 values; name another feature with --label_key"
-        )
-    if kind in (BYTES, FLOATS):
-        return Layout.DENSE
-    lengths = {len(label) for label in labels}
-    if lengths == {1} and not key.endswith("labels"):
-        return Layout.SINGLE
-    # A list of class numbers repeats none; a row of zeros and ones must, from three classes on.
-    is_multi_hot = len(lengths) == 1 and min(lengths) > 1 and all(set(label) <= {-1, 0, 1} for label in labels)
-    return Layout.DENSE if is_multi_hot else Layout.SEVERAL
-
-
-def _is_text(raw: bytes) -> bool:
-    return all(byte >= 32 for byte in raw) and raw.isascii()

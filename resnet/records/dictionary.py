@@ -2,6 +2,8 @@
 
 import csv
 import functools
+import itertools
+import json
 import logging
 import re
 import unicodedata
@@ -10,7 +12,7 @@ from pathlib import Path
 
 from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError, suggestion
-from resnet.records.text import plain_digits, read_lines
+from resnet.records.text import plain_digits, read_lines, read_pieces
 
 log = logging.getLogger(__name__)
 _KEY = r"n\d{8}|/[mg]/\w+"  # WordNet and Open Images ids
@@ -19,6 +21,7 @@ _CELL = re.compile(r"(?<![^\t,;])\S[^\t,; ]*(?=[\t,;])|^\S+(?= )")
 _HIERARCHY = re.compile(r"(\S+) (-1|\d{1,9}) (.+)")
 _HEADINGS = {"name", "names", "class", "classes", "label", "labels", "category", "class name", "class_name"}
 _MOST_HEADING_LINES = 5
+_MOST_JSON_PIECES = 1024
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,10 @@ def _loose(name: str) -> str:
     return "\0" + clean_name(name.replace("_", " ")).casefold()
 
 
-def read_dictionary(path: Path, encoding: str | None = None) -> Dictionary:
+def read_dictionary(path: Path, encoding: str | None = None, offset: int = 0) -> Dictionary:
+    """Numbered lines may count from `offset` instead of 0."""
+    if re.match(r'\s*(\[\s*"|\{\s*")', next(read_pieces(path, encoding), "")):
+        return _from_json(path, encoding, offset)
     lines = []
     for number, line in read_lines(path, encoding):
         if line.strip(' \t,;"\xa0') and not line.lstrip().startswith("#"):
@@ -76,7 +82,7 @@ def read_dictionary(path: Path, encoding: str | None = None) -> Dictionary:
         raise UserError(f"{path} names no class; write one a line")
     keyed = [_START.match(line) for _, line in lines]
     first = next((place for place, start in enumerate(keyed) if start), len(lines))
-    is_numbered = first < len(lines) and keyed[first][1] == "0"  # type: ignore[index]
+    is_numbered = first < len(lines) and keyed[first][1] in ("0", str(offset))  # type: ignore[index]
     if first > _MOST_HEADING_LINES or (not is_numbered and 2 * sum(map(bool, keyed)) <= len(lines)):
         return _plain(path, lines)
     rows = []
@@ -86,7 +92,21 @@ def read_dictionary(path: Path, encoding: str | None = None) -> Dictionary:
         rows.append((number, start[1], _joined(line[start.end() :], start[2])))
     if not any(key.isdigit() for _, key, _ in rows):
         return Dictionary([name for _, _, name in rows], ids=[key for _, key, _ in rows])
-    return _numbered(path, rows)
+    return _numbered(path, rows, offset)
+
+
+def _from_json(path: Path, encoding: str | None, offset: int) -> Dictionary:
+    """A list of names, or an object from index to name or from name to index."""
+    try:
+        content = json.loads("".join(itertools.islice(read_pieces(path, encoding), _MOST_JSON_PIECES)))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}); mend it, or write one name a line") from None
+    pairs = list(enumerate(content) if isinstance(content, list) else content.items())
+    if all(isinstance(value, int) for _, value in pairs):
+        pairs = [(value, key) for key, value in pairs]
+    if len(pairs) > MAX_CLASSES or not all(isinstance(name, str) and str(key).isdecimal() for key, name in pairs):
+        raise UserError(f"{path} is neither a list of names nor an object of indices and names; write one name a line")
+    return _numbered(path, [(1, str(key), clean_name(name)) for key, name in pairs], offset)
 
 
 def _as_whole_number(cell: re.Match[str]) -> str:
@@ -112,15 +132,18 @@ def _plain(path: Path, lines: list[tuple[int, str]]) -> Dictionary:
     return Dictionary(names)
 
 
-def _numbered(path: Path, rows: list[tuple[int, str, str]]) -> Dictionary:
+def _numbered(path: Path, rows: list[tuple[int, str, str]], offset: int) -> Dictionary:
     by_index: dict[int, str] = {}
     for number, key, name in rows:
         if not key.isdigit() or int(key) in by_index:
             raise UserError(f"{path}:{number}: {key} is not a new index; give each class one line")
         by_index[int(key)] = name
+    if min(by_index) == offset:
+        by_index = {index - offset: name for index, name in by_index.items()}
     if missing := set(range(len(rows))) - set(by_index):
         raise UserError(
-            f"{path} has no class {min(missing)}; number the classes from 0 without gaps, or list names only"
+            f"{path} has no class {min(missing)}; number the classes from 0 without gaps, list names only, "
+            "or give --label_offset=1 if the labels too count from 1"
         )
     names = [by_index[index] for index in range(len(rows))]
     tree = [found for name in names if (found := _HIERARCHY.fullmatch(name))]

@@ -68,6 +68,11 @@ def values(features: Features, key: str | None, kind: str) -> Sequence[Any]:
     return getattr(features[key], kind).value if key in features else ()
 
 
+def numbers(features: Features, key: str | None) -> Sequence[Any]:
+    """A feature's integers or floats."""
+    return values(features, key, INTEGERS) or values(features, key, FLOATS)
+
+
 def first(features: Features, keys: Sequence[str], kind: str) -> Any:
     """The first value under any of `keys`, or None."""
     for key in keys:

@@ -17,7 +17,7 @@ from resnet.errors import UserError
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
 OVERHEAD = HEADER.size + FOOTER.size
-MAX_PAYLOAD = 2**31 - 1  # protobuf's own limit
+MAX_PAYLOAD = 1 << 29  # holds the raw pixels of the largest image that is decoded
 _FOOTER_AND_HEADER = struct.Struct("<IQI")
 _BASE = 0x9E3779B97F4A7C15
 
@@ -51,6 +51,10 @@ def unframe(framed: bytes, offset: int) -> bytes:
     return payload
 
 
+def too_large(length: int) -> str:
+    return f"a record that claims {length:,} bytes, over the limit of {MAX_PAYLOAD >> 20} MiB"
+
+
 def is_header(start: bytes) -> bool:
     return len(start) >= HEADER.size and checksum(start[:8]) == HEADER.unpack_from(start)[1]
 
@@ -78,8 +82,10 @@ def scan(path: Path) -> Scan:
             if len(window) < OVERHEAD:
                 raise _broken(path, "is cut short", len(lengths), offset)
             _, length, expected = _FOOTER_AND_HEADER.unpack(window)
-            if checksum(window[4:12]) != expected or length > MAX_PAYLOAD:
+            if checksum(window[4:12]) != expected:
                 raise _broken(path, "is corrupt", len(lengths), offset)
+            if length > MAX_PAYLOAD:
+                raise _broken(path, f"holds {too_large(length)}", len(lengths), offset)
             if offset + length + OVERHEAD > size:
                 raise _broken(path, f"is cut short at {size} bytes", len(lengths), offset)
             offset += length + OVERHEAD

@@ -15,6 +15,7 @@ from resnet.files import atomic_writer, retry, write_atomically
 MANIFEST_NAME = "manifest.json"
 INDEX_NAME = "index.bin"
 UNFINISHED_PREFIX = ".unfinished-build"
+FAILURE_NAME = "failure.txt"  # in the folder that marks an unfinished build
 FORMAT = "resnet-horovod-shards"
 VERSION = 1
 

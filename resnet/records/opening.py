@@ -16,7 +16,8 @@ from resnet.records.framing import BadRecord
 from resnet.records.index import Index, check_counts, load_index, name_faults, reading
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.reader import Reader
-from resnet.records.schema import Layout, Schema
+from resnet.records.review import review
+from resnet.records.schema import STATING_LAYOUTS, Schema
 from resnet.records.sources import Source, find_splits, gaps
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,14 @@ def open_together(sources: Sequence[Source], settings: RecordSettings, world: Wo
     opened = [_open(source, settings, world) for source in sources]
     found = {str(one.reader.source): one.classes for one in opened}
     class_num, names = world.together(lambda: settle(found, settings.class_num))
-    return [Dataset(one.reader, one.schema, class_num, names, one.label_counts) for one in opened]
+    datasets = [Dataset(one.reader, one.schema, class_num, names, one.label_counts) for one in opened]
+    world.on_root(lambda: _review(datasets, opened))
+    return datasets
+
+
+def _review(datasets: Sequence[Dataset], opened: Sequence[_Opened]) -> None:
+    with reading(datasets[0].source.folder):
+        review(datasets, [one.reader for one in opened], [one.label_counts is not None for one in opened])
 
 
 def _open(source: Source, settings: RecordSettings, world: World) -> _Opened:
@@ -54,7 +62,7 @@ def _open(source: Source, settings: RecordSettings, world: World) -> _Opened:
     index = load_index(source, manifest, world)
     is_as_built = world.on_root(lambda: _check_shards(source, manifest, index))
     reader = Reader(source, index)
-    schema, classes = world.on_root(lambda: _inspect(reader, settings))
+    schema, classes = world.on_root(lambda: _inspect(reader, settings, manifest is not None))
     if manifest:
         classes = Classes(manifest.class_num, True, dict(enumerate(manifest.class_names or ())))
     classes = classes or observed_classes(reader, schema, settings.class_num, world)
@@ -84,7 +92,7 @@ def _check_shards(source: Source, manifest: Manifest | None, index: Index) -> bo
     return not changed and len(listed) == len(source.names)
 
 
-def _inspect(reader: Reader, settings: RecordSettings) -> tuple[Schema, Classes | None]:
+def _inspect(reader: Reader, settings: RecordSettings, is_ours: bool) -> tuple[Schema, Classes | None]:
     numbers = reader.sample(_SCHEMA_RECORDS)
     with reading(reader.source.folder):
         sample = list(reader.examples(numbers))
@@ -95,8 +103,8 @@ def _inspect(reader: Reader, settings: RecordSettings) -> tuple[Schema, Classes 
             raise UserError(
                 f"{reader.locate(numbers[0])}: {error}, and no other record tried is usable; copy or build it again"
             ) from None
-    schema = detect_schema(sample, settings, str(reader.source))
+    schema = detect_schema(sample, settings, reader.source, is_ours)
     classes = stated_classes(sample, schema)
-    if classes is None and schema.layout in (Layout.SPARSE, Layout.DENSE):
+    if classes is None and schema.layout in STATING_LAYOUTS:
         raise UserError(f"{reader.source}: {schema.label_key!r} tells no class count; name the labels with --label_key")
     return schema, classes

@@ -35,6 +35,8 @@ class Reader:
         shard = self._shard_of(number)
         start = self.index.ends.item(number - 1) if number > self.index.firsts[shard] else 0
         size = self.index.ends.item(number) - start
+        if not 0 <= size - framing.OVERHEAD <= framing.MAX_PAYLOAD:  # a stored index is not held to it by a scan
+            raise framing.BadRecord(f"{framing.too_large((size - framing.OVERHEAD) % 2**32)}, at byte offset {start}")
         try:
             return framing.unframe(self._read(shard, start, size), start)
         except framing.BadRecord:

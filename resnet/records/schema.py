@@ -15,7 +15,14 @@ from resnet.records.example import BYTES, FLOATS, INTEGERS, Features
 from resnet.records.framing import BadRecord
 
 INDEX_KEY, VALUE_KEY, CLASS_NUM_KEY = "label/index", "label/value", "class_num"
+KNOWN_KEY = "label/known"  # in place of INDEX_KEY, so that no reader takes the unknown classes for absent
 IGNORE = -1.0
+# Features that list classes beside the labels, in TFDS's voc, lvis and imagenet2012_multilabel.
+_NOT_DIFFICULT_KEY = "labels_no_difficult"
+_OTHER_LISTS = {
+    "objects/label": {"neg_category_ids": 0.0},
+    "correct_multi_labels": {"wrong_multi_labels": 0.0, "unclear_multi_labels": IGNORE},
+}
 _NAME_KEYS = ("name", "image/filename", "file_name", "filename", "image_name", "image/source_id")
 _HEIGHT_KEYS = ("height", "image/height", "image_height", "rows")
 _WIDTH_KEYS = ("width", "image/width", "image_width", "cols")
@@ -36,10 +43,15 @@ class Record(NamedTuple):
 
 class Layout(enum.Enum):
     SPARSE = "indices with confidences"
+    PARTIAL = "indices with confidences, the other classes being unknown"
     DENSE = "a value for every class"
     SINGLE = "one class number"
     SEVERAL = "a list of class numbers"
     OBJECTS = "a class number for each object"
+
+
+# Records of these layouts state their number of classes, and a confidence with each class.
+STATING_LAYOUTS = (Layout.SPARSE, Layout.PARTIAL, Layout.DENSE)
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,28 @@ class Schema:
     label_key: str
     layout: Layout
     offset: int = 0  # the number of the first class
+    dtype: str = "<f4"  # of a vector that is stored as raw bytes
+    states: tuple[float, ...] = ()  # where a vector holds codes, the confidence that each stands for
+    class_keys: tuple[str, ...] = ()  # where each value of a vector is a feature of its own
+    confidence_key: str | None = None
+    full_confidence: int = 1
+    difficult_key: str | None = None
+    is_padded: bool = False  # lists of class numbers are filled up with -1
+    minus_one_is_absent: bool = False
+    ignores_unlisted: bool = False
+
+    def meaning(self) -> str:
+        details = {
+            f"counted from {self.offset}": self.offset,
+            f"stored as {np.dtype(self.dtype).name}": self.dtype != "<f4",
+            f"where the codes from 0 mean {', '.join(f'{state:g}' for state in self.states)}": self.states,
+            f"confidences being out of {self.full_confidence}": self.full_confidence > 1,
+        }
+        return ", ".join([self.layout.value, *(text for text, applies in details.items() if applies)])
+
+    def qualifier_keys(self) -> set[str]:
+        keys = (self.confidence_key, self.difficult_key, *_OTHER_LISTS.get(self.label_key, ()))
+        return {*filter(None, keys), VALUE_KEY, *([_NOT_DIFFICULT_KEY] if self.label_key == "labels" else [])}
 
     def record(self, payload: bytes, class_num: int) -> Record:
         features = example.parse(payload)
@@ -63,22 +97,35 @@ class Schema:
             return len(self._dense(features))
         return example.first(features, [CLASS_NUM_KEY], INTEGERS)
 
-    def numbered(self, features: Features) -> list[tuple[int, bytes | None, bool]]:
-        """(number as stored, its name if given, whether difficult) for each label, less objects of no class."""
-        numbers = example.values(features, self.label_key, INTEGERS)
+    def numbered(self, features: Features) -> list[tuple[int, bytes | None, float]]:
+        """(number as stored, its name if given, its confidence) for each label, less objects of no class."""
+        numbers = example.numbers(features, self.label_key)
+        if not all(float(number).is_integer() for number in numbers):
+            raise BadRecord(f"bad label: {self.label_key!r} holds a fraction, not a class number")
         names: Sequence[bytes | None] = example.values(features, self.label_key.removesuffix("label") + "text", BYTES)
         if len(names) != len(numbers):
             names = [None] * len(numbers)
-        if self.layout is not Layout.OBJECTS:
-            return [(number, name, False) for number, name in zip(numbers, names, strict=True)]
-        difficult = example.values(features, "image/object/difficult", INTEGERS)
-        if len(difficult) != len(numbers):
-            difficult = [0] * len(numbers)
+        is_objects = self.layout is Layout.OBJECTS
         return [
-            (number, name, bool(is_difficult))
-            for number, name, is_difficult in zip(numbers, names, difficult, strict=True)
-            if not (number == 0 < self.offset and name in _NO_CLASS)
+            (int(number), name, value)
+            for number, name, value in zip(numbers, names, self._confidences(features, numbers), strict=True)
+            if not (is_objects and number == 0 < self.offset and name in _NO_CLASS)
+            and not (self.is_padded and number == -1)
         ]
+
+    def _confidences(self, features: Features, numbers: Sequence[float]) -> list[float]:
+        values = [1.0] * len(numbers)
+        if stored := example.numbers(features, self.confidence_key):
+            if len(stored) != len(numbers):
+                raise BadRecord(f"bad label: {len(numbers)} classes with {len(stored)} confidences")
+            lowest = 0.0 if self.minus_one_is_absent else IGNORE
+            values = [lowest if value == IGNORE else value / self.full_confidence for value in stored]
+        difficult = example.numbers(features, self.difficult_key)
+        if self.label_key == "labels" and _NOT_DIFFICULT_KEY in features:
+            difficult = [number not in example.numbers(features, _NOT_DIFFICULT_KEY) for number in numbers]
+        if len(difficult) != len(numbers):
+            return values
+        return [IGNORE if is_difficult else value for value, is_difficult in zip(values, difficult, strict=True)]
 
     def _labels(self, features: Features, class_num: int) -> tuple[np.ndarray, np.ndarray]:
         if self.layout is Layout.DENSE:
@@ -87,7 +134,7 @@ class Schema:
                 raise BadRecord(f"bad label: {len(dense)} values for {class_num} classes")
             found = np.flatnonzero(dense != 0)
             indices, values = found.tolist(), dense[found].tolist()
-        elif self.layout is Layout.SPARSE:
+        elif self.layout in (Layout.SPARSE, Layout.PARTIAL):
             indices, values = self._sparse(features, class_num)
         else:
             indices, values = self._from_numbers(features)
@@ -97,41 +144,63 @@ class Schema:
         for value in values:
             if not (0 <= value <= 1 or value == IGNORE):
                 raise BadRecord(f"bad label: confidence {value:g} is neither within 0 to 1 nor -1")
-        return np.array(indices, np.int64), np.array(values, np.float32)
+        if self.minus_one_is_absent and self.layout in STATING_LAYOUTS:
+            values = [max(value, 0.0) for value in values]
+        listed, confidences = np.array(indices, np.int64), np.array(values, np.float32)
+        if self.ignores_unlisted or self.layout is Layout.PARTIAL:
+            every = np.full(class_num, IGNORE, np.float32)
+            every[listed] = confidences
+            listed, confidences = np.arange(class_num), every
+        elif 0 not in values:
+            return listed, confidences
+        return listed[confidences != 0], confidences[confidences != 0]
 
     def _dense(self, features: Features) -> np.ndarray:
-        kind = example.kind_of(features, self.label_key)
-        if kind != BYTES:
-            return np.array(example.values(features, self.label_key, kind or FLOATS)[:], np.float32)
-        raw = example.first(features, [self.label_key], BYTES) or b""
-        if len(raw) % 4:
-            raise BadRecord(f"bad label: {len(raw)} bytes are not float32 values")
-        return np.frombuffer(raw, "<f4")
+        if self.class_keys:
+            return np.array([value for key in self.class_keys for value in example.numbers(features, key)], np.float32)
+        if example.kind_of(features, self.label_key) == BYTES:
+            raw = example.first(features, [self.label_key], BYTES) or b""
+            if len(raw) % np.dtype(self.dtype).itemsize:
+                raise BadRecord(f"bad label: {len(raw)} bytes are not {np.dtype(self.dtype).name} values")
+            return np.frombuffer(raw, self.dtype)
+        stored = example.numbers(features, self.label_key)[:]
+        if self.states and not set(stored) <= set(range(len(self.states))):
+            raise BadRecord(f"bad label: a code is outside 0 to {len(self.states) - 1}")
+        return np.array([self.states[int(code)] for code in stored] if self.states else stored, np.float32)
 
     def _sparse(self, features: Features, class_num: int) -> tuple[list[int], list[float]]:
-        if INDEX_KEY not in features:
-            raise BadRecord(f"no label under {INDEX_KEY!r}")
+        key = KNOWN_KEY if self.layout is Layout.PARTIAL else INDEX_KEY
+        if key not in features:
+            raise BadRecord(f"no label under {key!r}")
         if (stated := self.stated_class_num(features)) not in (None, class_num):
             raise BadRecord(f"bad label: written for {stated} classes, not {class_num}")
-        indices = list(example.values(features, INDEX_KEY, INTEGERS))
+        indices = list(example.values(features, key, INTEGERS))
         values = list(example.values(features, VALUE_KEY, FLOATS))
         if len(indices) != len(values):
             raise BadRecord(f"bad label: {len(indices)} classes with {len(values)} confidences")
         return indices, values
 
     def _from_numbers(self, features: Features) -> tuple[list[int], list[float]]:
-        allowed = (INTEGERS, None) if self.layout is Layout.OBJECTS else (INTEGERS,)  # None: a picture of no object
-        if example.kind_of(features, self.label_key) not in allowed:
+        kind = example.kind_of(features, self.label_key)
+        if kind == BYTES or (kind is None and self.layout is not Layout.OBJECTS):  # a picture may have no object
             raise BadRecord(f"no class number under {self.label_key!r}")
-        numbered = self.numbered(features)
+        numbered = [(number, value) for number, _, value in self.numbered(features)]
         if self.layout is Layout.SINGLE and len(numbered) != 1:
-            raise BadRecord(f"bad label: {len(numbered)} classes, where other records have one")
+            raise BadRecord(
+                f"bad label: {len(numbered)} classes, where other records have one (see --label_kind=indices)"
+            )
+        for key, value in _OTHER_LISTS.get(self.label_key, {}).items():
+            numbered += [(number, value) for number in example.values(features, key, INTEGERS)]
         labels: dict[int, float] = {}
-        for number, _, is_difficult in numbered:
-            index = number - self.offset
-            labels[index] = max(labels.get(index, IGNORE), IGNORE if is_difficult else 1.0)
+        for number, value in numbered:
+            labels[number - self.offset] = stronger(value, labels.get(number - self.offset, 0.0))
         indices = sorted(labels)
         return indices, [labels[index] for index in indices]
+
+
+def stronger(one: float, other: float) -> float:
+    """Of two confidences for one class in one image: present beats ignored, which beats absent."""
+    return max(one, other, key=lambda value: (value > 0, abs(value)))
 
 
 def is_image_file(data: bytes) -> bool:
@@ -172,7 +241,8 @@ def write_record(record: Record, size: tuple[int, int], class_num: int, layout: 
         features["label"] = (BYTES, [dense.tobytes()])
     else:
         features[CLASS_NUM_KEY] = (INTEGERS, [class_num])
-        features["label" if layout is Layout.SINGLE else INDEX_KEY] = (INTEGERS, record.indices.tolist())
-        if layout is Layout.SPARSE:
+        key = {Layout.SINGLE: "label", Layout.PARTIAL: KNOWN_KEY}.get(layout, INDEX_KEY)
+        features[key] = (INTEGERS, record.indices.tolist())
+        if layout is not Layout.SINGLE:
             features[VALUE_KEY] = (FLOATS, record.values.tolist())
     return example.serialize({**features, "image": (BYTES, [record.image])})

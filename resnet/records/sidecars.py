@@ -8,6 +8,7 @@ import contextlib
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from resnet.errors import UserError
 from resnet.files import retry
@@ -24,15 +25,28 @@ def listed_classes(folder: Path, schema: Schema) -> tuple[int, dict[int, str]]:
     names: dict[int, str] = {}
     count = 0
     with contextlib.suppress(*_UNCLEAR):
-        features = json.loads(_read(folder / "features.json"))["featuresDict"]["features"]
-        feature = features[schema.label_key]
-        count = int(feature.get("sequence", {}).get("feature", feature)["classLabel"]["numClasses"]) - schema.offset
+        count = int(_tfds_feature(folder, schema.label_key)[0]["classLabel"]["numClasses"]) - schema.offset
     with contextlib.suppress(*_UNCLEAR):
-        is_objects = schema.layout is Layout.OBJECTS
-        names = retry(
-            lambda: _label_map(folder) if is_objects else _name_list(folder, schema.label_key), f"read {folder}"
+        read_others = _label_map if schema.layout is Layout.OBJECTS else _slim_names
+        names = dict(enumerate(tfds_names(folder, schema.label_key))) or retry(
+            lambda: read_others(folder), f"read {folder}"
         )
     return max(count, max(names, default=-1) + 1 - schema.offset), names
+
+
+def is_class_list(folder: Path, key: str) -> bool:
+    """Whether TFDS declares this feature a sequence of class numbers."""
+    with contextlib.suppress(*_UNCLEAR):
+        feature, is_sequence = _tfds_feature(folder, key)
+        return is_sequence and "classLabel" in feature
+    return False
+
+
+def tfds_names(folder: Path, key: str) -> list[str]:
+    path = folder / f"{key.replace('/', '-')}.labels.txt"
+    with contextlib.suppress(*_UNCLEAR):
+        return retry(lambda: _text(path), f"read {path}").splitlines()
+    return []
 
 
 def listed_counts(source: Source) -> list[int | None]:
@@ -44,6 +58,18 @@ def listed_counts(source: Source) -> list[int | None]:
             for shard, count in enumerate(lengths := split["shardLengths"]):
                 counts[f"{info['name']}-{split['name']}.tfrecord-{shard:05}-of-{len(lengths):05}"] = int(count)
     return [counts.get(name) for name in source.names]
+
+
+def _tfds_feature(folder: Path, key: str) -> tuple[dict[str, Any], bool]:
+    """The declaration of a feature such as objects/label, and whether it lies in a sequence."""
+    feature, is_sequence = json.loads(_read(folder / "features.json")), False
+    while key:
+        members = feature["featuresDict"]["features"]
+        name = key if key in members else key.partition("/")[0]
+        feature, key = members[name], key[len(name) + 1 :]
+        while "sequence" in feature:
+            feature, is_sequence = feature["sequence"]["feature"], True
+    return feature, is_sequence
 
 
 def _read(path: Path) -> bytes:
@@ -64,9 +90,6 @@ def _label_map(folder: Path) -> dict[int, str]:
     return names
 
 
-def _name_list(folder: Path, label_key: str) -> dict[int, str]:
-    tfds = folder / f"{label_key.replace('/', '-')}.labels.txt"
-    if tfds.exists():
-        return dict(enumerate(_text(tfds).splitlines()))
+def _slim_names(folder: Path) -> dict[int, str]:
     pairs = (line.split(":", 1) for line in _text(folder / "labels.txt").splitlines() if line)
     return {int(number): name for number, name in pairs}

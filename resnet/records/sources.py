@@ -11,7 +11,7 @@ from pathlib import Path
 from resnet.errors import UserError
 from resnet.files import retry
 from resnet.records import framing
-from resnet.records.manifest import UNFINISHED_PREFIX
+from resnet.records.manifest import FAILURE_NAME, UNFINISHED_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,7 @@ def find_all(data_dir: str | Path) -> dict[str, Source]:
     root = Path(data_dir)
     try:
         if retry(root.is_file, f"read {root}"):
+            _refuse_failed(root.parent)
             return {"train": Source(root.parent, (root.name,), is_whole_folder=False)}
         splits, beside = retry(lambda: (_in_subfolders(root), _shards_in(root)), f"read {root}")
     except FileNotFoundError:
@@ -104,7 +105,13 @@ def _in_subfolders(root: Path) -> dict[str, Source]:
     return splits
 
 
+def _refuse_failed(folder: Path) -> None:
+    if failure := next(folder.glob(f"{UNFINISHED_PREFIX}*/{FAILURE_NAME}"), None):
+        raise UserError(f"the build of {folder} failed: {failure.read_text('utf-8', errors='replace')}")
+
+
 def _shards_in(folder: Path) -> tuple[str, ...]:
+    _refuse_failed(folder)
     if any(folder.glob(f"{UNFINISHED_PREFIX}*")):
         raise UserError(f"{folder} is not finished; run the same `resnet data` command again to complete it")
     return shard_names(folder)
