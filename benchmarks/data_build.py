@@ -56,7 +56,8 @@ def speed(folder: Path, scratch: Path, count: int, rounds: int) -> None:
     if not photographs:
         raise SystemExit(f"no .jpg files in {folder}; give --images, or set RESNET_TEST_DATA")
     write_list(scratch / "list.txt", list(map(str, photographs)), count)
-    settings = BuildSettings(list=str(scratch / "list.txt"), class_num=CLASSES, output=str(scratch / "out"))
+    labels = str(scratch / "list.txt")
+    settings = BuildSettings(list=labels, class_num=CLASSES, output=str(scratch / "out"), keep_repeats=True)
     cores = own_cores(World())
 
     def decode_all() -> None:
@@ -91,7 +92,8 @@ def memory(scratch: Path, most_lines: int, plan_only: bool) -> None:
     for lines in (most_lines // 10, most_lines):
         write_list(scratch / "list.txt", names, lines)
         output = str(scratch / f"out-{lines}")
-        settings = BuildSettings(list=str(scratch / "list.txt"), class_num=CLASSES, output=output, workers=1)
+        labels = str(scratch / "list.txt")
+        settings = BuildSettings(list=labels, class_num=CLASSES, output=output, workers=1, keep_repeats=True)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             peak, cpu = fresh.submit(peak_of_build, settings, plan_only).result()
         shutil.rmtree(output)

@@ -75,3 +75,9 @@ def flip_byte(path, offset):
     data = bytearray(path.read_bytes())
     data[offset] ^= 0xFF
     path.write_bytes(data)
+
+
+def named_labels(dataset):
+    """{stem of the record's name: {class name: confidence}}"""
+    names = dataset.class_names or range(dataset.class_num)
+    return {Path(image).stem: {names[i]: v for i, v in row.items()} for image, row in labels_of(dataset).items()}

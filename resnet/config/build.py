@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 from resnet.config.declare import REQUIRED, Alias, Settings, setting
 from resnet.config.encoding import encoding_setting
+from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
 from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError
 
-FORMATS = ("auto", "list", "folders", "csv", "openimages", "coco", "voc")
+FORMATS = ("auto", "list", "folders", "csv", "openimages", "json", "excel", "parquet", "coco", "voc", "cvat")
 
 
 def _truth(value: Any) -> str:
@@ -25,8 +26,8 @@ class AnnotationSettings(Settings):
 
     list: str | None = setting(
         None,
-        "The labels: an image list or a folder of them, a CSV file, COCO JSON, or Pascal VOC XML (a folder, or a file "
-        "of ImageSets). Without it, --images holds a folder per class.",
+        "The labels: an image list or a folder of them, a table (CSV, Excel, Parquet, JSON or JSON lines), COCO JSON, "
+        "CVAT XML, or VOC XML (a folder, or a file of ImageSets). Without it, --images holds a folder per class.",
     )
     images: str | None = setting(
         None, "Folder that image paths start from. Default: found beside the labels.", short="im"
@@ -43,21 +44,33 @@ class AnnotationSettings(Settings):
     single_label: bool | None = setting(
         None, "Each image has exactly one class. Default: true for class folders and for lists of `path index`."
     )
+    label_offset: int | None = setting(
+        None, "Index of the first class in the labels: 1 if they count from 1. Default: 0.", at_least=0
+    )
+    label_kind: str | None = label_kind_setting()
+    minus_one: str | None = minus_one_setting()
+    unlisted: str | None = unlisted_setting()
+    keep_repeats: bool = setting(False, "Make a record of every row. Default: the rows of one image are joined.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableSettings(Settings):
-    """CSV files"""
+    """Tables"""
 
     image_column: str | None = setting(None, "Column of image paths. Default: detected.")
-    tag_column: str | None = setting(None, "Column of class names or indices. Default: detected.")
+    tag_column: str | None = setting(
+        None, "Columns of class names or indices, by heading or number. Default: detected."
+    )
     tag_separator: str | None = setting(
         None, "What stands between tags: a character, space or none. Default: detected."
     )
     skip_columns: str | None = setting(None, "Columns that are not classes, with commas between them.")
-    minus_one: str | None = setting(
-        None, "Meaning of -1 in a class column. Default: ignore.", choices=("ignore", "absent")
+    confidence_column: str | None = setting(None, "Column that gives each row's tags a confidence. Default: detected.")
+    split_column: str | None = setting(
+        None, "Column that puts each image in train, val or test, such as split or is_valid."
     )
+    sheet: str | None = setting(None, "Sheet of a workbook. Default: the one that names images.")
+    val_sheet: str | None = setting(None, "Sheet with the validation set, in --val_list or else in --list.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,10 +119,14 @@ class BuildSettings(OriginalBuilderSettings, TableSettings, AnnotationSettings):
             raise UserError("-idx makes one shard of each list; use --list=DIR to split or to choose the shards")
         if self.start_index and not self.indexs:
             raise UserError("-sidx numbers the shards of -idx; drop it, or give -idx")
-        if self.val_fraction and (self.val_list or self.val_images):
+        if self.val_fraction and (self.val_list or self.val_images or self.val_sheet):
             raise UserError("--val_fraction and a validation set of your own exclude each other; drop one")
-        if self.list and self.val_images and not self.val_list:
+        if self.list and self.val_images and not (self.val_list or self.val_sheet):
             raise UserError("--val_images needs its labels; add --val_list")
+        if self.split_column and (not self.list or self.val_list or self.val_sheet):
+            raise UserError("--split_column divides the one table of --list; give that, and no other validation set")
+        if self.unlisted == "ignore" and (self.wants_dense or self.wants_single_label):
+            raise UserError("--unlisted=ignore needs sparse multi-label records; drop --dense and --single_label")
         if self.add_ancestors and not self.dictionary:
             raise UserError("--add_ancestors needs a hierarchy; add --dictionary")
         if self.wants_single_label and (self.wants_dense or self.add_ancestors):

@@ -12,9 +12,11 @@ from resnet.comm.world import World
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
 from resnet.prepare import output
-from resnet.prepare.plan import BuildPlan, Reject, make_plan
+from resnet.prepare.plan import BuildPlan, make_plan
 from resnet.prepare.pool import own_cores, start_pool
 from resnet.prepare.shards import read_receipt, receipts_folder, write_shards
+from resnet.prepare.spool import Reject
+from resnet.records import checks
 from resnet.records.text import printable, write_table
 
 __all__ = ["BuildSettings", "Summary", "build"]
@@ -72,18 +74,28 @@ def _finish(plan: BuildPlan, settings: BuildSettings) -> Summary:
     rejects_file = Path(settings.output) / f"rejects{f'-{settings.start_index}' if settings.start_index else ''}.csv"
     with output.disk_errors(settings.output):
         rejected = _report(_rejects(plan, settings), rejects_file)
-        records = {folder: output.finish(folder, plan, settings) for folder in plan.folders}
+        tallies = {folder: output.tally(folder, plan, settings) for folder in plan.folders}
+        records = {folder: tally.records for folder, tally in tallies.items()}
+        summary = Summary(plan.listed, records, rejected, plan.class_num, rejects_file)
+        if failure := _failure(summary, settings):
+            output.mark_failed(plan, settings, failure)
+            raise UserError(failure)
+        for folder, tally in tallies.items():
+            output.finish(folder, tally, plan, settings)
         for folder in plan.folders:
             shutil.rmtree(receipts_folder(folder, settings))
-    summary = Summary(plan.listed, records, rejected, plan.class_num, rejects_file)
-    if not all(records.values()):
-        raise UserError(f"{summary}; a set without records is of no use: check --images")
-    if rejected / plan.listed > settings.max_rejects:
-        raise UserError(
-            f"{summary}; that is {rejected / plan.listed:.1%}, over --max_rejects={settings.max_rejects}: "
-            "mend the input, or raise the limit"
-        )
+    for doubt in checks.label_doubts({str(folder): tally for folder, tally in tallies.items()}, plan.class_names):
+        log.warning("WARNING: %s", doubt)
     return summary
+
+
+def _failure(summary: Summary, settings: BuildSettings) -> str | None:
+    if not all(summary.records.values()):
+        return f"{summary}; a set without records is of no use: check --images"
+    if (share := summary.rejected / summary.listed) > settings.max_rejects:
+        cure = "mend the input, or raise the limit"
+        return f"{summary}; that is {share:.1%}, over --max_rejects={settings.max_rejects}: {cure}"
+    return None
 
 
 def _rejects(plan: BuildPlan, settings: BuildSettings) -> Iterator[Reject]:

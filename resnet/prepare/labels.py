@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from resnet.config.build import BuildSettings
@@ -11,11 +11,13 @@ from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError
 from resnet.prepare.importers.folders import in_class_order
 from resnet.prepare.importers.rows import Annotations, Label
+from resnet.records import checks
 from resnet.records.dictionary import Dictionary
 from resnet.records.manifest import Manifest, read_manifest
-from resnet.records.schema import Layout
+from resnet.records.schema import IGNORE, Layout
 
 log = logging.getLogger(__name__)
+_INDEX = re.compile("-?[0-9]{1,18}")
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,22 @@ class Classes:
     dictionary: Dictionary | None
     layout: Layout
     add_ancestors: bool
+    offset: int = 0
+    numbers: set[int] = field(default_factory=set)  # the indices met so far, as they were written
+
+    @property
+    def names(self) -> list[str] | None:
+        return self.dictionary.names if self.dictionary else None
 
     def resolve(self, labels: Sequence[Label]) -> list[tuple[int, float]]:
-        """Sorted, and without zeros, so that equal labels give equal bytes. Raises ValueError with the reason."""
-        indexed = [(key if isinstance(key, int) else self._index_of(key), value) for key, value in labels]
+        """Sorted, and without needless values, so that equal labels give equal bytes. Raises ValueError."""
+        indexed = [(self._index_of(key), value) for key, value in labels]
         values = dict(indexed)
         if values and (min(values) < 0 or max(values) >= self.count):
-            raise ValueError(
-                f"class {min(values) if min(values) < 0 else max(values)} is outside 0 to {self.count - 1}"
-            )
+            wrong = min(values) if min(values) < 0 else max(values)
+            hint = " (see --label_offset)" if wrong in (self.count, -self.offset or None) else ""
+            span = f"{self.offset} to {self.count - 1 + self.offset}"
+            raise ValueError(f"class {wrong + self.offset} is outside {span}{hint}")
         for index, value in indexed if len(values) < len(indexed) else ():
             if values[index] != value:
                 raise ValueError(f"class {index} has two confidences, {value:g} and {values[index]:g}")
@@ -40,17 +49,33 @@ class Classes:
             for index, value in list(values.items()):
                 for ancestor in self.dictionary.ancestors(index) if value > 0 else ():
                     values[ancestor] = max(values.get(ancestor, 0.0), value)
-        resolved = [(index, values[index]) for index in sorted(values) if values[index]]
+        unlisted = IGNORE if self.layout is Layout.PARTIAL else 0
+        resolved = [(index, values[index]) for index in sorted(values) if values[index] or unlisted]
         if self.layout is Layout.SINGLE and [value for _, value in resolved] != [1]:
             raise ValueError("a single-label set needs exactly one class of confidence 1 (see --single_label)")
         return resolved
 
-    def _index_of(self, word: str) -> int:
-        if re.fullmatch("-?[0-9]{1,18}", word) and not (self.dictionary and self.dictionary.has(word)):
-            return int(word)
-        if self.dictionary is None:
-            raise ValueError(f"{word[:40]!r} is not a class index, as the other labels are")
-        return self.dictionary.index_of(word)
+    def _index_of(self, key: int | str) -> int:
+        if isinstance(key, str):
+            if self.dictionary and (self.dictionary.has(key) or not _INDEX.fullmatch(key)):
+                return self.dictionary.index_of(key)
+            if not _INDEX.fullmatch(key):
+                raise ValueError(f"{key[:40]!r} is not a class index, as the other labels are")
+        if (number := int(key)) < MAX_CLASSES:
+            self.numbers.add(max(number, -1))
+        return number - self.offset
+
+    def check_offset(self, settings: BuildSettings) -> None:
+        """Indices from 1 fit all classes but the last, and then every label is its neighbour's."""
+        if settings.label_offset is not None or min(self.numbers, default=0) < 1:
+            return
+        if max(self.numbers) == self.count:
+            raise UserError(
+                f"the class indices run from {min(self.numbers)} to {self.count}, for {self.count} classes; "
+                "give --label_offset=1 if they count from 1, or else --label_offset=0"
+            )
+        if 1 in self.numbers:
+            log.warning("WARNING: no label has the index 0. If the indices count from 1, give --label_offset=1.")
 
 
 def choose_classes(splits: Sequence[Annotations], dictionary: Dictionary | None, settings: BuildSettings) -> Classes:
@@ -64,13 +89,38 @@ def choose_classes(splits: Sequence[Annotations], dictionary: Dictionary | None,
         )
     if settings.add_ancestors and not (dictionary and dictionary.parents):
         raise UserError(f"--add_ancestors: {settings.dictionary} has no hierarchy; use `index id parent name` lines")
-    count = len(dictionary.names) if dictionary else settings.class_num or _count_from_indices(splits, sibling)
-    return Classes(count, dictionary, _layout(splits, settings), settings.add_ancestors)
+    offset = settings.label_offset or 0
+    if dictionary:
+        _check_names(dictionary.names, splits, settings)
+    stated = len(dictionary.names) if dictionary else settings.class_num or splits[0].class_num
+    count = stated or _count_from_indices(splits, sibling, offset)
+    if odd := [split.class_num for split in splits if split.class_num not in (None, count)]:
+        raise UserError(f"some labels are vectors of {odd[0]} values, but there are {count} classes; check the lists")
+    return Classes(count, dictionary, _layout(splits, settings), settings.add_ancestors, offset)
+
+
+def _check_names(names: list[str], splits: Sequence[Annotations], settings: BuildSettings) -> None:
+    """Stop where the names are surely no classes. A dictionary has the last word."""
+    if not settings.dictionary:
+        if len(found := checks.split_names(names)) == len(names) and (len(names) > 1 or splits[0].single_label):
+            raise UserError(
+                f"the classes would be {checks.listing(found)}, which are names of splits; give the labels with "
+                "--list or --tag_column, or name the classes in a --dictionary if they really are these"
+            )
+        if found := checks.scraps(names) if splits[0].names is None else []:
+            raise UserError(
+                f"the class names {checks.listing(found)} look like pieces of a list; mend those cells, give "
+                "--tag_separator, or name the classes in a --dictionary if they really are these"
+            )
+    for doubt in checks.name_doubts(names, bool(settings.dictionary)):
+        log.warning("WARNING: %s", doubt)
 
 
 def _layout(splits: Sequence[Annotations], settings: BuildSettings) -> Layout:
     if settings.wants_dense:
         return Layout.DENSE
+    if settings.unlisted == "ignore":
+        return Layout.PARTIAL
     is_single = settings.wants_single_label
     if is_single is None:
         is_single = all(split.single_label for split in splits) and not settings.add_ancestors
@@ -107,11 +157,11 @@ def _names(splits: Sequence[Annotations], sibling: Manifest | None, settings: Bu
     return declared[0] if declared[0] and set(declared[0]) == found else in_class_order(found)
 
 
-def _count_from_indices(splits: Sequence[Annotations], sibling: Manifest | None) -> int:
+def _count_from_indices(splits: Sequence[Annotations], sibling: Manifest | None, offset: int) -> int:
     keys = (str(key) for split in splits for row in split.rows() for key, _ in row.labels)
     highest = max((int(key) for key in keys if key.isdecimal() and len(key) < len(str(MAX_CLASSES))), default=-1)
     if highest < 0:
         raise UserError("the labels hold no class index; check the file, or give --class_num")
-    count = max(highest + 1, sibling.class_num if sibling else 0)
+    count = max(highest + 1 - offset, 1, sibling.class_num if sibling else 0)
     log.info("Taking %d for the number of classes; --class_num or --dictionary would catch a mistyped index", count)
     return count

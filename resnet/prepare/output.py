@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import logging
 import re
 import shutil
 import sqlite3
@@ -13,14 +12,15 @@ import numpy as np
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.files import PARTIAL_SUFFIX
+from resnet.files import PARTIAL_SUFFIX, write_atomically
 from resnet.prepare.plan import BuildPlan
 from resnet.prepare.shards import read_receipt, receipts_folder
-from resnet.records.manifest import INDEX_NAME, MANIFEST_NAME, Manifest, Shard, read_manifest, write_index
+from resnet.records.checks import Tally
+from resnet.records.manifest import FAILURE_NAME, INDEX_NAME, MANIFEST_NAME, Manifest, Shard, read_manifest, write_index
 from resnet.records.schema import Layout
 from resnet.records.sources import shard_names
+from resnet.records.text import printable
 
-log = logging.getLogger(__name__)
 _OUR_SHARD = re.compile(r"shard-\d{5,}-of-\d{5,}\.tfrecords")
 _PARTIAL = re.compile(rf"\.(.+)\.\w+{PARTIAL_SUFFIX}")
 
@@ -69,8 +69,12 @@ def make_room(plan: BuildPlan, settings: BuildSettings) -> None:
     stale = [path for folder in folders for path in _in_the_way(folder, plan, settings)]
     for folder in plan.folders:
         receipts_folder(folder, settings).mkdir(parents=True, exist_ok=True)
+        (receipts_folder(folder, settings) / FAILURE_NAME).unlink(missing_ok=True)
     for path in stale:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    for folder in folders[1:]:
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # an emptied train/ would hide the shards beside it
 
 
 def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[Path]:
@@ -100,27 +104,29 @@ def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[
     return described + partials + abandoned + [folder / name for name in present - planned]
 
 
-def finish(folder: Path, plan: BuildPlan, settings: BuildSettings) -> int:
-    """Write the index and the manifest. Return the number of records."""
-    planned = [shard for shard in plan.shards if shard.folder == folder]
-    shards, counts = [], np.zeros(plan.class_num, np.int64)
-    lengths = []
-    for shard in planned:
+def tally(folder: Path, plan: BuildPlan, settings: BuildSettings) -> Tally:
+    records, counts = 0, np.zeros(plan.class_num, np.int64)
+    for receipt in (read_receipt(shard, settings) for shard in plan.shards if shard.folder == folder):
+        records += len(receipt.lengths)
+        pairs = np.array(receipt.label_counts, np.int64).reshape(-1, 2)
+        counts[pairs[:, 0]] += pairs[:, 1]
+    return Tally(records, counts, values=plan.values)
+
+
+def mark_failed(plan: BuildPlan, settings: BuildSettings, reason: str) -> None:
+    """Readers refuse the shards with this reason. They stay, so that a second try converts only what has changed."""
+    for folder in plan.folders:
+        write_atomically(receipts_folder(folder, settings) / FAILURE_NAME, printable(reason))
+
+
+def finish(folder: Path, labels: Tally, plan: BuildPlan, settings: BuildSettings) -> None:
+    """Write the index and the manifest."""
+    shards, lengths = [], []
+    for shard in (shard for shard in plan.shards if shard.folder == folder):
         receipt = read_receipt(shard, settings)
         shards.append(Shard(shard.name, len(receipt.lengths), receipt.size, f"{receipt.digest:016x}"))
         lengths.append(np.array(receipt.lengths, np.uint32))
-        pairs = np.array(receipt.label_counts, np.int64).reshape(-1, 2)
-        counts[pairs[:, 0]] += pairs[:, 1]
-    records = sum(shard.records for shard in shards)
-    if records and not counts.any():
-        log.warning("No image in %s has a label; is that what the input says?", folder)
-    if records == 0:
-        for shard in planned:
-            (folder / shard.name).unlink()
-    elif len(shard_names(folder)) == len(shards) and not settings.start_index:  # else other runs write here too
+    if len(shard_names(folder)) == len(shards) and not settings.start_index:  # else other runs write here too
         index = write_index(folder, lengths)
-        is_single = plan.layout is Layout.SINGLE
-        Manifest(plan.class_num, plan.class_names, is_single, counts.tolist(), shards, index, plan.identity).write(
-            folder
-        )
-    return records
+        is_single, counts = plan.layout is Layout.SINGLE, labels.positives.tolist()
+        Manifest(plan.class_num, plan.class_names, is_single, counts, shards, index, plan.identity).write(folder)

@@ -1,52 +1,30 @@
-"""Reading the labels once, and deciding which image goes where.
+"""Reading the labels once, and deciding which image goes where."""
 
-Rows wait in a file. Memory holds only a sort key and an offset for each.
-"""
-
-import array
-import hashlib
+import dataclasses
 import itertools
 import json
-import marshal
+import logging
 import math
-import os
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
+from resnet.images.paths import find_image
 from resnet.prepare.importers import read_splits
 from resnet.prepare.importers.rows import Annotations
 from resnet.prepare.labels import Classes, choose_classes
-from resnet.progress import ProgressBar
+from resnet.prepare.spool import ENTRIES, ORDER, REJECTS, Reject, SeveralClasses, Spool, read_entries, read_rejects
 from resnet.records.dictionary import read_dictionary
 from resnet.records.schema import Layout
+from resnet.records.text import printable
 
-_ENTRIES, _ORDER, _REJECTS = "entries.bin", "order.bin", "rejects.jsonl"
-_ENTRY_START = struct.Struct("<IIQ")  # size of what follows, file, line
-_PLAIN_MARSHAL = 2  # the last version in which equal values give equal bytes
-
-
-class Entry(NamedTuple):
-    image: str
-    labels: list[tuple[int, float]]
-    file: int  # among BuildPlan.files
-    line: int
-
-
-class Reject(NamedTuple):
-    file: str
-    line: int
-    image: str
-    reason: str
-
-    def __str__(self) -> str:
-        return ": ".join(filter(None, (f"{self.file}:{self.line}" if self.line else self.file, *self[2:])))
+log = logging.getLogger(__name__)
+_TRIED_IMAGES = 256
 
 
 class PlannedShard(NamedTuple):
@@ -67,6 +45,7 @@ class BuildPlan:
     shards: list[PlannedShard]
     files: list[str]
     listed: int
+    values: frozenset[float]  # the confidences in the labels, with 0 for an absent class
 
     @property
     def folders(self) -> list[Path]:
@@ -74,119 +53,117 @@ class BuildPlan:
 
     def rejects(self) -> Iterator[Reject]:
         """Rows whose labels were bad."""
-        with (self.scratch / _REJECTS).open() as lines:
-            yield from (Reject(*json.loads(line)) for line in lines)
-
-
-def read_entries(scratch: Path, start: int, stop: int) -> list[Entry]:
-    """The entries at these positions of the shuffled order."""
-    with (scratch / _ORDER).open("rb") as order:
-        offsets = array.array("Q", os.pread(order.fileno(), 8 * (stop - start), 8 * start))
-    entries = []
-    with (scratch / _ENTRIES).open("rb", buffering=4096) as file:
-        for offset in offsets:
-            file.seek(offset)
-            size, origin, line = _ENTRY_START.unpack(file.read(_ENTRY_START.size))
-            image, labels = marshal.loads(file.read(size))
-            entries.append(Entry(image, labels, origin, line))
-    return entries
+        return read_rejects(self.scratch)
 
 
 def make_plan(settings: BuildSettings, scratch: Path) -> BuildPlan:
-    dictionary = read_dictionary(Path(settings.dictionary), settings.encoding) if settings.dictionary else None
-    splits = read_splits(settings, dictionary)
+    path, offset = settings.dictionary, settings.label_offset or 0
+    dictionary = read_dictionary(Path(path), settings.encoding, offset) if path else None
+    splits = list(read_splits(settings, dictionary, scratch).values())
+    for understood in dict.fromkeys(split.understood for split in splits):
+        log.info("%s", printable(understood))
     classes = choose_classes(splits, dictionary, settings)
-    with (scratch / _ENTRIES).open("wb") as entries, (scratch / _REJECTS).open("wb") as rejects:
-        spool = _Spool(entries, rejects, classes, settings.seed)
+    try:
+        return _plan(splits, classes, settings, scratch)
+    except SeveralClasses:
+        if settings.wants_single_label:
+            raise
+    return _plan(splits, dataclasses.replace(classes, layout=Layout.SPARSE), settings, scratch)
+
+
+def _plan(splits: Sequence[Annotations], classes: Classes, settings: BuildSettings, scratch: Path) -> BuildPlan:
+    with (scratch / ENTRIES).open("w+b") as entries, (scratch / REJECTS).open("wb") as rejects:
+        spool = Spool(entries, rejects, classes, settings.seed)
         bounds = [0, *(spool.add(split) for split in splits)]
-    shards = _shuffle(spool, bounds, splits, settings, scratch)
-    names = classes.dictionary.names if classes.dictionary else None
+        ranges = _shuffle(spool, bounds, splits, settings, scratch)
+    _show(spool)
+    classes.check_offset(settings)
+    shards = _shards(ranges, splits, settings)
+    spans = ranges if len(splits) > 1 else [(0, max(stop for _, stop in ranges))]
+    for split, span in zip(splits, spans, strict=True):
+        _check_images(split, *span, settings, scratch)
     cuts = [(shard.name, shard.start) for shard in shards]
+    names = classes.names
     choices = [classes.count, names, classes.layout.name, cuts, settings.seed, settings.max_side, settings.lossless]
     spool.content.update(json.dumps(choices).encode())
-    identity = spool.content.hexdigest()[:16]
-    return BuildPlan(scratch, identity, classes.count, names, classes.layout, shards, list(spool.files), spool.listed)
+    identity, files, values = spool.content.hexdigest()[:16], list(spool.files), frozenset(spool.values)
+    return BuildPlan(scratch, identity, classes.count, names, classes.layout, shards, files, spool.listed, values)
 
 
-class _Spool:
-    def __init__(self, entries: BinaryIO, rejects: BinaryIO, classes: Classes, seed: int) -> None:
-        self._entries, self._rejects, self._classes = entries, rejects, classes
-        self._seed = seed.to_bytes(8, "little")
-        self.keys, self.offsets = array.array("Q"), array.array("Q")
-        self.files: dict[str, int] = {}
-        self.file_starts: list[int] = []
-        self.content = hashlib.sha256()
-        self.listed = self._size = 0
+def _show(spool: Spool) -> None:
+    kind = "single-label" if spool.classes.layout is Layout.SINGLE else "multi-label"
+    log.info("A %s set of %d classes. The first records, as read:", kind, spool.classes.count)
+    for text in spool.shown:
+        log.info("  %s", text)
+    if spool.unlabelled:
+        log.info("%d rows have no label, and are kept as images of no class", spool.unlabelled)
+    if spool.repeats:
+        log.info("Joined %d repeated rows to the first row of their image; see --keep_repeats", spool.repeats)
+    if spool.disagreeing:
+        log.warning(
+            "WARNING: the repeated rows of %d images, such as %r, differ; each gets the labels of all its rows",
+            spool.disagreeing,
+            spool.first_disagreeing,
+        )
 
-    def add(self, split: Annotations) -> int:
-        """Return the number of entries so far."""
-        before, first_reject = len(self.keys), None
-        with ProgressBar("Reading labels", "images") as progress:
-            for file, line, image, labels, problem in split.rows():
-                self.listed += 1
-                progress.advance()
-                if file not in self.files:
-                    self.files[file] = len(self.files)
-                    self.file_starts.append(len(self.keys))
-                try:
-                    resolved = [] if problem else self._classes.resolve(labels)
-                except ValueError as error:
-                    problem = f"bad label: {error}"
-                if problem:
-                    first_reject = first_reject or Reject(file, line, image, problem)
-                    self._rejects.write(json.dumps((file, line, image, problem)).encode() + b"\n")
-                else:
-                    self._keep(image, resolved, self.files[file], line)
-        if len(self.keys) == before:
-            raise UserError(
-                f"no image has usable labels; the first is {first_reject}"
-                if first_reject
-                else f"the input lists no image of {split.images}; check --list and --images"
-            )
-        return len(self.keys)
 
-    def _keep(self, image: str, labels: list[tuple[int, float]], file: int, line: int) -> None:
-        content = marshal.dumps((image, labels), _PLAIN_MARSHAL)
-        self.content.update(content)
-        # A hash of the name: the order survives a new sorting of the list and any version of NumPy.
-        key = hashlib.blake2b(image.encode(errors="surrogateescape"), digest_size=8, key=self._seed).digest()
-        self.keys.append(int.from_bytes(key, "little"))
-        self.offsets.append(self._size)
-        self._size += self._entries.write(_ENTRY_START.pack(len(content), file, line) + content)
+def _check_images(split: Annotations, start: int, stop: int, settings: BuildSettings, scratch: Path) -> None:
+    """A wrong folder shows at once, and before --overwrite has removed anything."""
+    tried = read_entries(scratch, start, min(stop, start + _TRIED_IMAGES))
+    is_hopeless = len(tried) == stop - start or settings.max_rejects < 0.9
+    if is_hopeless and not any(find_image(split.images, entry.image) for entry in tried):
+        raise UserError(
+            f"the images are missing: {split.images} has none of the {len(tried)} tried, such as {tried[0].image!r}; "
+            + (split.advice or "check --images")
+        )
 
 
 def _shuffle(
-    spool: _Spool, bounds: list[int], splits: Sequence[Annotations], settings: BuildSettings, scratch: Path
-) -> list[PlannedShard]:
-    keys, offsets = np.frombuffer(spool.keys, np.uint64), np.frombuffer(spool.offsets, np.uint64)
+    spool: Spool, bounds: list[int], splits: Sequence[Annotations], settings: BuildSettings, scratch: Path
+) -> list[tuple[int, int]]:
+    """Write the order. Return the positions in it of each split, or with -idx of each list."""
     if settings.indexs:
-        bounds = [*spool.file_starts, len(keys)]
-    ranges = list(itertools.pairwise(bounds))
-    with (scratch / _ORDER).open("wb") as order:
-        for start, stop in ranges:
-            order.write(offsets[start:stop][np.argsort(keys[start:stop], kind="stable")].data)
+        bounds = [*spool.file_starts, len(spool.keys)]
+    # From the rows as listed, so that --keep_repeats does not change the split.
+    last_held_out = _last_held_out(spool, settings.val_fraction) if settings.val_fraction else None
+    keys = []
+    with (scratch / ORDER).open("wb") as order:
+        for start, stop in itertools.pairwise(bounds):
+            own_keys, offsets = spool.shuffled(start, stop, not settings.keep_repeats)
+            order.write(offsets.data)
+            keys.append(own_keys)
+    if len(splits) > 1 and splits[0].images.resolve() == splits[1].images.resolve():  # noqa: SIM102
+        if shared := int(np.isin(keys[1], keys[0]).sum()):
+            log.warning("WARNING: %d validation images are in the training set too, which flatters the scores", shared)
+    if last_held_out is None:
+        return list(itertools.pairwise([0, *itertools.accumulate(map(len, keys))]))
+    count = int(np.searchsorted(keys[0], last_held_out, side="right"))
+    if count == len(keys[0]):
+        raise UserError(
+            f"--val_fraction={settings.val_fraction} leaves none of the {count} images for training; lower it"
+        )
+    return [(count, len(keys[0])), (0, count)]
+
+
+def _last_held_out(spool: Spool, fraction: float) -> np.uint64:
+    """The images up to this key are for validation. An image listed twice stays on one side."""
+    wanted = max(1, round(fraction * len(spool.keys)))
+    return np.uint64(np.partition(np.frombuffer(spool.keys, np.uint64), wanted - 1)[wanted - 1])
+
+
+def _shards(
+    ranges: list[tuple[int, int]], splits: Sequence[Annotations], settings: BuildSettings
+) -> list[PlannedShard]:
     output, images = Path(settings.output), [str(split.images) for split in splits]
     if settings.indexs:
         return [
             PlannedShard(output, f"{number}.tfrecords", images[0], *span)
             for number, span in enumerate(ranges, settings.start_index)
         ]
-    if settings.val_fraction:
-        held_out = _held_out(keys, settings.val_fraction)
-        ranges = [(held_out, len(keys)), (0, held_out)]
     if len(ranges) == 1:
         return _cut(output, images[0], *ranges[0], settings.shards, settings.shard_size)
     train = _cut(output / "train", images[0], *ranges[0], settings.shards, settings.shard_size)
     return train + _cut(output / "val", images[-1], *ranges[1], None, settings.shard_size)
-
-
-def _held_out(keys: np.ndarray, fraction: float) -> int:
-    """How many of the first entries are for validation. An image listed twice stays on one side."""
-    wanted = max(1, round(fraction * len(keys)))
-    count = int(np.count_nonzero(keys <= np.partition(keys, wanted - 1)[wanted - 1]))
-    if count == len(keys):
-        raise UserError(f"--val_fraction={fraction} leaves none of the {len(keys)} images for training; lower it")
-    return count
 
 
 def _cut(folder: Path, images: str, start: int, stop: int, shards: int | None, shard_size: int) -> list[PlannedShard]:

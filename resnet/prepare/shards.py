@@ -19,8 +19,9 @@ from resnet.files import atomic_writer, write_atomically
 from resnet.images import BadImage
 from resnet.images.paths import find_image
 from resnet.images.storing import for_storage
-from resnet.prepare.plan import BuildPlan, Entry, PlannedShard, read_entries
+from resnet.prepare.plan import BuildPlan, PlannedShard
 from resnet.prepare.pool import Pool
+from resnet.prepare.spool import Entry, read_entries
 from resnet.progress import ProgressBar
 from resnet.records import framing
 from resnet.records.manifest import UNFINISHED_PREFIX
@@ -158,6 +159,5 @@ def _record(recipe: _Recipe, entry: Entry, path: str) -> bytes | str:
         return str(error)
     indices = np.array([index for index, _ in entry.labels], np.int64)
     values = np.array([value for _, value in entry.labels], np.float32)
-    return framing.frame(
-        write_record(Record(image, indices, values, entry.image), size, recipe.class_num, recipe.layout)
-    )
+    payload = write_record(Record(image, indices, values, entry.image), size, recipe.class_num, recipe.layout)
+    return framing.frame(payload) if len(payload) <= framing.MAX_PAYLOAD else "too large for a record; see --max_side"

@@ -1,6 +1,5 @@
 import csv
 import errno
-import os
 import subprocess
 import sys
 import time
@@ -79,11 +78,9 @@ def test_rejects_are_named_and_cost_no_other_record(labels, tmp_path):
 
 
 def test_a_wrong_image_folder_leaves_no_data_set(labels, tmp_path):
-    with pytest.raises(UserError, match=r"0 written .* check --images"):
+    with pytest.raises(UserError, match=r"has none of the 30 tried.* are in .*/in: .* --images"):
         built(labels, tmp_path / "out", images=tmp_path, max_rejects=1)
-    assert os.listdir(tmp_path / "out") == ["rejects.csv"]  # noqa: PTH208
-    assert len(built(labels, tmp_path / "out")) == 30
-    assert not (tmp_path / "out/rejects.csv").exists()
+    assert not (tmp_path / "out").exists()
 
 
 def test_other_data_in_the_output_is_never_lost_or_mixed_in(labels, tmp_path):
@@ -130,7 +127,7 @@ def test_a_full_disk_is_one_line_and_the_resume_notices_changed_images(labels, t
 @pytest.mark.slow
 def test_a_killed_build_resumes_on_two_ranks_to_the_same_bytes(labels, tmp_path):
     labels.write_text(labels.read_text() * 100)
-    flags = ["data", "build", f"--list={labels}", "--shards=30", f"--output={tmp_path}/out"]
+    flags = ["data", "build", f"--list={labels}", "--shards=30", "--keep_repeats", f"--output={tmp_path}/out"]
     with subprocess.Popen([sys.executable, "-m", "resnet", *flags, "--workers=3"], env=environment()) as first:
         while not list((tmp_path / "out").glob(".unfinished*/shard-00001*.json")):
             assert first.poll() is None
@@ -141,7 +138,7 @@ def test_a_killed_build_resumes_on_two_ranks_to_the_same_bytes(labels, tmp_path)
     _, alive = psutil.wait_procs(workers, timeout=5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
     assert "shards from an interrupted build" in run_resnet(*flags, ranks=2).stderr
-    build(BuildSettings(list=labels, shards=30, output=tmp_path / "undisturbed", workers=1))
+    build(BuildSettings(list=labels, shards=30, keep_repeats=True, output=tmp_path / "undisturbed", workers=1))
     assert files_in(tmp_path / "out") == files_in(tmp_path / "undisturbed")
 
 

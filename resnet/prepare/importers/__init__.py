@@ -1,96 +1,202 @@
 """Readers of label files, and the choice among them."""
 
+import collections
 import dataclasses
-import itertools
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.images.paths import find_image, normalized
-from resnet.prepare.importers import coco, folders, lists, spreadsheets, tables, voc
+from resnet.images.paths import is_image_name, normalized
+from resnet.prepare.importers import (
+    coco,
+    cvat,
+    delimited,
+    folders,
+    json_tables,
+    lists,
+    parquet,
+    spreadsheets,
+    tables,
+    voc,
+    workbooks,
+)
+from resnet.prepare.importers.grids import Grid
+from resnet.prepare.importers.literals import plain
+from resnet.prepare.importers.places import Place, locate
 from resnet.prepare.importers.rows import Annotations
 from resnet.records.dictionary import Dictionary
+from resnet.records.framing import first_bytes
 from resnet.records.sources import natural_order
-from resnet.records.text import read_lines, read_pieces
+from resnet.records.text import read_pieces
 
+log = logging.getLogger(__name__)
 _NOT_LISTS = re.compile(r"\..*|.*~|(readme|licen[cs]e).*|.*\.(md|bak|orig|log|jpe?g|png|db|ini)", re.IGNORECASE)
+_TABLES = ("csv", "openimages", "json", "excel", "parquet")
 
 
-def read_splits(settings: BuildSettings, dictionary: Dictionary | None) -> list[Annotations]:
-    """The training set's annotations, then those of the validation set if it has its own."""
+def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch: Path) -> dict[str, Annotations]:
+    """By the name of the split: the training set, then the validation set if the input has one."""
     labels, images = settings.list or settings.indexs, settings.images
-    val_images = settings.val_images
-    for path in filter(None, (labels, settings.val_list, images, val_images)):
+    val_labels, val_images = settings.val_list or (labels if settings.val_sheet else None), settings.val_images
+    for path in filter(None, (labels, val_labels, images, val_images)):
         if not Path(path).exists():
             raise UserError(f"{path} does not exist; check the path")
     for path in filter(None, (images, val_images)):
         if not Path(path).is_dir():
             raise UserError(f"{path} is not a folder of images; give label files with --list")
-    # Without folders of its own, train/ is the class of that name.
-    if not labels and not val_images and (train := Path(f"{images}/train")).is_dir() and folders.subfolders(train):
-        val = next(filter(Path.is_dir, map(train.with_name, ("val", "validation", "valid"))), None)
-        images, val_images = str(train), str(val) if val and not settings.val_fraction else None
-    splits = [_read(labels, images, settings, dictionary)]
-    if settings.val_list or val_images:
-        splits.append(_read(settings.val_list, val_images or images, settings, dictionary))
-    return splits
+    reader = _Reader(settings, dictionary, scratch)
+    if not labels or settings.format == "folders":
+        splits = folders.read_splits(Path(labels or images or ""), settings, dictionary)
+    else:
+        splits = {"train": reader.read(Path(labels), images, settings.sheet)}
+    if val_labels and settings.format != "folders":
+        splits["val"] = reader.read(Path(val_labels), val_images or images, settings.val_sheet or settings.sheet)
+    return _divided(splits["train"], settings) if settings.split_column else splits
 
 
-def _read(
-    labels: str | None, images: str | None, settings: BuildSettings, dictionary: Dictionary | None
-) -> Annotations:
-    path, root, encoding = Path(labels or images or ""), Path(images) if images else None, settings.encoding
-    kind = settings.format if settings.format != "auto" else _detect(path, encoding) if labels else "folders"
-    if kind == "folders":
-        return folders.read_folders(path, Path(settings.output))
-    if kind == "voc":
-        files = _xml_files(path, encoding)
-        folder = files[0].absolute().parent
-        places = (
-            [root, root / "JPEGImages"] if root else [folder.parent / "JPEGImages", folder, folder.parent / "images"]
-        )
-        return voc.read_voc(files, _holding((file.stem for file in files), places), encoding)
-    if kind == "coco":
-        split = path.stem.partition("_")[2] or path.stem  # instances_train2017.json describes train2017/
-        bases = [root] if root else [path.parent, path.absolute().parent.parent]
-        places = [base / below for base in bases for below in ("", split, f"images/{split}", "images", "JPEGImages")]
-        return coco.read_coco(path, _holding(coco.first_names(path, encoding), places), encoding)
-    if kind == "list":
-        return lists.read_lists(_list_files(path), root or path.parent, encoding)
-    base = root or path.parent
-    table = tables.open_table(path, base, encoding, settings.image_column)
-    names = (normalized(tables.cell(cells, table.image_column)) for cells in table.sample())
-    table = dataclasses.replace(table, images=_holding(names, [base, base / "images", base / "JPEGImages"]))
-    if kind == "openimages":
-        return spreadsheets.read_open_images(table)
-    return spreadsheets.read_table(table, settings, dictionary)
+def _divided(whole: Annotations, settings: BuildSettings) -> dict[str, Annotations]:
+    def part(split: str) -> Annotations:
+        return dataclasses.replace(whole, rows=lambda: (row for row in whole.rows() if row.split == split))
+
+    counts = collections.Counter(row.split for row in whole.rows())
+    if not counts["train"]:
+        raise UserError(f"--split_column={settings.split_column} puts no image in the training set; check the flag")
+    if counts["test"]:
+        log.warning("Leaving out the %d images that --split_column puts in the test set", counts["test"])
+    if counts["val"] and settings.val_fraction:
+        raise UserError("--val_fraction and the validation set of --split_column exclude each other; drop one")
+    return {split: part(split) for split in ("train", "val") if counts[split]}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    settings: BuildSettings
+    dictionary: Dictionary | None
+    scratch: Path
+
+    def read(self, path: Path, images: str | None, sheet: str | None) -> Annotations:
+        root, encoding = Path(images) if images else None, self.settings.encoding
+        kind = self.settings.format if self.settings.format != "auto" else _detect(path, encoding)
+        base = root or path.parent
+        if kind in _TABLES:
+            return self._read_table(self._grid(kind, path, base, sheet), root)
+        if kind == "voc":
+            files = _xml_files(path, encoding)
+            folder = files[0].absolute().parent
+            usual = (
+                [root, root / "JPEGImages"]
+                if root
+                else [folder.parent / "JPEGImages", folder, folder.parent / "images"]
+            )
+            place = locate(lambda: (file.stem for file in files), files[0], usual, root)
+            return _placed(voc.read_voc(files, place.folder, encoding), place)
+        if kind == "cvat":
+            found = cvat.read_cvat(path, base, encoding, bool(self.settings.split_column))
+            return _placed(found, locate(lambda: (row.image for row in found.rows()), path, [base], root))
+        if kind == "coco":
+            split = path.stem.partition("_")[2] or path.stem  # instances_train2017.json describes train2017/
+            bases = [root] if root else [path.parent, path.absolute().parent.parent]
+            usual = [top / below for top in bases for below in ("", split, f"images/{split}", "images", "JPEGImages")]
+            place = locate(lambda: coco.first_names(path, encoding), path, usual, root)
+            return _placed(coco.read_coco(path, place.folder, encoding), place)
+        files = _list_files(path)
+        place = locate(lambda: lists.names_in(files, encoding), path, [base], root)
+        class_num = len(self.dictionary.names) if self.dictionary else self.settings.class_num
+        return _placed(lists.read_lists(files, place, self.settings, class_num), place)
+
+    def _grid(self, kind: str, path: Path, base: Path, sheet: str | None) -> Grid:
+        if kind == "excel":
+            return workbooks.workbook_grid(path, base, self.settings, sheet)
+        if kind == "parquet":
+            return parquet.parquet_grid(path, self.scratch)
+        return (json_tables.json_grid if kind == "json" else delimited.text_grid)(path, self.settings.encoding)
+
+    def _read_table(self, grid: Grid, root: Path | None) -> Annotations:
+        root = grid.images or root
+        base, column = root or grid.file.parent, self.settings.image_column
+        usual = [base, base / "images", base / "JPEGImages"]
+        try:
+            table = tables.open_table(grid, base, column)
+            place = locate(lambda: _names_in(table.rows(), table.image_column), grid.file, usual, root)
+        except tables.NoImageColumn:  # bare ids are known for images only once their folder is
+            place = locate(lambda: _names_in(grid.rows(), 0), grid.file, usual, root)
+            table = tables.open_table(grid, place.folder, column, place.rename)
+        table = dataclasses.replace(table, images=place.folder)
+        return _placed(spreadsheets.read_table(table, self.settings, self.dictionary), place)
+
+
+def _names_in(rows: Iterator[tuple[int, list[str]]], column: int) -> Iterator[str]:
+    return (normalized(tables.cell(cells, column)) for _, cells in rows)
+
+
+def _placed(found: Annotations, place: Place) -> Annotations:
+    rename, rows, column = place.rename, found.rows, found.column
+    if rename:
+        found = dataclasses.replace(found, rows=lambda: (row._replace(image=rename(row.image)) for row in rows()))
+    if rename and column:
+        found = dataclasses.replace(found, column=lambda *named: ((rename(i), text) for i, text in column(*named)))
+    understood = f"{found.understood}; image paths start from {place.folder}"
+    return dataclasses.replace(found, images=place.folder, advice=place.advice, understood=understood)
 
 
 def _detect(path: Path, encoding: str | None) -> str:
     if path.is_dir():
-        if (path / "Annotations").is_dir() or any(path.glob("*.[xX][mM][lL]")):
+        xml = next(path.glob("*.[xX][mM][lL]"), None)
+        if xml and cvat.is_cvat(xml, encoding):
+            raise UserError(f"{path} holds an export of CVAT; give its file, as --list={xml}")
+        if xml or (path / "Annotations").is_dir():
             return "voc"
+        if any(path.glob("*.parquet")):
+            return "parquet"
+        if _are_yolo_boxes(_list_files(path), encoding):
+            raise UserError(f"{path} holds boxes in YOLO's form, which name no images; export them as COCO or VOC")
         if other := next((file for file in _list_files(path) if _detect(file, encoding) != "list"), None):
             raise UserError(f"{other} is not an image list; give one file of labels, or a folder of lists only")
         return "list"
+    signature = first_bytes(path)[:4] if path.is_file() else b""
+    if signature in (*workbooks.SIGNATURES, parquet.SIGNATURE):
+        return "parquet" if signature == parquet.SIGNATURE else "excel"
     if path.suffix.lower() == ".xml" or voc.annotations_folder(path):
-        return "voc"
-    if next(read_pieces(path, encoding), "").lstrip().startswith('{"') or path.suffix.lower() == ".json":
-        return "coco"
-    lines = [line.strip() for _, line in itertools.islice(read_lines(path, encoding), 200)]
-    labels = [lists.split_line(line)[1] for line in lines if line.strip(',;\t "') and not line.startswith("#")]
+        return "cvat" if cvat.is_cvat(path, encoding) else "voc"
+    is_json = re.match(r'\s*(\{\s*"|\[\s*[{\[])', next(read_pieces(path, encoding), ""))
+    if is_json or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        return "coco" if not json_tables.is_json_lines(path, encoding) and coco.is_coco(path, encoding) else "json"
+    return "csv" if _is_table(path, encoding) else "list"
+
+
+def _are_yolo_boxes(files: list[Path], encoding: str | None) -> bool:
+    lines = [line for file in files[:20] for _, line in delimited.first_lines(file, encoding)[:1]]
+    return len(files) > 1 and 2 * sum(bool(re.fullmatch(r"\d+( [01]\.\d+){4,} *", line)) for line in lines) > len(lines)
+
+
+def _is_table(path: Path, encoding: str | None) -> bool:
+    numbered = delimited.first_lines(path, encoding)
+    lines = [line.strip() for _, line in numbered]
+    halves = [lists.split_line(line) for line in lines if line.strip(',;\t "') and not line.startswith("#")]
+    labels = [text for _, text in halves]
     if any(lists.has_only_pairs(text) for text in labels):
-        return "list"
-    if path.suffix.lower() in (".csv", ".tsv"):
-        return "csv"
-    # In a .txt file, a table shows by words for labels, or by a heading over each of several numbers.
+        return False
+    if path.suffix.lower() in (".csv", ".tsv") or delimited.spaced_header(numbered):
+        return True
+    if 2 * sum(bool(re.match(r"([-\d.]+\t)+", line)) and is_image_name(line) for line in lines) > len(lines):
+        return True  # MXNet's lists end in the image
+    rows = [re.split(r"[\t;,]", line) for line in lines]
+    for heading, *classes in (row for row in rows[:10] if len(row) == len(rows[-1]) > 2):
+        if tables.IMAGE_HEADINGS.fullmatch(plain(heading)) and all(classes):
+            return True
+    # In a .txt file, a table shows by words or lists for labels, or by a heading over each of several numbers.
+    named = [text for name, text in halves if is_image_name(name) and text.strip()]
+    if 2 * sum(bool(re.search(r"""^\s*[,;]?\s*"?([^\W\d]|[\[({'])""", text)) for text in named) > len(named):
+        return True
     last = re.split(r"[\t;,]", labels[-1].strip(",;\t ")) if labels else []
     has_words = 2 * sum(bool(re.search(r"^\s*[,;]?[^\W\d]", text)) for text in labels[1:]) > len(labels[1:])
     has_headings = len(last) > 1 and any(len(re.findall(r"[\t;,] *\"?[^\W\d]", line)) >= len(last) for line in lines)
     is_delimited = any(re.search(r"[\t;,]", line) for line in lines[-3:])
-    return "csv" if is_delimited and (has_words or has_headings) else "list"
+    unsplit = [name for name, text in halves if not text and not is_image_name(name) and re.search(r"[\s;,]\D", name)]
+    return (is_delimited and (has_words or has_headings)) or 2 * len(unsplit) > len(halves)
 
 
 def _list_files(path: Path) -> list[Path]:
@@ -115,9 +221,3 @@ def _xml_files(path: Path, encoding: str | None) -> list[Path]:
     if not files:
         raise UserError(f"{path} has no VOC annotations; give the folder of XML files")
     return files
-
-
-def _holding(names: Iterable[str], places: list[Path]) -> Path:
-    """The place that has most of the first few images."""
-    tried = list(itertools.islice(names, 20))
-    return max(places, key=lambda place: sum(find_image(place, name) is not None for name in tried))

@@ -1,6 +1,7 @@
 """COCO JSON, streamed: most of such a file is outlines, which are not kept."""
 
 import collections
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ import ijson
 
 from resnet.errors import UserError
 from resnet.images.paths import normalized
-from resnet.prepare.importers.rows import Annotations, Row
+from resnet.prepare.importers.rows import Annotations, Row, confidence
 from resnet.records.dictionary import clean_name
+from resnet.records.schema import IGNORE, stronger
 from resnet.records.text import read_pieces
+
+_ONLY_IN_COCO = tuple(f"annotations.item.{field}" for field in ("category_id", "segments_info", "caption"))
 
 
 class _AsUtf8:
@@ -32,18 +36,32 @@ def read_coco(file: Path, images: Path, encoding: str | None) -> Annotations:
         listed = set()
         for image in _items(file, "images", encoding):
             key, name = _id(image.get("id")), _file_name(image)
-            categories = sorted(found.pop(key, ()))
+            values = dict.fromkeys(map(_id, image.get("neg_category_ids") or ()), 0.0) | found.pop(key, {})  # LVIS
+            categories = sorted(values)
             problem = None
             if unknown := [category for category in categories if category not in names]:
                 problem = f"bad label: category {unknown[0]} is not among the categories"
             if key in listed or not name or image.get("id") is None:
                 problem = f"image {key} lacks a file_name, or an id of its own"
             listed.add(key)
-            yield Row(str(file), 0, name, [] if problem else [(names[c], 1.0) for c in categories], problem)
+            yield Row(str(file), 0, name, [] if problem else [(names[c], values[c]) for c in categories], problem)
         for key in found:
             yield Row(str(file), 0, "", [], f"image {key} has annotations but is not among the images")
 
-    return Annotations(rows, images, names=list(names.values()))
+    return Annotations(rows, images, f"{file}: COCO JSON; the categories of all annotations", list(names.values()))
+
+
+def is_coco(file: Path, encoding: str | None) -> bool:
+    sections: set[str] = set()
+    with contextlib.suppress(ijson.JSONError):
+        for prefix, event, _ in ijson.parse(_AsUtf8(read_pieces(file, encoding)), allow_comments=True):
+            if event == "start_map" and prefix in ("annotations.item", "categories.item"):
+                sections.add(prefix)
+            if prefix in _ONLY_IN_COCO or sections >= {"annotations.item", "categories.item"}:
+                return True
+            if not prefix and event == "start_array":
+                break
+    return False
 
 
 def first_names(file: Path, encoding: str | None) -> Iterator[str]:
@@ -51,7 +69,7 @@ def first_names(file: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _file_name(image: dict[str, Any]) -> str:
-    return normalized(str(image.get("file_name") or ""))
+    return normalized(str(image.get("file_name") or "/".join(str(image.get("coco_url") or "").split("/")[-2:])))
 
 
 def _categories(file: Path, encoding: str | None) -> dict[str, str]:
@@ -70,14 +88,25 @@ def _categories(file: Path, encoding: str | None) -> dict[str, str]:
     return dict(sorted(names.items(), key=lambda item: (len(item[0]), item[0])))
 
 
-def _categories_by_image(file: Path, encoding: str | None) -> dict[str, set[str]]:
-    found = collections.defaultdict(set)
+def _categories_by_image(file: Path, encoding: str | None) -> dict[str, dict[str, float]]:
+    found: dict[str, dict[str, float]] = collections.defaultdict(dict)
     for annotation in _items(file, "annotations", encoding):
         for segment in annotation.get("segments_info") or [annotation]:  # the former in panoptic files
-            found[_id(annotation.get("image_id"))].add(_id(segment.get("category_id")))
+            values, category = found[_id(annotation.get("image_id"))], _id(segment.get("category_id"))
+            values[category] = stronger(values.get(category, 0.0), _confidence(segment, file))
     if not found:
         raise UserError(f"{file} has no annotations; give a file with labels")
     return found
+
+
+def _confidence(annotation: dict[str, Any], file: Path) -> float:
+    """Detectors add a score, and converters from Pascal VOC mark difficult objects with `ignore`."""
+    if annotation.get("ignore") in (1, "1") and not annotation.get("iscrowd"):
+        return IGNORE
+    try:
+        return 1.0 if annotation.get("score") is None else confidence(str(annotation["score"]))
+    except ValueError as error:
+        raise UserError(f"{file}: the score of annotation {annotation.get('id')}: {error}; mend or drop it") from None
 
 
 def _id(value: Any) -> str:

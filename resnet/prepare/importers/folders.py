@@ -1,24 +1,120 @@
-"""A folder per class."""
+"""A folder per class, perhaps below a folder per split."""
 
+import collections
+import dataclasses
+import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from resnet.config.build import BuildSettings
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name, normalized
 from resnet.prepare.importers.rows import Annotations, Row
-from resnet.records.dictionary import clean_name
+from resnet.records.checks import listing, split_of
+from resnet.records.dictionary import Dictionary, clean_name
 from resnet.records.framing import first_bytes
 from resnet.records.schema import is_image_file
 
 log = logging.getLogger(__name__)
+_MOST_LEVELS = 4
+_LABEL_FILES = ("metadata.jsonl", "metadata.csv", "_classes.csv", "_annotations.*")  # of Hugging Face and Roboflow
 
 
-def read_folders(root: Path, output: Path) -> Annotations:
-    classes = [name for name in subfolders(root) if not output.resolve().is_relative_to((root / name).resolve())]
+def read_splits(root: Path, settings: BuildSettings, dictionary: Dictionary | None) -> dict[str, Annotations]:
+    tree = _Tree(Path(settings.output).resolve(), dictionary.has if dictionary else lambda _: False)
+    roots = tree.splits(root)
+    own_val = settings.val_images or (settings.val_list if settings.format == "folders" else None)
+    unused = ["test", "val"] if own_val or settings.val_fraction or settings.val_list else ["test"]
+    for folder in (roots.pop(split) for split in unused if split in roots):
+        if not (own_val and folder.resolve().is_relative_to(Path(own_val).resolve())):
+            log.warning("Leaving out %s; to validate on it, give it as --val_images", folder)
+    splits = {"train": _read(tree.unwrapped(roots["train"]), tree)}
+    if (
+        val := Path(own_val)
+        if own_val and not (settings.val_list and settings.format != "folders")
+        else roots.get("val")
+    ):
+        tree = dataclasses.replace(tree, is_class=(splits["train"].names or []).__contains__)
+        splits["val"] = _read(tree.unwrapped(val), tree)
+    return splits
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tree:
+    output: Path
+    is_class: Callable[[str], bool]
+
+    def folders(self, root: Path) -> list[Path]:
+        return [root / name for name in _subfolders(root) if not self.output.is_relative_to((root / name).resolve())]
+
+    def filled(self, root: Path) -> list[Path]:
+        return [folder for folder in self.folders(root) if any(map(_is_image, _files_below(folder)))]
+
+    def is_level(self, folder: Path) -> bool:
+        """Whether this holds folders rather than images, so that it may be above the classes."""
+        if self.is_class(_class_name(folder.name)) or not self.folders(folder):
+            return False
+        loose = itertools.islice((path for path in folder.iterdir() if is_image_name(path.name)), 3)
+        return len(list(loose)) < min(3, len(self.folders(folder)))
+
+    def unwrapped(self, root: Path) -> Path:
+        """Archives unpack into a folder of their own, and sets keep their images beside folders of other things."""
+        inner = root
+        for _ in range(_MOST_LEVELS):
+            filled = self.filled(inner)
+            if (
+                len(filled) != 1
+                or not self.is_level(filled[0])
+                or split_of(filled[0].name) not in (None, split_of(root.name))
+            ):
+                is_known = any(split_of(folder.name) or self.is_class(_class_name(folder.name)) for folder in filled)
+                return inner if len(filled) > 1 or is_known else root
+            inner = filled[0]
+        return root
+
+    def splits(self, root: Path) -> dict[str, Path]:
+        root = self.unwrapped(root)
+        filled = self.filled(root)
+        named = collections.defaultdict(list)
+        for folder in sorted(filled, key=lambda folder: folder.name not in ("train", "val", "validation", "valid")):
+            named[split_of(folder.name)].append(folder)
+        is_split = named["val"] or named["test"] or len(filled) == 1
+        trains = list(filter(self.folders if is_split else self.is_level, named["train"]))
+        # A train with folders of its own beside a bus is a class, unless it is spelt as most sets spell their split.
+        if not trains or (named[None] and not (named["val"] or named["test"] or trains[0].name == "train")):
+            return {"train": root}
+        if len(trains) > 1 and trains[0].name != "train":
+            raise UserError(f"{root} has {listing([one.name for one in trains])}; give one of them as --images")
+        found = {"train": trains[0]} | {split: named[split][0] for split in ("val", "test") if named[split]}
+        if "val" in found and not self.folders(found["val"]):
+            raise UserError(
+                f"{found['val']} has no folder per class; give its labels with --val_list, or --images={trains[0]}"
+            )
+        if others := [folder.name for folder in filled if folder not in found.values()]:
+            log.warning("Leaving out %s of %s, since the classes are taken from %s", listing(others), root, trains[0])
+        return found
+
+
+def _read(root: Path, tree: _Tree) -> Annotations:
+    classes = [folder.name for folder in tree.folders(root)]
+    tables = sorted(path for pattern in _LABEL_FILES for path in (*root.glob(pattern), *root.glob(f"*/{pattern}")))
     if not classes:
-        raise UserError(f"{root} has no folder per class; give the labels with --list")
+        raise UserError(
+            f"{root} has no folder per class; give the labels with --list{f'={tables[0]}' if tables else ''}"
+        )
+    if tables:
+        log.warning(
+            "The classes are taken from the folders of %s. For those in %s, give it as --list.", root, tables[0]
+        )
+    below = [set(_subfolders(root / name)) for name in classes[:20]]
+    if len(classes) > 1 and len(shared := sorted(set.intersection(*below))) > 1:
+        log.warning(
+            "Every folder of %s holds %s. These are taken neither for classes nor for splits; check --images.",
+            root,
+            listing(shared),
+        )
 
     def rows() -> Iterator[Row]:
         others = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
@@ -27,17 +123,18 @@ def read_folders(root: Path, output: Path) -> Annotations:
         skipped = []
         for folder in classes:
             for path in _files_below(root / folder):
-                if is_image_name(path.name) or _starts_like_an_image(path):
+                if _is_image(path):
                     yield Row(str(root), 0, normalized(str(path.relative_to(root))), [(_class_name(folder), 1.0)])
                 else:
                     skipped.append(path)
         if skipped:
             log.info("Passing over %d files that are not images, such as %s", len(skipped), skipped[0])
 
-    return Annotations(rows, root, names=in_class_order(set(map(_class_name, classes))), single_label=True)
+    names = in_class_order(set(map(_class_name, classes)))
+    return Annotations(rows, root, f"{root}: a folder for each class", names, single_label=True)
 
 
-def subfolders(root: Path) -> list[str]:
+def _subfolders(root: Path) -> list[str]:
     return sorted(path.name for path in root.iterdir() if path.is_dir() and not _is_hidden(path.name))
 
 
@@ -64,8 +161,8 @@ def _files_below(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(files) if not _is_hidden(name))
 
 
-def _starts_like_an_image(path: Path) -> bool:
-    return path.is_file() and is_image_file(first_bytes(path))
+def _is_image(path: Path) -> bool:
+    return is_image_name(path.name) or (path.is_file() and is_image_file(first_bytes(path)))
 
 
 def _is_hidden(name: str) -> bool:

@@ -1,15 +1,29 @@
 """What every importer gives: rows of an image and its labels, in the source's own terms."""
 
+import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from resnet.records.schema import IGNORE, stronger
 from resnet.records.text import plain_digits
 
+Key = TypeVar("Key")
 Label = tuple[int | str, float]  # a class index or name, and its confidence
+MISSING = frozenset(("NA", "nan", "NaN", "<NA>", "NULL", "null", "#N/A"))  # as R, pandas, SQL and Excel write it
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_WORDS = {
+    **dict.fromkeys(("", "false", "no", "n", "falsch", "faux", "falso"), 0.0),
+    **dict.fromkeys(("true", "yes", "y", "x", "wahr", "vrai", "verdadero"), 1.0),
+}
+# In a table of one column these are rather the names of two classes.
+SIGNS = {
+    **dict.fromkeys(("-", "\N{EN DASH}", "absent", "negative", "nein", "non", "\N{BALLOT X}"), 0.0),
+    **dict.fromkeys(("+", "present", "positive", "ja", "oui", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0),
+    **dict.fromkeys(("?", "n/a", "uncertain", "unknown", *map(str.lower, MISSING)), IGNORE),
+}
 
 
 class Row(NamedTuple):
@@ -18,15 +32,25 @@ class Row(NamedTuple):
     image: str
     labels: list[Label]
     problem: str | None = None  # why the row is rejected
+    split: str | None = None  # train, val or test, where the source is asked for it
+    repeats: int = 0  # later rows of this image that were joined to it
 
 
 @dataclass(frozen=True)
 class Annotations:
     rows: Callable[[], Iterator[Row]]  # may be called again
     images: Path
+    understood: str  # the file, its format and the parts of it that are used
     names: list[str] | None = None  # classes that the source declares, in its order
     by_name: bool = True  # else labels are indices
     single_label: bool = False
+    class_num: int | None = None  # the length of the source's vectors
+    advice: str = ""  # where else the images may be
+    column: Callable[[str, str], Iterator[tuple[str, str]]] | None = None  # (heading, flag) to each image and its cell
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(plain_digits(text)) is not None
 
 
 def confidence(text: str) -> float:
@@ -41,9 +65,25 @@ def confidence(text: str) -> float:
     return value
 
 
-def merged(labels: list[Label]) -> list[Label]:
-    """One label for several objects of a class: present beats ignored, which beats absent."""
-    best: dict[int | str, float] = {}
+@functools.lru_cache(maxsize=4096)
+def class_value(text: str, minus_one: str | None = None) -> float:
+    """A confidence, or a word or sign for one. Raises ValueError with the reason."""
+    if (word := _WORDS.get(text.lower(), SIGNS.get(text.lower()))) is not None:
+        return word
+    return max(confidence(text), 0.0 if minus_one == "absent" else IGNORE)
+
+
+def is_class_value(text: str) -> bool:
+    try:
+        class_value(text)
+    except ValueError:
+        return False
+    return True
+
+
+def merged(labels: Iterable[tuple[Key, float]]) -> list[tuple[Key, float]]:
+    """One label for several objects or rows of a class."""
+    best: dict[Key, float] = {}
     for key, value in labels:
-        best[key] = max(best.get(key, 0.0), value, key=lambda v: (v > 0, abs(v)))
+        best[key] = stronger(best.get(key, 0.0), value)
     return list(best.items())

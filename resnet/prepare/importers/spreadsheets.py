@@ -1,8 +1,8 @@
-"""CSV with a column per class, with a column of tags, or in Open Images' form."""
+"""Tables with a column per class, with columns of tags, or in Open Images' form."""
 
 import collections
 import contextlib
-import functools
+import dataclasses
 import itertools
 import json
 import logging
@@ -10,150 +10,225 @@ import re
 import sqlite3
 from collections.abc import Callable, Iterator
 
-from resnet.config.build import TableSettings
+from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.images.paths import normalized
-from resnet.prepare.importers.rows import Annotations, Label, Row, confidence, merged
-from resnet.prepare.importers.tables import Table, cell, plain
+from resnet.images.paths import find_image, normalized
+from resnet.prepare.importers import vectors
+from resnet.prepare.importers.columns import Roles, assign_roles
+from resnet.prepare.importers.literals import Tag, is_structured, plain, tags_in
+from resnet.prepare.importers.rows import MISSING, Annotations, Label, Row, class_value, is_class_value, merged
+from resnet.prepare.importers.tables import Table, cell
 from resnet.prepare.importers.tags import tag_splitter
+from resnet.records.checks import listing, split_of
 from resnet.records.dictionary import Dictionary, clean_name
+from resnet.records.schema import IGNORE
 
 log = logging.getLogger(__name__)
-_TAG_HEADINGS = re.compile(r"(finding|class)?(tag|label|class|classe|category|categorie|target|attributeid)s?(name)?")
-_WORDS = {
-    **dict.fromkeys(("", "false", "no", "n", "falsch", "faux", "falso"), 0.0),
-    **dict.fromkeys(("true", "yes", "y", "x", "wahr", "vrai", "verdadero"), 1.0),
-}
+ReadLabels = Callable[[list[str]], list[Label]]
+_WHOLE = re.compile(r"-?[0-9]+(\.0*)?")
+_CELEBA_PARTITIONS = {"0": "train", "1": "val", "2": "test"}
 
 
-def read_table(table: Table, settings: TableSettings, dictionary: Dictionary | None) -> Annotations:
-    if table.column("LabelName") is not None and not settings.tag_column:
-        return read_open_images(table)
-    sample = table.sample()
-    skipped = [table.named_column(name, "skip_columns") for name in (settings.skip_columns or "").split(",") if name]
-    width = len(table.header) if table.header else max(map(len, sample), default=0)
-    columns = [
-        column
-        for column in range(width)
-        if column not in (table.image_column, *skipped) and not _is_filler(table, sample, column)
-    ]
-    if not columns:
-        raise UserError(f"{table.file} has no column of labels beside the images; check its delimiter and header")
-    tags = _tag_column(table, sample, columns, settings)
-    if tags is None:
-        return _read_class_columns(table, sample, columns, settings)
-    return _read_tags(table, tags, tag_splitter(table, tags, settings.tag_separator, dictionary))
+def read_table(table: Table, settings: BuildSettings, dictionary: Dictionary | None) -> Annotations:
+    def column(heading: str, flag: str) -> Iterator[tuple[str, str]]:
+        place = table.named_column(heading, flag)
+        return ((normalized(cell(cells, table.image_column)), cell(cells, place)) for _, cells in table.rows())
+
+    return dataclasses.replace(_read_labels(table, settings, dictionary), column=column)
 
 
-def read_open_images(table: Table) -> Annotations:
-    """A row for each label or box. Confidence 0 is a verified absence; an empty one counts as 1."""
-    name, value = table.named_column("LabelName", "format=openimages"), table.column("Confidence")
+def _read_labels(table: Table, settings: BuildSettings, dictionary: Dictionary | None) -> Annotations:
+    label_name = None if settings.tag_column else table.column("LabelName")
+    if settings.format == "openimages":
+        label_name = table.named_column("LabelName", "format=openimages")
+    _note_comments(table)
+    roles = assign_roles(table, settings, dictionary, label_name)
+    if roles.classes:
+        return _read_class_columns(table, roles, settings)
+    if label_name is None:
+        return _read_tags(table, roles, settings, dictionary)
+    if settings.unlisted is None:
+        log.warning("Open Images' unlisted labels are unknown, but count as absent without --unlisted=ignore")
 
     def labels(cells: list[str]) -> list[Label]:
-        if not cell(cells, name):
+        if not cell(cells, label_name):
             raise ValueError("LabelName is empty")
-        return [(clean_name(cells[name]), confidence(cell(cells, value) or "1") if value is not None else 1.0)]
+        return list(_qualified([(clean_name(cells[label_name]), 1.0)], cells, roles, settings))
 
-    return Annotations(lambda: _by_image(_rows(table, labels)), table.images)
-
-
-def _is_filler(table: Table, sample: list[list[str]], column: int) -> bool:
-    """An untitled column that is empty, or that numbers the rows as pandas and R do."""
-    if table.header and plain(table.header[column]) not in ("", "unnamed:0"):
-        return False
-    values = [cell(cells, column) for cells in sample]
-    return not any(values) or (column == 0 and all(map(str.isdigit, values)) and len(set(values)) == len(values))
+    return Annotations(_joined_rows(table, roles, labels, settings), table.images, _describe(table, roles, "names"))
 
 
-def _tag_column(table: Table, sample: list[list[str]], columns: list[int], settings: TableSettings) -> int | None:
-    if settings.tag_column:
-        return table.named_column(settings.tag_column, "tag_column")
-    if not table.header:
-        if len(columns) > 1:
-            raise UserError(f"{table.file} has several columns of labels but no header; add a row of their names")
-        return columns[0]
-    titled = [column for column in columns if _TAG_HEADINGS.fullmatch(plain(table.header[column]))]
-    if len(columns) == 1:
-        return columns[0] if titled or not _holds_confidences(sample, columns[0]) else None
-    titled = [column for column in titled if not _holds_confidences(sample, column)]
-    if len(titled) == 1:
-        log.info("%s: taking the labels from the column %r alone", table.file, table.header[titled[0]])
-    return titled[0] if len(titled) == 1 else None
+def _note_comments(table: Table) -> None:
+    for number, cells in itertools.islice(table.grid.rows(), 1000):
+        if table.image_column and table.is_comment(cells) and find_image(table.images, cell(cells, table.image_column)):
+            log.warning(
+                "%s:%d: rows that begin with # are comments; quote or move the first column", table.file, number
+            )
+            return
 
 
-def _read_tags(table: Table, column: int, split: Callable[[str], list[str]]) -> Annotations:
-    def labels(cells: list[str]) -> list[Label]:
-        return [(tag, 1.0) for tag in split(cell(cells, column))]
+def _describe(table: Table, roles: Roles, kind: str) -> str:
+    def titles(columns: list[int]) -> str:
+        return listing(list(map(table.title, columns)), 20)
 
-    tags = (tag for cells in table.sample() for tag in split(cell(cells, column)))
-    is_number = collections.Counter(re.fullmatch("-?[0-9]+", tag) is not None for tag in tags)
-    return Annotations(
-        lambda: _by_image(_rows(table, labels)), table.images, by_name=is_number[False] >= is_number[True]
-    )
+    parts = [f"{table.file}: {table.grid.kind}", f"images in {titles([table.image_column])}"]
+    parts.append(f"{kind} in {titles(roles.tags or roles.classes)}")
+    for what, column in (("confidences", roles.confidence), ("ignored if", roles.difficult), ("split", roles.split)):
+        if column is not None:
+            parts.append(f"{what}: {titles([column])}")
+    return "; ".join([*parts, f"left out: {titles(roles.left_out) or 'nothing'}"])
 
 
-def _read_class_columns(
-    table: Table, sample: list[list[str]], columns: list[int], settings: TableSettings
-) -> Annotations:
-    names = [clean_name((table.header or [])[column]) for column in columns]
-    if odd := [name for name, column in zip(names, columns, strict=True) if not _holds_confidences(sample, column)]:
-        raise UserError(
-            f"{table.file}: the columns {', '.join(map(repr, odd[:8]))} hold something other than 0 to 1; "
-            "leave them out with --skip_columns, or name the one with the labels by --tag_column"
+def _read_tags(table: Table, roles: Roles, settings: BuildSettings, dictionary: Dictionary | None) -> Annotations:
+    declared = table.grid.class_names.get(table.title(roles.tags[0])) or table.grid.class_names.get("")
+    known = Dictionary(declared) if declared else dictionary
+    class_num = len(known.names) if known else settings.class_num
+    split = tag_splitter(table, roles.tags, settings.tag_separator, known)
+
+    def listed(cells: list[str]) -> list[Tag]:
+        return [tag for column in roles.tags for tag in split(cell(cells, column))]
+
+    sample = []
+    for cells in table.sample():
+        with contextlib.suppress(ValueError):
+            sample.append([name for name, _ in listed(cells)])
+    are_bits = _are_bit_strings(sample, known, settings)
+    texts = [list(row[0]) for row in sample if row] if are_bits else sample
+    length = vectors.vector_length(texts, class_num, table.file, settings, must_ask=are_bits)
+    are_bits = are_bits and length is not None
+    are_lists = any(cell(cells, roles.tags[0]).startswith("[") for cells in table.sample())
+    blanks = {text for text in (*MISSING, *(["None"] if are_lists else [])) if not (known and known.has(text))}
+    names = [name for row in sample for name in row if name not in blanks]
+    if not length and (found := sorted(blanks.intersection(name for row in sample for name in row))):
+        log.warning(
+            "%s: taking %s for no label; if it is a class, name it in a --dictionary", table.file, listing(found)
         )
+    # pandas writes 2 as 2.0 in a column that has gaps. Alone, such numbers may also be the names of classes.
+    expects_indices = class_num or settings.label_offset is not None or settings.label_kind
+    expects_indices = expects_indices or any(len(row) != 1 for row in sample)
+    are_indices = 2 * sum(bool(_WHOLE.fullmatch(n) and (expects_indices or "." not in n)) for n in names) > len(names)
+    is_padded = any(len(row) > 1 and row[-1] == "-1" for row in sample)
+
+    def labels(cells: list[str]) -> list[Label]:
+        tags = listed(cells)
+        if length and tags:
+            found = vectors.vector_labels(tags[0][0] if are_bits else [name for name, _ in tags], length, settings)
+        else:
+            found = [
+                (name.partition(".")[0] if are_indices and _WHOLE.fullmatch(name) else name, value)
+                for name, value in _qualified(tags, cells, roles, settings)
+                if name not in blanks and not (is_padded and name == "-1")
+            ]
+        return [(_declared_name(key, declared, settings), value) for key, value in found] if declared else found
+
+    if roles.confidence is not None:
+        vectors.check_signs((cell(cells, roles.confidence) or "1" for cells in table.sample()), table.file, settings)
+    by_name = bool(declared) or not (length or are_indices)
+    kind = f"vectors of {length} values" if length else "class indices" if are_indices else "class names"
+    rows = _joined_rows(table, roles, labels, settings)
+    return Annotations(rows, table.images, _describe(table, roles, kind), declared, by_name, class_num=length)
+
+
+def _are_bit_strings(sample: list[list[str]], known: Dictionary | None, settings: BuildSettings) -> bool:
+    """Vectors without separators, such as 011."""
+    texts = {" ".join(row) for row in sample if row}
+    lengths = set(map(len, texts))
+    if len(lengths) != 1 or not all(re.fullmatch("[01]+", text) and not (known and known.has(text)) for text in texts):
+        return False
+    return min(lengths) > (1 if settings.label_kind == "vector" else 2)
+
+
+def _declared_name(key: int | str, declared: list[str], settings: BuildSettings) -> str:
+    if isinstance(key, str) and (not re.fullmatch("-?[0-9]{1,18}", key) or key in declared):
+        return key
+    if not 0 <= (index := int(key) - (settings.label_offset or 0)) < len(declared):
+        raise ValueError(f"class {key} is not among the {len(declared)} that the file names; see --label_offset")
+    return declared[index]
+
+
+def _qualified(tags: list[Tag], cells: list[str], roles: Roles, settings: BuildSettings) -> list[Tag]:
+    """A confidence of 0 is a verified absence; an empty one counts as 1."""
+    if settings.minus_one == "absent":
+        tags = [(name, max(value, 0.0)) for name, value in tags]
+    if roles.confidence is not None and (text := cell(cells, roles.confidence)):
+        texts = [value for value, _ in tags_in(text)] if is_structured(text) else [text] * len(tags)
+        if len(texts) != len(tags):
+            raise ValueError(f"{len(tags)} classes come with {len(texts)} confidences")
+        tags = [(name, class_value(value, settings.minus_one)) for (name, _), value in zip(tags, texts, strict=True)]
+    if roles.difficult is not None and class_value(cell(cells, roles.difficult)) > 0:
+        return [(name, IGNORE) for name, _ in tags]
+    return tags
+
+
+def _read_class_columns(table: Table, roles: Roles, settings: BuildSettings) -> Annotations:
+    names = [clean_name((table.header or [])[column]) for column in roles.classes]
     if unclear := [name for name, times in collections.Counter(names).items() if times > 1 or not name]:
         raise UserError(f"{table.file}:{table.header_line}: the heading {unclear[0]!r} is empty or repeated; mend it")
-    texts = {cell(cells, column) for cells in sample for column in columns}
-    if settings.minus_one is None and texts == {"1", "-1"}:
-        raise UserError(f"{table.file} has only 1 and -1; say what -1 means with --minus_one=absent or =ignore")
-    lowest = 0.0 if settings.minus_one == "absent" else -1.0
+    texts = (cell(cells, column) for cells in table.sample() for column in roles.classes)
+    vectors.check_signs(texts, table.file, settings)
+    keeps_zeros = settings.unlisted == "ignore"
 
     def labels(cells: list[str]) -> list[Label]:
         found: list[Label] = []
-        for name, column in zip(names, columns, strict=True):
+        for name, column in zip(names, roles.classes, strict=True):
             try:
-                if value := max(lowest, _cell_value(cell(cells, column))):
+                text = cell(cells, column)
+                if (value := class_value(text, settings.minus_one)) or (keeps_zeros and text):
                     found.append((name, value))
             except ValueError as error:
                 raise ValueError(f"column {name!r}: {error}") from None
         return found
 
-    return Annotations(lambda: _rows(table, labels), table.images, names=names)
+    return Annotations(
+        lambda: _rows(table, roles, labels), table.images, _describe(table, roles, "a class each"), names
+    )
 
 
-@functools.lru_cache(maxsize=4096)
-def _cell_value(text: str) -> float:
-    return _WORDS[text.lower()] if text.lower() in _WORDS else confidence(text)
-
-
-def _holds_confidences(sample: list[list[str]], column: int) -> bool:
-    valid = 0
-    for cells in sample:
-        with contextlib.suppress(ValueError):
-            _cell_value(cell(cells, column))
-            valid += 1
-    return 2 * valid >= len(sample)
-
-
-def _rows(table: Table, labels: Callable[[list[str]], list[Label]]) -> Iterator[Row]:
+def _rows(table: Table, roles: Roles, labels: ReadLabels) -> Iterator[Row]:
     file = str(table.file)
+    width = len(table.header) if table.header else max(table.image_column + 1, *roles.tags, *roles.left_out) + 1
     for number, cells in table.rows():
         image = normalized(cell(cells, table.image_column))
+        split = None if roles.split is None else _split(table, roles.split, number, cell(cells, roles.split))
         try:
-            if len(cells) > len(table.header or table.image_column * [""] + ["", ""]):
-                raise ValueError(f"more cells than the table has columns; quote a cell that holds {table.delimiter!r}")
-            yield Row(file, number, image, labels(cells), None if image else "no image is named")
+            if len(cells) > width:
+                raise ValueError(
+                    f"more cells than the table has columns; quote a cell that holds {table.grid.delimiter or ','!r}"
+                )
+            yield Row(file, number, image, labels(cells), None if image else "no image is named", split)
         except ValueError as error:
-            yield Row(file, number, image, [], f"bad label: {error}")
+            yield Row(file, number, image, [], f"bad label: {error}", split)
+
+
+def _split(table: Table, column: int, number: int, text: str) -> str:
+    heading = table.title(column)
+    if (marked := split_of(heading)) and is_class_value(text) and class_value(text) in (0, 1):
+        return marked if class_value(text) else "val" if marked == "train" else "train"
+    if found := split_of(text) or (plain(heading) == "partition" and _CELEBA_PARTITIONS.get(text)):
+        return found
+    raise UserError(f"{table.file}:{number}: --split_column holds {text[:40]!r}; write train, val or test")
+
+
+def _joined_rows(
+    table: Table, roles: Roles, labels: ReadLabels, settings: BuildSettings
+) -> Callable[[], Iterator[Row]]:
+    if settings.keep_repeats:
+        return lambda: (row._replace(labels=merged(row.labels)) for row in _rows(table, roles, labels))
+    return lambda: _by_image(_rows(table, roles, labels))
 
 
 def _by_image(rows: Iterator[Row]) -> Iterator[Row]:
-    """Join the rows of each image, wherever they stand. On disk: Open Images has tens of millions."""
+    """Join the rows of each image, wherever they stand. On disk: Open Images has tens of millions.
+
+    A row may hold only one of its image's labels, so a bad one rejects the image.
+    """
     with contextlib.closing(sqlite3.connect("")) as database:
         database.execute("CREATE TABLE rows (image, row)")
         database.executemany("INSERT INTO rows VALUES (?, ?)", ((row.image, json.dumps(row)) for row in rows))
         ordered = (Row(*json.loads(text)) for (text,) in database.execute("SELECT row FROM rows ORDER BY image, rowid"))
         for _, same in itertools.groupby(ordered, lambda row: row.image or row.line):
             group = list(same)
-            bad = next((row for row in group if row.problem), None)
-            yield bad or group[0]._replace(labels=merged([label for row in group for label in row.labels]))
+            joined = group[0]._replace(labels=merged(label for row in group for label in row.labels))
+            if any(row.split != joined.split for row in group):
+                joined = joined._replace(problem="its rows name different splits", split="train")
+            yield next((row for row in group if row.problem), joined)._replace(repeats=len(group) - 1)

@@ -27,7 +27,8 @@ def read_voc(files: Sequence[Path], images: Path, encoding: str | None) -> Annot
                 line = error.position[0] if isinstance(error, ElementTree.ParseError) else 0
                 yield Row(str(file), line, file.stem, [], f"bad annotation: {error}")
 
-    return Annotations(rows, images)
+    understood = f"{files[0].parent}: Pascal VOC; the names of the objects, of which difficult ones are ignored"
+    return Annotations(rows, images, understood)
 
 
 def annotations_folder(image_set: Path) -> Path | None:

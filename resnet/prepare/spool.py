@@ -1,0 +1,171 @@
+"""The rows of a build, waiting in files. Memory holds only a sort key and an offset for each."""
+
+import array
+import hashlib
+import json
+import marshal
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from resnet.errors import UserError
+from resnet.prepare.importers.rows import Annotations, merged
+from resnet.prepare.labels import Classes
+from resnet.progress import ProgressBar
+from resnet.records.checks import describe_labels
+from resnet.records.schema import Layout
+
+ENTRIES, ORDER, REJECTS = "entries.bin", "order.bin", "rejects.jsonl"
+_ENTRY_START = struct.Struct("<IIQ")  # size of what follows, file, line
+_PLAIN_MARSHAL = 2  # the last version in which equal values give equal bytes
+_SHOWN_ROWS, _MOST_VALUES = 3, 1000
+
+
+class Entry(NamedTuple):
+    image: str
+    labels: list[tuple[int, float]]
+    file: int  # among BuildPlan.files
+    line: int
+
+
+class Reject(NamedTuple):
+    file: str
+    line: int
+    image: str
+    reason: str
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (f"{self.file}:{self.line}" if self.line else self.file, *self[2:])))
+
+
+class SeveralClasses(UserError):
+    """The rows of one image give it several classes, in a set that was taken for single-label."""
+
+
+def read_entries(scratch: Path, start: int, stop: int) -> list[Entry]:
+    """The entries at these positions of the shuffled order."""
+    with (scratch / ORDER).open("rb") as order:
+        offsets = array.array("Q", os.pread(order.fileno(), 8 * (stop - start), 8 * start))
+    with (scratch / ENTRIES).open("rb", buffering=4096) as file:
+        return [_read_entry(file, offset) for offset in offsets]
+
+
+def read_rejects(scratch: Path) -> Iterator[Reject]:
+    with (scratch / REJECTS).open() as lines:
+        yield from (Reject(*json.loads(line)) for line in lines)
+
+
+def _read_entry(file: BinaryIO, offset: int) -> Entry:
+    file.seek(offset)
+    size, origin, line = _ENTRY_START.unpack(file.read(_ENTRY_START.size))
+    image, labels = marshal.loads(file.read(size))
+    return Entry(image, labels, origin, line)
+
+
+class Spool:
+    def __init__(self, entries: BinaryIO, rejects: BinaryIO, classes: Classes, seed: int) -> None:
+        self._entries, self._rejects, self.classes = entries, rejects, classes
+        self._seed = seed.to_bytes(8, "little")
+        self.keys, self._offsets = array.array("Q"), array.array("Q")
+        self.files: dict[str, int] = {}
+        self.file_starts: list[int] = []
+        self.content = hashlib.sha256()
+        self.values: set[float] = set()  # the confidences seen, with 0 for an absent class
+        self.shown: list[str] = []  # the first rows, as they were understood
+        self.listed = self.repeats = self.unlabelled = self._size = 0
+        self.disagreeing = 0  # images whose repeated rows have other labels
+        self.first_disagreeing = ""
+
+    def add(self, split: Annotations) -> int:
+        """Return the number of entries so far."""
+        before, first_reject = len(self.keys), None
+        with ProgressBar("Reading labels", "images") as progress:
+            for row in split.rows():
+                self.listed += 1
+                self.repeats += row.repeats
+                progress.advance()
+                if row.file not in self.files:
+                    self.files[row.file] = len(self.files)
+                    self.file_starts.append(len(self.keys))
+                problem = row.problem
+                try:
+                    resolved = [] if problem else self.classes.resolve(row.labels)
+                except ValueError as error:
+                    problem = f"bad label: {error}"
+                if problem:
+                    reject = Reject(row.file, row.line, row.image, problem)
+                    first_reject = first_reject or reject
+                    self._rejects.write(json.dumps(reject).encode() + b"\n")
+                else:
+                    self._keep(Entry(row.image, resolved, self.files[row.file], row.line))
+        if len(self.keys) == before:
+            raise UserError(
+                f"no image has usable labels; the first is {first_reject}"
+                if first_reject
+                else f"the input lists no image of {split.images}; check --list and --images"
+            )
+        return len(self.keys)
+
+    def shuffled(self, start: int, stop: int, joins_repeats: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The keys and offsets of these entries, by ascending key."""
+        keys = np.frombuffer(self.keys, np.uint64)[start:stop]
+        offsets = np.frombuffer(self._offsets, np.uint64)[start:stop][np.argsort(keys, kind="stable")]
+        keys = np.sort(keys)
+        if not (joins_repeats and len(repeated := np.flatnonzero(keys[1:] == keys[:-1]) + 1)):
+            return keys, offsets
+        is_kept = np.ones(len(keys), bool)
+        for run in np.split(repeated, np.flatnonzero(np.diff(repeated) > 1) + 1):
+            places: dict[str, list[tuple[int, Entry]]] = {}  # two names may share a key
+            for place in range(run[0] - 1, run[-1] + 1):
+                entry = _read_entry(self._entries, offsets.item(place))
+                places.setdefault(entry.image, []).append((place, entry))
+            for same in places.values():
+                is_kept[[place for place, _ in same[1:]]] = False
+                if joined := self._joined([entry for _, entry in same]):
+                    self._entries.seek(self._size)
+                    offsets[same[0][0]] = self._write(joined)
+        dropped = len(keys) - int(is_kept.sum())
+        self.repeats, self.listed = self.repeats + dropped, self.listed - dropped
+        self.content.update(b"%d joined" % dropped)
+        return keys[is_kept], offsets[is_kept]
+
+    def _joined(self, same: list[Entry]) -> Entry | None:
+        """None if the first says it all."""
+        first = same[0]
+        if all(entry.labels == first.labels for entry in same):
+            return None
+        if self.classes.layout is Layout.SINGLE:
+            where = Reject(list(self.files)[first.file], first.line, first.image, "other rows give it other classes")
+            raise SeveralClasses(f"{where}; drop --single_label, or make a record of each row with --keep_repeats")
+        self.disagreeing += 1
+        self.first_disagreeing = self.first_disagreeing or first.image
+        joined = first._replace(labels=sorted(merged(label for entry in same for label in entry.labels)))
+        before = self._described(first)
+        self.shown = [self._described(joined) if text == before else text for text in self.shown]
+        return joined
+
+    def _keep(self, entry: Entry) -> None:
+        # A hash of the name: the order survives a new sorting of the list and any version of NumPy.
+        key = hashlib.blake2b(entry.image.encode(errors="surrogateescape"), digest_size=8, key=self._seed).digest()
+        if len(self.shown) < _SHOWN_ROWS and int.from_bytes(key, "little") not in self.keys[:_MOST_VALUES]:
+            self.shown.append(self._described(entry))
+        self.keys.append(int.from_bytes(key, "little"))
+        self._offsets.append(self._write(entry))
+        self.unlabelled += not entry.labels
+        if len(self.values) < _MOST_VALUES:
+            self.values.update(value for _, value in entry.labels)
+        if len(entry.labels) < self.classes.count and self.classes.layout is not Layout.PARTIAL:
+            self.values.add(0.0)
+
+    def _write(self, entry: Entry) -> int:
+        content, offset = marshal.dumps((entry.image, entry.labels), _PLAIN_MARSHAL), self._size
+        self.content.update(content)
+        self._size += self._entries.write(_ENTRY_START.pack(len(content), entry.file, entry.line) + content)
+        return offset
+
+    def _described(self, entry: Entry) -> str:
+        return describe_labels(entry.image, entry.labels, self.classes.names)
