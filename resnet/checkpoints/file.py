@@ -25,7 +25,16 @@ _CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # by version; nothing else diff
 _CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE, MEASURED = "model/", "ema/", "measured/"
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
-_LATER_FIELDS = ("head", "transformer", "head_dropout", "eval_size", "view", "interpolation", "eval_flips")
+_LATER_FIELDS = (
+    "head",
+    "transformer",
+    "head_dropout",
+    "prototypes",
+    "eval_size",
+    "view",
+    "interpolation",
+    "eval_flips",
+)
 _PIECE_ELEMENTS = 1 << 16
 _HEADER_LENGTH = struct.Struct("<Q")
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "doctor": "check the install, also under a launcher",
     "compile": "compile the faster CPU kernels",
     "data": "build, download, convert, verify and inspect records",
+    "fit": "train the best model that the time allows, from labels to report",
     "train": "train or resume",
     "submit": "send a recipe to a scheduler",
     "stage": "copy a job's inputs to this node",

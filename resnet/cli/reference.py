@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from resnet.cli.flags import HelpShown, describe, sections
+from resnet.config.build import BuildSettings
 from resnet.config.declare import REQUIRED, Declared, declarations
 from resnet.config.train import TrainConfig
 
@@ -52,8 +53,10 @@ def _command(name: str, shown: HelpShown) -> Iterator[str]:
     if name == "resnet train":
         yield _ABOUT_TRAINING
     elif issubclass(settings, TrainConfig):
-        yield "It also takes the settings of [`resnet train`](#resnet-train).\n"
-        shared = declarations(TrainConfig)
+        builds = issubclass(settings, BuildSettings)
+        others = " and [`resnet data build`](#resnet-data-build)" if builds else ""
+        yield f"It also takes the settings of [`resnet train`](#resnet-train){others}.\n"
+        shared = declarations(TrainConfig) | (declarations(BuildSettings) if builds else {})
         groups = {title: group for title, group in groups.items() if group[0].name not in shared}
         aliases, ignored = {}, {}
 

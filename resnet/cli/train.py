@@ -1,7 +1,7 @@
 """`resnet train`."""
 
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from resnet.cli import flags
 from resnet.comm import outcome, world
@@ -34,10 +34,15 @@ def main(argv: Sequence[str]) -> int:
     config = read_config(argv)
     from resnet.training.run import train
 
-    # `train` restores these on return. A late repeat of the signal must not replace the exit status.
+    return run_stoppable(lambda: train(config).stopped_by)
+
+
+def run_stoppable(action: Callable[[], str | None]) -> int:
+    """The exit status of an action that catches signals, and returns why it stopped early."""
+    # The action restores these on return. A late repeat of the signal must not replace the exit status.
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    stopped_by = train(config).stopped_by
+    stopped_by = action()
     if world.current().is_root:
         outcome.write(Kind.STOPPED if stopped_by else Kind.FINISHED, reason=stopped_by)
     return EXIT_RESUMABLE if stopped_by else 0

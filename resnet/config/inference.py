@@ -65,6 +65,7 @@ class ScoringSettings(RecordSettings, BatchSettings):
     data_dir: str | None = setting(
         None, "Folder that holds val/, or the shards themselves. Default: the one that the model was trained on."
     )
+    max_records: int | None = setting(None, "Score a fixed random sample of at most this many records.", at_least=1)
     mask_thres: float | None = setting(
         None,
         "A label of at least this confidence counts as present. Default: as trained, else 0.7.",

@@ -42,6 +42,7 @@ class ModelSpec:
     class_names: tuple[str, ...] | None = None
     activation: str = "sigmoid"  # or "softmax"
     head_dropout: float = 0.0
+    prototypes: int = 0  # of the head "kernel"
     # Preprocessing: the view at eval_shape, then (RGB / 255 - mean) / std.
     image_size: Size = 224  # in training
     eval_size: Size | None = None

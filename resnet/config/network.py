@@ -75,9 +75,16 @@ class ModelSettings(Settings):
     freeze_bn: bool = setting(False, "Keep every batch norm as it is: statistics, scale and offset.", on_resume=_FIXED)
     head_bias: str = setting("zero", "A new head's bias: zero, or from class frequency.", choices=("zero", "frequency"))
     head_dropout: float = setting(0.0, "Share of the head's inputs that training drops.", at_least=0, below=1)
+    prototypes: int | None = setting(
+        None,
+        "kernel: pictures that the head compares with. Default: as the weights have, else all, up to 5000.",
+        at_least=1,
+        at_most=32768,
+        on_resume=_FIXED,
+    )
     cache_features: bool = setting(
         False,
-        "Run the frozen layers once for each picture, in the view of evaluation, and train on their output.",
+        "Freeze the backbone, run it once for each picture in the view of evaluation, and train on what it gave.",
         on_resume=_FIXED,
     )
     recompute_bn: int | None = setting(
@@ -86,6 +93,10 @@ class ModelSettings(Settings):
         "Default: what a resumed run had, else up to 32 in a run of at most 1000 steps.",
         at_least=0,
     )
+
+    def check(self) -> None:
+        if self.cache_features and (self.freeze_stages not in (0, "all") or self.FixBlock2):
+            raise UserError("--cache_features freezes the whole backbone; drop it, or use --freeze_stages=all")
 
     def check_parts(self) -> None:
         super().check_parts()

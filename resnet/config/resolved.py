@@ -60,6 +60,7 @@ class UpdateConfig(Resolved):
     execution: ExecutionConfig
     freeze_stages: int
     freeze_bn: bool
+    cache_features: bool
     recompute_bn: int  # global batches; 0 is off
     batch_norm_decay: float
     batch_norm_decay_warms_up: bool

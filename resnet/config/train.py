@@ -43,6 +43,17 @@ class DataSettings(Settings):
     data_dir: str | None = setting(
         None, "Folder that holds train/ and perhaps val/, or the training shards themselves."
     )
+    val_fraction: float = setting(
+        0.0,
+        "Share of the records to hold out for validation, where there is no val/.",
+        at_least=0,
+        below=1,
+        on_resume=_FIXED,
+    )
+    max_train_records: int | None = setting(
+        None, "Train on a fixed random sample of at most this many records.", at_least=1, on_resume=_FIXED
+    )
+    max_val_records: int | None = setting(None, "The same for validation.", at_least=1)
     batch_size: int = setting(32, "Images per rank in one pass; with --global_batch_size, the most.", at_least=1)
     global_batch_size: int | None = setting(
         None,
@@ -214,6 +225,7 @@ class TrainConfig(
         for name in ("data_dir", "model_dir", "log_dir"):  # no shell expands the ~ of --flag=~/folder
             if path := getattr(self, name):
                 object.__setattr__(self, name, os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~nobody)
+        super().check()
         if self.xla and self.sync_bn:
             raise UserError("--sync_bn communicates inside the network, which XLA cannot compile; drop --xla")
         if not self.model_dir:

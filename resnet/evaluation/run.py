@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from resnet.comm.world import World
+from resnet.evaluation.cache.features import Features
 from resnet.evaluation.metrics import Scorer, Scores
 from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.model.network import Network
@@ -26,12 +27,20 @@ def evaluate(
     positive_from: float = 0.7,
     threads: int | None = None,
     on_batch: Callable[[np.ndarray, Batch], bool | None] | None = None,
+    features: Features | None = None,
 ) -> Evaluation:
-    """Collective. `on_batch(logits, batch)` sees each local batch, and may return True to end this rank's share."""
+    """Collective. `on_batch(logits, batch)` sees each local batch, and may return True to end this rank's share.
+
+    With the data set's `features`, the network is a HeadNetwork.
+    """
     spec = network.spec
     scorer = Scorer(spec.class_num, spec.activation, positive_from)
     bad: dict[int, str] = {}
-    for batch in evaluation_batches(dataset, world, spec, batch_size, threads):
+    if features:
+        batches = features.evaluation_batches(world, batch_size)
+    else:
+        batches = evaluation_batches(dataset, world, spec, batch_size, threads)
+    for batch in batches:
         bad |= batch.bad
         logits = network.infer(batch.images)[1] if len(batch.records) else np.empty((0, spec.class_num), np.float32)
         scorer.add(logits, batch.labels)

@@ -17,6 +17,8 @@ from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.files import as_system_text, read_json
 from resnet.inference.weights import classifier, read_model
+from resnet.inputs.selection import at_most, hold_out
+from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
 from resnet.progress import ProgressBar
@@ -24,6 +26,7 @@ from resnet.records import Dataset, Source, open_dataset
 from resnet.records.sources import find_all
 
 if TYPE_CHECKING:
+    from resnet.evaluation.cache.features import Features
     from resnet.evaluation.run import Evaluation
     from resnet.inputs.pipeline import Batch
 
@@ -37,6 +40,7 @@ class Task:
     model: Pretrained
     dataset: Dataset
     positive_from: float
+    cache_in: Path | None = None  # the run's folder, if it cached features
 
 
 def run_folder(model_dir: str) -> Path:
@@ -67,6 +71,8 @@ def find_records(config: ScoringSettings, saved: Mapping[str, Any]) -> Source:
     splits = find_all(data_dir)
     if held_out := splits.get("val") or splits.get("test"):
         return held_out
+    if saved.get("val_fraction") and _is_own_data(config, saved):
+        return splits["train"]
     if not config.data_dir:
         raise UserError(f"the run's records, {data_dir}, have no val/; give --data_dir")
     if splits["train"].folder != Path(data_dir) and Path(data_dir).is_dir():
@@ -79,15 +85,21 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], source: Source, w
     start_tensorflow(world)
     world.together(lambda: load_plugins(config.plugins))
     model = world.on_root(lambda: classifier(read_model(config)))
-    is_own_data = not config.data_dir or Path(config.data_dir).resolve() == Path(saved.get("data_dir") or "").resolve()
+    is_own_data = _is_own_data(config, saved)
     inherited = {name: saved.get(name) for name in _RECORD_FLAGS if is_own_data}
     given = {name: value for name in _RECORD_FLAGS if (value := getattr(config, name)) is not None}
     world.together(lambda: _check_class_flag(config.class_num, model.spec))
     dataset = _open_for(model.spec, source, RecordSettings(**inherited | given), world)
+    if is_own_data and saved.get("val_fraction"):
+        dataset = hold_out(dataset, saved["val_fraction"])[1]
+        log.info("Of these records, only the %d that the run held out are scored", len(dataset))
+    dataset = at_most(dataset, config.max_records)
     if not config.dictionary:
         world.together(lambda: _check_names(model.spec, dataset))
     spec = dataclasses.replace(model.spec, class_names=model.spec.class_names or dataset.class_names)
-    return Task(dataclasses.replace(model, spec=spec), dataset, config.mask_thres or saved.get("mask_thres") or 0.7)
+    positive_from = config.mask_thres or saved.get("mask_thres") or 0.7
+    cache_in = run_folder(config.model_dir) if saved.get("cache_features") else None
+    return Task(dataclasses.replace(model, spec=spec), dataset, positive_from, cache_in)
 
 
 def score(
@@ -95,9 +107,11 @@ def score(
 ) -> "Evaluation":
     """Collective."""
     from resnet.evaluation.run import evaluate
+    from resnet.model.frozen import HeadNetwork
     from resnet.model.network import Network
 
-    dataset, network = task.dataset, Network(task.model.spec, task.model.weights)
+    dataset, features = task.dataset, _cached_features(task, world)
+    network = (HeadNetwork if features else Network)(task.model.spec, task.model.weights)
     log.info("Scoring %d records of %s on %d rank(s)", len(dataset), dataset.source, world.size)
     with ProgressBar("Scoring", "images", len(dataset)) as progress:
 
@@ -107,9 +121,26 @@ def score(
                 on_batch(logits, batch)
 
         threads = start_tensorflow(world).threads
-        evaluation = evaluate(network, dataset, world, batch_size, task.positive_from, threads, follow)
+        evaluation = evaluate(network, dataset, world, batch_size, task.positive_from, threads, follow, features)
     world.on_root(lambda: _report_bad(evaluation.bad, dataset))
     return evaluation
+
+
+def _is_own_data(config: ScoringSettings, saved: Mapping[str, Any]) -> bool:
+    return not config.data_dir or Path(config.data_dir).resolve() == Path(saved.get("data_dir") or "").resolve()
+
+
+def _cached_features(task: Task, world: World) -> "Features | None":
+    """Only pooled ones, since whole maps are kept in half precision."""
+    from resnet.evaluation.cache import filling
+
+    spec = task.model.spec
+    if not task.cache_in or not inventory_of(spec).head_only_pools:
+        return None
+    if len(task.dataset) > min(world.allgather(filling.most_records(spec, world))) // 2:
+        return None
+    features, _ = filling.load(task.cache_in, task.dataset, spec, task.model.weights, world)
+    return features if features.is_complete else None
 
 
 def _open_for(spec: ModelSpec, source: Source, settings: RecordSettings, world: World) -> Dataset:

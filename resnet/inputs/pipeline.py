@@ -110,10 +110,16 @@ def training_batches(
 
 
 def evaluation_batches(
-    dataset: Dataset, world: World, spec: ModelSpec, batch_size: int, threads: int | None = None
+    dataset: Dataset,
+    world: World,
+    spec: ModelSpec,
+    batch_size: int,
+    threads: int | None = None,
+    records: Sequence[int] | None = None,
 ) -> Generator[Batch, None, None]:
-    """This rank's records, each once over all ranks. Unreadable ones are left out."""
-    own = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
+    """`records`, or else this rank's share of all. Unreadable ones are left out."""
+    share = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
+    own = share if records is None else records
 
     def read(number: int, prepare: Prepare) -> tuple[Samples, Sequence[np.ndarray]]:
         samples = read_or_skip(dataset, own[number * batch_size : (number + 1) * batch_size], prepare)

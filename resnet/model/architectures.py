@@ -59,5 +59,6 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
         "width": spec.width,
         "class_num": spec.class_num,
         "head_dropout": spec.head_dropout,
+        "prototypes": spec.prototypes,
         "transformer": spec.transformer,
     }

@@ -33,6 +33,8 @@ class Inventory:
     branch_ends: list[str] = field(default_factory=list)  # zeroing one shuts a residual branch, which still learns
     distributions: dict[str, tuple[float, float]] = field(default_factory=dict)  # mean and std of each parameter
     feature_count: int = 0
+    feature_sides: tuple[int, ...] = ()  # of the backbone's map
+    head_only_pools: bool = False  # it sees that map through `mean` and `max` alone
     has_open_branches: bool = False  # some branch ends in nothing that could be zeroed
     has_dropout: bool = False
     has_tensorflow_ops: bool = False
@@ -63,10 +65,13 @@ def inventory_of(spec: ModelSpec) -> Inventory:
     found = layers.found
     with _blaming(f"the backbone {spec.architecture}"):
         feature_map = run_backbone(spec, layers, _Symbol((*spec.shape, 3)))
-        found.feature_count = _sides(feature_map, _MAP, "its result")[-1]
+        sides = _sides(feature_map, _MAP, "its result")
+        found.feature_sides, found.feature_count = sides[:-1], sides[-1]
     in_backbone = len(found.shapes)
     with _blaming(f"the head {spec.head}"):
-        logits = run_head(spec, layers, feature_map)
+        watched: Any = _Watched(layers, feature_map)
+        logits = run_head(spec, watched, feature_map)
+        found.head_only_pools = watched.readers <= {"mean", "max", "channels"}
         if _sides(logits, _VECTOR, "its result") != (spec.class_num,):
             raise UserError(f"it returns {logits}; return one logit for each of the {spec.class_num} classes")
     if found.needs_sides and not found.has_tensorflow_ops and spec.eval_shape != spec.shape:
@@ -74,6 +79,24 @@ def inventory_of(spec: ModelSpec) -> Inventory:
     found.head = list(found.shapes)[in_backbone:]
     found.classifier = logits.columns_of if f"{logits.columns_of}/bias" in found.shapes else None
     return found
+
+
+class _Watched:
+    """Passes every call on to `layers`, and notes which of them read one tensor."""
+
+    def __init__(self, layers: Layers, tensor: _Symbol) -> None:
+        self._layers, self._tensor = layers, tensor
+        self.readers: set[str] = set()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._layers, name)
+
+        def call(*arguments: Any, **named: Any) -> Any:
+            if any(each is self._tensor for each in (*arguments, *named.values())):
+                self.readers.add(name)
+            return method(*arguments, **named)
+
+        return call
 
 
 class _Recorder(Layers):
@@ -133,7 +156,7 @@ class _Recorder(Layers):
     def relu(self, x: _Symbol) -> _Symbol:
         return x.next(x.sides)
 
-    gelu = sigmoid = relu
+    gelu = sigmoid = exp = relu
 
     def multiply(self, x: _Symbol, factor: _Symbol | float) -> _Symbol:
         if isinstance(factor, Real):

@@ -131,6 +131,9 @@ class PlainLayers(Layers):
     def sigmoid(self, x: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(x)
 
+    def exp(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.exp(x)
+
     def multiply(self, x: tf.Tensor, factor: tf.Tensor | float) -> tf.Tensor:
         factor = tf.cast(factor, x.dtype)
         if (x.shape.rank, factor.shape.rank) == (4, 2):

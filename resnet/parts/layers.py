@@ -103,6 +103,9 @@ class Layers(Protocol):
     def sigmoid(self, x: Tensor) -> Tensor:
         raise _lacking(self)
 
+    def exp(self, x: Tensor) -> Tensor:
+        raise _lacking(self)
+
     def multiply(self, x: Tensor, factor: Tensor | float) -> Tensor:
         """By a number, by a tensor of the same shape, or a map by a vector of its channels."""
         raise _lacking(self)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from resnet.checkpoints import folder
@@ -16,11 +16,18 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.files import StorageError, check_writable, retry
 from resnet.inputs.sampling import sample_order
+from resnet.inputs.selection import at_most, hold_out
 from resnet.parts.plugins import refuse_inside_plugin
 from resnet.records import Dataset, open_splits
 from resnet.training.callbacks import Callbacks
 from resnet.training.control.stopping import STOP_FILE, catching_signals
-from resnet.training.setup.interrupts import Interrupted, InterruptibleWorld, MpiStartWatch, stop_if_signalled
+from resnet.training.setup.interrupts import (
+    Interrupted,
+    InterruptibleWorld,
+    MpiStartWatch,
+    StoppedAtFeatures,
+    stop_if_signalled,
+)
 from resnet.training.setup.plugins import has_own_parts, load_parts, overruled_flags, try_parts
 from resnet.training.setup.resolve import cautions, facts_of, split_batch
 from resnet.training.setup.start import Start, broadcast_start, find_start
@@ -36,6 +43,7 @@ class TrainResult:
     stopped_by: str | None  # "signal", "stop_file", "time_limit" or "callback"; None if the run is finished
     checkpoint: Path | None
     scores: Mapping[str, float]  # of the last evaluation in this call
+    cached: Mapping[str, int] = field(default_factory=dict)  # records by split, if it stopped while caching features
 
 
 def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
@@ -74,7 +82,12 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
         state = start.state
         from resnet.training.setup.assemble import assemble
 
-        loop = assemble(start, world, runtime, datasets, order, listeners, signalled, watchdog, stack)
+        try:
+            loop = assemble(start, world, runtime, datasets, order, listeners, signalled, watchdog, stack)
+        except StoppedAtFeatures as stop:
+            reason = stop.reason
+            checkpoint = world.on_root(lambda: _finish(config.model_dir, reason))
+            return TrainResult(state.step, reason, checkpoint, {}, stop.cached)
         del start  # TensorFlow has its own copy of the weights now
         pause = LauncherPause(
             world, signalled.continued, signalled.terminated, lambda: _describe_lost_steps(config.model_dir, state.step)
@@ -95,7 +108,17 @@ def _open_data(config: TrainConfig, world: World, stack: contextlib.ExitStack) -
         return config.data_dir
 
     splits = zip(("train", "val"), open_splits(world.together(check_settings), config, world), strict=True)
-    return {name: stack.enter_context(contextlib.closing(dataset)) for name, dataset in splits if dataset is not None}
+    whole = {name: stack.enter_context(contextlib.closing(dataset)) for name, dataset in splits if dataset is not None}
+    return world.together(lambda: _select(config, whole))
+
+
+def _select(config: TrainConfig, datasets: dict[str, Dataset]) -> dict[str, Dataset]:
+    if config.val_fraction:
+        if "val" in datasets:
+            raise UserError(f"{config.data_dir} has a val/ of its own; drop --val_fraction")
+        datasets = dict(zip(("train", "val"), hold_out(datasets["train"], config.val_fraction), strict=True))
+    limits = {"train": config.max_train_records, "val": config.max_val_records}
+    return {name: at_most(dataset, limits[name]) for name, dataset in datasets.items()}
 
 
 def _claim_folders(config: TrainConfig, stack: contextlib.ExitStack) -> None:

@@ -65,6 +65,9 @@ class Graph(Layers):
     def sigmoid(self, x: str) -> str:
         return self.node("Sigmoid", x)
 
+    def exp(self, x: str) -> str:
+        return self.node("Exp", x)
+
     def add(self, shortcut: str, branch: str) -> str:
         return self.node("Add", shortcut, branch)
 

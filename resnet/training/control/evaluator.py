@@ -6,6 +6,7 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.resolved import EvaluationConfig, Limits
+from resnet.evaluation.cache.features import Features
 from resnet.evaluation.run import evaluate
 from resnet.inputs.pipeline import Batch
 from resnet.objective.loss import batch_loss
@@ -25,6 +26,7 @@ class Evaluator:
     world: World
     requests: StopRequests
     activities: Activities
+    features: Features | None = None  # of the data set
     scores: dict[str, float] = field(default_factory=dict)  # the latest
     interrupted_by: str | None = None  # why the latest evaluation was given up
 
@@ -56,7 +58,7 @@ class Evaluator:
         self.activities.evaluating(is_first_batch=True)
         reading = config.batch_size, config.loss.mask_thres, config.num_preprocess_threads
         with self.learner.using_measured_statistics():
-            result = evaluate(self._network, self.dataset, self.world, *reading, on_batch)
+            result = evaluate(self._network, self.dataset, self.world, *reading, on_batch, self.features)
         self.interrupted_by = next(filter(None, self.world.allgather(stop)), None)
         if self.interrupted_by:
             return None, result.bad

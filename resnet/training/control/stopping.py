@@ -77,6 +77,11 @@ def _say(message: str) -> None:
         world.say(message)
 
 
+def margin_of(time_limit: float) -> float:
+    """How early a run stops, besides the time that it needs to save."""
+    return min(60, max(3, time_limit / 20))
+
+
 class StopRequests:
     def __init__(self, signalled: threading.Event, stop_file: Path | None, time_limit: float, saved_bytes: int) -> None:
         self._signalled = signalled
@@ -119,7 +124,5 @@ class StopRequests:
         if not self._steps:
             return False
         # A save may be under way before the last one starts.
-        reserve = (
-            2 * max(self._step_seconds, default=0) + 2 * self.save_seconds + min(60, max(3, self._time_limit / 20))
-        )
+        reserve = 2 * max(self._step_seconds, default=0) + 2 * self.save_seconds + margin_of(self._time_limit)
         return time.monotonic() - self._started + reserve >= self._time_limit

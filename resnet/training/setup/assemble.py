@@ -31,6 +31,8 @@ from resnet.training.loop import Loop
 from resnet.training.reporting.profiling import Profiler
 from resnet.training.reporting.reporter import Reporter
 from resnet.training.reporting.run_logger import RunLogger
+from resnet.training.setup.features import prepare_features
+from resnet.training.setup.interrupts import InterruptibleWorld
 from resnet.training.setup.start import Start
 from resnet.training.update.learner import Learner, uses_cpu_kernels
 
@@ -57,19 +59,29 @@ def assemble(
     if uses_cpu_kernels(execution):
         kernels = world.together(lambda: library.load(execution.cpu_kernels))
         log.info("CPU kernels: %s", library.describe(kernels, execution.cpu_kernels))
+    stop_file = Path(run.checkpoints.model_dir) / STOP_FILE if world.is_root else None
+    saved_bytes = 3 * sum(tensor.nbytes for tensor in start.tensors.values())
+
+    def stop_requests(saved_bytes: int) -> StopRequests:
+        return StopRequests(signalled, stop_file, run.limits.time_limit, saved_bytes)
+
+    features = prepare_features(start, datasets, InterruptibleWorld(world, signalled), stop_requests(0), watchdog)
     logger = world.together(lambda: closing(RunLogger(run.logs, run.settings, state)) if world.is_root else None)
     learner = Learner(run.update, run.spec, start.tensors, state, collectives)
 
     batch, steps = run.update.batch, state.step + state.skipped
     sampler = Sampler(state.position, batch.batch_size, world.rank, world.size, order, steps, batch.accumulation_steps)
-    batches = closing(training_batches(datasets["train"], run.inputs, sampler, runtime.gpu and "/GPU:0"))
-    stop_file = Path(run.checkpoints.model_dir) / STOP_FILE if world.is_root else None
-    saved_bytes = 3 * sum(tensor.nbytes for tensor in start.tensors.values())
-    requests = StopRequests(signalled, stop_file, run.limits.time_limit, saved_bytes)
+    if features:
+        batches = closing(features["train"].training_batches(sampler, order, run.inputs.random_seed))
+    else:
+        batches = closing(training_batches(datasets["train"], run.inputs, sampler, runtime.gpu and "/GPU:0"))
+    requests = stop_requests(saved_bytes)
     activities = Activities(watchdog, world.is_root)
     writer = closing(CheckpointWriter(run, world, logger.sync if logger else lambda: None, callbacks.note_save))
     saver = CheckpointSaver(run.checkpoints, run.limits, writer, learner, activities, requests, start.resumed)
     bad_records = BadRecords(run.limits.max_bad_records, datasets, state, saver, world.is_root)
+    if features:
+        bad_records.count("train", features["train"].bad)
     loader = Loader(
         run.update, run.spec.class_num, batches, world, state, requests, callbacks, saver, bad_records, activities
     )
@@ -81,7 +93,9 @@ def assemble(
         updater=Updater(learner, run.limits.max_skipped_steps, loader, saver, requests, activities, profiler),
         saver=saver,
         statistics_pass=StatisticsPass(learner, loader, world, activities),
-        evaluator=Evaluator(run.evaluation, run.limits, learner, datasets.get("val"), world, requests, activities),
+        evaluator=Evaluator(
+            run.evaluation, run.limits, learner, datasets.get("val"), world, requests, activities, features.get("val")
+        ),
         bad_records=bad_records,
         reporter=closing(Reporter(run, state, world.size, logger, start.resumed)),
         callbacks=callbacks,
@@ -92,14 +106,20 @@ def _describe(run: Run, world: World, runtime: Runtime, averaging: str, datasets
     spec, update, batch = run.spec, run.update, run.update.batch
     counts = " and ".join(f"{len(dataset):,} in {name}" for name, dataset in datasets.items())
     log.info("Records: %s, with %s classes", counts, f"{spec.class_num:,}")
+    takes_steps = run.settings["max_iter"] > 0
     log.info(
-        "Model: %s at %s px in %s, %s loss, %s optimiser",
+        "Model: %s at %s px in %s, %s",
         *(describe_network(spec), spec.image_size, update.execution.precision),
-        *(update.loss.loss.name, update.optimizer.optimizer.name),
+        f"{update.loss.loss.name} loss, {update.optimizer.optimizer.name} optimiser" if takes_steps else "no steps",
     )
-    log.info("Augmentations after the crop: %s", ", ".join(each.name for each in run.inputs.augmentations) or "none")
+    if update.cache_features:
+        log.info("No crops or augmentations: each picture is seen as in evaluation, through cached features")
+    else:
+        names = ", ".join(each.name for each in run.inputs.augmentations)
+        log.info("Augmentations after the crop: %s", names or "none")
     log.info("Ranks: %d on %d host(s), each with %s; %s", world.size, len(set(world.hosts)), runtime, averaging)
-    log.info(
-        "Global batch: %d = %d rank(s) x %d image(s) x %d accumulation step(s)",
-        *(batch.global_batch_size, world.size, batch.batch_size, batch.accumulation_steps),
-    )
+    if takes_steps:
+        log.info(
+            "Global batch: %d = %d rank(s) x %d image(s) x %d accumulation step(s)",
+            *(batch.global_batch_size, world.size, batch.batch_size, batch.accumulation_steps),
+        )

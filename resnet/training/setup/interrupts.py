@@ -27,6 +27,13 @@ class Interrupted(BaseException):
     """A signal came before the first step. Every rank raises it at the same point."""
 
 
+class StoppedAtFeatures(BaseException):
+    """The run was asked to stop while it cached features. Every rank raises it at the same point."""
+
+    def __init__(self, reason: str, cached: dict[str, int]) -> None:
+        self.reason, self.cached = reason, cached
+
+
 def stop_if_signalled(world: World, signalled: threading.Event) -> None:
     """Collective."""
     if any(world.allgather(signalled.is_set())):

@@ -21,6 +21,7 @@ from resnet.model.architectures import last_stage
 from resnet.objective.imbalance import positive_weights
 from resnet.objective.schedules import learning_rate
 from resnet.parts.backbones import BACKBONES
+from resnet.parts.heads.kernel import KERNEL
 from resnet.parts.losses import LOSSES, MASK
 from resnet.parts.optimizers import OPTIMIZERS
 from resnet.parts.schedules import SCHEDULES
@@ -32,6 +33,7 @@ _LEAST_EVALUATION_BATCH = 16
 _LEAST_CLASSES_FOR_MLIMAGES = 500
 _LONGEST_SHORT_RUN = 1000  # steps
 _MOST_BATCHES_TO_MEASURE = 32
+_MOST_PROTOTYPES = 5000
 _ONE_CPU = Runtime(threads=1)
 
 
@@ -57,6 +59,7 @@ def resolve(
         "class_num": spec.class_num,
         "architecture": spec.architecture,
         "head": spec.head,
+        "prototypes": spec.prototypes or None,
         "resnet_size": spec.depth,
         "width": spec.width,
         "batch_norm_epsilon": spec.batch_norm_epsilon,
@@ -66,7 +69,8 @@ def resolve(
         "crop_min_area": _given(asked.crop_min_area, 0.05 if fine_tunes else DEFAULT_MIN_AREA),
         "bn_weight_decay": _given(asked.bn_weight_decay, 0.1 if fine_tunes else 0.0),
         "freeze_stages": max(
-            last_stage(spec) if asked.freeze_stages == "all" else int(asked.freeze_stages), 2 * asked.FixBlock2
+            last_stage(spec) if asked.freeze_stages == "all" or asked.cache_features else int(asked.freeze_stages),
+            2 * asked.FixBlock2,
         ),
         "data_dir": asked.data_dir and str(Path(asked.data_dir).absolute()),
         "log_dir": asked.log_dir or asked.model_dir,
@@ -86,9 +90,12 @@ def model_spec(
     base = weights or ModelSpec(class_num=data.class_num)
     architecture = asked.architecture or base.architecture
     own = weights if weights and weights.architecture == architecture else BACKBONES[architecture]
+    head = asked.head or base.head
+    prototypes = asked.prototypes or base.prototypes or min(data.count, _MOST_PROTOTYPES)
     return ModelSpec(
         architecture=architecture,
-        head=asked.head or base.head,
+        head=head,
+        prototypes=prototypes if head == KERNEL else 0,
         depth=asked.resnet_size or own.depth or ModelSpec.depth,
         width=asked.width or own.width or ModelSpec.width,
         transformer=base.transformer,

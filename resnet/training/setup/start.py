@@ -17,6 +17,8 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
+from resnet.parts.heads.kernel import KERNEL
+from resnet.parts.heads.linear import CLASSIFIER
 from resnet.training.setup import resume
 from resnet.training.setup.resolve import resolve
 from resnet.training.setup.weights import first_weights, read_pretrained
@@ -31,6 +33,7 @@ class Start:
     state: TrainState
     tensors: Weights  # named as in a checkpoint
     resumed: bool
+    solves_head: bool = False  # its tensors are still to be replaced by the closed-form solution
 
 
 def find_start(
@@ -50,8 +53,10 @@ def find_start(
         )
     pretrained = read_pretrained(asked, data)
     run = resolve(asked, data, ranks, runtime, pretrained.spec if pretrained else None, label_counts=label_counts)
-    tensors = {MODEL + name: value for name, value in first_weights(asked, run, pretrained, label_counts).items()}
-    return Start(run, TrainState(loss_scale=first_loss_scale(asked.precision)), tensors, resumed=False)
+    weights, theirs = first_weights(asked, run, pretrained, label_counts), pretrained.weights if pretrained else {}
+    tensors = {MODEL + name: value for name, value in weights.items()}
+    solves_head = run.spec.head == KERNEL and weights[f"{CLASSIFIER}/kernel"] is not theirs.get(f"{CLASSIFIER}/kernel")
+    return Start(run, TrainState(loss_scale=first_loss_scale(asked.precision)), tensors, False, solves_head)
 
 
 def broadcast_start(world: World, start: Start | None) -> Start:
@@ -74,7 +79,8 @@ def _resumed(asked: TrainConfig, run: Run, ranks: int, checkpoint: Checkpoint) -
     resume.check_same_run(changes, checkpoint, run)
     if asked.check_only:  # one process checks for many ranks, so it cannot judge their batch
         return Start(run, state, {}, resumed=True)
-    resume.check_global_batch(changes, asked, ranks)
+    if checkpoint.step:  # a solved head has taken none
+        resume.check_global_batch(changes, asked, ranks)
     log.info("Resuming from step %d", checkpoint.step)
     for change in resume.worth_logging(changes):
         log.info("Changed since the checkpoint: %s", change)

@@ -16,17 +16,18 @@ from resnet.config.model import ModelSpec
 from resnet.config.resolved import ExecutionConfig, UpdateConfig
 from resnet.inputs.order import Purpose, uniform
 from resnet.inputs.pipeline import Batch
-from resnet.model.inventory import MOVING_STATISTICS, inventory_of
+from resnet.model.frozen import HeadNetwork
+from resnet.model.inventory import inventory_of
 from resnet.model.kernels import library
 from resnet.model.network import Network
-from resnet.model.variables import kind_of, trainable_names
+from resnet.model.variables import trainable_names
 from resnet.objective import class_weights, mixup, schedules
 from resnet.objective.class_weights import Streaks
 from resnet.objective.optimizer import parameter_group
 from resnet.parts.losses import LOSSES
 from resnet.training.state import TrainState
 from resnet.training.update.rates import rate_factors
-from resnet.training.update.step import MicroBatch, Scalars, Step, StepInputs
+from resnet.training.update.step import MicroBatch, Scalars, Step, StepInputs, moving_statistics
 
 OPTIMIZER, LOSS = "optimizer/", "loss/"
 
@@ -61,9 +62,8 @@ class Learner:
         weights = {name.removeprefix(MODEL): value for name, value in tensors.items() if name.startswith(MODEL)}
         kernels = library.load(execution.cpu_kernels) if uses_cpu_kernels(execution) else None
         flat_groups = _flat_groups(config, spec) if execution.xla else None
-        self.network = Network(
-            spec, weights, execution.precision, execution.data_format == "NCHW", kernels, flat_groups
-        )
+        kind = HeadNetwork if config.cache_features else Network
+        self.network = kind(spec, weights, execution.precision, execution.data_format == "NCHW", kernels, flat_groups)
         self.step = Step(config, self.network, collectives)
         # Only Horovod lets the host talk to other ranks during a step. One rank on a CPU would gain nothing.
         self.can_run_in_background = collectives.overlaps and (collectives.size > 1 or not self.network.is_on_cpu)
@@ -162,12 +162,12 @@ class Learner:
 def _flat_groups(config: UpdateConfig, spec: ModelSpec) -> Callable[[str], Hashable]:
     """Tensors that an update treats alike share a variable. The classifier's large gradient is spared the copy."""
     trainable = set(trainable_names(spec, config.freeze_stages, config.freeze_bn))
-    classifier = f"{inventory_of(spec).classifier}/kernel"
+    classifier, moving = f"{inventory_of(spec).classifier}/kernel", set(moving_statistics(config, inventory_of(spec)))
     factors = rate_factors(config.optimizer, spec)
 
     def group(name: str) -> Hashable:
         if name not in trainable:
-            return "statistics" if kind_of(name) in MOVING_STATISTICS else "frozen"
+            return "statistics" if name in moving else "frozen"
         return name if name == classifier else (parameter_group(config.optimizer, name), factors[name])
 
     return group

@@ -12,7 +12,7 @@ from resnet.comm.collectives import Collectives
 from resnet.comm.flat import Tensors
 from resnet.config.resolved import UpdateConfig
 from resnet.errors import UserError
-from resnet.model.inventory import MOVING_STATISTICS
+from resnet.model.inventory import MOVING_STATISTICS, Inventory
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network
 from resnet.model.variables import kind_of, trainable_names
@@ -88,8 +88,7 @@ class Step:
             rate_factors(config.optimizer, network.spec),
         )
         self.ema = {name: tf.Variable(value) for name, value in network.variables.items() if config.ema_decay}
-        moving = [] if config.freeze_bn else [name for name in shapes if kind_of(name) in MOVING_STATISTICS]
-        small = {_LOSS: (), **{name: shapes[name] for name in moving}}
+        small = {_LOSS: (), **{name: shapes[name] for name in moving_statistics(config, network.inventory)}}
         self.exchange = Exchange(config, self._packing, self._trainable, network.inventory.classifier, small, ranks)
 
         # Set when a rank that computes on its CPU has its own gradients, and only waits for the others.
@@ -204,6 +203,12 @@ class Step:
     def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Compiled by XLA, or else just a part of the calling graph."""
         return self._compiled(function) if self._execution.xla else function
+
+
+def moving_statistics(config: UpdateConfig, inventory: Inventory) -> list[str]:
+    """Those that a step moves."""
+    names = inventory.head if config.cache_features else inventory.shapes
+    return [name for name in names if kind_of(name) in MOVING_STATISTICS and not config.freeze_bn]
 
 
 def _added(sums: Tensors | None, own: Tensors) -> Tensors:

@@ -1,0 +1,65 @@
+"""Settings of `resnet fit`, and which of them go to the build and which to the trainer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from resnet.config.build import BuildSettings
+from resnet.config.declare import Alias, Settings, declarations, setting
+from resnet.config.durations import parse_seconds
+from resnet.config.train import TrainConfig
+from resnet.errors import UserError
+
+_LEAST_BUDGET = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetSettings(Settings):
+    """Budget"""
+
+    budget: float = setting(
+        600.0, "Time from the command's start to its end: 600, 10m, 2h.", parse=parse_seconds, at_least=_LEAST_BUDGET
+    )
+    output: str | None = setting(None, "Folder for the records. Default: records/ in --model_dir.", short="tfs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitFlags(BudgetSettings, BuildSettings, TrainConfig):
+    """Only names the flags, and is never built."""
+
+    ALIASES: ClassVar[Mapping[str, Alias]] = {**BuildSettings.ALIASES, **TrainConfig.ALIASES}
+    IGNORED: ClassVar[Mapping[str, str]] = TrainConfig.IGNORED
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    budget: float
+    build: BuildSettings | None
+    given: Mapping[str, Any]  # settings of training, which override every choice
+    model_dir: Path
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> Self:
+        given = dict(flags)
+        if recipe := given.pop("config", None):
+            from resnet.config.recipes import load_recipe
+
+            own = {name: given[name] for name in given.keys() & declarations(TrainConfig).keys()}
+            given = load_recipe(recipe, own).settings | given
+        budget, build = given.pop("budget", BudgetSettings.budget), None
+        for_build = [name for name in given if name in declarations(BuildSettings)]
+        only_for_build = [name for name in for_build if name not in declarations(TrainConfig)]
+        model_dir = Path(TrainConfig(model_dir=given.pop("model_dir", TrainConfig.model_dir)).model_dir)
+        if given.get("data_dir"):
+            if only_for_build:
+                raise UserError(f"--{only_for_build[0]} is for building records, but --data_dir has some; drop one")
+        elif not only_for_build:
+            raise UserError("give --list=LABELS, --images=DIR with a folder per class, or --data_dir=RECORDS")
+        else:
+            settings = {name: given.pop(name) for name in for_build}
+            settings["output"] = settings.get("output") or str(model_dir / "records")
+            build = BuildSettings(**settings)
+            given["data_dir"] = build.output
+        given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())  # which checks the flags now
+        return cls(budget, build, given, model_dir)

@@ -1,0 +1,55 @@
+"""Cached features in memory, and the batches that training and evaluation take from them."""
+
+import itertools
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from resnet.comm.world import World
+from resnet.inputs.order import Purpose, uniform
+from resnet.inputs.pipeline import Batch, Sampler
+
+
+@dataclass
+class Features:
+    """A row for each record. Those of unreadable records are zero."""
+
+    maps: np.ndarray
+    labels: np.ndarray
+    bad: dict[int, str]
+    done: int = 0  # records so far
+
+    def add(self, batch: Batch) -> None:
+        """The records that come next."""
+        self.maps[batch.records], self.labels[batch.records] = batch.images, batch.labels
+        self.bad |= batch.bad
+        self.done += len(batch.records) + len(batch.bad)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.done == len(self.maps)
+
+    def readable(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(self.done), list(self.bad))
+
+    def rows(self, start: int, stop: int) -> Batch:
+        bad = {record: why for record, why in self.bad.items() if start <= record < stop}
+        records = np.setdiff1d(np.arange(start, stop), list(bad))
+        return Batch(self.maps[records], self.labels[records], records, bad)
+
+    def evaluation_batches(self, world: World, batch_size: int) -> Generator[Batch, None, None]:
+        start, stop = (self.done * rank // world.size for rank in (world.rank, world.rank + 1))
+        for first in range(start, stop, batch_size):
+            yield self.rows(first, min(first + batch_size, stop))
+
+    def training_batches(
+        self, sampler: Sampler, records_at: Callable[[np.ndarray], np.ndarray], seed: int
+    ) -> Generator[Batch, None, None]:
+        """Endless. Each sample is one of its mirror images; an unreadable record gives way to the next."""
+        readable = self.readable()
+        for number in itertools.count():
+            positions = sampler.positions(number)
+            records = readable[readable.searchsorted(records_at(positions)) % len(readable)]
+            mirrors = (uniform(seed, Purpose.AUGMENT, positions, 1)[:, 0] * self.maps.shape[1]).astype(int)
+            yield Batch(self.maps[records, mirrors], self.labels[records], records, {}, int(positions[0]))

@@ -1,0 +1,68 @@
+"""Cached features on disk, in a folder named after everything that they depend on."""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from google_crc32c import Checksum
+
+from resnet.config.model import ModelSpec
+from resnet.files import StorageError, atomic_writer
+from resnet.inputs.pipeline import Batch
+from resnet.inputs.selection import order_of
+from resnet.model.frozen import kept_for
+from resnet.model.inventory import inventory_of
+from resnet.records import Dataset
+from resnet.version import VERSION
+
+log = logging.getLogger(__name__)
+FOLDER = "features"
+
+
+class Store:
+    """Features can be computed again, so a file that cannot be read or written only costs time."""
+
+    def __init__(self, model_dir: Path, dataset: Dataset, spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> None:
+        inventory, checksum = inventory_of(spec), Checksum()
+        for name in inventory.shapes:
+            if name not in inventory.head:
+                checksum.update(np.ascontiguousarray(weights[name]))
+        without_head = dataclasses.replace(
+            spec, head="", prototypes=0, head_dropout=0.0, activation="", class_names=None
+        )
+        described = f"{VERSION} {order_of(dataset)} {without_head} {kept_for(spec)} {checksum.hexdigest()!r}"
+        self._folder = model_dir / FOLDER / hashlib.sha256(described.encode()).hexdigest()[:16]
+        self._count = len(dataset)
+
+    def read(self) -> Iterator[Batch]:
+        """The records from the first on, as far as they are there."""
+        start = 0
+        while start < self._count and (part := self._read_part(start)):
+            yield part
+            start += len(part.records) + len(part.bad)
+
+    def write(self, start: int, part: Batch) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with atomic_writer(self._path(start)) as file:
+                bad, why = np.array(list(part.bad), np.int64), np.array(list(part.bad.values()), str)
+                np.savez(file, maps=part.images, labels=part.labels, records=part.records, bad=bad, why=why)
+        except (OSError, StorageError) as error:
+            log.warning("WARNING: cannot keep features in %s (%s); a restart computes them again", self._folder, error)
+
+    def _read_part(self, start: int) -> Batch | None:
+        with contextlib.suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+            with self._path(start).open("rb") as file, np.load(file) as arrays:
+                part = dict(arrays)
+            wanted = part["records"] < self._count
+            bad = {int(n): str(why) for n, why in zip(part["bad"], part["why"], strict=True) if n < self._count}
+            return Batch(part["maps"][wanted], part["labels"][wanted], part["records"][wanted], bad)
+        return None
+
+    def _path(self, start: int) -> Path:
+        return self._folder / f"{start:09d}.npz"

@@ -1,0 +1,72 @@
+"""Settings with their reasons, as a table to print and as a recipe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from resnet.checkpoints.lock import write_in
+from resnet.config import interpolation
+from resnet.config.recipes import load_recipe
+from resnet.files import write_atomically
+
+RECIPE_FILE = "recipe.yaml"
+_GIVEN, _SAVED = "you gave it", "as chosen when the run began"
+_NOT_SAVED = ("time_limit", "check_only", "log_dir")  # they belong to one command
+
+
+@dataclass
+class Choices:
+    given: Mapping[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.settings, self.reasons = dict(self.given), dict.fromkeys(self.given, _GIVEN)
+        if "data_dir" in self.given:  # perhaps built just now
+            self.reasons["data_dir"] = "the records"
+
+    @classmethod
+    def saved_in(cls, folder: Path, given: Mapping[str, Any]) -> Self:
+        choices = cls(given)
+        choices.choose(_SAVED, **load_recipe(str(folder / RECIPE_FILE), {}).settings)
+        return choices
+
+    def choose(self, reason: str, **settings: Any) -> None:
+        """What the user gave stays."""
+        for name in (name for name in settings if name not in self.given):
+            self.settings[name], self.reasons[name] = settings[name], reason
+
+    def __getitem__(self, name: str) -> Any:
+        return self.settings[name]
+
+    def __str__(self) -> str:
+        groups = self._by_reason().items()
+        return "\n".join(
+            f"  {' '.join(f'--{name}={self[name]}' for name in names)}\n      {reason}" for reason, names in groups
+        )
+
+    def save(self, folder: Path) -> None:
+        """A recipe that already has these settings keeps its reasons."""
+        path = folder / RECIPE_FILE
+        kept = {name: value for name, value in self.settings.items() if name not in _NOT_SAVED and value is not None}
+        if path.is_file() and kept.items() <= load_recipe(str(path), {}).settings.items():
+            return
+        text = f"# Written by resnet fit. To train it again: resnet train --config={RECIPE_FILE} --model_dir=NEW\n"
+        for reason, names in self._by_reason().items():
+            if group := {name: interpolation.literal(kept[name]) for name in names if name in kept}:
+                text += f"\n# {reason}\n" + yaml.safe_dump(group, sort_keys=False)
+
+        def write() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text)
+
+        write_in(folder, write)
+
+    def _by_reason(self) -> dict[str, list[str]]:
+        groups: dict[str, list[str]] = {}
+        for name, reason in self.reasons.items():
+            groups.setdefault(reason, []).append(name)
+        return groups

@@ -1,0 +1,46 @@
+"""The model folder of a fit. Its top always holds the best run so far, so every other command can read it.
+
+The frozen run trains at the top. If an unfrozen run follows, each of the two also has a folder of its own.
+"""
+
+import shutil
+from pathlib import Path
+
+from resnet.checkpoints import file
+from resnet.checkpoints import folder as checkpoints
+from resnet.checkpoints.lock import write_in
+from resnet.files import atomic_writer
+from resnet.fit.choices import RECIPE_FILE
+from resnet.training.reporting.run_logger import METRICS_FILE, SETTINGS_FILE, VERSIONS_FILE
+
+FROZEN, UNFROZEN = "frozen", "unfrozen"
+
+
+def score_of(folder: Path) -> float:
+    """The validation mAP of a finished run."""
+    newest = checkpoints.newest(folder)
+    return float((newest and file.read_state(newest).get(checkpoints.SCORE)) or 0)
+
+
+def copy_run(source: Path, target: Path) -> None:
+    """The checkpoint comes last, since it marks the copy as whole."""
+    newest = checkpoints.newest(source)
+    assert newest is not None
+
+    def copy() -> None:
+        target.mkdir(exist_ok=True)
+        for name in (RECIPE_FILE, SETTINGS_FILE, VERSIONS_FILE, METRICS_FILE, newest.name):
+            if (source / name).exists():
+                with (source / name).open("rb") as old, atomic_writer(target / name) as new:
+                    shutil.copyfileobj(old, new)
+
+    write_in(target, copy)
+
+
+def promote(model_dir: Path, winner: str) -> None:
+    """Afterwards the top has the winner's last checkpoint alone. Each run's last one stays in its own folder."""
+    copy_run(model_dir / winner, model_dir)
+    newest = checkpoints.newest(model_dir / winner)
+    for path in checkpoints.oldest_first(model_dir):
+        if newest and path.name != newest.name:
+            write_in(model_dir, path.unlink)

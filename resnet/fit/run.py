@@ -1,0 +1,118 @@
+"""The steps of a fit: build, plan, train, and score."""
+
+import contextlib
+import logging
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from resnet.checkpoints import folder as checkpoints
+from resnet.checkpoints.lock import FolderLock
+from resnet.comm.runtime import start_for_training
+from resnet.comm.watchdog import Watchdog
+from resnet.comm.world import World, join
+from resnet.config.fit import FitRequest
+from resnet.config.inference import EvaluateConfig, ReportConfig
+from resnet.config.train import TrainConfig
+from resnet.fit import folders, rules
+from resnet.fit.folders import FROZEN, UNFROZEN
+from resnet.fit.stages import elapsed, run_stage
+from resnet.inference.evaluate import evaluate_model
+from resnet.prepare.build import build
+from resnet.training.control.stopping import catching_signals
+from resnet.training.setup.interrupts import Interrupted, InterruptibleWorld, MpiStartWatch, stop_if_signalled
+from resnet.training.setup.plugins import load_parts
+
+if TYPE_CHECKING:
+    from resnet.fit.plan import Plan, Stage
+
+log = logging.getLogger(__name__)
+_LONGEST_SECONDS = 6 * 3600  # a build or a scoring pass can be slow without being stuck
+
+
+def fit(request: FitRequest) -> str | None:
+    """Collective. Returns why it stopped early, if it did."""
+    asked = TrainConfig(**request.given)
+    with catching_signals() as signalled:
+        with MpiStartWatch(signalled, asked.stall_timeout):
+            world = join()
+        try:
+            plan = _prepare(request, asked, world, signalled)
+            if stopped_by := _train(request, plan, world, signalled):
+                return stopped_by
+        except Interrupted:
+            log.info("Stopped by a signal; the same command resumes")
+            return "signal"
+        if not asked.check_only:
+            with Watchdog(world, asked.stall_timeout) as watchdog:
+                watchdog.enter("scoring", _LONGEST_SECONDS)
+                _score(request, plan.frozen.choices["max_val_records"], world)
+    return None
+
+
+def _prepare(request: FitRequest, asked: TrainConfig, world: World, signalled: threading.Event) -> "Plan":
+    with Watchdog(world, asked.stall_timeout) as watchdog, contextlib.ExitStack() as stack:
+        if lock := world.together(lambda: FolderLock(request.model_dir) if world.is_root else None):
+            stack.callback(lock.release)
+        if request.build:
+            watchdog.enter("building the records", _LONGEST_SECONDS)
+            log.info("%s", build(request.build, InterruptibleWorld(world, signalled)))
+        watchdog.enter("measuring", _LONGEST_SECONDS)
+        threads = start_for_training(world, asked.device).threads
+        world.together(lambda: load_parts(asked))
+        from resnet.fit.plan import make_plan
+
+        plan = make_plan(request, world, threads)
+    stop_if_signalled(world, signalled)
+    return plan
+
+
+def _train(request: FitRequest, plan: "Plan", world: World, signalled: threading.Event) -> str | None:
+    top = request.model_dir
+    if not world.on_root(lambda: checkpoints.newest(top / FROZEN)):
+        stopped_by = _run(plan.frozen, top, request.budget, world)
+        if stopped_by or not plan.unfrozen or request.given.get("check_only"):
+            return stopped_by
+        world.on_root(lambda: folders.copy_run(top, top / FROZEN))
+    stop_if_signalled(world, signalled)
+    if plan.unfrozen:
+        is_wanted = rules.wants_unfreezing(request.given)
+        stopped_by = _run(plan.unfrozen, top / UNFROZEN, request.budget, world)
+        if stopped_by == "time_limit" and not is_wanted and "time_limit" not in request.given:
+            log.info("The unfrozen run did not end in time, so the frozen one is kept; the same command goes on")
+        elif stopped_by or request.given.get("check_only"):
+            return stopped_by
+        else:
+            world.on_root(lambda: _keep_better(top, is_wanted))
+    return None
+
+
+def _run(stage: "Stage", folder: Path, budget: float, world: World) -> str | None:
+    grace = 0 if stage.choices.settings.get("cache_features") else stage.closing_seconds / 3
+    result = run_stage(stage.choices, folder, budget - stage.closing_seconds, grace, world)
+    if not stage.choices.given.get("check_only"):
+        world.on_root(lambda: stage.choices.save(folder))
+    return result.stopped_by
+
+
+def _keep_better(top: Path, is_wanted: bool) -> None:
+    frozen, unfrozen = (folders.score_of(top / name) for name in (FROZEN, UNFROZEN))
+    winner = UNFROZEN if is_wanted or unfrozen > frozen else FROZEN
+    why = ", which your flags ask for" if is_wanted else ""
+    log.info("Validation mAP is %.4f frozen and %.4f unfrozen. Keeping the %s run%s", frozen, unfrozen, winner, why)
+    folders.promote(top, winner)
+
+
+def _score(request: FitRequest, records: int, world: World) -> None:
+    from resnet.inference.report import write_report
+
+    top = str(request.model_dir)
+    settings = {"model_dir": top, "max_records": records, "plugins": request.given.get("plugins", "")}
+    evaluate_model(EvaluateConfig(**settings), world)
+    write_report(ReportConfig(**settings), world)
+    log.info(
+        "Fitted in %.0f s, of a budget of %.0f s; try: resnet predict --model_dir=%s PICTURE",
+        elapsed(),
+        request.budget,
+        top,
+    )

@@ -1,0 +1,94 @@
+"""`resnet fit` from a table of labels to a model that the other commands use."""
+
+import csv
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+import resnet
+from resnet.checkpoints import folder
+from resnet.cli import export, fit, train
+from resnet.config.model import ModelSpec
+from resnet.fit import folders
+from resnet.model.variables import initial_weights
+from tests.runs import assert_same_checkpoint
+from tests.support import read_metrics, run_resnet
+from tests.weights import write_checkpoint
+
+pytestmark = pytest.mark.slow
+COLOURS = ("red", "green", "blue")
+
+
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    """Flags for 60 tinted pictures and a tiny backbone."""
+    root, random = tmp_path_factory.mktemp("given"), np.random.default_rng(0)
+    rows = [["image", "labels"]]
+    for number, tint in enumerate(random.integers(0, 2, (60, 3))):
+        pixels = random.integers(0, 60, (32, 48, 3)) + 150 * tint
+        Image.fromarray(pixels.astype(np.uint8)).save(root / f"{number}.png")
+        rows.append([f"{number}.png", ";".join(np.compress(tint, COLOURS))])
+    with (root / "labels.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    spec = ModelSpec(architecture="v1.5", depth=18, width=4, class_num=7, image_size=32)
+    weights = write_checkpoint(root / "weights", spec, initial_weights(spec, 0))
+    return root, [f"--list={root}/labels.csv", f"--pretrain_ckpt={weights}", "--val_fraction=0.25", "--budget=10h"]
+
+
+@pytest.fixture(scope="module")
+def fitted(given, tmp_path_factory):
+    """On two ranks."""
+    model_dir = tmp_path_factory.mktemp("fit") / "run"
+    flags = [*given[1], "--image_size=48x32", "--freeze_stages=all"]
+    return model_dir, flags, run_resnet("fit", *flags, f"--model_dir={model_dir}", ranks=2).stderr
+
+
+def test_one_command_gives_a_good_model_with_thresholds_report_and_reasons(fitted):
+    model_dir, _, said = fitted
+    assert read_metrics(model_dir, "val/mAP")[-1]["val/mAP"] > 0.95
+    assert all((model_dir / name).is_file() for name in ("evaluation/thresholds.json", "report.html", "recipe.yaml"))
+    assert "--head=kernel\n      solved in closed form" in said
+
+
+def test_the_model_predicts_and_exports(given, fitted, tmp_path):
+    model, picture = resnet.load_model(fitted[0]), given[0] / "0.png"
+    scores = dict(zip(model.class_names, model.scores([picture])[0], strict=True))
+    tinted = np.asarray(Image.open(picture)).mean(axis=(0, 1)) > 100
+    assert [scores[colour] > 0.5 for colour in COLOURS] == list(tinted)
+    export.main([f"--model_dir={fitted[0]}", f"--output={tmp_path}/m.onnx"])
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    exported = session.run(["scores"], {"images": np.asarray(Image.open(picture))[None]})[0]
+    assert list(exported[0]) == pytest.approx(list(scores.values()), abs=1e-3)
+
+
+def test_the_recipe_gives_train_the_same_model_on_one_rank(fitted, tmp_path):
+    assert train.main([f"--config={fitted[0]}/recipe.yaml", f"--model_dir={tmp_path}"]) == 0
+    assert_same_checkpoint(tmp_path, fitted[0], tolerance=2e-2)
+
+
+def test_the_same_command_again_changes_nothing(fitted):
+    model_dir, flags, _ = fitted
+    kept = [model_dir / "recipe.yaml", folder.newest(model_dir)]
+    before = [path.read_bytes() for path in kept]
+    assert fit.main([*flags, f"--model_dir={model_dir}"]) == 0
+    assert [path.read_bytes() for path in kept] == before
+
+
+def test_unfreezing_goes_on_from_the_solved_head(given, tmp_path):
+    flags = [*given[1], "--image_size=32", "--eval_flips=none", "--max_iter=3", f"--model_dir={tmp_path}"]
+    assert fit.main(flags) == 0
+    assert_same_checkpoint(tmp_path, tmp_path / folders.UNFROZEN)
+    frozen, top = folder.read_newest(tmp_path / folders.FROZEN), folder.read_newest(tmp_path)
+    moved = [np.abs(top.tensors[name] - value).max() for name, value in frozen.tensors.items() if "model/" in name]
+    assert top.step == 3
+    assert 0 < max(moved) < 0.01
+
+
+def test_a_worse_unfrozen_run_does_not_replace_the_frozen_one(given, tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "score_of", lambda run: run.name == folders.FROZEN)
+    monkeypatch.setattr("resnet.fit.rules._MOST_EPOCHS", 1)
+    assert fit.main([*given[1], "--image_size=32", "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
+    assert folder.read_newest(tmp_path / folders.UNFROZEN).step > 0
+    assert_same_checkpoint(tmp_path, tmp_path / folders.FROZEN)

@@ -1,0 +1,80 @@
+"""The kernel head's closed form, against scikit-learn and against leaving pictures out one by one."""
+
+import numpy as np
+import pytest
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
+
+from resnet.config.model import ModelSpec
+from resnet.model.frozen import HeadNetwork, pooled
+from resnet.model.variables import initial_weights
+from resnet.training.solving import calibration, ridge, solve_head
+
+RANDOM = np.random.default_rng(0)
+ROWS, TARGETS = RANDOM.normal(size=(30, 4)), RANDOM.normal(size=(30, 3))
+
+
+def solve(rows, targets, prototypes):
+    def kernel(some):
+        return np.exp(-0.2 * ((some[:, None] - ROWS[prototypes]) ** 2).sum(axis=-1))
+
+    return ridge.solver_for(kernel, rows, prototypes, targets)(0.3), kernel
+
+
+def test_ridge_is_scikit_learns():
+    solution, _ = solve(ROWS, TARGETS, np.arange(30))
+    reference = KernelRidge(alpha=0.3, kernel="rbf", gamma=0.2)
+    np.testing.assert_allclose(solution.coefficients, reference.fit(ROWS, TARGETS).dual_coef_, atol=1e-8)
+    np.testing.assert_allclose(solution.left_out[0], reference.fit(ROWS[1:], TARGETS[1:]).predict(ROWS[:1])[0])
+
+
+def test_with_few_prototypes_a_left_out_score_is_that_of_the_others_head(monkeypatch):
+    monkeypatch.setattr(ridge, "_BLOCK", 7)
+    whole, kernel = solve(ROWS, TARGETS, np.arange(0, 30, 3))
+    others = ridge.solver_for(kernel, np.delete(ROWS, 1, 0), np.r_[0, 2:29:3], np.delete(TARGETS, 1, 0))(0.3)
+    np.testing.assert_allclose(whole.left_out[1], (kernel(ROWS[1:2]) @ others.coefficients)[0], atol=1e-8)
+
+
+def test_calibration_is_logistic_regression_on_the_known_labels():
+    random = np.random.default_rng(1)
+    scores = random.uniform(size=(20_000, 2))
+    labels = (random.uniform(size=scores.shape) < 1 / (1 + np.exp([3, 5] - scores * [5, 9]))).astype(float)
+    labels[:5000] = -1
+    for column, line in enumerate(zip(*calibration.to_logits(scores, labels, "sigmoid"), strict=True)):
+        reference = LogisticRegression(C=1e6).fit(scores[5000:, [column]], labels[5000:, column])
+        assert line == pytest.approx((reference.coef_[0, 0], reference.intercept_[0]), abs=0.05)
+
+
+def head_logits(maps, labels, new_maps, **settings):
+    spec = ModelSpec(architecture="v1.5", depth=18, width=1, head="kernel", class_num=labels.shape[1], **settings)
+    weights = initial_weights(spec, 0) | solve_head(pooled(maps), labels, spec, 0.7)
+    return HeadNetwork(spec, weights).infer(new_maps)[1]
+
+
+def rings(count, seed, mirrors=1):
+    """Maps of 8 channels, whose first class no line divides."""
+    random = np.random.default_rng(seed)
+    points = random.normal(size=(count, 2))
+    rows = np.c_[points, points * 2 + 1, np.ones(count), random.normal(0, 1, (count, 3))]
+    maps = np.tile(rows[:, None, None, None], (1, mirrors, 1, 2, 1)).astype(np.float32)
+    return maps, np.c_[points.prod(axis=1) > 0, points[:, 0] > 0].astype(np.float32)
+
+
+@pytest.mark.parametrize(("prototypes", "mirrors"), [(400, 1), (100, 2), (500, 1)])
+def test_a_solved_head_gives_probabilities_for_what_no_line_divides(prototypes, mirrors):
+    (maps, labels), (new_maps, truth) = rings(400, 0, mirrors), rings(300, 1, mirrors)
+    labels[::5, 0] = -1
+    logits = head_logits(maps, labels, new_maps, prototypes=prototypes)
+    assert average_precision_score(truth, logits) > 0.9
+    assert (1 / (1 + np.exp(-logits))).mean(axis=0) == pytest.approx(truth.mean(axis=0), abs=0.06)
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "softmax"])
+@pytest.mark.parametrize("prototypes", [3, 6])
+def test_copies_of_one_picture_and_classes_without_examples_stay_finite(activation, prototypes):
+    maps = np.repeat(rings(1, 0)[0], 6, axis=0)
+    labels = np.array([[1, 0, -1, 0], [1, 0, -1, 1]] * 3, np.float32)
+    logits = head_logits(maps, labels, maps, prototypes=prototypes, activation=activation)
+    assert np.isfinite(logits).all()
+    assert (logits[:, 0] > logits[:, 1]).all()
