@@ -15,6 +15,7 @@ from google_crc32c import Checksum as Crc32c
 
 from resnet.checkpoints import uncached
 from resnet.config.model import ModelSpec
+from resnet.config.pictures import Rendering
 from resnet.errors import UserError
 from resnet.files import atomic_writer, read_uncached, retry
 from resnet.parts.backbones.transformers import Transformer
@@ -34,6 +35,7 @@ _LATER_FIELDS = (
     "view",
     "interpolation",
     "eval_flips",
+    "rendering",
 )
 _PIECE_ELEMENTS = 1 << 16
 _HEADER_LENGTH = struct.Struct("<Q")
@@ -120,6 +122,8 @@ def _parse(path: str | Path, content: bytes) -> Checkpoint:
     }
     if model.get("transformer"):
         model["transformer"] = Transformer(*model["transformer"])
+    if "rendering" in model:
+        model["rendering"] = Rendering.from_json(model["rendering"])
     return Checkpoint(ModelSpec(**model), description["step"], tensors, description["state"])
 
 

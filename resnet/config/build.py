@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from resnet.config.declare import REQUIRED, Alias, Settings, setting
 from resnet.config.encoding import encoding_setting
 from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
+from resnet.config.pictures import PictureSettings
 from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError
 
@@ -85,7 +86,7 @@ class OriginalBuilderSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildSettings(OriginalBuilderSettings, TableSettings, AnnotationSettings):
+class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, AnnotationSettings):
     """Output"""
 
     output: str = setting(REQUIRED, "Folder for the shards.", short="tfs")

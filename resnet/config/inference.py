@@ -9,6 +9,7 @@ from resnet.config.declare import REQUIRED, Alias, Settings, setting
 from resnet.config.encoding import encoding_setting
 from resnet.config.inputs import EVAL_FLIPS, INTERPOLATIONS
 from resnet.config.model import Size, parse_size
+from resnet.config.pictures import PictureSettings
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
@@ -18,7 +19,7 @@ _FROM_WEIGHTS = "the weights tell it"
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightsSettings(Settings):
+class _ModelSettings(Settings):
     """Model"""
 
     model_dir: str = setting(
@@ -49,6 +50,11 @@ class WeightsSettings(Settings):
         "data_format": "the layout changes no result",
         "visiable_gpu": "set CUDA_VISIBLE_DEVICES instead",
     }
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsSettings(PictureSettings, _ModelSettings):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.parts.backbones import Colour
 from resnet.parts.backbones.transformers import Transformer
 
@@ -43,7 +44,8 @@ class ModelSpec:
     activation: str = "sigmoid"  # or "softmax"
     head_dropout: float = 0.0
     prototypes: int = 0  # of the head "kernel"
-    # Preprocessing: the view at eval_shape, then (RGB / 255 - mean) / std.
+    # Preprocessing: rendering as 8-bit RGB, the view at eval_shape, then (RGB / 255 - mean) / std.
+    rendering: Rendering = AS_FILES_SAY
     image_size: Size = 224  # in training
     eval_size: Size | None = None
     view: str = "crop"

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from resnet.config.declare import OnResume, Settings, setting
+from resnet.config.declare import OnResume, setting
 from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
+from resnet.config.pictures import PictureSettings
 
 MAX_CLASSES = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordSettings(Settings):
+class RecordSettings(PictureSettings):
     """Records"""
 
     class_num: int | None = setting(

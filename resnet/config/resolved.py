@@ -11,6 +11,7 @@ from resnet.config.declare import Resolved
 from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
 from resnet.config.objective import LossConfig, OptimizerConfig
+from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.parts.registry import Choice
 
 
@@ -21,6 +22,7 @@ class DataFacts:
     class_names: tuple[str, ...] = ()
     single_label: bool = False
     fingerprint: str = ""
+    rendering: Rendering = AS_FILES_SAY
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Finding the file that a list means."""
+"""Finding the file that a list means, and reading it."""
 
 import functools
 import os
@@ -8,10 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from resnet import charsets
+from resnet.images.faults import BadImage
 
-IMAGE_SUFFIX = r"\.(?i:jpe?g|jpe|jfif|mpo|a?png|gif|bmp|webp|tiff?|p[bgpn]m|jp2|avif|heic)"
+IMAGE_SUFFIX = r"\.(?i:jpe?g|jpe|jfif|mpo|a?png|gif|bmp|webp|tiff?|p[bgpn]m|jp2|avif|hei[cf]|hif)"
 _IMAGE_NAME = re.compile(IMAGE_SUFFIX + "$")
-_LEFT_OUT_SUFFIXES = (".jpg", ".jpeg", ".png", ".JPEG", ".JPG", ".PNG", ".tif", ".tiff", ".bmp", ".webp", ".gif")
+_LEFT_OUT_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".JPEG", ".JPG", ".PNG", ".tif", ".tiff", ".bmp", ".webp", ".gif"),
+    *(".TIF", ".jp2", ".heic", ".HEIC"),
+)
+MAX_FILE_BYTES = 1 << 30
 
 
 def is_image_name(name: str) -> bool:
@@ -32,6 +37,16 @@ def find_image(root: str | Path, name: str) -> str | None:
             if os.path.isfile(path + suffix):  # noqa: PTH113
                 return path + suffix
     return None
+
+
+def read_file(path: str | Path) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise BadImage(f"the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
+            return file.read()
+    except OSError as error:
+        raise BadImage(f"cannot be read: {error.strerror}") from None
 
 
 def _spellings(root: str | Path, name: str) -> Iterator[str]:

@@ -1,66 +1,101 @@
-"""Decoding with Pillow: upright, RGB, on white where transparent, the first frame of several."""
+"""Decoding: upright, 8-bit RGB, on white where transparent, the first frame of several."""
 
 import contextlib
+import dataclasses
 import functools
 import io
+import re
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
 
-from resnet.images import exif, jpeg
+from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.errors import UserError, import_extra
+from resnet.images import deep, exif, jpeg
+from resnet.images.faults import TOO_LARGE, BadImage, Doubt, NeedsSetting, OnDoubt, check_size
+from resnet.images.ranges import Extent
+from resnet.images.raster import Raster, render, seems_no_alpha
 
 # Not every plugin of Pillow: some start other programs, and some take any bytes for a picture.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
-_TOO_LARGE = f"has more than the limit of {jpeg.MAX_PIXELS:,} pixels"
+_TIFF = re.compile(rb"II[*+]\0|MM\0[*+]")
+_HEIF = re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1(?!.{0,32}avi[fs]))", re.DOTALL)
 
 # Pillow warns of large pictures and odd metadata without naming the file; we apply our own limit.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
-class BadImage(Exception):
-    """Bytes that give no picture. The message is the reason."""
-
-
-def decode(data: bytes) -> np.ndarray:
+def decode(data: bytes, rendering: Rendering = AS_FILES_SAY, on_doubt: OnDoubt | None = None) -> np.ndarray:
     """Return the picture as uint8 [height, width, 3]."""
-    return np.asarray(load(data))
+    return np.asarray(load(data, None, rendering, on_doubt))
 
 
-def load(data: bytes, short_side: int | None = None) -> Image.Image:
+def load(
+    data: bytes, short_side: int | None = None, rendering: Rendering = AS_FILES_SAY, on_doubt: OnDoubt | None = None
+) -> Image.Image:
     """Return the picture in RGB. A JPEG may come at a smaller scale that still covers `short_side`."""
-    with _opened(data) as image:
-        if short_side:
-            image.draft(None, (short_side, short_side))
-        image.load()
-        return _as_rgb(_upright(image, data))
+    with _as_bad_image(data):
+        _, picture = _open(data, rendering.bands)
+        if isinstance(picture, Raster):
+            return _turned(Image.fromarray(render(picture, rendering, on_doubt)), picture.orientation)
+        if short_side and picture.format != "HEIF":  # which would give its thumbnail
+            picture.draft(None, (short_side, short_side))
+        picture.load()
+        picture = _turned(picture, _orientation(picture, data))
+        return _chosen_bands(picture, rendering) if rendering.bands else _as_rgb(picture, on_doubt)
 
 
 def check(data: bytes) -> str:
     """Return the format's name if the whole file decodes. For a JPEG this costs far less than `decode`."""
-    with _opened(data) as image:
-        image.draft("L", (1, 1))
-        image.load()
-        return str(image.format)
+    with _as_bad_image(data):
+        name, picture = _open(data)
+        if isinstance(picture, Image.Image):
+            if name != "HEIF":
+                picture.draft("L", (1, 1))
+            picture.load()
+        return name
+
+
+def measure(data: bytes, bands: tuple[int, ...]) -> Extent | None:
+    """The values of a deep picture. None for any other."""
+    with _as_bad_image(data):
+        _, picture = _open(data, bands)
+        return picture.with_bands(bands).extent() if isinstance(picture, Raster) and picture.is_deep else None
+
+
+def _open(data: bytes, bands: tuple[int, ...] = ()) -> tuple[str, Image.Image | Raster]:
+    """The format's name, and the picture: not yet decoded, if Pillow can give all that it holds."""
+    if _TIFF.match(data):
+        from resnet.images import tiff  # slow to import, and most sets have none
+
+        if raster := tiff.read(data, bands):
+            return "TIFF", raster
+    image = Image.open(io.BytesIO(data), formats=_heif_format() if _HEIF.match(data) else _available_formats())
+    check_size(*image.size)
+    if raster := deep.read(image, data):
+        # Pillow decodes a whole PNG to look for EXIF data.
+        may_turn = image.format != "PNG" or b"eXIf" in data or b"Raw profile" in data or b"Orientation" in data
+        return str(image.format), dataclasses.replace(raster, orientation=_orientation(image, data) if may_turn else 1)
+    return str(image.format), image
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _as_bad_image(data: bytes) -> Iterator[None]:
     if not data:
         raise BadImage("the image file is empty")
     try:
-        image = Image.open(io.BytesIO(data), formats=_available_formats())
-        if image.width * image.height > jpeg.MAX_PIXELS:
-            raise BadImage(f"the image, {image.width}x{image.height}, {_TOO_LARGE}")
-        yield image
+        yield
     except (BadImage, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise BadImage(f"the image {_TOO_LARGE}") from None
+        raise BadImage(f"the image {TOO_LARGE}") from None
     except Image.UnidentifiedImageError:
+        if _TIFF.match(data):
+            raise BadImage("the TIFF is damaged, or its colours are of a rare kind; convert it to RGB") from None
         raise BadImage(f"not an image in a known format (it starts with {data[:12]!r})") from None
-    except Exception as error:  # Pillow's decoders raise many kinds of error for a damaged file
+    except Exception as error:  # decoders raise many kinds of error for a damaged file
         raise BadImage(f"damaged image: {error}") from None
 
 
@@ -70,30 +105,33 @@ def _available_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _upright(image: Image.Image, data: bytes) -> Image.Image:
+def _heif_format() -> list[str]:
+    try:
+        import_extra("pillow_heif", "heic").register_heif_opener()
+    except UserError as error:
+        raise NeedsSetting(f"the image is HEIC, and {error}") from None
+    return ["HEIF"]
+
+
+def _orientation(image: Image.Image, data: bytes) -> int:
     # The same reading of the header as on the fast path, so that the two cannot disagree.
     header = jpeg.read_header(data)
-    orientation = header.orientation if header else image.getexif().get(exif.ORIENTATION_TAG)
+    return header.orientation if header else image.getexif().get(exif.ORIENTATION_TAG, 1)
+
+
+def _turned(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(exif.TURNS[orientation].pillow) if orientation in exif.TURNS else image
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _as_eight_bits(image)
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _chosen_bands(image: Image.Image, rendering: Rendering) -> Image.Image:
+    if image.mode not in ("L", "LA", "RGB", "RGBA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return Image.fromarray(render(Raster.of_colours(np.asarray(image), 8), rendering))
 
 
-def _as_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey at 255, which turns most pictures white."""
-    values = np.asarray(image)
-    if image.mode == "F":
-        values = np.nan_to_num(values, posinf=0, neginf=0)
-        white = next((level for level in (1, 255, 65535) if values.max() <= level), float(values.max()))
-    else:
-        white = max(65535, int(values.max()))
-    grey = (values.astype(np.float32) * (255 / white)).clip(0, 255).round().astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+def _as_rgb(image: Image.Image, on_doubt: OnDoubt | None) -> Image.Image:
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    if on_doubt and image.mode == "RGBA" and seems_no_alpha(np.asarray(image.getchannel("A")), 255):
+        on_doubt(Doubt.ALPHA)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -4,19 +4,27 @@ import io
 
 from PIL import Image
 
+from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.images import pictures
+from resnet.images.faults import OnDoubt
 from resnet.images.jpeg import plain_jpeg_size
 
 _SMALL_PIXELS = 128 * 128  # JPEG saves little on these, and its blocks are large beside their detail
 
 
-def for_storage(data: bytes, max_side: int | None = None, lossless: bool = False) -> tuple[bytes, tuple[int, int]]:
+def for_storage(
+    data: bytes,
+    max_side: int | None = None,
+    lossless: bool = False,
+    rendering: Rendering = AS_FILES_SAY,
+    on_doubt: OnDoubt | None = None,
+) -> tuple[bytes, tuple[int, int]]:
     """Return a file that every decoder reads alike, and its (height, width). Raises BadImage."""
     size = plain_jpeg_size(data)
-    if size and (max_side is None or max(size) <= max_side):
+    if size and not rendering.changes_jpegs and (max_side is None or max(size) <= max_side):
         pictures.check(data)
         return data, size
-    picture = pictures.load(data, short_side=max_side)
+    picture = pictures.load(data, max_side, rendering, on_doubt)
     if max_side and max(picture.size) > max_side:
         scale = max_side / max(picture.size)
         width, height = (max(1, round(side * scale)) for side in picture.size)

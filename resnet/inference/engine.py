@@ -1,6 +1,7 @@
 """Run a network over pictures in batches, decoding the next batch meanwhile. Imports TensorFlow."""
 
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,12 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from resnet.images import BadImage
+from resnet.images.faults import Doubt
 from resnet.images.views import original_view
 from resnet.inputs.decoding import decode_image
 from resnet.inputs.viewing import evaluation_view
 from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _MAX_FILE_BYTES = 1 << 30
 
@@ -32,6 +35,7 @@ class Engine:
         self._spec = spec = model.spec
         self._network = Network(spec, model.weights)
         self._threads = threads
+        self._doubts: set[Doubt] = set()
         # The original's preprocessing is a central square, so it cannot stand in for any other view.
         self._as_original = as_original and spec.view == "crop" and len(set(spec.eval_shape)) == 1
         with tf.device("CPU"):
@@ -71,18 +75,26 @@ class Engine:
                 yield current
 
     def _view(self, picture: object) -> np.ndarray:
-        pixels = _pixels(picture)
+        pixels = self._pixels(picture)
         if self._as_original:
             return original_view(pixels, self._spec.eval_shape[0])
         with tf.device("CPU"):
             return self._evaluation_view(tf.constant(pixels)).numpy()
 
+    def _pixels(self, picture: object) -> np.ndarray:
+        name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
+        data = picture if name is None else _read(Path(name))
+        if not isinstance(data, bytes):
+            return _checked_array(data)
+        return decode_image(data, self._spec.rendering, lambda doubt: self._warn_once(doubt, name))
 
-def _pixels(picture: object) -> np.ndarray:
-    if isinstance(picture, str | os.PathLike):
-        picture = _read(Path(picture))
-    if isinstance(picture, bytes):
-        return decode_image(picture)
+    def _warn_once(self, doubt: Doubt, name: str | None) -> None:
+        if doubt not in self._doubts:
+            self._doubts.add(doubt)
+            log.warning("WARNING: %s, and perhaps others, has %s", repr(name) if name else "a picture", doubt.value)
+
+
+def _checked_array(picture: object) -> np.ndarray:
     if isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.shape[2:] == (3,) and picture.size:
         return picture
     found = f"{picture.dtype} {list(picture.shape)}" if isinstance(picture, np.ndarray) else type(picture).__name__

@@ -145,7 +145,7 @@ def _cached_features(task: Task, world: World) -> "Features | None":
 
 def _open_for(spec: ModelSpec, source: Source, settings: RecordSettings, world: World) -> Dataset:
     try:
-        return open_dataset(source, dataclasses.replace(settings, class_num=spec.class_num), world)
+        return open_dataset(source, dataclasses.replace(settings, class_num=spec.class_num), world, spec.rendering)
     except UserError as error:
         if "--class_num" not in str(error):
             raise

@@ -37,6 +37,7 @@ def read_model(settings: WeightsSettings) -> Pretrained:
     spec = dataclasses.replace(
         model.spec,
         class_names=names or model.spec.class_names,
+        rendering=settings.rendering.filled_from(model.spec.rendering),
         eval_size=None if settings.image_size else model.spec.eval_size,
         **{name: value for name in _OVERRIDES if (value := getattr(settings, name))},
     )
@@ -61,7 +62,8 @@ def classifier(model: Pretrained) -> Pretrained:
 def describe(model: Pretrained) -> str:
     spec, step = model.spec, "" if model.step is None else f", step {model.step:,}"
     size = f"{spec.eval_size or spec.image_size} px" + ("" if spec.view == ModelSpec.view else f" ({spec.view})")
-    return f"{describe_network(spec)}, {spec.class_num:,} classes, {spec.activation}, {size}{step}"
+    flags = spec.rendering.flags() and f", {spec.rendering.flags()}"
+    return f"{describe_network(spec)}, {spec.class_num:,} classes, {spec.activation}, {size}{flags}{step}"
 
 
 def class_names(spec: ModelSpec) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""From an image file's bytes to pixels: TensorFlow for plain JPEGs, Pillow for all else."""
+"""From an image file's bytes to pixels: TensorFlow for plain JPEGs, `resnet.images` for all else."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from resnet import images
 from resnet.config.model import SHRINK_RATIOS
+from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.images.faults import OnDoubt
 
 _END_OF_JPEG = b"\xff\xd9"
 _RAW_DECODER = len(SHRINK_RATIOS)
@@ -23,23 +25,24 @@ class Picture(NamedTuple):
     is_jpeg: bool
 
 
-def prepare(data: bytes) -> Picture:
+def prepare(data: bytes, rendering: Rendering = AS_FILES_SAY) -> Picture:
     """Read only the header of a plain JPEG. Raises BadImage."""
-    size = images.plain_jpeg_size(data)
+    size = _plain_size(data, rendering)
     # Decoding a crop would miss that a file is cut below it.
-    return Picture(data, size, True) if size and data.endswith(_END_OF_JPEG) else prepare_verified(data)
+    return Picture(data, size, True) if size and data.endswith(_END_OF_JPEG) else prepare_verified(data, rendering)
 
 
-def prepare_verified(data: bytes) -> Picture:
+def prepare_verified(data: bytes, rendering: Rendering = AS_FILES_SAY) -> Picture:
     """As `prepare`, but the result is sure to decode."""
-    size = images.plain_jpeg_size(data)
-    return Picture(data, size, True) if size and _try_tensorflow(data) is not None else _raw(images.decode(data))
+    size = _plain_size(data, rendering)
+    is_sound = size and _try_tensorflow(data) is not None
+    return Picture(data, size, True) if size and is_sound else _raw(images.decode(data, rendering))
 
 
-def decode_image(data: bytes) -> np.ndarray:
+def decode_image(data: bytes, rendering: Rendering = AS_FILES_SAY, on_doubt: OnDoubt | None = None) -> np.ndarray:
     """The whole picture as training reads it. Raises BadImage."""
-    pixels = _try_tensorflow(data) if images.plain_jpeg_size(data) else None
-    return images.decode(data) if pixels is None else pixels
+    pixels = _try_tensorflow(data) if _plain_size(data, rendering) else None
+    return images.decode(data, rendering, on_doubt) if pixels is None else pixels
 
 
 def decode_whole(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Tensor:
@@ -77,6 +80,10 @@ def decode_boxes(data: tf.Tensor, decoders: tf.Tensor, boxes: tf.Tensor, count: 
     empty = tf.TensorArray(tf.uint8, count, infer_shape=False, element_shape=[None])
     _, crops = tf.while_loop(lambda row, _: row < count, add, [0, empty], parallel_iterations=1)
     return [crops.read(row) for row in range(count)]
+
+
+def _plain_size(data: bytes, rendering: Rendering) -> tuple[int, int] | None:
+    return None if rendering.changes_jpegs else images.plain_jpeg_size(data)
 
 
 def _raw(pixels: np.ndarray) -> Picture:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from resnet.config.pictures import Rendering
 from resnet.errors import UserError
 from resnet.files import StorageError
 from resnet.images import BadImage
@@ -13,7 +14,7 @@ from resnet.inputs.decoding import Picture
 from resnet.inputs.order import Purpose, uniform
 from resnet.records import BadRecord, Dataset, Record
 
-Prepare = Callable[[bytes], Picture]
+Prepare = Callable[[bytes, Rendering], Picture]
 _SUBSTITUTE_ATTEMPTS = 200
 
 
@@ -38,7 +39,7 @@ class _Collector:
             return False
         try:
             record = self._dataset.read(number)
-            self._rows.append((number, record, self._prepare(record.image)))
+            self._rows.append((number, record, self._prepare(record.image, self._dataset.pending_rendering)))
         except (BadRecord, BadImage) as error:
             self.bad[number] = str(error)
             return False

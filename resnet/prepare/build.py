@@ -1,6 +1,8 @@
 """From images and their labels to shuffled shards."""
 
+import collections
 import contextlib
+import dataclasses
 import itertools
 import logging
 import shutil
@@ -11,9 +13,12 @@ from pathlib import Path
 from resnet.comm.world import World
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
+from resnet.images.faults import Doubt
+from resnet.images.survey import warn_of_doubts
 from resnet.prepare import output
 from resnet.prepare.plan import BuildPlan, make_plan
 from resnet.prepare.pool import own_cores, start_pool
+from resnet.prepare.rendering import choose_rendering
 from resnet.prepare.shards import read_receipt, receipts_folder, write_shards
 from resnet.prepare.spool import Reject
 from resnet.records import checks
@@ -58,6 +63,7 @@ def build(settings: BuildSettings, world: World | None = None) -> Summary:
 def _prepare(settings: BuildSettings, scratch: Path) -> BuildPlan:
     with output.disk_errors(settings.output):
         plan = make_plan(settings, scratch)
+        plan = dataclasses.replace(plan, rendering=choose_rendering(plan, settings))
         output.make_room(plan, settings)
     return plan
 
@@ -74,6 +80,7 @@ def _finish(plan: BuildPlan, settings: BuildSettings) -> Summary:
     rejects_file = Path(settings.output) / f"rejects{f'-{settings.start_index}' if settings.start_index else ''}.csv"
     with output.disk_errors(settings.output):
         rejected = _report(_rejects(plan, settings), rejects_file)
+        _warn_of_doubts(plan, settings)
         tallies = {folder: output.tally(folder, plan, settings) for folder in plan.folders}
         records = {folder: tally.records for folder, tally in tallies.items()}
         summary = Summary(plan.listed, records, rejected, plan.class_num, rejects_file)
@@ -96,6 +103,13 @@ def _failure(summary: Summary, settings: BuildSettings) -> str | None:
         cure = "mend the input, or raise the limit"
         return f"{summary}; that is {share:.1%}, over --max_rejects={settings.max_rejects}: {cure}"
     return None
+
+
+def _warn_of_doubts(plan: BuildPlan, settings: BuildSettings) -> None:
+    counts: collections.Counter[Doubt] = collections.Counter()
+    for shard in plan.shards:
+        counts.update({Doubt[name]: count for name, count in read_receipt(shard, settings).doubts.items()})
+    warn_of_doubts(counts, f"{plan.listed} pictures")
 
 
 def _rejects(plan: BuildPlan, settings: BuildSettings) -> Iterator[Reject]:

@@ -128,10 +128,15 @@ def _layout(splits: Sequence[Annotations], settings: BuildSettings) -> Layout:
 
 
 def _sibling(output: Path) -> Manifest | None:
-    """When train/ and val/ are built one after the other, the second takes the classes of the first."""
+    folder = sibling_folder(output)
+    return read_manifest(folder) if folder else None
+
+
+def sibling_folder(output: Path) -> Path | None:
+    """When train/ and val/ are built one after the other, the second takes the classes and the scale of the first."""
     output = output.absolute()
     other = {"train": "val", "val": "train", "validation": "train", "test": "train"}.get(output.name)
-    return read_manifest(output.with_name(other)) if other and output.with_name(other).is_dir() else None
+    return output.with_name(other) if other and output.with_name(other).is_dir() else None
 
 
 def _names(splits: Sequence[Annotations], sibling: Manifest | None, settings: BuildSettings) -> list[str]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.config.build import BuildSettings
+from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.errors import UserError
 from resnet.images.paths import find_image
 from resnet.prepare.importers import read_splits
@@ -46,6 +47,7 @@ class BuildPlan:
     files: list[str]
     listed: int
     values: frozenset[float]  # the confidences in the labels, with 0 for an absent class
+    rendering: Rendering = AS_FILES_SAY
 
     @property
     def folders(self) -> list[Path]:
@@ -85,7 +87,7 @@ def _plan(splits: Sequence[Annotations], classes: Classes, settings: BuildSettin
     cuts = [(shard.name, shard.start) for shard in shards]
     names = classes.names
     choices = [classes.count, names, classes.layout.name, cuts, settings.seed, settings.max_side, settings.lossless]
-    spool.content.update(json.dumps(choices).encode())
+    spool.content.update((json.dumps(choices) + settings.rendering.flags()).encode())
     identity, files, values = spool.content.hexdigest()[:16], list(spool.files), frozenset(spool.values)
     return BuildPlan(scratch, identity, classes.count, names, classes.layout, shards, files, spool.listed, values)
 

@@ -15,9 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.config.build import BuildSettings
+from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.files import atomic_writer, write_atomically
 from resnet.images import BadImage
-from resnet.images.paths import find_image
+from resnet.images.faults import Doubt, OnDoubt
+from resnet.images.paths import find_image, read_file
 from resnet.images.storing import for_storage
 from resnet.prepare.plan import BuildPlan, PlannedShard
 from resnet.prepare.pool import Pool
@@ -27,7 +29,6 @@ from resnet.records import framing
 from resnet.records.manifest import UNFINISHED_PREFIX
 from resnet.records.schema import Layout, Record, write_record
 
-MAX_FILE_BYTES = 1 << 30
 _CHUNK = 16
 
 
@@ -39,6 +40,7 @@ class Receipt:
     lengths: list[int] = field(default_factory=list)
     label_counts: list[tuple[int, int]] = field(default_factory=list)
     rejects: list[tuple[int, int, str, str]] = field(default_factory=list)  # file, line, image, reason
+    doubts: dict[str, int] = field(default_factory=dict)  # pictures, by the name of the Doubt
 
     @property
     def size(self) -> int:
@@ -54,12 +56,14 @@ class _Recipe:
     layout: Layout
     max_side: int | None
     lossless: bool
+    rendering: Rendering
 
 
 class _Outcome(NamedTuple):
     entry: Entry
     stamp: bytes
     result: bytes | str  # the framed record, or why there is none
+    doubts: list[Doubt]
 
 
 def receipts_folder(folder: Path, settings: BuildSettings) -> Path:
@@ -72,7 +76,7 @@ def read_receipt(shard: PlannedShard, settings: BuildSettings) -> Receipt:
 
 def write_shards(shards: list[PlannedShard], plan: BuildPlan, settings: BuildSettings, pool: Pool) -> int:
     """Return how many of them an earlier run had finished."""
-    recipe = _Recipe(plan.scratch, plan.class_num, plan.layout, settings.max_side, settings.lossless)
+    recipe = _Recipe(plan.scratch, plan.class_num, plan.layout, settings.max_side, settings.lossless, plan.rendering)
     with ProgressBar("Writing shards", "images", sum(shard.stop - shard.start for shard in shards)) as progress:
         to_do = []
         for shard in shards:
@@ -85,13 +89,18 @@ def write_shards(shards: list[PlannedShard], plan: BuildPlan, settings: BuildSet
         outcomes = itertools.chain.from_iterable(chunks)
         for shard in to_do:
             _receipt_path(shard, settings).unlink(missing_ok=True)
-            receipt = _write(shard, itertools.islice(outcomes, shard.stop - shard.start), plan.identity, progress)
+            receipt = _write(shard, itertools.islice(outcomes, shard.stop - shard.start), _identity(plan), progress)
             write_atomically(_receipt_path(shard, settings), json.dumps(dataclasses.asdict(receipt)))
     return len(shards) - len(to_do)
 
 
 def _receipt_path(shard: PlannedShard, settings: BuildSettings) -> Path:
     return receipts_folder(shard.folder, settings) / f"{shard.name}.json"
+
+
+def _identity(plan: BuildPlan) -> str:
+    """A change to any picture can change the scale of all."""
+    return plan.identity + ("" if plan.rendering == AS_FILES_SAY else json.dumps(plan.rendering))
 
 
 def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:
@@ -102,7 +111,7 @@ def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:
 def _is_finished(shard: PlannedShard, plan: BuildPlan, settings: BuildSettings, pool: Pool) -> bool:
     try:
         receipt = read_receipt(shard, settings)
-        if receipt.identity != plan.identity or receipt.size != (shard.folder / shard.name).stat().st_size:
+        if receipt.identity != _identity(plan) or receipt.size != (shard.folder / shard.name).stat().st_size:
             return False
     except (OSError, ValueError, TypeError):
         return False
@@ -114,13 +123,15 @@ def _write(shard: PlannedShard, outcomes: Iterable[_Outcome], identity: str, pro
     receipt, stamp, checksums = Receipt(identity), hashlib.sha256(), []
     counts: collections.Counter[int] = collections.Counter()
     with atomic_writer(shard.folder / shard.name) as file:
-        for entry, entry_stamp, result in outcomes:
+        for entry, entry_stamp, result, doubts in outcomes:
             stamp.update(entry_stamp)
             progress.advance()
             if isinstance(result, str):
                 receipt.rejects.append((entry.file, entry.line, entry.image, result))
                 continue
             file.write(result)
+            for doubt in doubts:
+                receipt.doubts[doubt.name] = receipt.doubts.get(doubt.name, 0) + 1
             receipt.lengths.append(len(result) - framing.OVERHEAD)
             checksums.append(int.from_bytes(result[-framing.FOOTER.size :], "little"))
             counts.update(index for index, value in entry.labels if value > 0)
@@ -141,23 +152,21 @@ def _stamps(scratch: Path, chunk: PlannedShard) -> bytes:
 
 
 def _convert(recipe: _Recipe, chunk: PlannedShard) -> list[_Outcome]:
-    return [
-        _Outcome(entry, stamp, _record(recipe, entry, path) if path else f"missing: no such file in {chunk.images}")
-        for entry, path, stamp in _look_up(recipe.scratch, chunk)
-    ]
+    outcomes = []
+    for entry, path, stamp in _look_up(recipe.scratch, chunk):
+        doubts: list[Doubt] = []
+        result = _record(recipe, entry, path, doubts.append) if path else f"missing: no such file in {chunk.images}"
+        outcomes.append(_Outcome(entry, stamp, result, doubts))
+    return outcomes
 
 
-def _record(recipe: _Recipe, entry: Entry, path: str) -> bytes | str:
+def _record(recipe: _Recipe, entry: Entry, path: str, on_doubt: OnDoubt) -> bytes | str:
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                return f"the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB"
-            image, size = for_storage(file.read(), recipe.max_side, recipe.lossless)
-    except OSError as error:
-        return f"cannot be read: {error.strerror}"
+        image, size = for_storage(read_file(path), recipe.max_side, recipe.lossless, recipe.rendering, on_doubt)
     except BadImage as error:
         return str(error)
     indices = np.array([index for index, _ in entry.labels], np.int64)
     values = np.array([value for _, value in entry.labels], np.float32)
-    payload = write_record(Record(image, indices, values, entry.image), size, recipe.class_num, recipe.layout)
+    record = Record(image, indices, values, entry.image)
+    payload = write_record(record, size, recipe.class_num, recipe.layout, recipe.rendering)
     return framing.frame(payload) if len(payload) <= framing.MAX_PAYLOAD else "too large for a record; see --max_side"

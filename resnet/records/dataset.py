@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.records import framing
 from resnet.records.reader import Reader
 from resnet.records.schema import Layout, Record, Schema
@@ -30,11 +31,18 @@ class Dataset:
         self.class_names = class_names
         self.single_label = schema.layout is Layout.SINGLE
         self.fingerprint = _fingerprint(reader, schema)
+        self.rendering = AS_FILES_SAY
+        self.is_rendered = False  # our builder has applied it
         self._reader = reader
         self._label_counts = label_counts
 
     def __len__(self) -> int:
         return len(self._reader)
+
+    @property
+    def pending_rendering(self) -> Rendering:
+        """What to decode the records' images with."""
+        return AS_FILES_SAY if self.is_rendered else self.rendering
 
     def read(self, number: int) -> Record:
         """Safe from any thread. Raises BadRecord."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resnet.comm.world import World
+from resnet.config.pictures import Rendering
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.records import example, sidecars
@@ -16,6 +17,7 @@ from resnet.records.framing import BadRecord
 from resnet.records.index import Index, check_counts, load_index, name_faults, reading
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.reader import Reader
+from resnet.records.rendering import settle_rendering
 from resnet.records.review import review
 from resnet.records.schema import STATING_LAYOUTS, Schema
 from resnet.records.sources import Source, find_splits, gaps
@@ -31,8 +33,9 @@ class _Opened(NamedTuple):
     label_counts: list[int] | None
 
 
-def open_dataset(source: Source, settings: RecordSettings, world: World) -> Dataset:
-    return open_together([source], settings, world)[0]
+def open_dataset(source: Source, settings: RecordSettings, world: World, trained: Rendering | None = None) -> Dataset:
+    """`trained` is the rendering of a model that is to see the pictures."""
+    return open_together([source], settings, world, trained)[0]
 
 
 def open_splits(data_dir: str | Path, settings: RecordSettings, world: World) -> tuple[Dataset, Dataset | None]:
@@ -42,12 +45,18 @@ def open_splits(data_dir: str | Path, settings: RecordSettings, world: World) ->
     return datasets[0], datasets[1] if val else None
 
 
-def open_together(sources: Sequence[Source], settings: RecordSettings, world: World) -> list[Dataset]:
-    """Open several sets with the same classes."""
+def open_together(
+    sources: Sequence[Source], settings: RecordSettings, world: World, trained: Rendering | None = None
+) -> list[Dataset]:
+    """Open several sets with the same classes, bands and scale."""
     opened = [_open(source, settings, world) for source in sources]
     found = {str(one.reader.source): one.classes for one in opened}
     class_num, names = world.together(lambda: settle(found, settings.class_num))
     datasets = [Dataset(one.reader, one.schema, class_num, names, one.label_counts) for one in opened]
+    sets, asked = [(one.reader, one.schema.image_key) for one in opened], trained or settings.rendering
+    rendering, are_rendered = world.on_root(lambda: settle_rendering(sets, asked, trained is not None))
+    for dataset, is_rendered in zip(datasets, are_rendered, strict=True):
+        dataset.rendering, dataset.is_rendered = rendering, is_rendered
     world.on_root(lambda: _review(datasets, opened))
     return datasets
 

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import enum
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.records import example
 from resnet.records.example import BYTES, FLOATS, INTEGERS, Features
 from resnet.records.framing import BadRecord
@@ -17,6 +19,7 @@ from resnet.records.framing import BadRecord
 INDEX_KEY, VALUE_KEY, CLASS_NUM_KEY = "label/index", "label/value", "class_num"
 KNOWN_KEY = "label/known"  # in place of INDEX_KEY, so that no reader takes the unknown classes for absent
 IGNORE = -1.0
+RENDERING_KEY = "rendering"  # the bands and scale by which the image was made, as JSON
 # Features that list classes beside the labels, in TFDS's voc, lvis and imagenet2012_multilabel.
 _NOT_DIFFICULT_KEY = "labels_no_difficult"
 _OTHER_LISTS = {
@@ -228,7 +231,9 @@ def _with_header(pixels: bytes, features: Features) -> bytes | None:
     return b"P%d %d %d 255\n%b" % (kind, width, height, pixels) if kind and height > 0 else None
 
 
-def write_record(record: Record, size: tuple[int, int], class_num: int, layout: Layout) -> bytes:
+def write_record(
+    record: Record, size: tuple[int, int], class_num: int, layout: Layout, rendering: Rendering = AS_FILES_SAY
+) -> bytes:
     """The payload of one of our own records. `size` is (height, width)."""
     features: dict[str, tuple[str, Sequence[object]]] = {
         "name": (BYTES, [record.name.encode(errors="surrogateescape")]),
@@ -245,4 +250,6 @@ def write_record(record: Record, size: tuple[int, int], class_num: int, layout: 
         features[key] = (INTEGERS, record.indices.tolist())
         if layout is not Layout.SINGLE:
             features[VALUE_KEY] = (FLOATS, record.values.tolist())
+    if rendering != AS_FILES_SAY:
+        features[RENDERING_KEY] = (BYTES, [json.dumps(rendering).encode()])
     return example.serialize({**features, "image": (BYTES, [record.image])})

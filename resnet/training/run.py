@@ -156,7 +156,10 @@ def _find_start(config: TrainConfig, world: World, runtime: Runtime, datasets: M
             write_in(model_dir, lambda: folder.clean_up_after_crash(model_dir, start.state.step))
         return start
 
-    return broadcast_start(world, world.together(lambda: on_root() if world.is_root else None))
+    start = broadcast_start(world, world.together(lambda: on_root() if world.is_root else None))
+    for dataset in datasets.values():
+        dataset.rendering = start.run.spec.rendering  # a resumed run has its own
+    return start
 
 
 def _describe_lost_steps(model_dir: str, step: int) -> str:

@@ -2,16 +2,27 @@
 
 import tensorflow as tf
 
+from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.images.exif import JPEG_MARKER, JPEG_PREFIX, ORIENTATION_TAG, SHORT, TURNS
 from resnet.images.jpeg import START_OF_SCAN
 
-_PNG_COLOUR_TYPE = 25  # its offset in the file
+_PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25  # their offsets in the file
 
 
-def decode_upright(data: tf.Tensor) -> tf.Tensor:
+def decode_upright(data: tf.Tensor, rendering: Rendering = AS_FILES_SAY) -> tf.Tensor:
     """JPEG, PNG, GIF, BMP or WebP bytes to uint8 [height, width, 3]."""
-    kinds = [(_holds(data, 0, b"\xff\xd8"), lambda: _jpeg(data)), (_holds(data, 0, b"\x89PNG"), lambda: _png(data))]
-    return tf.ensure_shape(tf.case(kinds, default=lambda: _other(data)), [None, None, 3])
+    kinds = [
+        (_holds(data, 0, b"\xff\xd8"), lambda: _jpeg(data)),
+        (_holds(data, 0, b"\x89PNG"), lambda: _png(data, rendering)),
+    ]
+    image = tf.ensure_shape(tf.case(kinds, default=lambda: _other(data)), [None, None, None])  # RGB or RGBA
+    if bands := rendering.bands:
+        check = tf.debugging.assert_greater_equal(tf.shape(image)[2], max(bands), f"too few bands for {bands}")
+        with tf.control_dependencies([check]):
+            shown = tf.gather(image, [band - 1 for band in bands] * (3 // len(bands)), axis=2)
+    else:
+        shown = tf.cond(tf.shape(image)[2] > 3, lambda: _on_white(image), lambda: image)
+    return tf.ensure_shape(shown, [None, None, 3])
 
 
 def _jpeg(data: tf.Tensor) -> tf.Tensor:
@@ -24,12 +35,27 @@ def _jpeg(data: tf.Tensor) -> tf.Tensor:
     return tf.reverse(image, tf.where(turn[1:])[:, 0])
 
 
-def _png(data: tf.Tensor) -> tf.Tensor:
+def _png(data: tf.Tensor, rendering: Rendering) -> tf.Tensor:
     # Asked for four channels, TensorFlow makes an opaque picture of under eight bits almost transparent.
     header = tf.strings.split(data, "IDAT", maxsplit=1)[0]
     has_alpha = _holds(data, _PNG_COLOUR_TYPE, b"\x04") | _holds(data, _PNG_COLOUR_TYPE, b"\x06")
     has_alpha |= tf.size(tf.strings.split(header, "tRNS")) > 1
-    return tf.cond(has_alpha, lambda: _on_white(tf.io.decode_png(data, 4)), lambda: tf.io.decode_png(data, 3))
+    black, white = rendering.range_of("uint16") or (0, 65535)
+    opaque = (black, white) if rendering.bands else (0, 65535)  # a band that is named is no alpha
+
+    def deep(channels: int) -> tf.Tensor:
+        low, high = (
+            tf.constant(ends[:channels], tf.float32) for ends in zip(*[(black, white)] * 3, opaque, strict=True)
+        )
+        values = tf.cast(tf.io.decode_png(data, channels, tf.uint16), tf.float32)
+        return tf.cast(tf.round(tf.clip_by_value((values - low) * (255 / (high - low)), 0, 255)), tf.uint8)
+
+    def decode(channels: int) -> tf.Tensor:
+        return tf.cond(
+            _holds(data, _PNG_DEPTH, b"\x10"), lambda: deep(channels), lambda: tf.io.decode_png(data, channels)
+        )
+
+    return tf.cond(has_alpha, lambda: decode(4), lambda: decode(3))
 
 
 def _other(data: tf.Tensor) -> tf.Tensor:
@@ -39,7 +65,7 @@ def _other(data: tf.Tensor) -> tf.Tensor:
     check = tf.debugging.assert_greater_equal(channels, 3, "a BMP with a palette cannot be decoded; send a PNG")
     with tf.control_dependencies([check]):
         has_alpha = tf.equal(channels, 4) & ~_holds(data, 0, b"BM")
-        return tf.cond(has_alpha, lambda: _on_white(image), lambda: image[..., :3])
+        return tf.cond(has_alpha, lambda: image, lambda: image[..., :3])
 
 
 def _on_white(image: tf.Tensor) -> tf.Tensor:

@@ -26,7 +26,7 @@ def write_saved_model(model: Pretrained, folder: Path) -> None:
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "images")], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
         pixels = tf.map_fn(
-            lambda data: evaluation_view(decode_upright(data), spec),
+            lambda data: evaluation_view(decode_upright(data, spec.rendering), spec),
             images,
             fn_output_signature=tf.TensorSpec([*spec.eval_shape, 3], tf.uint8),
         )

@@ -65,7 +65,7 @@ def _with_picture(mistake: Mistake, dataset: Dataset) -> Mistake:
     place = dataset.locate(mistake.record)
     try:
         record = dataset.read(mistake.record)
-        picture = pictures.load(record.image, _THUMBNAIL)
+        picture = pictures.load(record.image, _THUMBNAIL, dataset.pending_rendering)
     except (BadImage, BadRecord):  # TensorFlow decodes a few damaged JPEGs that Pillow refuses
         return dataclasses.replace(mistake, place=place)
     picture.thumbnail((_THUMBNAIL, _THUMBNAIL))

@@ -38,7 +38,8 @@ _ONE_CPU = Runtime(threads=1)
 
 
 def facts_of(data: Dataset) -> DataFacts:
-    return DataFacts(len(data), data.class_num, data.class_names or (), data.single_label, data.fingerprint)
+    names = data.class_names or ()
+    return DataFacts(len(data), data.class_num, names, data.single_label, data.fingerprint, data.rendering)
 
 
 def resolve(
@@ -104,6 +105,7 @@ def model_spec(
         class_names=data.class_names or None,
         activation=activation,
         head_dropout=asked.head_dropout,
+        rendering=data.rendering,
         image_size=asked.image_size,
         eval_size=asked.eval_size,
         view=asked.view,

@@ -1,13 +1,17 @@
 """What may change when a run resumes. Each setting declares its own rule, in `on_resume`."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from resnet.checkpoints.file import Checkpoint
 from resnet.config.declare import OnResume, declarations
+from resnet.config.pictures import Rendering
 from resnet.config.resolved import Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class Change(NamedTuple):
@@ -47,6 +51,20 @@ def check_same_run(changes: Changes, checkpoint: Checkpoint, run: Run) -> None:
             f"cannot resume the run in {model_dir}, since this changes {', '.join(refused)}; undo that, "
             f"or start a new run in another --model_dir, perhaps with --pretrain_ckpt={model_dir}"
         )
+
+
+def kept_rendering(asked: TrainConfig, found: Rendering, checkpoint: Checkpoint) -> Rendering:
+    """A run sees its pictures to the end as it did at first, whatever a new look at the records finds."""
+    saved, given = checkpoint.spec.rendering, asked.rendering
+    before = saved.flags() or "each file's own bands and scale"
+    if given.contradiction(saved) or (given.ranges and not saved.ranges):
+        raise UserError(
+            f"cannot resume the run in {asked.model_dir} with {given.flags()}, since it began with {before}; "
+            f"undo that, or start a new run in another --model_dir, perhaps with --pretrain_ckpt={asked.model_dir}"
+        )
+    if found != saved:
+        log.warning("WARNING: the run began with %s, and keeps to that", before)
+    return saved
 
 
 def check_global_batch(changes: Changes, asked: TrainConfig, ranks: int) -> None:

@@ -41,6 +41,7 @@ def find_start(
 ) -> Start:
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
+        data = dataclasses.replace(data, rendering=resume.kept_rendering(asked, data.rendering, checkpoint))
         saved = checkpoint.state["settings"]
         if asked.recompute_bn is None:  # a run from a release without the setting ends as it would have there
             asked = dataclasses.replace(asked, recompute_bn=saved.get("recompute_bn", 0))

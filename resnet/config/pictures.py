@@ -1,0 +1,117 @@
+"""How pictures of more than 8 bits or three bands become the 8-bit RGB that a network sees."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from resnet.config.declare import OnResume, Settings, setting
+
+Range = tuple[float, float]  # the values that are black and white
+ANY_TYPE = "any"
+FIRST_THREE = (1, 2, 3)
+_MOST_BANDS = 65535
+
+
+class Rendering(NamedTuple):
+    """Goes with records into the checkpoint. What it leaves open, each file decides for itself."""
+
+    bands: tuple[int, ...] = ()  # counted from 1
+    ranges: tuple[tuple[str, Range], ...] = ()  # by type of sample, such as uint16 or float
+
+    @property
+    def changes_jpegs(self) -> bool:
+        return self.bands not in ((), FIRST_THREE)
+
+    def range_of(self, sample_type: str) -> Range | None:
+        ranges = dict(self.ranges)
+        return ranges.get(sample_type) or ranges.get(ANY_TYPE)
+
+    def filled_from(self, other: "Rendering") -> "Rendering":
+        added = [(sample_type, span) for sample_type, span in other.ranges if not self.range_of(sample_type)]
+        return Rendering(self.bands or other.bands, tuple(sorted([*self.ranges, *added])))
+
+    def contradiction(self, done: "Rendering") -> tuple[str, str] | None:
+        """The flag that this stands for and the one that `done` does, where pictures made by `done` would not do."""
+        if self.bands and self.bands != (done.bands or FIRST_THREE):
+            return bands_flag(self.bands), bands_flag(done.bands or FIRST_THREE)
+        for sample_type, _ in (*self.ranges, *done.ranges):
+            own, theirs = self.range_of(sample_type), done.range_of(sample_type)
+            if own and theirs and own != theirs:
+                return range_flag(own), range_flag(theirs)
+        return None
+
+    def flags(self) -> str:
+        return " ".join([bands_flag(self.bands)] * bool(self.bands) + [range_flag(span) for _, span in self.ranges])
+
+    @classmethod
+    def from_json(cls, value: Any) -> "Rendering":
+        bands, ranges = value
+        spans = ((str(sample_type), _range(f"{black},{white}")) for sample_type, (black, white) in ranges)
+        return cls(_bands(bands) if bands else (), tuple(spans))
+
+
+def bands_flag(bands: tuple[int, ...]) -> str:
+    return f"--bands={_joined(bands)}"
+
+
+def range_flag(span: Range) -> str:
+    return f"--pixel_range={_joined(span)}"
+
+
+def _joined(numbers: tuple[float, ...]) -> str:
+    return ",".join(repr(number).removesuffix(".0") for number in numbers)
+
+
+def _words(value: Any) -> list[str]:
+    return re.split(r"\s*[,;:\s]\s*|(?<=\d)-", str(value).strip("[]() "))
+
+
+def _bands(value: Any) -> tuple[int, ...]:
+    words = _words(value)
+    if len(words) not in (1, 3) or not all(re.fullmatch(r"[0-9]{1,5}", word) for word in words):
+        raise ValueError("use three numbers for red, green and blue, such as 4,3,2, or one for grey")
+    if not all(1 <= int(word) <= _MOST_BANDS for word in words):
+        raise ValueError(f"count bands from 1, up to {_MOST_BANDS}")
+    return tuple(map(int, words))
+
+
+def _range(value: Any) -> Range:
+    if bits := re.fullmatch(r"([1-9][0-9]?)[ -]?bits?", str(value).strip().lower()):
+        return 0.0, 2.0 ** int(bits[1]) - 1
+    try:
+        black, white = map(float, _words(value))
+    except ValueError:
+        raise ValueError("use BLACK,WHITE such as 0,4095, or a depth such as 12bit") from None
+    if not 0 < white - black < math.inf:
+        raise ValueError("use finite numbers, the lower first")
+    return black, white
+
+
+@dataclass(frozen=True, kw_only=True)
+class PictureSettings(Settings):
+    """Deep and multi-band pictures"""
+
+    # A resume compares these with the checkpoint's model, since the records may have set them.
+    bands: str | None = setting(
+        None,
+        "Bands to show as red, green and blue, counted from 1, or one band as grey. Default: as in the records or "
+        "the model, else the file's colours.",
+        parse=lambda value: _joined(_bands(value)),
+        on_resume=OnResume.IGNORE,
+    )
+    pixel_range: str | None = setting(
+        None,
+        "Values for black and white in signed, floating-point and over 8-bit pictures: 0,4095 or 12bit. Default: as "
+        "in the records or the model, else from the set's tags and values.",
+        parse=lambda value: _joined(_range(value)),
+        on_resume=OnResume.IGNORE,
+    )
+
+    @property
+    def rendering(self) -> Rendering:
+        ranges = ((ANY_TYPE, _range(self.pixel_range)),) if self.pixel_range else ()
+        return Rendering(_bands(self.bands) if self.bands else (), ranges)
+
+
+AS_FILES_SAY = Rendering()

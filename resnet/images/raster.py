@@ -1,0 +1,156 @@
+"""A picture's samples as they are stored, and the way from those to 8-bit RGB."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from resnet.config.pictures import ANY_TYPE, FIRST_THREE, Range, Rendering, bands_flag
+from resnet.images import ranges
+from resnet.images.faults import Doubt, NeedsSetting, OnDoubt
+
+HUGE = 1e30  # beyond this a float marks missing data, as -3.4e38 does in many maps
+NEARLY_BLACK = 20  # of 255
+_USUAL_FILLS = (-9999, -32768)  # stand for missing data even where no tag says so
+_MEASURED_PIXELS = 1 << 16
+_MOST_CLIPPED, _MOST_CLIPPED_ON_PURPOSE = 0.05, 0.75
+
+
+@dataclass(frozen=True)
+class Raster:
+    planes: Sequence[np.ndarray]  # [height, width] for each band
+    bits: int
+    shown: tuple[int, ...]  # one plane as grey, or three as red, green and blue
+    alpha: int | None = None
+    is_premultiplied: bool = False
+    is_inverted: bool = False  # the lowest value is white
+    stated: Range | None = None
+    nodata: float | None = None
+    mask: np.ndarray | None = None  # False where there is no data
+    hides_bands: bool = False
+    orientation: int = 1
+
+    @classmethod
+    def of_colours(cls, samples: np.ndarray, bits: int, stated: Range | None = None) -> "Raster":
+        """Grey or RGB, each perhaps with alpha."""
+        planes = planes_of(samples)
+        alpha = len(planes) - 1 if len(planes) in (2, 4) else None
+        return cls(planes, bits, (0,) if len(planes) < 3 else (0, 1, 2), alpha, stated=stated)
+
+    @property
+    def sample_type(self) -> str:
+        kind = self.planes[0].dtype.kind
+        return ranges.FLOAT if kind == "f" else f"{'int' if kind == 'i' else 'uint'}{self.bits}"
+
+    @property
+    def is_deep(self) -> bool:
+        return self.bits > 8 or self.planes[0].dtype.kind == "i"
+
+    def with_bands(self, bands: tuple[int, ...]) -> "Raster":
+        """Whoever names bands takes all of them for data, so none is alpha."""
+        if not bands:
+            return self
+        if bands == FIRST_THREE and len(self.planes) < 3 and not self.hides_bands:  # a grey picture among coloured ones
+            bands = (1,)
+        if max(bands) > len(self.planes):
+            raise NeedsSetting(
+                f"the image has {len(self.planes)} band(s), too few for {bands_flag(bands)}; give other bands, or "
+                "the original files, or records that were built from those with this flag"
+            )
+        return dataclasses.replace(self, shown=tuple(band - 1 for band in bands), alpha=None, hides_bands=False)
+
+    def measured(self) -> np.ndarray:
+        """The shown values that are data, from a grid of the pixels."""
+        step = math.ceil(math.sqrt(self.planes[0].size / _MEASURED_PIXELS))
+        grid = np.s_[::step, ::step]
+        values = np.stack([self.planes[index][grid] for index in self.shown]).astype(np.float64)
+        is_data = ~self.missing(values) & ~np.isin(values, _USUAL_FILLS)
+        for cover in (self.mask, None if self.alpha is None else self.planes[self.alpha]):
+            if cover is not None:
+                is_data &= cover[grid] > 0
+        return values[is_data]
+
+    def extent(self) -> ranges.Extent | None:
+        values = self.measured()
+        return ranges.extent_of(values, self.sample_type, self.stated) if values.size else None
+
+    def missing(self, values: np.ndarray) -> np.ndarray:
+        missing = np.zeros(values.shape, bool) if self.nodata is None else values == self.nodata
+        return missing | ~(np.abs(values) < np.float64(HUGE)) if self.sample_type == ranges.FLOAT else missing
+
+
+def planes_of(samples: np.ndarray) -> list[np.ndarray]:
+    return list(np.moveaxis(np.atleast_3d(samples), -1, 0))
+
+
+def render(raster: Raster, rendering: Rendering, on_doubt: OnDoubt | None = None) -> np.ndarray:
+    """uint8 [height, width, 3], not yet turned: white where it is transparent, and black where there is no data."""
+    raster = raster.with_bands(rendering.bands)
+    span = _range_for(raster, rendering)
+    with np.errstate(all="ignore"):
+        opacity = _opacity(raster, span)
+        planes = [_eight_bits(raster, raster.planes[index], span, opacity) for index in raster.shown]
+    pixels = np.stack(planes * (3 // len(planes)), axis=-1)
+    if raster.nodata is not None and not raster.is_deep:  # with so few values, one band often has it by chance
+        pixels[np.all([raster.missing(raster.planes[index]) for index in raster.shown], axis=0)] = 0
+    if raster.mask is not None:
+        pixels[~raster.mask] = 0
+    if on_doubt:
+        for doubt in _doubts(raster, rendering, span, opacity):
+            on_doubt(doubt)
+    return pixels
+
+
+def seems_no_alpha(opacity: np.ndarray, opaque: float) -> bool:
+    """Many programs mark any fourth band as alpha. Real alpha is mostly either clear or opaque."""
+    solid = int(np.count_nonzero(opacity >= opaque))
+    return int(np.count_nonzero(opacity)) - solid > max(9 * solid, opacity.size // 4)
+
+
+def _range_for(raster: Raster, rendering: Rendering) -> Range:
+    if raster.is_deep:
+        if span := rendering.range_of(raster.sample_type):
+            return span
+        if extent := raster.extent():
+            return ranges.range_alone(extent)
+    return ranges.full_range(raster.sample_type)
+
+
+def _opacity(raster: Raster, span: Range) -> np.ndarray | None:
+    if raster.alpha is None:
+        return None
+    alpha = np.nan_to_num(raster.planes[raster.alpha].astype(np.float32))
+    # Where 12 bits lie in 16, or floats reach 255, alpha may do the same.
+    opaque = span[1] if alpha.max() == span[1] > 1 else ranges.full_range(raster.sample_type)[1]
+    return (alpha / np.float32(opaque)).clip(0, 1)
+
+
+def _eight_bits(raster: Raster, plane: np.ndarray, span: Range, opacity: np.ndarray | None) -> np.ndarray:
+    if raster.sample_type == "uint8" and opacity is None:
+        return ~plane if raster.is_inverted else plane
+    values = plane.astype(np.result_type(plane.dtype, np.float32))
+    if opacity is not None and raster.is_premultiplied:
+        values /= np.where(opacity > 0, opacity, 1)
+    values -= span[0]
+    values *= 255 / (span[1] - span[0])
+    values.clip(0, 255, out=values)
+    if raster.is_inverted:
+        values = 255 - values
+    if raster.is_deep:
+        values[raster.missing(plane)] = 0
+    if opacity is not None:
+        values = values * opacity + 255 * (1 - opacity)
+    return np.nan_to_num(values, copy=False).round().astype(np.uint8)
+
+
+def _doubts(raster: Raster, rendering: Rendering, span: Range, opacity: np.ndarray | None) -> list[Doubt]:
+    found = {Doubt.BANDS: raster.hides_bands, Doubt.ALPHA: opacity is not None and seems_no_alpha(opacity, 1)}
+    if raster.is_deep and (values := raster.measured()).size:
+        levels = (values - span[0]) * (255 / (span[1] - span[0]))
+        most = _MOST_CLIPPED_ON_PURPOSE if rendering.range_of(ANY_TYPE) else _MOST_CLIPPED
+        found[Doubt.CLIPPED] = bool(np.mean((levels < -NEARLY_BLACK) | (levels > 255 + NEARLY_BLACK)) > most)
+        is_faint = levels.max() <= NEARLY_BLACK or 0 < np.ptp(levels) <= NEARLY_BLACK
+        found[Doubt.FAINT] = bool(is_faint and values.any() and not rendering.range_of(raster.sample_type))
+    return [doubt for doubt, applies in found.items() if applies]

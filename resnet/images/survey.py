@@ -1,0 +1,117 @@
+"""One scale for a whole set, from a sample of its pictures, and a look at how they come out."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from resnet.config.pictures import ANY_TYPE, Range, Rendering, range_flag
+from resnet.errors import UserError
+from resnet.images import pictures, ranges
+from resnet.images.faults import BadImage, Doubt, NeedsSetting
+from resnet.images.raster import NEARLY_BLACK
+
+log = logging.getLogger(__name__)
+SAMPLE = 512
+_SAMPLE_WITHOUT_DEEP, _SAMPLE_BYTES = 64, 1 << 30
+_VIEWED, _VIEWED_BYTES, _VIEWED_SIDE = 16, 64 << 20, 64
+_DARK_SHARE = 0.75
+
+
+def survey(
+    files: Iterable[bytes], settled: Rendering, where: str, *, may_choose: bool = True, tells_doubts: bool = True
+) -> Rendering:
+    """`files` come in a random order. The result adds a range for each type of sample that `settled` leaves open."""
+    extents, viewed = _measure(files, settled.bands)
+    rendering = settled
+    for sample_type, found in sorted(extents.items()):
+        if may_choose and not settled.range_of(sample_type):
+            rendering = rendering.filled_from(Rendering(ranges=((sample_type, _choose(found, where)),)))
+    if may_choose and viewed and not extents and settled.range_of(ANY_TYPE):
+        log.warning("WARNING: --pixel_range changes none of the pictures tried in %s, which have 8 bits", where)
+    doubts: collections.Counter[Doubt] = collections.Counter()
+    tones = _view(viewed, rendering, doubts, where)
+    if tones:
+        _warn_of_tones(np.array(tones), list(itertools.chain(*extents.values())), where)
+    if tells_doubts:
+        warn_of_doubts(doubts, f"{len(tones)} pictures tried in {where}")
+    return rendering
+
+
+def warn_of_doubts(counts: Mapping[Doubt, int], among: str) -> None:
+    for doubt, count in counts.items():
+        log.warning("WARNING: %d of the %s have %s", count, among, doubt.value)
+
+
+def _measure(files: Iterable[bytes], bands: tuple[int, ...]) -> tuple[dict[str, list[ranges.Extent]], list[bytes]]:
+    """The deep pictures' values by type, and the first few files."""
+    extents: dict[str, list[ranges.Extent]] = {}
+    first, size = [], 0
+    for count, data in enumerate(files, 1):
+        if count <= _VIEWED and size < _VIEWED_BYTES:
+            first.append(data)
+        size += len(data)
+        try:
+            if extent := pictures.measure(data, bands):
+                extents.setdefault(extent.sample_type, []).append(extent)
+        except BadImage:
+            pass  # it is reported where it is used
+        if size > _SAMPLE_BYTES or (not extents and (count >= _SAMPLE_WITHOUT_DEEP or size > _VIEWED_BYTES)):
+            break
+    return extents, first
+
+
+def _choose(extents: Sequence[ranges.Extent], where: str) -> Range:
+    sample_type, stated = extents[0].sample_type, ranges.stated_range(extents)
+    span = stated or ranges.fitting_range(extents)
+    if stated or span == ranges.full_range(sample_type):
+        reason = "as their tags say" if stated else "as is usual"
+        log.info("The %s pictures of %s are read with %s, %s", sample_type, where, range_flag(span), reason)
+    else:
+        log.warning(
+            "WARNING: no tag gives the scale of the %s pictures of %s. The %d tried have values from about %g to %g, "
+            "so all are read with %s, lest they come out nearly black or flat; give that flag to confirm or change it",
+            sample_type,
+            where,
+            len(extents),
+            min(extent.bottom for extent in extents),
+            max(extent.top for extent in extents),
+            range_flag(span),
+        )
+    return span
+
+
+def _view(
+    files: Sequence[bytes], rendering: Rendering, doubts: collections.Counter[Doubt], where: str
+) -> list[np.ndarray]:
+    """The darkest and brightest tone of each picture, but for a few pixels."""
+    tones, needs = [], []
+    for data in files:
+        try:
+            picture = pictures.load(data, _VIEWED_SIDE, rendering, lambda doubt: doubts.update([doubt]))
+        except NeedsSetting as error:
+            needs.append(error)
+        except BadImage:
+            pass
+        else:
+            counts = np.reshape(picture.histogram(), (3, 256)).sum(axis=0).cumsum()
+            tones.append(np.searchsorted(counts, counts[-1] * np.array([0.001, 0.999])))
+    if needs and not tones:
+        raise UserError(f"no picture tried in {where} can be read: {needs[0]}")
+    return tones
+
+
+def _warn_of_tones(tones: np.ndarray, extents: Sequence[ranges.Extent], where: str) -> None:
+    if np.mean(tones[:, 1] <= NEARLY_BLACK) > _DARK_SHARE:
+        fault = f"nearly black, the brightest tone of a typical one being {np.median(tones[:, 1]):.0f} of 255"
+    elif extents and np.ptp(tones) <= NEARLY_BLACK:
+        fault = f"nearly flat, with tones from {tones.min()} to {tones.max()} of 255"
+    else:
+        return
+    cure = "if they were made from deeper pictures, build from those"
+    if extents:
+        bottom, top = np.quantile([(extent.bottom, extent.top) for extent in extents], [0.1, 0.9], axis=0).diagonal()
+        cure = f"to spread their values, give {range_flag(ranges.rounded(float(bottom), float(top)))}"
+    log.warning("WARNING: the pictures of %s come out %s; %s", where, fault, cure)
