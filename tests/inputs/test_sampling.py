@@ -15,7 +15,9 @@ from resnet.inputs.order import records_at, weighted_records_at
 from resnet.inputs.pipeline import Sampler, training_batches
 from resnet.inputs.sampling import check_sampler, sample_order
 from resnet.records import BadRecord, Record
+from resnet.training.update.learner import Learner
 from tests.inputs.test_pipeline import config, encode, joined, noise
+from tests.runs import train_here
 
 WEIGHTS = st.lists(st.integers(0, 1 << 24), min_size=1, max_size=80).filter(any)
 SEEDS, EPOCHS = st.integers(0, 2**40), st.integers(0, 2**50)
@@ -144,3 +146,20 @@ def test_a_faulty_sampler_is_refused(sampler, complaint):
     register_sampler("faulty")(sampler)
     with pytest.raises(UserError, match=complaint):
         check_sampler(config(sampler="faulty").sampler, 20, 3)
+
+
+@pytest.mark.slow
+def test_cached_features_of_a_selection_follow_the_sampler(shapes, tmp_path, monkeypatch):
+    def only_one(rarest, counts):
+        assert len(rarest) == 12
+        return np.arange(12) == 5
+
+    def update(learner, batches, *arguments):
+        drawn.extend(joined(batches, "records").tolist())
+        return real_update(learner, batches, *arguments)
+
+    drawn, real_update = [], Learner.update
+    register_sampler("only_one")(only_one)
+    monkeypatch.setattr(Learner, "update", update)
+    train_here(shapes, tmp_path, sampler="only_one", cache_features=True, max_train_records=12, max_iter=3, loss="bce")
+    assert drawn == [5] * 12
