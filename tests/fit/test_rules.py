@@ -101,4 +101,6 @@ def test_mistakes_are_named(flags, message):
 
 def test_flags_that_the_build_and_the_trainer_share_have_been_thought_about():
     """The build gets them when there is one."""
-    assert declarations(BuildSettings).keys() & declarations(TrainConfig).keys() == {"class_num", "val_fraction"}
+    shared = declarations(BuildSettings).keys() & declarations(TrainConfig).keys()
+    stored_in_records = {"class_num", "label_offset", "label_kind", "minus_one", "unlisted", "bands", "pixel_range"}
+    assert shared == {"val_fraction", *stored_in_records}
