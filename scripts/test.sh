@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh --test
 PATH=$(realpath .venv)/bin:$PATH
+unset PYTHONDONTWRITEBYTECODE # or each of some hundred processes would compile the package again
 
 selection=()
 if [[ ${1:-} == --fast ]]; then
@@ -17,4 +18,4 @@ ruff format --check .
 find . -path ./.venv -prune -o \( -name '*.sh' -o -path ./.ci/run \) -print0 | xargs -0 shellcheck --external-sources
 mypy
 lint-imports
-exec pytest -n 2 --dist loadfile "${selection[@]}" "$@"
+exec pytest -n 2 --dist loadfile --no-loadscope-reorder "${selection[@]}" "$@"

@@ -1,4 +1,6 @@
+import collections
 import os
+import statistics
 
 import pytest
 from hypothesis import settings
@@ -25,3 +27,12 @@ def shapes(tmp_path_factory):
     from resnet.prepare.synthetic import make_dataset
 
     return make_dataset(tmp_path_factory.mktemp("shapes"), train=44, val=21)
+
+
+def pytest_collection_modifyitems(items):
+    """Files of slow tests go first, so that no worker is left alone with one at the end."""
+    is_slow = collections.defaultdict(list)
+    for item in items:
+        is_slow[item.path].append(any(map(item.get_closest_marker, ("slow", "cluster"))))
+    shares = {path: statistics.mean(marks) for path, marks in is_slow.items()}
+    items.sort(key=lambda item: -shares[item.path])
