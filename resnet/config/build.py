@@ -33,8 +33,6 @@ class AnnotationSettings(Settings):
     images: str | None = setting(
         None, "Folder that image paths start from. Default: found beside the labels.", short="im"
     )
-    val_list: str | None = setting(None, "Labels of the validation set. The output then has train/ and val/.")
-    val_images: str | None = setting(None, "Images of the validation set. Default: as for the training set.")
     format: str = setting("auto", "Kind of the labels.", choices=FORMATS)
     encoding: str | None = encoding_setting("the text files")
     dictionary: str | None = setting(None, "File of class names, which fixes their indices.")
@@ -55,6 +53,30 @@ class AnnotationSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SplitSettings(Settings):
+    """Splits"""
+
+    val_list: str | None = setting(None, "Labels of the validation set. The output then has train/ and val/.")
+    val_images: str | None = setting(None, "Images of the validation set. Default: as for the training set.")
+    val_fraction: float = setting(
+        0.0, "Share of the images to set aside. The output then has train/ and val/.", at_least=0, below=1
+    )
+    test_list: str | None = setting(None, "Labels of the test set, which goes to test/.")
+    test_images: str | None = setting(None, "Images of the test set. Default: as for the training set.")
+    test_fraction: float = setting(0.0, "Share of the images to set aside in test/.", at_least=0, below=1)
+    folds: int | None = setting(
+        None, "Divide the training set into this many folds, for `train --fold`.", at_least=2, at_most=1000
+    )
+    stratify: bool = setting(False, "Give every split and fold that is drawn its share of each class.")
+
+    @property
+    def draws(self) -> str:
+        """The flags that ask for a split to be drawn."""
+        names = ("val_fraction", "test_fraction", "folds")
+        return " ".join(f"--{name}={value}" for name in names if (value := getattr(self, name)))
+
+
+@dataclass(frozen=True, kw_only=True)
 class TableSettings(Settings):
     """Tables"""
 
@@ -69,6 +91,9 @@ class TableSettings(Settings):
     confidence_column: str | None = setting(None, "Column that gives each row's tags a confidence. Default: detected.")
     split_column: str | None = setting(
         None, "Column that puts each image in train, val or test, such as split or is_valid."
+    )
+    group_column: str | None = setting(
+        None, "Column that names each image's patient or scene. A group stays within one split and fold."
     )
     sheet: str | None = setting(None, "Sheet of a workbook. Default: the one that names images.")
     val_sheet: str | None = setting(None, "Sheet with the validation set, in --val_list or else in --list.")
@@ -86,13 +111,10 @@ class OriginalBuilderSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, AnnotationSettings):
+class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, SplitSettings, AnnotationSettings):
     """Output"""
 
     output: str = setting(REQUIRED, "Folder for the shards.", short="tfs")
-    val_fraction: float = setting(
-        0.0, "Share of the images to set aside. The output then has train/ and val/.", at_least=0, below=1
-    )
     seed: int = setting(0, "Seed of the shuffle and of the split.", at_least=0, below=2**63)
     shards: int | None = setting(None, "Number of training shards. Default: from --shard_size.", at_least=1)
     shard_size: int = setting(2048, "Most records in a shard.", at_least=1)
@@ -116,12 +138,23 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Ann
             raise UserError("--output is empty; name a folder for the shards")
         if not (self.list or self.indexs or self.images):
             raise UserError("give --list=LABELS, or --images=DIR with a folder per class")
-        if self.indexs and (self.list or self.val_list or self.val_images or self.val_fraction or self.shards):
+        own_val, own_test = self.val_list or self.val_images or self.val_sheet, self.test_list or self.test_images
+        if self.indexs and (self.list or self.val_list or self.val_images or own_test or self.draws or self.shards):
             raise UserError("-idx makes one shard of each list; use --list=DIR to split or to choose the shards")
         if self.start_index and not self.indexs:
             raise UserError("-sidx numbers the shards of -idx; drop it, or give -idx")
-        if self.val_fraction and (self.val_list or self.val_images or self.val_sheet):
+        if self.val_fraction and own_val:
             raise UserError("--val_fraction and a validation set of your own exclude each other; drop one")
+        if self.test_fraction and own_test:
+            raise UserError("--test_fraction and a test set of your own exclude each other; drop one")
+        if self.folds and (self.val_fraction or own_val):
+            raise UserError("each of the --folds is the validation set in turn; drop the other validation set")
+        if self.val_fraction + self.test_fraction >= 1:
+            raise UserError(f"{self.draws} leaves no image for training; lower them")
+        if self.stratify and not self.draws:
+            raise UserError("--stratify shapes a split that is drawn; add --val_fraction, --test_fraction or --folds")
+        if self.list and self.test_images and not self.test_list:
+            raise UserError("--test_images needs its labels; add --test_list")
         if self.list and self.val_images and not (self.val_list or self.val_sheet):
             raise UserError("--val_images needs its labels; add --val_list")
         if self.split_column and (not self.list or self.val_list or self.val_sheet):

@@ -26,6 +26,7 @@ class StatsSettings(AugmentSettings, RecordSettings, FolderSettings):
     """Statistics"""
 
     rare: int = setting(10, "A class with fewer images than this is rare.", at_least=0)
+    near_duplicates: bool = setting(True, "Look for resized or re-encoded copies across splits, which decodes all.")
     json: bool = setting(False, "Print JSON, with every class.")
     dictionary: str | None = setting(None, "File of class names, for records that carry none.")
     encoding: str | None = encoding_setting("the dictionary")

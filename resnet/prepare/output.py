@@ -15,13 +15,14 @@ from resnet.errors import UserError
 from resnet.files import PARTIAL_SUFFIX, write_atomically
 from resnet.prepare.plan import BuildPlan
 from resnet.prepare.shards import read_receipt, receipts_folder
+from resnet.records import folds
 from resnet.records.checks import Tally
 from resnet.records.manifest import FAILURE_NAME, INDEX_NAME, MANIFEST_NAME, Manifest, Shard, read_manifest, write_index
 from resnet.records.schema import Layout
-from resnet.records.sources import shard_names
+from resnet.records.sources import SPLITS, shard_names
 from resnet.records.text import printable
 
-_OUR_SHARD = re.compile(r"shard-\d{5,}-of-\d{5,}\.tfrecords")
+_OUR_SHARD = re.compile(rf"({folds.PREFIX})?shard-\d{{5,}}-of-\d{{5,}}\.tfrecords")
 _PARTIAL = re.compile(rf"\.(.+)\.\w+{PARTIAL_SUFFIX}")
 
 
@@ -65,7 +66,10 @@ def scratch_folder(scratch: Path) -> Iterator[None]:
 def make_room(plan: BuildPlan, settings: BuildSettings) -> None:
     """Mark the folders as unfinished, and remove what an earlier build left that would mix with this one."""
     output = Path(settings.output)
-    folders = [folder for folder in (output, output / "train", output / "val") if folder.is_dir()]
+    # A test set that another command built may stay: nothing trains or validates on it.
+    has_own_test = output / "test" in plan.folders or _is_built_with(output / "test", output / "train")
+    splits = [output / split for split in SPLITS if split != "test" or has_own_test]
+    folders = [folder for folder in (output, *splits) if folder.is_dir()]
     stale = [path for folder in folders for path in _in_the_way(folder, plan, settings)]
     for folder in plan.folders:
         receipts_folder(folder, settings).mkdir(parents=True, exist_ok=True)
@@ -75,6 +79,11 @@ def make_room(plan: BuildPlan, settings: BuildSettings) -> None:
     for folder in folders[1:]:
         with contextlib.suppress(OSError):
             folder.rmdir()  # an emptied train/ would hide the shards beside it
+
+
+def _is_built_with(folder: Path, other: Path) -> bool:
+    one, two = (read_manifest(each) if each.is_dir() else None for each in (folder, other))
+    return bool(one and two and one.build == two.build)
 
 
 def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[Path]:

@@ -110,6 +110,14 @@ class Spool:
             )
         return len(self.keys)
 
+    def key_of(self, name: str) -> int:
+        """A hash of the name: the order survives a new sorting of the list and any version of NumPy."""
+        digest = hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8, key=self._seed).digest()
+        return int.from_bytes(digest, "little")
+
+    def entry_at(self, offset: int) -> Entry:
+        return _read_entry(self._entries, offset)
+
     def shuffled(self, start: int, stop: int, joins_repeats: bool) -> tuple[np.ndarray, np.ndarray]:
         """The keys and offsets of these entries, by ascending key."""
         keys = np.frombuffer(self.keys, np.uint64)[start:stop]
@@ -121,7 +129,7 @@ class Spool:
         for run in np.split(repeated, np.flatnonzero(np.diff(repeated) > 1) + 1):
             places: dict[str, list[tuple[int, Entry]]] = {}  # two names may share a key
             for place in range(run[0] - 1, run[-1] + 1):
-                entry = _read_entry(self._entries, offsets.item(place))
+                entry = self.entry_at(offsets.item(place))
                 places.setdefault(entry.image, []).append((place, entry))
             for same in places.values():
                 is_kept[[place for place, _ in same[1:]]] = False
@@ -149,11 +157,10 @@ class Spool:
         return joined
 
     def _keep(self, entry: Entry) -> None:
-        # A hash of the name: the order survives a new sorting of the list and any version of NumPy.
-        key = hashlib.blake2b(entry.image.encode(errors="surrogateescape"), digest_size=8, key=self._seed).digest()
-        if len(self.shown) < _SHOWN_ROWS and int.from_bytes(key, "little") not in self.keys[:_MOST_VALUES]:
+        key = self.key_of(entry.image)
+        if len(self.shown) < _SHOWN_ROWS and key not in self.keys[:_MOST_VALUES]:
             self.shown.append(self._described(entry))
-        self.keys.append(int.from_bytes(key, "little"))
+        self.keys.append(key)
         self._offsets.append(self._write(entry))
         self.unlabelled += not entry.labels
         if len(self.values) < _MOST_VALUES:

@@ -12,6 +12,7 @@ import numpy as np
 from resnet.comm.world import World
 from resnet.config.inspection import StatsSettings
 from resnet.errors import UserError
+from resnet.prepare import likeness
 from resnet.prepare.survey import visit
 from resnet.records import BadRecord, Dataset, Record
 from resnet.records.dictionary import read_dictionary
@@ -36,30 +37,37 @@ def open_all(settings: StatsSettings, world: World) -> dict[str, Dataset]:
     return datasets
 
 
-def collect(datasets: dict[str, Dataset], rare: int, world: World) -> Report:
-    """Collective. Memory is some 30 bytes a record."""
+def collect(datasets: dict[str, Dataset], rare: int, world: World, finds_near: bool = True) -> Report:
+    """Collective. Memory is some 40 bytes a record."""
     first = next(iter(datasets.values()))
-    splits, hashes = {}, []
+    splits, hashes, looks, finds_near = {}, {}, {}, finds_near and len(datasets) > 1
     for name, dataset in datasets.items():
-        splits[name], own = _count(dataset, rare, world)
-        hashes.append(own)
-    duplicates = world.on_root(lambda: _duplicates(datasets, hashes))
-    return {"class_num": first.class_num, "class_names": first.class_names, "splits": splits, "duplicates": duplicates}
+        splits[name], hashes[name], looks[name] = _count(dataset, rare, world, finds_near)
+    return {
+        "class_num": first.class_num,
+        "class_names": first.class_names,
+        "splits": splits,
+        "duplicates": world.on_root(lambda: _duplicates(datasets, list(hashes.values()))),
+        "near_duplicates": likeness.near_duplicates(datasets, looks, world) if finds_near else None,
+    }
 
 
-def _count(dataset: Dataset, rare: int, world: World) -> tuple[Report, np.ndarray]:
-    def essentials(record: Record) -> tuple[int, int, Record]:
+def _count(dataset: Dataset, rare: int, world: World, decodes: bool) -> tuple[Report, np.ndarray, np.ndarray]:
+    """Also each record's hash of its file, and of its looks."""
+
+    def essentials(record: Record) -> tuple[int, int, int, Record]:
         picture = int.from_bytes(hashlib.sha256(record.image).digest()[:8], "little", signed=True)
-        return picture, len(record.image), record._replace(image=b"")
+        look = likeness.perceptual_hash(likeness.thumbnail(record.image, dataset)) if decodes else 0
+        return picture, look, len(record.image), record._replace(image=b"")
 
-    hashes = np.zeros(len(dataset), np.int64)  # 0 for a bad record
+    hashes, looks = np.zeros(len(dataset), np.int64), np.zeros(len(dataset), np.uint64)  # 0 for a bad record
     per_class, per_image = np.zeros(dataset.class_num, np.int64), np.zeros(dataset.class_num + 1, np.int64)
     totals: collections.Counter[str] = collections.Counter()
     for number, result in visit(dataset, essentials, world):
         if isinstance(result, BadRecord):
             totals["bad_records"] += 1
             continue
-        hashes[number], size, record = result
+        hashes[number], looks[number], size, record = result
         present = np.unique(record.indices[record.values > 0])
         per_class[present] += 1
         per_image[len(present)] += 1
@@ -81,7 +89,7 @@ def _count(dataset: Dataset, rare: int, world: World) -> tuple[Report, np.ndarra
         "rare_classes": np.flatnonzero((per_class > 0) & (per_class < rare)).tolist(),
         "empty_classes": np.flatnonzero(per_class == 0).tolist(),
     }
-    return report, world.sum(hashes)
+    return report, world.sum(hashes), world.sum(looks)
 
 
 def _duplicates(datasets: dict[str, Dataset], hashes: Sequence[np.ndarray]) -> Report:
@@ -118,7 +126,7 @@ def _group(datasets: dict[str, Dataset], numbers: Sequence[np.ndarray]) -> Repor
 
 def as_text(report: Report, rare: int) -> str:
     lines = [line for name, split in report["splits"].items() for line in _split_lines(name, split, report, rare)]
-    return "\n".join(map(printable, [*lines, *_duplicate_lines(report)]))
+    return "\n".join(map(printable, [*lines, *_duplicate_lines(report), *_near_lines(report)]))
 
 
 def _split_lines(name: str, split: Report, report: Report, rare: int) -> Iterator[str]:
@@ -158,3 +166,11 @@ def _duplicate_lines(report: Report) -> Iterator[str]:
         verdict = ", under different labels: probably a placeholder" if group["likely_placeholder"] else ""
         yield f"  {group['copies']} copies of the same picture{where}{verdict}"
         yield from (f"    {place}" for place in group["examples"])
+
+
+def _near_lines(report: Report) -> Iterator[str]:
+    if found := report["near_duplicates"]:
+        yield f"near duplicates across splits: {found['count'] or 'none'}"
+        for pair in found["pairs"][:_GROUPS_LISTED]:
+            places = zip(pair["splits"], pair["records"], strict=True)
+            yield "  " + " looks like ".join(f"{record} in {split}" for split, record in places)

@@ -9,7 +9,7 @@ from resnet.comm.world import World
 from resnet.config.pictures import Rendering
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
-from resnet.records import example, sidecars
+from resnet.records import example, folds, sidecars
 from resnet.records.classes import Classes, observed_classes, settle, stated_classes
 from resnet.records.dataset import Dataset
 from resnet.records.detection import detect_schema
@@ -38,9 +38,13 @@ def open_dataset(source: Source, settings: RecordSettings, world: World, trained
     return open_together([source], settings, world, trained)[0]
 
 
-def open_splits(data_dir: str | Path, settings: RecordSettings, world: World) -> tuple[Dataset, Dataset | None]:
+def open_splits(
+    data_dir: str | Path, settings: RecordSettings, world: World, fold: int | None = None
+) -> tuple[Dataset, Dataset | None]:
     """Open the training set, and the validation set if there is one."""
     train, val = world.on_root(lambda: find_splits(data_dir))
+    if fold is not None:
+        train, val = world.on_root(lambda: folds.split_at(train, fold))
     datasets = open_together([train, val] if val else [train], settings, world)
     return datasets[0], datasets[1] if val else None
 

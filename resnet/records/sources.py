@@ -19,6 +19,7 @@ _SHARD_NAME = re.compile(r"(\.(tfrecords?|tfrec|records?)(-\d+)?|\d+-of-\d+)(\.(
 _LEFT_OVER = re.compile(r"(~|\.(bak|old|orig|tmp|temp|part|partial|incomplete\w*))$|\.tfevents\.", re.IGNORECASE)
 _ONE_OF = re.compile(r"(.*?)(\d+)-of-(\d+)")
 _SPLIT_WORDS = {"train": ("train", "training"), "val": ("val", "validation", "valid", "eval"), "test": ("test",)}
+SPLITS = tuple(_SPLIT_WORDS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Source:
     folder: Path
     names: tuple[str, ...]
     is_whole_folder: bool = True
+    which: str = ""  # of the folder's shards, where their names would not tell
 
     def path(self, shard: int) -> Path:
         return self.folder / self.names[shard]
@@ -36,9 +38,17 @@ class Source:
         return retry(self.folder.resolve, f"read {self.folder}")
 
     def __str__(self) -> str:
+        if self.which:
+            return f"{self.folder} ({self.which})"
         if self.is_whole_folder:
             return str(self.folder)
         return str(self.path(0) if len(self.names) == 1 else self.folder / f"{os.path.commonprefix(self.names)}*")  # noqa: RUF071
+
+
+def split_named_by(source: Source) -> str | None:
+    """For a folder such as records/test, or a file such as val.tfrecords, that was given by itself."""
+    name = source.folder.absolute().name if source.is_whole_folder else source.names[0]
+    return _split_in(name)
 
 
 def find_splits(data_dir: str | Path) -> tuple[Source, Source | None]:
@@ -151,10 +161,14 @@ def gaps(folder: Path, names: Iterable[str]) -> list[str]:
 def _by_name(folder: Path, names: tuple[str, ...]) -> dict[str, Source]:
     groups = collections.defaultdict(list)
     for name in names:
-        words = re.findall("[a-z]+", name.lower())
-        named = [split for word in words for split, known in _SPLIT_WORDS.items() if word in known]
-        groups[named[-1] if named else "train"].append(name)
+        groups[_split_in(name) or "train"].append(name)
     return {split: Source(folder, tuple(group), len(groups) == 1) for split, group in groups.items()}
+
+
+def _split_in(name: str) -> str | None:
+    words = re.findall("[a-z]+", name.lower())
+    named = [split for word in words for split, known in _SPLIT_WORDS.items() if word in known]
+    return named[-1] if named else None
 
 
 def _no_shards(folder: Path) -> UserError:

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,22 +28,21 @@ from resnet.prepare.importers.places import Place, locate
 from resnet.prepare.importers.rows import Annotations
 from resnet.records.dictionary import Dictionary
 from resnet.records.framing import first_bytes
-from resnet.records.sources import natural_order
+from resnet.records.sources import SPLITS, natural_order
 from resnet.records.text import read_pieces
 
-log = logging.getLogger(__name__)
 _NOT_LISTS = re.compile(r"\..*|.*~|(readme|licen[cs]e).*|.*\.(md|bak|orig|log|jpe?g|png|db|ini)", re.IGNORECASE)
 _TABLES = ("csv", "openimages", "json", "excel", "parquet")
 
 
 def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch: Path) -> dict[str, Annotations]:
-    """By the name of the split: the training set, then the validation set if the input has one."""
+    """By the name of the split: the training set, then those of validation and test that the input has."""
     labels, images = settings.list or settings.indexs, settings.images
     val_labels, val_images = settings.val_list or (labels if settings.val_sheet else None), settings.val_images
-    for path in filter(None, (labels, val_labels, images, val_images)):
+    for path in filter(None, (labels, val_labels, settings.test_list, images, val_images, settings.test_images)):
         if not Path(path).exists():
             raise UserError(f"{path} does not exist; check the path")
-    for path in filter(None, (images, val_images)):
+    for path in filter(None, (images, val_images, settings.test_images)):
         if not Path(path).is_dir():
             raise UserError(f"{path} is not a folder of images; give label files with --list")
     reader = _Reader(settings, dictionary, scratch)
@@ -52,9 +50,13 @@ def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch:
         splits = folders.read_splits(Path(labels or images or ""), settings, dictionary)
     else:
         splits = {"train": reader.read(Path(labels), images, settings.sheet)}
+    if settings.split_column:
+        splits = _divided(splits["train"], settings)
     if val_labels and settings.format != "folders":
         splits["val"] = reader.read(Path(val_labels), val_images or images, settings.val_sheet or settings.sheet)
-    return _divided(splits["train"], settings) if settings.split_column else splits
+    if settings.test_list and settings.format != "folders":
+        splits["test"] = reader.read(Path(settings.test_list), settings.test_images or images, settings.sheet)
+    return {split: splits[split] for split in SPLITS if split in splits}
 
 
 def _divided(whole: Annotations, settings: BuildSettings) -> dict[str, Annotations]:
@@ -64,11 +66,10 @@ def _divided(whole: Annotations, settings: BuildSettings) -> dict[str, Annotatio
     counts = collections.Counter(row.split for row in whole.rows())
     if not counts["train"]:
         raise UserError(f"--split_column={settings.split_column} puts no image in the training set; check the flag")
-    if counts["test"]:
-        log.warning("Leaving out the %d images that --split_column puts in the test set", counts["test"])
-    if counts["val"] and settings.val_fraction:
-        raise UserError("--val_fraction and the validation set of --split_column exclude each other; drop one")
-    return {split: part(split) for split in ("train", "val") if counts[split]}
+    for flag, split in {"val_fraction": "val", "folds": "val", "test_fraction": "test", "test_list": "test"}.items():
+        if counts[split] and getattr(settings, flag):
+            raise UserError(f"--{flag} and the {split} set of --split_column exclude each other; drop one")
+    return {split: part(split) for split in SPLITS if counts[split]}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,6 +46,8 @@ def assign_roles(table: Table, settings: TableSettings, dictionary: Dictionary |
     if settings.confidence_column:
         roles.confidence = table.named_column(settings.confidence_column, "confidence_column")
     skipped = table.named_columns(settings.skip_columns, "skip_columns")
+    if settings.group_column:
+        skipped.append(table.named_column(settings.group_column, "group_column"))
     taken = {table.image_column, roles.split, roles.confidence, *roles.tags, *skipped}
     free = [column for column in range(columns.width) if column not in taken and not columns.is_filler(column)]
     splits = columns.of_splits(free)

@@ -25,20 +25,23 @@ _LABEL_FILES = ("metadata.jsonl", "metadata.csv", "_classes.csv", "_annotations.
 def read_splits(root: Path, settings: BuildSettings, dictionary: Dictionary | None) -> dict[str, Annotations]:
     tree = _Tree(Path(settings.output).resolve(), dictionary.has if dictionary else lambda _: False)
     roots = tree.splits(root)
-    own_val = settings.val_images or (settings.val_list if settings.format == "folders" else None)
-    unused = ["test", "val"] if own_val or settings.val_fraction or settings.val_list else ["test"]
-    for folder in (roots.pop(split) for split in unused if split in roots):
-        if not (own_val and folder.resolve().is_relative_to(Path(own_val).resolve())):
-            log.warning("Leaving out %s; to validate on it, give it as --val_images", folder)
+    given = {"val": (settings.val_images, settings.val_list), "test": (settings.test_images, settings.test_list)}
     splits = {"train": _read(tree.unwrapped(roots["train"]), tree)}
-    if (
-        val := Path(own_val)
-        if own_val and not (settings.val_list and settings.format != "folders")
-        else roots.get("val")
-    ):
-        tree = dataclasses.replace(tree, is_class=(splits["train"].names or []).__contains__)
-        splits["val"] = _read(tree.unwrapped(val), tree)
+    tree = dataclasses.replace(tree, is_class=(splits["train"].names or []).__contains__)
+    for split, (images, labels) in given.items():
+        own = images or (labels if settings.format == "folders" else None)
+        # Many sets come with a test folder that has no labels, so it is read only on request.
+        is_unused = split == "test" or own or labels or settings.val_fraction or settings.folds
+        folder = roots.get(split)
+        if folder and is_unused and not any(_is_within(folder, each) for pair in given.values() for each in pair):
+            log.warning("Leaving out %s; to use it, give it as --test_images or --val_images", folder)
+        if chosen := Path(own) if own and not (labels and settings.format != "folders") else not is_unused and folder:
+            splits[split] = _read(tree.unwrapped(chosen), tree)
     return splits
+
+
+def _is_within(folder: Path, other: str | None) -> bool:
+    return other is not None and folder.resolve().is_relative_to(Path(other).resolve())
 
 
 @dataclasses.dataclass(frozen=True)
