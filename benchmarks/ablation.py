@@ -45,6 +45,7 @@ def frozen_rows(size: str) -> dict[str, Settings]:
         "twice_the_area": kernel | {"image_size": scaled(size, 2**0.5, 14)},
         "base": kernel | {"pretrain_ckpt": "hf:facebook/dinov2-base"},
         "four_times_the_area": kernel | {"image_size": scaled(size, 2, 14)},
+        "base_four_times": kernel | {"pretrain_ckpt": "hf:facebook/dinov2-base", "image_size": scaled(size, 2, 14)},
         "crop": kernel | {"view": "crop", "interpolation": "bilinear"},
         "csra": linear | {"head": "csra", "max_iter": 400, "batch_size": 32, "lr": 3e-3, "head_dropout": 0.0},
         "resnet50": kernel | {"pretrain_ckpt": "hf:timm/resnet50.a1_in1k", "image_size": scaled(size, 1.15, 32)},
@@ -81,7 +82,7 @@ def score(records: str, work: Path, name: str, settings: Settings) -> float:
 def main(records: str, work: str, size: str, *names: str) -> None:
     rows = frozen_rows(size) | fine_tuning_rows()
     for name in names or rows:
-        print(f"{name:16}{100 * score(records, Path(work), name, rows[name]):.1f}", flush=True)
+        print(f"{name:20}{100 * score(records, Path(work), name, rows[name]):.1f}", flush=True)
 
 
 if __name__ == "__main__":

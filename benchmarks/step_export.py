@@ -72,7 +72,7 @@ def _gradient_program(learner: Learner, batch: int) -> str:
 
 def _export_update(options: argparse.Namespace, learner: Learner) -> None:
     step, network, inputs = learner.step, learner.network, _inputs(learner)
-    means = step.weights() | {"loss": np.float32(0)}
+    means = step.weights() | {"loss": np.float32(0), "plain_loss": np.float32(0)}
     (options.folder / "figures.mlir").write_text(_text(_traced(step.figures, means)))
     update = _traced(
         lambda means, figures, scalars: step.update(means, figures, StepInputs(None, scalars, None)),

@@ -11,6 +11,7 @@ from resnet.files import PARTIAL_SUFFIX, retry
 
 log = logging.getLogger(__name__)
 SCORE = "val_mAP"  # the key of a checkpoint's state that ranks it
+BEST = "best.safetensors"  # a copy from the best evaluation so far; nothing resumes from it
 _NAME = re.compile(r"step-[0-9]{8,}\.safetensors")
 
 
@@ -53,8 +54,9 @@ def read_newest(folder: str | Path) -> Checkpoint | None:
 
 def clean_up_after_crash(folder: Path, resumed_step: int) -> None:
     """Remove half-written files, and rename the damaged checkpoints that a resume passed over."""
-    for partial in folder.glob(f".step-*.safetensors.*{PARTIAL_SUFFIX}"):
-        partial.unlink(missing_ok=True)
+    for name in ("step-*.safetensors", BEST):
+        for partial in folder.glob(f".{name}.*{PARTIAL_SUFFIX}"):
+            partial.unlink(missing_ok=True)
     paths = oldest_first(folder)
     resumed = path_for(folder, resumed_step)
     for path in paths[paths.index(resumed) + 1 :] if resumed in paths else []:
@@ -66,14 +68,14 @@ def prune(folder: Path, max_to_keep: int, keep_top_k: int) -> None:
     if not max_to_keep:
         return
     ours = [path for path in oldest_first(folder) if file.is_checkpoint(path)]
-    scores = {path: score for path in ours if keep_top_k and (score := _score(path)) is not None}
+    scores = {path: score for path in ours if keep_top_k and (score := score_of(path)) is not None}
     best = sorted(scores, key=scores.__getitem__, reverse=True)[:keep_top_k]
     for path in ours[:-max_to_keep]:
         if path not in best:
             path.unlink(missing_ok=True)
 
 
-def _score(path: Path) -> float | None:
+def score_of(path: Path) -> float | None:
     try:
         return file.read_state(path).get(SCORE)
     except DamagedCheckpoint:

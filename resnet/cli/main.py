@@ -24,9 +24,11 @@ COMMANDS = {
     "stage": "copy a job's inputs to this node",
     "evaluate": "score a model on records",
     "predict": "label images",
+    "explain": "draw where a model sees each class",
     "features": "write pooled features",
     "export": "write a SavedModel or ONNX",
     "report": "write an HTML page about a run",
+    "compare": "set the settings, scores and curves of runs side by side",
     "bench": "measure input, compute and allreduce on this cluster",
 }
 

@@ -65,6 +65,10 @@ class World:
         """Return every rank's Python object, in rank order."""
         return self._comm.allgather(value) if self._comm else [value]
 
+    def gather(self, value: T) -> list[T]:
+        """The same on rank 0, and nothing on the others."""
+        return (self._comm.gather(value) or []) if self._comm else [value]
+
     def broadcast_array(self, array: Any) -> None:
         """Overwrite a contiguous NumPy array with rank 0's."""
         if self._comm:

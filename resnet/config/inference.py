@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from resnet.config.declare import REQUIRED, Alias, Settings, setting
+from resnet.config.checkpoint import checkpoint_setting
+from resnet.config.declare import REQUIRED, Alias, Settings, declarations, setting
 from resnet.config.encoding import encoding_setting
 from resnet.config.inputs import EVAL_FLIPS, INTERPOLATIONS
 from resnet.config.model import Size, parse_size
 from resnet.config.pictures import PictureSettings
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
-from resnet.errors import UserError
+from resnet.config.train import TrainConfig
+from resnet.errors import UserError, suggestion
 from resnet.parts.views import VIEWS
 
 _FROM_WEIGHTS = "the weights tell it"
@@ -25,6 +27,7 @@ class _ModelSettings(Settings):
     model_dir: str = setting(
         REQUIRED, "A model folder or checkpoint of ours, a TensorFlow 1 checkpoint, timm safetensors, or hf:NAME."
     )
+    checkpoint: str | None = checkpoint_setting("that folder")
     dictionary: str | None = setting(None, "File of class names. Default: those in the checkpoint, else numbers.")
     plugins: str = plugins_setting()
     encoding: str | None = encoding_setting("the dictionary and lists")
@@ -71,6 +74,15 @@ class ScoringSettings(RecordSettings, BatchSettings):
     data_dir: str | None = setting(
         None, "Folder that holds val/, or the shards themselves. Default: the one that the model was trained on."
     )
+    split: str | None = setting(
+        None, "The split to score. Default: val, or else test.", choices=("val", "test", "train")
+    )
+    thresholds: str | None = setting(
+        None, "Count precision, recall and F1 at these thresholds, tuned elsewhere, and tune none. Default: at 0.5."
+    )
+    threshold_prior: float = setting(
+        100.0, "In tuning, the threshold that all classes share counts as this many positives; 0 is off.", at_least=0
+    )
     max_records: int | None = setting(None, "Score a fixed random sample of at most this many records.", at_least=1)
     mask_thres: float | None = setting(
         None,
@@ -86,8 +98,17 @@ class EvaluateConfig(ScoringSettings):
 
     output: str | None = setting(
         None,
-        "Folder for metrics.json, classes.csv and thresholds.json. Default: evaluation/ in the model folder, "
-        "or here if there is none to write in.",
+        "Folder for the results. Default: evaluation/ in the model folder, or here if there is none to write in; "
+        "other splits than val go to a folder below it.",
+    )
+    scores: str | None = setting(
+        None, "File of each image's scores. Default: csv, for up to ten million scores.", choices=("csv", "npz", "none")
+    )
+    bootstrap: int | None = setting(
+        None,
+        "Resamples for the 95% interval of mAP; 0 is off. Default: up to 1000, as far as some seconds allow.",
+        at_least=0,
+        at_most=100_000,
     )
 
 
@@ -98,18 +119,57 @@ class ReportConfig(ScoringSettings):
     output: str | None = setting(
         None, "The HTML file. Default: report.html in the model folder, or here if there is none to write in."
     )
-    mistakes: int = setting(12, "Pictures of each kind of mistake.", at_least=0, at_most=500)
+    mistakes: int = setting(
+        12, "Pictures of each kind of mistake, and heat maps; 0 leaves out all pictures.", at_least=0, at_most=500
+    )
     curves_only: bool = setting(False, "Leave out what needs the model to be run: AP per class and mistakes.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageSettings(BatchSettings):
+class CompareConfig(Settings):
+    """Comparison"""
+
+    output: str = setting("compare.html", "The HTML file.")
+    checkpoint: str = setting("last", "Which evaluation of each run to show.", choices=("last", "best"))
+    ignore: str = setting("", "Settings whose differences do not count, split by commas, such as data_dir.")
+
+    @property
+    def ignored(self) -> list[str]:
+        return [name.strip() for name in self.ignore.split(",") if name.strip()]
+
+    def check(self) -> None:
+        for name in self.ignored:
+            if name not in (known := declarations(TrainConfig)):
+                raise UserError(f"--ignore: {name!r} is no setting of training{suggestion(name, known)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListingSettings(Settings):
     """Images"""
 
     list: str | None = setting(None, "File with an image's path at the start of each line; - is standard input.")
     images: str | None = setting(
         None, "A folder of images, or the one that --list counts from. A list here selects the original's format."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainConfig(ListingSettings, WeightsSettings):
+    """Heat maps"""
+
+    output: str = setting("explanations", "Folder for the drawings.")
+    top_k: int | None = setting(None, "The most classes for an image. Default: 12.", at_least=1, at_most=100)
+    threshold: float | None = setting(
+        None, "Explain the classes that score at least this. Default: 0.5, unless --top_k.", at_least=0, at_most=1
+    )
+    thresholds: str | None = setting(None, "The thresholds.json of `resnet evaluate`: a threshold for each class.")
+    classes: str | None = setting(None, "Explain these, predicted or not: names or numbers, split by commas.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings(ListingSettings, BatchSettings):
+    """Results"""
+
     output: str | None = setting(None, "File for the results. Default: standard output.")
     result: str | None = setting(None, "As --output, and selects the original's format.")
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from resnet.config.checkpoint import checkpoint_setting
 from resnet.config.declare import OnResume, Settings, setting
 from resnet.errors import UserError
 from resnet.parts.backbones import BACKBONES
@@ -62,6 +63,7 @@ class ModelSettings(Settings):
     pretrain_ckpt: str | None = setting(
         None, "Weights to start from: our checkpoint or folder, a TensorFlow 1 checkpoint, safetensors, hf:NAME."
     )
+    checkpoint: str | None = checkpoint_setting("--pretrain_ckpt")
     restore: bool | None = setting(
         None, "True: start from --pretrain_ckpt with a new head. False: ignore it. Default: keep a head that fits."
     )
@@ -95,6 +97,10 @@ class ModelSettings(Settings):
     )
 
     def check(self) -> None:
+        if self.checkpoint and not self.pretrain_ckpt:
+            raise UserError(
+                "--checkpoint chooses within --pretrain_ckpt; a run always resumes from its last, so drop it"
+            )
         if self.cache_features and (self.freeze_stages not in (0, "all") or self.FixBlock2):
             raise UserError("--cache_features freezes the whole backbone; drop it, or use --freeze_stages=all")
 

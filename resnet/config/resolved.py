@@ -102,6 +102,7 @@ class LogConfig(Resolved):
 @dataclass(frozen=True)
 class Limits(Resolved):
     max_iter: int  # -1 is no end
+    early_stopping: int  # 0 is never
     max_bad_records: int
     max_skipped_steps: int
     time_limit: float  # may be infinite

@@ -50,6 +50,12 @@ class DataSettings(Settings):
         below=1,
         on_resume=_FIXED,
     )
+    fold: int | None = setting(
+        None,
+        "Validate on this fold, counted from 0, and train on the others. The records need `data build --folds`.",
+        at_least=0,
+        on_resume=_FIXED,
+    )
     max_train_records: int | None = setting(
         None, "Train on a fixed random sample of at most this many records.", at_least=1, on_resume=_FIXED
     )
@@ -87,6 +93,9 @@ class OutputSettings(Settings):
         None,
         "Length between evaluations; 0 is only at the end. Default: an epoch, at least 100 steps.",
         parse=parse_duration,
+    )
+    early_stopping: Duration = setting(
+        0, "End the run once validation mAP has not risen for this length; 0 is never.", parse=parse_duration
     )
     eval_at_start: bool = setting(False, "Also evaluate before the first step.")
     log_interval: int = setting(100, "Steps between lines in the log and in metrics.jsonl.", at_least=1)
@@ -169,7 +178,9 @@ class _TakesEveryFlag(type):
                 name: checked(fields[name], value) if name in fields else value for name, value in given.items()
             }
             given = load_recipe(os.fspath(recipe), overrides).settings
-        return super().__call__(**given)
+        config = super().__call__(**given)
+        object.__setattr__(config, "_given", frozenset(given))
+        return config
 
 
 _NO_SHUFFLE_BUFFER = "every epoch is a full shuffle of all records"
@@ -228,8 +239,14 @@ class TrainConfig(
         super().check()
         if self.xla and self.sync_bn:
             raise UserError("--sync_bn communicates inside the network, which XLA cannot compile; drop --xla")
+        if self.fold is not None and self.val_fraction:
+            raise UserError("--fold and --val_fraction both choose the validation set; drop one")
         if not self.model_dir:
             raise UserError("--model_dir is empty; name a folder for the checkpoints")
+
+    def is_given(self, name: str) -> bool:
+        """Even if with its default value."""
+        return name in vars(self)["_given"]
 
     def check_parts(self) -> None:
         super().check_parts()

@@ -33,7 +33,11 @@ class Scores:
 class Scorer:
     """Collects one rank's predictions. A label of -1 is ignored; one of `positive_from` or more is present."""
 
-    def __init__(self, class_num: int, activation: str, positive_from: float = 0.7) -> None:
+    def __init__(
+        self, class_num: int, activation: str, positive_from: float = 0.7, cuts: np.ndarray | None = None
+    ) -> None:
+        """`cuts` has the log-odds from which each class is predicted, in place of 0 or of softmax's best class."""
+        self._cuts = cuts
         self._class_num, self._activation, self._positive_from = class_num, activation, np.float32(positive_from)
         self._negatives = ScoreSpool(class_num)
         self._positive_classes = [np.empty(0, np.int32)]
@@ -55,7 +59,9 @@ class Scorer:
         self._count_images(np.take_along_axis(present, top, axis=1) & is_known, is_known, present.sum(axis=1))
 
         rows, classes = np.divmod(np.flatnonzero(present), self._class_num)
-        if self._activation == "softmax":
+        if self._cuts is not None:
+            predicted = (scores >= self._cuts) & (labels >= 0)
+        elif self._activation == "softmax":
             predicted = np.zeros_like(present)
             np.put_along_axis(predicted, top[:, :1], is_known[:, :1], axis=1)
         else:

@@ -28,13 +28,14 @@ def evaluate(
     threads: int | None = None,
     on_batch: Callable[[np.ndarray, Batch], bool | None] | None = None,
     features: Features | None = None,
+    cuts: np.ndarray | None = None,
 ) -> Evaluation:
     """Collective. `on_batch(logits, batch)` sees each local batch, and may return True to end this rank's share.
 
     With the data set's `features`, the network is a HeadNetwork.
     """
     spec = network.spec
-    scorer = Scorer(spec.class_num, spec.activation, positive_from)
+    scorer = Scorer(spec.class_num, spec.activation, positive_from, cuts)
     bad: dict[int, str] = {}
     if features:
         batches = features.evaluation_batches(world, batch_size)

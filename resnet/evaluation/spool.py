@@ -1,5 +1,6 @@
 """Scores kept in a temporary file, so that memory does not grow with the number of images."""
 
+import contextlib
 import tempfile
 from collections.abc import Iterator
 
@@ -8,6 +9,17 @@ import numpy as np
 from resnet.errors import UserError
 
 BLOCK_SCORES = 1 << 24  # 64 MB
+
+
+@contextlib.contextmanager
+def temporary_storage() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot keep evaluation scores in a temporary file ({error.strerror}); "
+            "set TMPDIR to a folder with room for 10 bytes for each image and class"
+        ) from error
 
 
 class ScoreSpool:
@@ -39,15 +51,10 @@ class ScoreSpool:
                 yield _sorted_by_class(self._block)
 
     def _write_block(self) -> None:
-        try:
+        with temporary_storage():
             self._file.rollover()
             self._file.write(self._block.data)
             self._file.flush()
-        except OSError as error:
-            raise UserError(
-                f"cannot keep evaluation scores in a temporary file ({error.strerror}); "
-                "set TMPDIR to a folder with room for 4 bytes for each image and class of this rank"
-            ) from error
         self._blocks_on_disk += 1
         self._filled = 0
 

@@ -6,12 +6,12 @@ The frozen run trains at the top. If an unfrozen run follows, each of the two al
 import shutil
 from pathlib import Path
 
-from resnet.checkpoints import file
 from resnet.checkpoints import folder as checkpoints
+from resnet.checkpoints.history import METRICS_FILE
 from resnet.checkpoints.lock import write_in
 from resnet.files import atomic_writer
 from resnet.fit.choices import RECIPE_FILE
-from resnet.training.reporting.run_logger import METRICS_FILE, SETTINGS_FILE, VERSIONS_FILE
+from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
 
 FROZEN, UNFROZEN = "frozen", "unfrozen"
 
@@ -19,7 +19,7 @@ FROZEN, UNFROZEN = "frozen", "unfrozen"
 def score_of(folder: Path) -> float:
     """The validation mAP of a finished run."""
     newest = checkpoints.newest(folder)
-    return float((newest and file.read_state(newest).get(checkpoints.SCORE)) or 0)
+    return float((newest and checkpoints.score_of(newest)) or 0)
 
 
 def copy_run(source: Path, target: Path) -> None:
@@ -29,7 +29,7 @@ def copy_run(source: Path, target: Path) -> None:
 
     def copy() -> None:
         target.mkdir(exist_ok=True)
-        for name in (RECIPE_FILE, SETTINGS_FILE, VERSIONS_FILE, METRICS_FILE, newest.name):
+        for name in (RECIPE_FILE, SETTINGS_FILE, VERSIONS_FILE, METRICS_FILE, checkpoints.BEST, newest.name):
             if (source / name).exists():
                 with (source / name).open("rb") as old, atomic_writer(target / name) as new:
                     shutil.copyfileobj(old, new)
@@ -38,7 +38,8 @@ def copy_run(source: Path, target: Path) -> None:
 
 
 def promote(model_dir: Path, winner: str) -> None:
-    """Afterwards the top has the winner's last checkpoint alone. Each run's last one stays in its own folder."""
+    """Afterwards the top has the winner's last and best checkpoints alone. Each run keeps its own too."""
+    write_in(model_dir, lambda: (model_dir / checkpoints.BEST).unlink(missing_ok=True))
     copy_run(model_dir / winner, model_dir)
     newest = checkpoints.newest(model_dir / winner)
     for path in checkpoints.oldest_first(model_dir):

@@ -44,7 +44,7 @@ def make_plan(request: FitRequest, world: World, threads: int) -> Plan:
     frozen = saved or world.together(lambda: rules.choose_network(request.given))
     config = world.together(lambda: TrainConfig(**frozen.settings))
     with contextlib.ExitStack() as stack:
-        train, val = open_splits(request.given["data_dir"], config, world)
+        train, val = open_splits(request.given["data_dir"], config, world, config.fold)
         for dataset in filter(None, (train, val)):
             stack.callback(dataset.close)
         found = survey(world.on_root(lambda: _network(config, facts_of(train))), train, val, world, threads)

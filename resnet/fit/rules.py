@@ -23,9 +23,9 @@ STEP_FLAGS = {
     *declarations(LossSettings).keys() - {"mask_thres"},
     *declarations(OptimizerSettings),
     *{*declarations(AugmentSettings), *declarations(GrowthSettings)} - _VIEW_FLAGS,
-    *("freeze_stages", "FixBlock2", "freeze_bn", "cache_features", "head_dropout", "recompute_bn"),
+    *("freeze_stages", "FixBlock2", "freeze_bn", "cache_features", "head_dropout", "recompute_bn", "early_stopping"),
 }
-_OF_FIRST_WEIGHTS = ("pretrain_ckpt", "restore", "head_bias", "prototypes")
+_OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "prototypes")
 _LEAST_SIDE, _USUAL_SIDE, _MOST_SIDE = 98, 224, 448
 LEAST_RECORDS, _MOST_PROTOTYPES = 32, 12_000
 _PLANNED_SHARE = 0.92  # of the time that is left; the rest is for a machine that slows down

@@ -14,8 +14,10 @@ import tensorflow as tf
 from resnet.images import BadImage
 from resnet.images.faults import Doubt
 from resnet.images.views import original_view
+from resnet.inference.selection import Label
 from resnet.inputs.decoding import decode_image
 from resnet.inputs.viewing import evaluation_view
+from resnet.model.heat import Heat, on_picture
 from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained
 
@@ -61,6 +63,18 @@ class Engine:
             if good:
                 yield Outputs(good, *self._network.infer(np.stack(views)))
 
+    def explain(
+        self, picture: object, choose: Callable[[np.ndarray], list[Label]]
+    ) -> tuple[np.ndarray, list[tuple[Label, np.ndarray]]]:
+        """The picture's pixels, and a heat map of their size for each label that `choose` takes from the logits."""
+        pixels = self._pixels(picture)
+        heat = Heat(self._network, self._view(pixels))
+        labels = choose(heat.logits)
+        grids = heat.grids([label.index for label in labels])
+        return pixels, list(
+            zip(labels, (on_picture(grid, self._spec, pixels.shape[:2]) for grid in grids), strict=True)
+        )
+
     def _decode_ahead(
         self, items: Iterator[T], picture_of: Callable[[T], object], batch_size: int
     ) -> Iterator[list[tuple[T, Future[np.ndarray]]]]:
@@ -98,7 +112,7 @@ def _checked_array(picture: object) -> np.ndarray:
     if isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.shape[2:] == (3,) and picture.size:
         return picture
     found = f"{picture.dtype} {list(picture.shape)}" if isinstance(picture, np.ndarray) else type(picture).__name__
-    raise BadImage(f"it is {found}, not a path, a file's bytes or a uint8 array of [height, width, 3]")
+    raise BadImage(f"it is {found}, not a path, a file's bytes, a Pillow image or a uint8 array of [height, width, 3]")
 
 
 def _read(path: Path) -> bytes:

@@ -1,78 +1,87 @@
-"""`resnet evaluate`: the metrics, a table per class, and thresholds tuned for F1."""
+"""`resnet evaluate`: the metrics of one split, a table per class, tuned thresholds, and likely wrong labels."""
 
 import json
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.inference import EvaluateConfig
-from resnet.evaluation.metrics import Scores
+from resnet.evaluation import curves, disagreements
+from resnet.evaluation.table import ScoreTable
 from resnet.files import write_atomically
-from resnet.inference import scoring
-from resnet.inference.outputs import check_output_folder, default_place, one_line, writing
+from resnet.inference import scoring, splits
+from resnet.inference.outputs import aligned, check_output_folder, default_place, writing
+from resnet.inference.results import SCORE_FILES, ClassRow, Results, class_rows, score_of
 from resnet.inference.selection import thresholds_as_json
 from resnet.inference.weights import class_names
-from resnet.records.text import write_table
 
 log = logging.getLogger(__name__)
-COLUMNS = ("AP", "precision", "recall", "f1", "best_f1", "threshold")
-_MOST_SHOWN = 100
-
-
-class ClassRow(NamedTuple):
-    number: int
-    name: str
-    positives: int
-    figures: list[float]  # those of COLUMNS
-    logit: float = math.nan  # of the threshold
-
-    def shown(self, missing: str) -> list[str]:
-        """The figures to three places. A threshold that would show as 0 or 1 is given as its logit."""
-        cells = [missing if math.isnan(value) else f"{value:.3f}" for value in self.figures]
-        return [*cells[:-1], f"logit {self.logit:.4g}"] if cells[-1] in ("0.000", "1.000") else cells
+_MOST_SHOWN, _MOST_SUSPECTS = 100, 1000
 
 
 def evaluate_model(config: EvaluateConfig, world: World) -> None:
     """Collective. Rank 0 prints the metrics and writes the files."""
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
-    source = world.on_root(lambda: scoring.find_records(config, saved))
-    task = scoring.prepare(config, saved, source, world)
-    folder = Path(config.output) if config.output else default_place(config.model_dir, "evaluation")
-    world.on_root(lambda: check_output_folder(folder))
-    evaluation = scoring.score(task, config.batch_size, world)
-    about = {"unreadable": len(evaluation.bad), "step": task.model.step, "records": str(source)}
-    metrics = {**evaluation.scores.summary, **about}
-    world.on_root(lambda: _publish(metrics, evaluation.scores, task, folder))
+    split = world.on_root(lambda: splits.find_split(config, saved))
+    task = scoring.prepare(config, saved, split, world)
+
+    def choose_folder() -> Path:
+        top = default_place(config.model_dir, "evaluation")
+        check_output_folder(folder := Path(config.output or splits.results_folder(top, split, config, saved)))
+        return folder
+
+    folder = world.on_root(choose_folder)
+    outcome = scoring.score(task, config.batch_size, world)
+    world.on_root(lambda: _publish(config, task, outcome, folder) if outcome else None)
 
 
-def class_rows(scores: Scores, names: Sequence[str]) -> list[ClassRow]:
-    columns = (scores.average_precision, scores.precision, scores.recall, scores.f1, scores.best_f1, scores.thresholds)
-    return [
-        ClassRow(index, name, int(scores.positives[index]), [float(column[index]) for column in columns], logit)
-        for index, (name, logit) in enumerate(zip(names, scores.threshold_logits.tolist(), strict=True))
-    ]
-
-
-def _publish(metrics: dict[str, Any], scores: Scores, task: scoring.Task, folder: Path) -> None:
-    rows = class_rows(scores, class_names(task.model.spec))
+def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcome, folder: Path) -> None:
+    model, table, tuned = task.model, outcome.table, outcome.tuned
+    about = {"unreadable": outcome.unreadable, "step": model.step, "records": str(task.split.source)}
+    about |= {"split": task.split.name, "thresholds": config.thresholds}
+    metrics = outcome.summary | _interval(table, config.bootstrap) | about
+    rows = class_rows(outcome.scores, class_names(model.spec), outcome.thresholds, outcome.auc)
     if len(rows) <= _MOST_SHOWN:
         log.info("%s", _as_table(rows))
-    text = json.dumps(metrics, indent=2)
-    print(text, flush=True)
-    cells = ([*row[:3], *("" if math.isnan(value) else value for value in row.figures)] for row in rows)
-    thresholds = thresholds_as_json(scores.thresholds, task.model, scores.threshold_logits)
+    log.info("%s", task.counting())
+    print(json.dumps(_worth_printing(metrics, len(rows)), indent=2), flush=True)
+
+    results, is_softmax = Results(folder, model, task.split.name, table), model.spec.activation == "softmax"
+    used = ["best class" if is_softmax else 0.5] * len(rows) if task.cuts is None else list(map(score_of, task.cuts))
+    # Not by the thresholds tuned here, which wrong labels pull towards themselves.
+    suspects = disagreements.suspects(table, task.decision, _MOST_SUSPECTS)
     with writing(folder):
-        write_atomically(folder / "metrics.json", text + "\n")
-        write_table(folder / "classes.csv", ["index", "name", "positives", *COLUMNS], cells)
-        write_atomically(folder / "thresholds.json", thresholds)
-    log.info("Wrote metrics.json, classes.csv and thresholds.json in %s", folder)
+        written = [results.write_metrics(metrics), results.write_classes(rows, used), results.write_suspects(suspects)]
+        written += filter(None, [results.write_scores(config.scores)])
+        for name in set(SCORE_FILES) - set(written) if not config.output else ():
+            (folder / name).unlink(missing_ok=True)  # of an earlier checkpoint
+        if tuned:
+            scores = np.array(list(map(score_of, tuned.logits)))
+            text = thresholds_as_json(scores, model, tuned.logits, split=task.split.name, shared_logit=tuned.shared)
+            write_atomically(folder / "thresholds.json", text)
+            written.append("thresholds.json")
+    log.info("Wrote %s in %s", ", ".join(written), folder)
+
+
+def _interval(table: ScoreTable, asked: int | None) -> dict[str, float]:
+    resamples = curves.affordable_resamples(table) if asked is None else asked
+    if not resamples:
+        if asked is None:
+            log.info("An interval for mAP would take long on this set; --bootstrap=200 asks for one")
+        return {}
+    low, high = np.percentile(curves.bootstrap_map(table, resamples), [2.5, 97.5])
+    return {"mAP_low": float(low), "mAP_high": float(high), "bootstrap": resamples}
+
+
+def _worth_printing(metrics: Mapping[str, Any], class_num: int) -> dict[str, Any]:
+    """The best ten of five classes are all of them."""
+    return {key: value for key, value in metrics.items() if not (key.startswith("top10_") and class_num < 10)}
 
 
 def _as_table(rows: list[ClassRow]) -> str:
-    lines = [["class", "positives", *COLUMNS]]
-    lines += ([one_line(row.name)[:40], str(row.positives), *row.shown("-")] for row in rows)
-    width = max(len(line[0]) for line in lines)
-    return "\n".join(name.ljust(width) + "".join(f" {cell:>10}" for cell in cells) for name, *cells in lines)
+    header = ["class", "positives", "AP", "AUC", "precision", "recall", "f1", "threshold"]
+    return aligned([header, *([row.name[:40], str(row.positives), *row.shown("-")] for row in rows)])

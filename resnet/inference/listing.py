@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from resnet.config.inference import ImageSettings
+from resnet.config.inference import ListingSettings
 from resnet.errors import UserError
 from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.records.sources import natural_order
@@ -37,7 +37,7 @@ def is_list(path: str) -> bool:
     return not os.path.isdir(path) and not is_image_name(path)  # noqa: PTH112
 
 
-def find_images(settings: ImageSettings, arguments: Sequence[str]) -> Iterator[Entry]:
+def find_images(settings: ListingSettings, arguments: Sequence[str], encoding: str | None = None) -> Iterator[Entry]:
     """Check the flags at once; folders and lists are read as the images are needed."""
     images, listed = settings.images, settings.list
     if not (arguments or images or listed):
@@ -50,7 +50,6 @@ def find_images(settings: ImageSettings, arguments: Sequence[str]) -> Iterator[E
     if images and listed and not Path(images).is_dir():
         raise UserError(f"--images={images} is not a folder; beside --list it names the folder that paths count from")
 
-    encoding = settings.encoding
     parts = [_from_argument(argument, encoding) for argument in arguments]
     if listed:
         parts.append(read_list(listed, [Path(images)] if images else [Path(listed).parent, Path()], encoding))
@@ -139,14 +138,14 @@ def _existing(name: str, roots: Sequence[Path]) -> Path | None:
 
 def _from_argument(argument: str, encoding: str | None) -> Iterator[Entry]:
     if os.path.isdir(argument):  # noqa: PTH112
-        yield from _from_folder(Path(argument))
+        yield from in_folder(Path(argument))
     elif argument.lower().endswith(_LIST_SUFFIXES):
         yield from read_list(argument, [Path(argument).parent, Path()], encoding)
     else:
         yield Entry(argument, Path(argument))
 
 
-def _from_folder(top: Path) -> Iterator[Entry]:
+def in_folder(top: Path) -> Iterator[Entry]:
     others, visited = 0, set()
 
     def complain(error: OSError) -> None:

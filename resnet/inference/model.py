@@ -1,10 +1,14 @@
 """The Python API for a trained model."""
 
 import dataclasses
+import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn, cast
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import WeightsSettings
@@ -12,23 +16,31 @@ from resnet.config.model import ModelSpec
 from resnet.config.plugins import parse_names
 from resnet.errors import UserError
 from resnet.evaluation.activation import probabilities
-from resnet.inference.selection import Label, Selector
+from resnet.images import BadImage
+from resnet.inference.listing import in_folder
+from resnet.inference.selection import ExplainedSelector, Label, Selector
 from resnet.inference.weights import class_names, classifier, read_model
 from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
 
-__all__ = ["Label", "Model", "Picture", "load_model"]
+__all__ = ["Explanation", "Label", "Model", "Picture", "list_images", "load_model"]
 
-# An image file's path, its bytes, or RGB pixels as uint8 [height, width, 3].
-Picture = str | os.PathLike[str] | bytes | np.ndarray
+# An image file's path, its bytes, a Pillow image, or RGB pixels as uint8 [height, width, 3].
+Picture = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 Pictures = Picture | Iterable[Picture]
 _Path = str | os.PathLike[str]
+_MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA")
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation(Label):
+    heat: np.ndarray = dataclasses.field(compare=False, repr=False)  # float32 [height, width], from 0 to 1
 
 
 class Model:
     """Made by `load_model`. Each method takes one picture or many, and gives one entry for each.
 
-    A picture that cannot be read raises UserError.
+    A folder stands for the pictures of `list_images`. A picture that cannot be read raises UserError.
     """
 
     def __init__(self, pretrained: Pretrained) -> None:
@@ -51,11 +63,7 @@ class Model:
         batch_size: int = 32,
     ) -> list[list[Label]]:
         """Each picture's labels, best first. The options are the flags of `resnet predict`."""
-        classifier(self._description)
-        if top_k is not None and top_k < 1:
-            raise UserError(f"top_k is {top_k}; use at least 1")
-        if threshold is not None and not 0 <= threshold <= 1:
-            raise UserError(f"threshold is {threshold}; use a number from 0 to 1")
+        self._check(top_k, threshold)
         selector = Selector(self._description, top_k, threshold, thresholds)
         return [labels for _, logits in self._run(pictures, batch_size) for labels in selector.labels(logits)]
 
@@ -70,16 +78,37 @@ class Model:
         parts = [features for features, _ in self._run(pictures, batch_size)]
         return np.concatenate([np.empty((0, self._feature_count), np.float32), *parts])
 
-    def _run(self, pictures: Pictures, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        def refuse(item: tuple[int, object], reason: str) -> None:
-            name = item[1] if isinstance(item[1], str | os.PathLike) else f"picture {item[0]}"
-            raise UserError(f"cannot read {name}: {reason}")
+    def explain(
+        self,
+        pictures: Pictures,
+        *,
+        top_k: int | None = None,
+        threshold: float | None = None,
+        thresholds: str | os.PathLike[str] | None = None,
+        classes: str | Sequence[str | int] | None = None,
+    ) -> list[list[Explanation]]:
+        """Each picture's predicted labels, with a heat map of its size. The options are those of `resnet explain`."""
+        self._check(top_k, threshold)
+        selector, explained = ExplainedSelector(self._description, top_k, threshold, thresholds, classes), []
+        for item in enumerate(_each(pictures)):
+            try:
+                _, heats = self._engine.explain(_readable(item), selector.of_image)
+            except BadImage as error:
+                _refuse(item, str(error))
+            explained.append([Explanation(label.index, label.name, label.score, heat) for label, heat in heats])
+        return explained
 
+    def _check(self, top_k: int | None, threshold: float | None) -> None:
+        classifier(self._description)
+        if top_k is not None and top_k < 1:
+            raise UserError(f"top_k is {top_k}; use at least 1")
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise UserError(f"threshold is {threshold}; use a number from 0 to 1")
+
+    def _run(self, pictures: Pictures, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}; use at least 1")
-        for _, features, logits in self._engine.run(
-            enumerate(_each(pictures)), lambda item: item[1], batch_size, refuse
-        ):
+        for _, features, logits in self._engine.run(enumerate(_each(pictures)), _readable, batch_size, _refuse):
             yield features, logits
 
 
@@ -88,16 +117,52 @@ def load_model(
     *,
     dictionary: str | os.PathLike[str] | None = None,
     plugins: _Path | Sequence[_Path] = (),
+    checkpoint: str | int | None = None,
 ) -> Model:
     """Load a model folder, a checkpoint (ours or the original's), timm's safetensors, or "hf:NAME".
 
-    `plugins` are files or modules to import first, for a model whose backbone or head is your own.
+    `plugins` are files or modules to import first, for a model whose backbone or head is your own. `checkpoint` is
+    "best", "last" or a step.
     """
     names = os.fspath(dictionary) if dictionary else None
-    return Model(read_model(WeightsSettings(model_dir=os.fspath(path), dictionary=names, plugins=parse_names(plugins))))
+    which = None if checkpoint is None else str(checkpoint)
+    settings = WeightsSettings(
+        model_dir=os.fspath(path), checkpoint=which, dictionary=names, plugins=parse_names(plugins)
+    )
+    return Model(read_model(settings))
 
 
-def _each(pictures: Pictures) -> Iterable[object]:
+def list_images(folder: str | os.PathLike[str]) -> list[Path]:
+    """The pictures in a folder and below it, in the order in which `Model` and `resnet predict` take them."""
+    if not (paths := [entry.path for entry in in_folder(Path(folder))]):
+        raise UserError(f"{folder} holds no images; check the path")
+    return paths
+
+
+def _each(pictures: Pictures) -> Iterator[object]:
+    is_one = isinstance(pictures, str | bytes) or not isinstance(pictures, Iterable)
     if isinstance(pictures, np.ndarray):
-        return pictures if pictures.ndim == 4 or pictures.dtype.kind in "OU" else [pictures]
-    return [pictures] if isinstance(pictures, str | bytes) or not isinstance(pictures, Iterable) else pictures
+        is_one = pictures.ndim != 4 and pictures.dtype.kind not in "OU"
+    for each in [pictures] if is_one else cast(Iterable[object], pictures):
+        is_folder = isinstance(each, str | os.PathLike) and os.path.isdir(each)  # noqa: PTH112 (false for any odd path)
+        yield from list_images(cast(str, each)) if is_folder else [each]
+
+
+def _readable(item: tuple[int, object]) -> object:
+    """A Pillow image becomes a file without loss, so that its depth and transparency count as a file's do."""
+    if not isinstance(item[1], Image.Image):
+        return item[1]
+    try:
+        image, file = ImageOps.exif_transpose(item[1]), io.BytesIO()
+        if image.mode in _MODES_OF_PNG:
+            image.save(file, "PNG", compress_level=0)
+        else:
+            image.save(file, "TIFF", compression="raw")
+    except (OSError, ValueError) as error:
+        _refuse(item, str(error))
+    return file.getvalue()
+
+
+def _refuse(item: tuple[int, object], reason: str) -> NoReturn:
+    name = item[1] if isinstance(item[1], str | os.PathLike) else f"picture {item[0]}"
+    raise UserError(f"cannot read {name}: {reason}") from None

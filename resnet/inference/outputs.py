@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -74,3 +74,10 @@ def encode(text: str) -> bytes:
 def one_line(text: str) -> str:
     """Spell out tabs, line ends and terminal controls."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table for a terminal: the first column to the left, and the others to the right."""
+    rows = [list(map(one_line, row)) for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([title.ljust(first), *map(str.rjust, cells, widths)]) for title, *cells in rows)

@@ -1,5 +1,6 @@
 """Load a model and records on every rank, and score one on the other. Shared by evaluate and report."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
@@ -15,32 +16,68 @@ from resnet.config.inference import ScoringSettings
 from resnet.config.model import ModelSpec
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
+from resnet.evaluation.curves import roc_auc
+from resnet.evaluation.metrics import Scores
+from resnet.evaluation.table import ScoreTable, TableMaker
+from resnet.evaluation.thresholds import Tuned, tune
 from resnet.files import as_system_text, read_json
+from resnet.inference.selection import read_thresholds
+from resnet.inference.splits import Split, is_own_data
 from resnet.inference.weights import classifier, read_model
-from resnet.inputs.selection import at_most, hold_out
+from resnet.inputs.selection import at_most
 from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
 from resnet.progress import ProgressBar
-from resnet.records import Dataset, Source, open_dataset
-from resnet.records.sources import find_all
+from resnet.records import BadRecord, Dataset, Source, open_dataset
 
 if TYPE_CHECKING:
     from resnet.evaluation.cache.features import Features
-    from resnet.evaluation.run import Evaluation
     from resnet.inputs.pipeline import Batch
 
 log = logging.getLogger(__name__)
-_RECORD_FLAGS = ("image_key", "label_key", "label_offset")
+_RECORD_FLAGS = ("image_key", "label_key", "label_offset", "label_kind", "minus_one", "unlisted")
 _MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
 class Task:
     model: Pretrained
+    split: Split
     dataset: Dataset
     positive_from: float
-    cache_in: Path | None = None  # the run's folder, if it cached features
+    cuts: np.ndarray | None  # the logits of --thresholds
+    prior: float | None  # of tuning; None if no thresholds are to be tuned
+    cache_in: Path | None  # the run's folder, if it cached features
+
+    @property
+    def decision(self) -> np.ndarray:
+        """The logit from which each class is taken for present."""
+        return np.zeros(self.model.spec.class_num) if self.cuts is None else self.cuts
+
+    def counting(self) -> str:
+        """What a table's figures mean."""
+        if self.cuts is not None:
+            return "Precision, recall and F1 are counted at the thresholds of --thresholds."
+        at = "for each image's best class" if self.model.spec.activation == "softmax" else "at a score of 0.5"
+        if self.prior is None:
+            return f"Precision, recall and F1 are counted {at}. Nothing is tuned on a test set; see --thresholds."
+        return f"Precision, recall and F1 are counted {at}, not at the thresholds, which are tuned on these images."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    scores: Scores
+    table: ScoreTable
+    unreadable: int
+    auc: np.ndarray  # of each class
+    thresholds: np.ndarray  # as logits: tuned, given, or NaN
+    tuned: Tuned | None = None
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        known = self.auc[~np.isnan(self.auc)]
+        return {**self.scores.summary, "roc_auc": float(known.mean()) if len(known) else None}
 
 
 def run_folder(model_dir: str) -> Path:
@@ -61,73 +98,67 @@ def saved_settings(model_dir: str) -> dict[str, Any]:
         return {}
 
 
-def find_records(config: ScoringSettings, saved: Mapping[str, Any]) -> Source:
-    """Training records are scored only where --data_dir asks for them."""
-    data_dir = config.data_dir or saved.get("data_dir")
-    if not data_dir:
-        raise UserError(f"{config.model_dir} does not tell which records to score; give --data_dir")
-    if not config.data_dir and not Path(data_dir).exists():
-        raise UserError(f"the run's records, {data_dir}, are not there now; give --data_dir")
-    splits = find_all(data_dir)
-    if held_out := splits.get("val") or splits.get("test"):
-        return held_out
-    if saved.get("val_fraction") and _is_own_data(config, saved):
-        return splits["train"]
-    if not config.data_dir:
-        raise UserError(f"the run's records, {data_dir}, have no val/; give --data_dir")
-    if splits["train"].folder != Path(data_dir) and Path(data_dir).is_dir():
-        log.warning("%s has no val/, so these figures are for the training records", data_dir)
-    return splits["train"]
-
-
-def prepare(config: ScoringSettings, saved: Mapping[str, Any], source: Source, world: World) -> Task:
+def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, world: World) -> Task:
     """Collective. Only rank 0 needs to see the model."""
     start_tensorflow(world)
     world.together(lambda: load_plugins(config.plugins))
     model = world.on_root(lambda: classifier(read_model(config)))
-    is_own_data = _is_own_data(config, saved)
-    inherited = {name: saved.get(name) for name in _RECORD_FLAGS if is_own_data}
+    inherited = {name: saved.get(name) for name in _RECORD_FLAGS if is_own_data(config, saved)}
     given = {name: value for name in _RECORD_FLAGS if (value := getattr(config, name)) is not None}
     world.together(lambda: _check_class_flag(config.class_num, model.spec))
-    dataset = _open_for(model.spec, source, RecordSettings(**inherited | given), world)
-    if is_own_data and saved.get("val_fraction"):
-        dataset = hold_out(dataset, saved["val_fraction"])[1]
-        log.info("Of these records, only the %d that the run held out are scored", len(dataset))
-    dataset = at_most(dataset, config.max_records)
+    dataset = _open_for(model.spec, split.source, RecordSettings(**inherited | given), world)
+    dataset = at_most(split.part_of(dataset), config.max_records)
     if not config.dictionary:
         world.together(lambda: _check_names(model.spec, dataset))
     spec = dataclasses.replace(model.spec, class_names=model.spec.class_names or dataset.class_names)
     positive_from = config.mask_thres or saved.get("mask_thres") or 0.7
     cache_in = run_folder(config.model_dir) if saved.get("cache_features") else None
-    return Task(dataclasses.replace(model, spec=spec), dataset, positive_from, cache_in)
+    model, path = dataclasses.replace(model, spec=spec), config.thresholds
+    cuts = world.on_root(lambda: read_thresholds(Path(path), model, as_logits=True)) if path else None
+    prior = None if path or config.split == "test" else config.threshold_prior
+    return Task(model, split, dataset, positive_from, cuts, prior, cache_in)
 
 
 def score(
     task: Task, batch_size: int, world: World, on_batch: Callable[[np.ndarray, "Batch"], None] | None = None
-) -> "Evaluation":
-    """Collective."""
+) -> Outcome | None:
+    """Collective. None on the other ranks than 0."""
     from resnet.evaluation.run import evaluate
     from resnet.model.frozen import HeadNetwork
     from resnet.model.network import Network
 
-    dataset, features = task.dataset, _cached_features(task, world)
-    network = (HeadNetwork if features else Network)(task.model.spec, task.model.weights)
+    dataset, spec, features = task.dataset, task.model.spec, _cached_features(task, world)
+    network = (HeadNetwork if features else Network)(spec, task.model.weights)
+    shape = len(dataset), spec.class_num
+    maker = world.together(lambda: TableMaker(shape, spec.activation, task.positive_from, world))
     log.info("Scoring %d records of %s on %d rank(s)", len(dataset), dataset.source, world.size)
     with ProgressBar("Scoring", "images", len(dataset)) as progress:
 
         def follow(logits: np.ndarray, batch: "Batch") -> None:
             progress.advance(min(batch_size * world.size, len(dataset) - progress.done))
+            maker.add(batch.records, [_name_of(dataset, record) for record in batch.records], logits, batch.labels)
             if on_batch:
                 on_batch(logits, batch)
 
-        threads = start_tensorflow(world).threads
-        evaluation = evaluate(network, dataset, world, batch_size, task.positive_from, threads, follow, features)
+        reading = batch_size, task.positive_from, start_tensorflow(world).threads
+        evaluation = evaluate(network, dataset, world, *reading, follow, features, task.cuts)
     world.on_root(lambda: _report_bad(evaluation.bad, dataset))
-    return evaluation
+    table = maker.finish()
+    return _analysed(task, evaluation.scores, table, len(evaluation.bad)) if table else None
 
 
-def _is_own_data(config: ScoringSettings, saved: Mapping[str, Any]) -> bool:
-    return not config.data_dir or Path(config.data_dir).resolve() == Path(saved.get("data_dir") or "").resolve()
+def _name_of(dataset: Dataset, record: int) -> str:
+    with contextlib.suppress(BadRecord):
+        return dataset.read(record).name or dataset.locate(record)
+    return dataset.locate(record)
+
+
+def _analysed(task: Task, scores: Scores, table: ScoreTable, unreadable: int) -> Outcome:
+    auc = np.array([roc_auc(column) for column in table.columns()])
+    if task.prior is None:
+        return Outcome(scores, table, unreadable, auc, np.full_like(auc, np.nan) if task.cuts is None else task.cuts)
+    tuned = tune(table, scores.threshold_logits, scores.positives, task.prior)
+    return Outcome(scores, table, unreadable, auc, tuned.logits, tuned)
 
 
 def _cached_features(task: Task, world: World) -> "Features | None":

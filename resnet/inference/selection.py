@@ -9,15 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from resnet.errors import UserError
-from resnet.evaluation.activation import ranking_scores, to_log_odds, to_probability
+from resnet.errors import UserError, suggestion
+from resnet.evaluation.activation import probabilities, ranking_scores, to_log_odds, to_probability
 from resnet.files import read_json
 from resnet.inference.weights import class_names
 from resnet.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
-DEFAULT_TOP_K = 5
-UNTUNED_THRESHOLD = 0.5
+DEFAULT_TOP_K, _MOST_EXPLAINED = 5, 12
 _FORMAT, _VERSION = "resnet-horovod-thresholds", 1
 
 
@@ -47,6 +46,36 @@ class Selector:
         ]
 
 
+class ExplainedSelector(Selector):
+    """The classes that are named; else those that are predicted; else the best one."""
+
+    def __init__(
+        self,
+        model: Pretrained,
+        top_k: int | None,
+        threshold: float | None,
+        thresholds: str | os.PathLike[str] | None,
+        classes: str | Sequence[str | int] | None,
+    ) -> None:
+        is_open = threshold is None and not (top_k or thresholds)
+        super().__init__(model, top_k or _MOST_EXPLAINED, 0.5 if is_open else threshold, thresholds)
+        if isinstance(classes, str):  # a name may hold a comma
+            classes = [classes] if classes in self._names else [name.strip() for name in classes.split(",")]
+        self._named = [self._index_of(each) for each in classes or ()]
+
+    def of_image(self, logits: np.ndarray) -> list[Label]:
+        scores = probabilities(logits[None], self._activation)[0]
+        chosen = self._named or [label.index for label in self.labels(logits[None])[0]] or [int(logits.argmax())]
+        return [Label(index, self._names[index], float(scores[index])) for index in chosen]
+
+    def _index_of(self, name: str | int) -> int:
+        if name in self._names:
+            return self._names.index(name)
+        if str(name).isdecimal() and len(str(name)) < 10 and int(name) < len(self._names):
+            return int(name)
+        raise UserError(f"the model has no class {name!r}{suggestion(str(name), self._names) or '; check the name'}")
+
+
 def select(
     scores: np.ndarray,
     names: Sequence[str],
@@ -64,18 +93,20 @@ def select(
     return [Label(index, names[index], float(scores[index])) for index in best.tolist()]
 
 
-def thresholds_as_json(thresholds: np.ndarray, model: Pretrained, logits: np.ndarray | None = None) -> str:
+def thresholds_as_json(
+    thresholds: np.ndarray, model: Pretrained, logits: np.ndarray | None = None, **about: object
+) -> str:
     columns = {"threshold": thresholds} | ({} if logits is None else {"logit": logits})
     classes = [
         {"name": name} | {key: None if np.isnan(each[index]) else float(each[index]) for key, each in columns.items()}
         for index, name in enumerate(class_names(model.spec))
     ]
     header = {"format": _FORMAT, "version": _VERSION, "activation": model.spec.activation, "step": model.step}
-    return json.dumps(header | {"classes": classes}, indent=1) + "\n"
+    return json.dumps(header | about | {"classes": classes}, indent=1) + "\n"
 
 
 def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None, as_logits: bool = False) -> np.ndarray:
-    """A class that had no positives to tune on gets the threshold `untuned`."""
+    """A class that had no positives to tune on gets the threshold `untuned`, or else the shared one."""
     cure = "give the thresholds.json that `resnet evaluate` wrote for this model"
     try:
         saved = read_json(path / "thresholds.json" if path.is_dir() else path)
@@ -84,6 +115,7 @@ def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None,
         names, activation, step = [entry["name"] for entry in saved["classes"]], saved["activation"], saved["step"]
         values = [entry["threshold"] for entry in saved["classes"]]
         logits = np.array([entry.get("logit") for entry in saved["classes"]], np.float64).reshape(len(values))
+        shared = float(saved.get("shared_logit", 0))  # a score of 0.5
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}); {cure}") from None
     except (ValueError, KeyError, TypeError, OverflowError):
@@ -101,7 +133,9 @@ def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None,
             raise UserError(f"{path}: the threshold of {name!r} is {value!r}; use a number from 0 to 1")
     if step != model.step:
         log.warning("%s was tuned at step %s, but the model is at step %s; evaluate it again", path, step, model.step)
-    untuned = UNTUNED_THRESHOLD if untuned is None else untuned
+    if untuned is None:
+        untuned = float(to_probability(np.array(shared), activation))
+        logits[[value is None for value in values]] = shared
     thresholds = np.array([untuned if value is None else value for value in values], np.float64)
     return _as_logits(thresholds, logits, path, model) if as_logits else thresholds
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from resnet.checkpoints.choosing import choose
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import WeightsSettings
 from resnet.config.model import ModelSpec
@@ -27,7 +28,7 @@ def read_model(settings: WeightsSettings) -> Pretrained:
     if settings.plugins:
         start_tensorflow()
         load_plugins(settings.plugins)
-    model = load_weights(settings.model_dir)
+    model = load_weights(choose(settings.model_dir, settings.checkpoint))
     if names and len(names) != model.spec.class_num:
         raise UserError(
             f"{settings.dictionary} names {len(names)} classes, but the model has {model.spec.class_num}; "

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from resnet.config.model import ModelSpec
 from resnet.images.views import MIRRORS
-from resnet.model.architectures import run_backbone, run_head
+from resnet.model.architectures import run_head
 from resnet.model.inventory import inventory_of
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.network import Network
@@ -44,11 +44,10 @@ class BackboneNetwork(Network):
         return np.stack([self._map(each).numpy() for each in mirrored], axis=1).astype(self._type)
 
     def _kept(self, pixels: tf.Tensor) -> tf.Tensor:
-        images = self.normalise(pixels)
-        layers = self._layers(images, None, None)
-        features = run_backbone(self.spec, layers, images)
+        features = self.feature_map(pixels)
         if not self.inventory.head_only_pools:
             return features
+        layers = self._layers(features, None, None)
         mean, most = layers.mean(features), layers.max(features)
         return tf.stack([most, 2 * mean - most], axis=1)[:, None]
 

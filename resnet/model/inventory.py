@@ -34,6 +34,7 @@ class Inventory:
     distributions: dict[str, tuple[float, float]] = field(default_factory=dict)  # mean and std of each parameter
     feature_count: int = 0
     feature_sides: tuple[int, ...] = ()  # of the backbone's map
+    has_class_token: bool = False  # that map is one of `token_map`
     head_only_pools: bool = False  # it sees that map through `mean` and `max` alone
     has_open_branches: bool = False  # some branch ends in nothing that could be zeroed
     has_dropout: bool = False
@@ -67,6 +68,7 @@ def inventory_of(spec: ModelSpec) -> Inventory:
         feature_map = run_backbone(spec, layers, _Symbol((*spec.shape, 3)))
         sides = _sides(feature_map, _MAP, "its result")
         found.feature_sides, found.feature_count = sides[:-1], sides[-1]
+        found.has_class_token = feature_map is layers.last_token_map
     in_backbone = len(found.shapes)
     with _blaming(f"the head {spec.head}"):
         watched: Any = _Watched(layers, feature_map)
@@ -102,6 +104,7 @@ class _Watched:
 class _Recorder(Layers):
     def __init__(self) -> None:
         self.found = Inventory()
+        self.last_token_map: _Symbol | None = None
 
     def conv(self, name: str, x: _Symbol, filters: int, size: int, stride: int = 1) -> _Symbol:
         return self.grouped_conv(name, x, filters, size, stride, 1)
@@ -217,7 +220,8 @@ class _Recorder(Layers):
         count, channels = _sides(x, _SEQUENCE, "the input of token_map")
         if count != 1 + height * width:
             raise UserError(f"{x} is no class token and {height} x {width} others; give the sides of its map")
-        return x.next((height, width, 2 * channels))
+        self.last_token_map = x.next((height, width, 2 * channels))
+        return self.last_token_map
 
     def dropout(self, x: _Symbol, rate: float) -> _Symbol:
         if not 0 <= rate < 1:

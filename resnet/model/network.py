@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from resnet.config.model import ModelSpec
 from resnet.images.views import MIRRORS
-from resnet.model.architectures import forward
+from resnet.model.architectures import forward, run_backbone, run_head
 from resnet.model.inventory import inventory_of
 from resnet.model.kernels.ops import Kernels
 from resnet.model.layers import BatchStatistics, CompiledLayers, CpuLayers, PlainLayers
@@ -80,6 +80,15 @@ class Network:
         layers = self._layers(images, statistics, values)
         layers.dtype, layers.dropout_seed = self.dtype, dropout_seed
         return forward(self.spec, layers, images)
+
+    def feature_map(self, pixels: tf.Tensor) -> tf.Tensor:
+        """The first half of inference in float32 and NHWC, for RGB from 0 to 255."""
+        images = self.normalise(pixels)
+        return run_backbone(self.spec, self._layers(images, None, None), images)
+
+    def head(self, feature_map: tf.Tensor) -> tf.Tensor:
+        """The second half, which gives the logits."""
+        return run_head(self.spec, self._layers(feature_map, None, None), feature_map)
 
     def _layers(
         self, images: tf.Tensor, statistics: BatchStatistics | None, values: Mapping[str, tf.Tensor] | None

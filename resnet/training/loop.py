@@ -35,6 +35,12 @@ class Loop:
         if not self.limits.is_last(self.state.step):
             self._evaluate_if_due()
         while not self.limits.is_last(self.state.step):
+            if self.state.has_stalled_for(self.limits.early_stopping):
+                log.info(
+                    "Ending early at step %d: mAP has not risen since step %d", self.state.step, self.state.best_step
+                )
+                self.saver.save_and_wait()
+                return None
             batch = self.loader.next()
             if stop := batch.agreement.stop:
                 log.info("Stopping at step %d: %s", self.state.step, stop.description)

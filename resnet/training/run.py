@@ -95,6 +95,9 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
         closed_last.enter_context(pause)
         stopped_by = loop.run()
         listeners.finish()
+        if state.best_step >= 0 and not stopped_by:
+            hint = "the last" if state.best_step == state.step else "read it with --checkpoint=best"
+            log.info("The best validation mAP is %.4f, at step %d: %s", state.best_score, state.best_step, hint)
         checkpoint = world.on_root(lambda: _finish(config.model_dir, stopped_by))
         pause.tell(f"step {state.step} is saved in {checkpoint}; the same command resumes")
         return TrainResult(state.step, stopped_by, checkpoint, loop.evaluator.scores)
@@ -107,7 +110,8 @@ def _open_data(config: TrainConfig, world: World, stack: contextlib.ExitStack) -
         split_batch(config, world.size)
         return config.data_dir
 
-    splits = zip(("train", "val"), open_splits(world.together(check_settings), config, world), strict=True)
+    opened = open_splits(world.together(check_settings), config, world, config.fold)
+    splits = zip(("train", "val"), opened, strict=True)
     whole = {name: stack.enter_context(contextlib.closing(dataset)) for name, dataset in splits if dataset is not None}
     return world.together(lambda: _select(config, whole))
 

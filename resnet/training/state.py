@@ -19,6 +19,8 @@ class TrainState:
     step: int = 0  # updates made
     position: int = 0  # samples taken from the stream, those of skipped steps too
     evaluated_step: int = -1
+    best_step: int = -1  # of the highest validation mAP so far
+    best_score: float = -1.0
     skipped: int = 0
     skipped_in_a_row: int = 0
     loss_scale: float = 1.0
@@ -33,6 +35,15 @@ class TrainState:
     def is_at_multiple_of(self, interval: int) -> bool:
         """Never for an interval of 0."""
         return interval > 0 and self.step % interval == 0
+
+    def count_evaluation(self, score: float) -> None:
+        self.evaluated_step = self.step
+        if score > self.best_score or self.best_step == self.step:  # a step is scored again with measured statistics
+            self.best_step, self.best_score = self.step, score
+
+    def has_stalled_for(self, steps: int) -> bool:
+        """Known only right after an evaluation. Never for 0 steps."""
+        return 0 < steps <= self.step - self.best_step and self.evaluated_step == self.step
 
     def count_update(self, gradient_norm: float, scales_loss: bool) -> None:
         self.step += 1

@@ -20,11 +20,19 @@ from tests.weights import write_bundle, write_checkpoint, write_records
 
 def test_figures_and_thresholds_agree_with_predict(command, model, model_dir, shapes, val_set, tmp_path):
     paths, truth = val_set
-    metrics = json.loads(command("evaluate", f"--model_dir={model_dir}", f"--data_dir={shapes}", "--output=out"))
-    assert metrics == json.loads((tmp_path / "out/metrics.json").read_text())
+    flags = f"--data_dir={shapes}", "--output=out", "--threshold_prior=0"
+    metrics = json.loads(command("evaluate", f"--model_dir={model_dir}", *flags))
+    written = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert written.keys() - metrics.keys() == {"top10_precision", "top10_recall", "top10_f1"}  # there are eight classes
+    assert metrics.items() <= written.items()
     assert (metrics["images"], metrics["unreadable"], metrics["step"]) == (21, 0, 7)
     scores = model.scores(paths)
     assert metrics["mAP"] == pytest.approx(reference.average_precision_score(truth, scores))
+    assert metrics["roc_auc"] == pytest.approx(reference.roc_auc_score(truth, scores))
+    assert metrics["mAP_low"] < metrics["mAP"] < metrics["mAP_high"]
+    with (tmp_path / "out/scores.csv").open() as file:
+        rows = {row["image"]: [float(row[name]) for name in model.class_names] for row in csv.DictReader(file)}
+    np.testing.assert_allclose([rows[f"val/{path.name}"] for path in paths], scores, atol=1e-5)
     assert metrics["micro_f1"] == pytest.approx(reference.f1_score(truth, scores >= 0.5, average="micro"))
 
     with (tmp_path / "out/classes.csv").open() as file:
@@ -45,7 +53,7 @@ def test_thresholds_of_a_sure_model_work_in_predict_and_python(command, model, l
     weights = lively_weights(model.spec)
     weights["logits/dense/bias"] += 98
     sure = write_checkpoint(Path("sure"), model.spec, weights)
-    command("evaluate", f"--model_dir={sure}", f"--data_dir={shapes}", "--output=out")
+    command("evaluate", f"--model_dir={sure}", f"--data_dir={shapes}", "--output=out", "--threshold_prior=0")
     printed = command("predict", f"--model_dir={sure}", "--thresholds=out", "--format=jsonl", *paths).splitlines()
     chosen = [[one["index"] for one in json.loads(line)["predictions"]] for line in printed]
     assert chosen == [[label.index for label in row] for row in load_model(sure).predict(paths, thresholds="out")]
@@ -60,12 +68,11 @@ def test_any_number_of_ranks_gives_the_same_figures(command, model_dir, shapes, 
     run = shutil.copytree(model_dir, tmp_path / "run")
     (run / "settings.json").write_text(json.dumps({"data_dir": str(shapes)}))
     alone = json.loads(command("evaluate", f"--model_dir={run}", "--batch_size=1"))
-    table = (run / "evaluation/classes.csv").read_text()
     done = run_resnet("evaluate", f"--model_dir={run}", "--batch_size=1", "--output=two", ranks=2, cwd=tmp_path)
     assert json.loads(done.stdout) == alone
-    assert [line.rpartition(",")[0] for line in (tmp_path / "two/classes.csv").read_text().splitlines()] == [
-        line.rpartition(",")[0] for line in table.splitlines()
-    ]
+    for name in ("classes.csv", "scores.csv", "suspects.csv"):
+        one, two = (np.loadtxt(top / name, str, delimiter=",") for top in (run / "evaluation", tmp_path / "two"))
+        assert (one.astype("U5") == two.astype("U5")).mean() > 0.99  # the last digits differ with the threads
 
 
 @pytest.mark.slow

@@ -57,7 +57,8 @@ def standard_dir(tmp_path_factory, lively_weights):
 def test_an_export_predicts_as_we_do_without_us(source, output, request, command, photos, tmp_path):
     folder, use = request.getfixturevalue(source), USE_SAVED_MODEL if output == "saved" else USE_ONNX
     command("export", f"--model_dir={folder}", f"--output={output}")
-    done = run([sys.executable, "-c", WITHOUT_US + use, tmp_path / output, *photos])
+    done = run([sys.executable, "-c", WITHOUT_US + use, tmp_path / output, *photos], env={"TF_CPP_MIN_LOG_LEVEL": 0})
+    assert [line for line in done.stderr.splitlines() if line.startswith("E0") and "cuda" not in line] == []
     names, best, scores, features = json.loads(done.stdout)
 
     lines = command("predict", f"--model_dir={folder}", "--format=jsonl", "--top_k=8", *photos).splitlines()

@@ -11,13 +11,16 @@ import pytest
 from PIL import Image
 from sklearn.metrics import average_precision_score
 
+from resnet.checkpoints.history import History, read_history
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
+from resnet.evaluation.disagreements import Confusion
 from resnet.evaluation.metrics import Scorer
-from resnet.inference.report.history import History, read_history
+from resnet.inference.report.findings import Findings
 from resnet.inference.report.mistakes import MistakeFinder
 from resnet.inference.report.page import Scored, render
+from resnet.inference.results import class_rows
 from resnet.model.pretrained import Pretrained
 from tests.support import run, run_resnet
 
@@ -60,7 +63,13 @@ def test_the_page_has_curves_classes_and_the_worst_mistakes(command, run_dir, mo
     for name, value in zip(model.class_names, average_precision_score(truth, scores, average=None), strict=True):
         assert page.texts[page.texts.index(name) + 2] == f"{value:.3f}"
     worst = [np.where(truth, 0, scores).max(axis=1).argmax(), np.where(truth, scores, 1).min(axis=1).argmin()]
-    assert set(page.images) == {f"val/{paths[row].name}" for row in worst}
+    assert {"Chart: Classes 7 to 8, by their positives", f"Heat map: val/{paths[worst[0]].name}"} <= page.images.keys()
+    start, stop = page.texts.index("Most confident mistakes"), page.texts.index("Each class's mistakes")
+    assert [text for text in page.texts[start:stop] if text.endswith(".jpg")] == [f"val/{paths[r].name}" for r in worst]
+    missed, false = (truth & (scores < 0.5)).astype(int), (~truth & (scores >= 0.5)).astype(int)
+    first = page.texts.index("Of its positives") + 1
+    one, other = map(model.class_names.index, page.texts[first : first + 2])
+    assert int(page.texts[first + 2]) == (missed.T @ false)[one, other] == (missed.T @ false).max()
     for row in worst:
         shown = np.asarray(Image.open(io.BytesIO(page.images[f"val/{paths[row].name}"])), int)
         assert np.abs(shown - np.asarray(Image.open(paths[row]))).mean() < 6
@@ -117,10 +126,18 @@ def test_a_long_run_of_many_classes_stays_small_and_its_text_stays_text():
     mistakes = {"false": [dataclasses.replace(finder.finish(World())["false"][0], place=markup, jpeg=b"x")]}
     model = Pretrained(ModelSpec(class_num=300, class_names=(markup,) * 300), {}, "")
     history = History([{"step": step, "loss": step % 7} for step in range(100_000)], [])
-    html = render(markup, history, {markup: markup}, Scored(model, markup, scorer.finish(World()), 0, mistakes), "")
+    scores, curve = scorer.finish(World()), (np.ones(2), np.ones(2))
+    rows = class_rows(scores, model.spec.class_names, scores.threshold_logits, np.ones(300))
+    found = Findings(rows, mistakes, {0: curve}, [Confusion(0, 1, 1)], {0: mistakes["false"]}, mistakes["false"])
+    html = render(markup, history, {markup: markup}, Scored(model, markup, scores.summary, 0, markup, found), "")
     page = Page(html)
     assert "script" not in page.tags
-    assert set(page.images) == {"Chart: Loss", "Chart: All classes", markup}
+    assert set(page.images) == {
+        "Chart: Loss",
+        "Chart: All classes",
+        "Chart: Classes 1 to 1, by their positives",
+        markup,
+    }
     assert "All 299 classes" in page.texts
     assert len(html) < 300_000
 

@@ -31,7 +31,10 @@ def _jpeg(data: tf.Tensor) -> tf.Tensor:
     orientation = tf.cond(start > 0, lambda: _orientation(tf.strings.substr(data, start, 1 << 16)), lambda: 1)
     steps = tf.constant([TURNS[number][:3] if number in TURNS else [False] * 3 for number in range(10)])
     turn = steps[tf.clip_by_value(orientation, 0, 9)]
-    image = tf.cond(turn[0], lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
+    # On most processors oneDNN prints an error for a transpose of bytes, though TensorFlow then does it.
+    image = tf.cond(
+        turn[0], lambda: tf.cast(tf.transpose(tf.cast(image, tf.int16), [1, 0, 2]), tf.uint8), lambda: image
+    )
     return tf.reverse(image, tf.where(turn[1:])[:, 0])
 
 
@@ -100,8 +103,10 @@ def _orientation(exif: tf.Tensor) -> tf.Tensor:
 
     def number(offsets: tf.Tensor, width: int) -> tf.Tensor:
         digits = tf.gather(octets, tf.minimum(offsets[..., None] + tf.range(width, dtype=tf.int64), last))
-        weights = tf.constant([256**place for place in range(width)], tf.int64)
-        return tf.reduce_sum(digits * tf.where(_holds(exif, 0, b"II"), weights, weights[::-1]), axis=-1)
+        rising = [256**place for place in range(width)]
+        # Reversed here: TensorFlow's layout optimiser prints an error for a slice with a negative stride.
+        little, big = (tf.constant(weights, tf.int64) for weights in (rising, rising[::-1]))
+        return tf.reduce_sum(digits * tf.where(_holds(exif, 0, b"II"), little, big), axis=-1)
 
     directory = number(tf.constant(4, tf.int64), 4)
     entries = directory + 2 + 12 * tf.range(number(directory, 2))

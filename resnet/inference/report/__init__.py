@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from resnet.checkpoints import folder as checkpoints
+from resnet.checkpoints.history import History, read_history
 from resnet.comm.world import World
 from resnet.config.inference import ReportConfig
 from resnet.errors import UserError
 from resnet.inference import scoring
 from resnet.inference.outputs import check_output_folder, default_place, open_output, refuse_overwriting
-from resnet.inference.report.history import History, read_history
-from resnet.inference.report.mistakes import MistakeFinder, with_pictures
+from resnet.inference.report.findings import find
+from resnet.inference.report.mistakes import MistakeFinder
 from resnet.inference.report.page import Scored, render
-from resnet.records import Source
+from resnet.inference.splits import Split, find_split
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +23,13 @@ log = logging.getLogger(__name__)
 def write_report(config: ReportConfig, world: World) -> None:
     """Collective. Rank 0 writes the page."""
     folder = scoring.run_folder(config.model_dir)
-    output = Path(config.output) if config.output else default_place(config.model_dir, "report.html")
+    name = "report.html" if config.split in (None, "val") else f"report-{config.split}.html"
+    output = Path(config.output) if config.output else default_place(config.model_dir, name)
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     history = world.together(lambda: read_history(folder / "metrics.jsonl") if world.is_root else History([], []))
-    source, why_unscored = world.on_root(lambda: _plan(config, saved, history))
+    split, why_unscored = world.on_root(lambda: _plan(config, saved, history))
     world.on_root(lambda: _check_output(output, config))
-    scored = _score(config, saved, source, world) if source else None
+    scored = _score(config, saved, split, world) if split else None
 
     def write() -> None:
         page = render(Path(config.model_dir).resolve().name, history, saved, scored, why_unscored)
@@ -38,25 +40,25 @@ def write_report(config: ReportConfig, world: World) -> None:
     world.on_root(write)
 
 
-def _plan(config: ReportConfig, saved: Mapping[str, Any], history: History) -> tuple[Source | None, str]:
+def _plan(config: ReportConfig, saved: Mapping[str, Any], history: History) -> tuple[Split | None, str]:
     """The records to score, or why there are none. A run whose records have gone still has its curves."""
     if not history.training and not history.validation:
         if config.curves_only or not (config.data_dir or saved):
             raise UserError(f"{config.model_dir} has no metrics.jsonl to draw; give a run's folder, or --data_dir")
-        return scoring.find_records(config, saved), ""
+        return find_split(config, saved), ""
     if config.curves_only:
         return None, "--curves_only was given"
     try:
-        source = scoring.find_records(config, saved)
+        split = find_split(config, saved)
     except UserError as error:
-        if config.data_dir:
+        if config.data_dir or config.split:
             raise
         log.warning("Drawing the curves only: %s", error)
         return None, str(error)
     if Path(config.model_dir).is_dir() and not checkpoints.newest(config.model_dir):
         log.warning("Drawing the curves only: the run has no checkpoint yet")
         return None, "the run has no checkpoint yet"
-    return source, ""
+    return split, ""
 
 
 def _check_output(output: Path, config: ReportConfig) -> None:
@@ -66,14 +68,14 @@ def _check_output(output: Path, config: ReportConfig) -> None:
         raise UserError(f"cannot write {output}; give a file in a folder that you may write in as --output")
 
 
-def _score(config: ReportConfig, saved: Mapping[str, Any], source: Source, world: World) -> Scored | None:
-    task = scoring.prepare(config, saved, source, world)
+def _score(config: ReportConfig, saved: Mapping[str, Any], split: Split, world: World) -> Scored | None:
+    task = scoring.prepare(config, saved, split, world)
     finder = MistakeFinder(task.model.spec.activation, task.positive_from, config.mistakes)
-    evaluation = scoring.score(
+    outcome = scoring.score(
         task, config.batch_size, world, lambda logits, batch: finder.add(logits, batch.labels, batch.records)
     )
     mistakes = finder.finish(world)
-    if not world.is_root:
+    if not outcome:
         return None
-    pictured = {kind: with_pictures(found, task.dataset) for kind, found in mistakes.items()}
-    return Scored(task.model, str(source), evaluation.scores, len(evaluation.bad), pictured)
+    findings, records = find(task, outcome, mistakes, config.mistakes), f"{split.source}, the {split.name} split"
+    return Scored(task.model, records, outcome.summary, outcome.unreadable, task.counting(), findings)

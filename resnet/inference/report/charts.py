@@ -1,18 +1,21 @@
 """The report's charts, as SVG."""
 
 import io
-from collections.abc import Mapping
-from typing import cast
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from matplotlib import rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from resnet.inference.report.history import History
+from resnet.checkpoints.history import History
+from resnet.inference.outputs import one_line
 
 CURVES = {
-    "Loss": {"loss": "training", "val/loss": "validation"},
+    "Loss": {"mean_loss": "training", "val/loss": "validation"},
     "Validation": {
         "val/mAP": "mAP",
         "val/micro_f1": "micro F1",
@@ -23,13 +26,21 @@ CURVES = {
     "Learning rate": {"lr": "rate"},
     "Images per second": {"images_per_second": "all ranks"},
 }
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555")  # told apart with any colour vision
+_LOSS_OF_OLD_RUNS = {"Loss": {"loss": "training, with all weights", "val/loss": "validation"}}
+_COMPARED = {
+    "val/mAP": "Validation mAP",
+    "val/loss": "Validation loss",
+    "mean_loss": "Training loss",
+    "lr": "Learning rate",
+}
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555", "#d55e00")  # told apart with any colour vision
 _MOST_POINTS = 1500
 
 
 def curve_charts(history: History) -> dict[str, bytes]:
     """A chart for each title of CURVES that the run has figures for."""
-    drawn = {title: keys for title, keys in CURVES.items() if any(history.series(key)[0] for key in keys)}
+    curves = CURVES if history.series("mean_loss")[0] else CURVES | _LOSS_OF_OLD_RUNS
+    drawn = {title: keys for title, keys in curves.items() if any(history.series(key)[0] for key in keys)}
     return {title: _curves(history, keys) for title, keys in drawn.items()}
 
 
@@ -39,6 +50,45 @@ def ranked_ap_chart(average_precision: np.ndarray) -> bytes:
     axes.fill_between(*_thinned(np.arange(1, len(values) + 1), values), color=_COLOURS[0], linewidth=0)
     axes.set(ylim=(0, 1), xlim=(1, max(2, len(values))), ylabel="AP")
     return _as_svg(axes)
+
+
+def precision_recall_charts(curves: Sequence[tuple[str, np.ndarray, np.ndarray]]) -> dict[str, bytes]:
+    """From each class's name, precision and recall; as many to a chart as there are colours."""
+    drawn = {}
+    for first in range(0, len(curves), len(_COLOURS)):
+        axes, own = _new_axes("recall", height=3.6), curves[first : first + len(_COLOURS)]
+        for (_, precision, recall), colour in zip(own, _COLOURS, strict=False):
+            points = _thinned(np.append(0, recall), np.append(precision[0], precision))
+            axes.step(*points, where="pre", color=colour, lw=1.4)
+        axes.xaxis.set(major_locator=ticker.MultipleLocator(0.25), major_formatter=ticker.StrMethodFormatter("{x:g}"))
+        axes.set(xlim=(0, 1.01), ylim=(0, 1.03), ylabel="precision")
+        _name_lines(axes, axes.lines, [name for name, _, _ in own])
+        drawn[f"Classes {first + 1} to {first + len(own)}, by their positives"] = _as_svg(axes)
+    return drawn
+
+
+def comparison_charts(groups: Mapping[str, Sequence[History]]) -> dict[str, bytes]:
+    """A line for each run, in the colour of its group."""
+    drawn = {}
+    for key, title in _COMPARED.items():
+        axes, lines = _new_axes("step", height=3 + 0.1 * min(len(groups), 24)), {}
+        styles = itertools.cycle(itertools.product(("-", "--", ":", "-."), _COLOURS))
+        for (name, histories), (dashes, colour) in zip(groups.items(), styles, strict=False):
+            for steps, values in (_thinned(*map(np.array, each.series(key))) for each in histories):
+                if len(steps):
+                    marker = "o" if len(steps) < 30 else ""
+                    [lines[name]] = axes.plot(steps, values, color=colour, ls=dashes, lw=1.2, marker=marker, ms=3)
+        if lines:
+            _name_lines(axes, list(lines.values())[:24], list(lines)[:24])
+            drawn[title] = _as_svg(axes)
+    return drawn
+
+
+def _name_lines(axes: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
+    short = [name if len(name) <= 22 else f"{name[:10]}…{name[-11:]}" for name in map(one_line, names)]
+    legend = axes.legend(lines, short, frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _curves(history: History, keys: Mapping[str, str]) -> bytes:
@@ -53,7 +103,7 @@ def _curves(history: History, keys: Mapping[str, str]) -> bytes:
     low, high = axes.dataLim.intervaly
     if "val/mAP" in keys:
         axes.set_ylim(0, min(1.03, max(0.01, 1.1 * high)))
-    elif low > 0 and high > 200 * low and "loss" in keys:
+    elif low > 0 and high > 200 * low and "val/loss" in keys:
         axes.set_yscale("log")
     else:
         axes.set_ylim(min(0, low), 1.08 * high if high > 0 else 1)
@@ -72,8 +122,8 @@ def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes
 
 
-def _new_axes(x_label: str, width: float = 3.9) -> Axes:
-    axes = Figure(figsize=(width, 2.7), layout="constrained").subplots()
+def _new_axes(x_label: str, width: float = 3.9, height: float = 2.7) -> Axes:
+    axes = Figure(figsize=(width, height), layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e6e6e6")
     axes.set_axisbelow(True)
@@ -85,6 +135,8 @@ def _new_axes(x_label: str, width: float = 3.9) -> Axes:
 
 def _as_svg(axes: Axes) -> bytes:
     svg = io.BytesIO()
-    with rc_context({"svg.hashsalt": "resnet"}):  # the same run gives the same bytes
+    # The same run gives the same bytes. Text stays text, since a browser has letters that our font lacks.
+    style = {"svg.hashsalt": "resnet", "svg.fonttype": "none"}
+    with rc_context(style), warnings.catch_warnings(action="ignore", category=UserWarning):
         cast(Figure, axes.figure).savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from resnet.comm.world import World
 from resnet.evaluation.activation import ranking_scores, to_probability
@@ -24,6 +25,7 @@ class Mistake:
     labels: tuple[int, ...]  # the classes that are present
     place: str = ""
     jpeg: bytes = b""
+    heat: bytes = b""  # a JPEG too
 
 
 class MistakeFinder:
@@ -57,18 +59,22 @@ class MistakeFinder:
         return sorted(mistakes, key=lambda mistake: (-mistake.sureness, mistake.record))[: self._count]
 
 
-def with_pictures(mistakes: Iterable[Mistake], dataset: Dataset) -> list[Mistake]:
-    return [_with_picture(mistake, dataset) for mistake in mistakes]
+def with_pictures(mistakes: Iterable[Mistake], dataset: Dataset, side: int = _THUMBNAIL) -> list[Mistake]:
+    return [_with_picture(mistake, dataset, side) for mistake in mistakes]
 
 
-def _with_picture(mistake: Mistake, dataset: Dataset) -> Mistake:
+def _with_picture(mistake: Mistake, dataset: Dataset, side: int) -> Mistake:
     place = dataset.locate(mistake.record)
     try:
         record = dataset.read(mistake.record)
-        picture = pictures.load(record.image, _THUMBNAIL, dataset.pending_rendering)
+        picture = pictures.load(record.image, side, dataset.pending_rendering)
     except (BadImage, BadRecord):  # TensorFlow decodes a few damaged JPEGs that Pillow refuses
         return dataclasses.replace(mistake, place=place)
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.thumbnail((side, side))
+    return dataclasses.replace(mistake, place=record.name or place, jpeg=as_jpeg(picture))
+
+
+def as_jpeg(picture: Image.Image) -> bytes:
     jpeg = io.BytesIO()
-    picture.save(jpeg, "JPEG", quality=85)
-    return dataclasses.replace(mistake, place=record.name or place, jpeg=jpeg.getvalue())
+    picture.save(jpeg, "JPEG", quality=80)
+    return jpeg.getvalue()

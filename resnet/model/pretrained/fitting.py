@@ -19,15 +19,20 @@ from resnet.parts.heads.linear import CLASSIFIER
 _STEMS = {"mlimages": "init/init_conv/conv2d/kernel", "v1.5": "conv1/kernel"}
 _DEEP_STEM = "conv1.6/kernel"
 _MOST_LISTED = 5
+OURS = "resnet-horovod"
 
 
 @dataclass(frozen=True)
 class Pretrained:
     spec: ModelSpec
     weights: Weights  # named and shaped as variable_shapes(spec); those of a backbone alone lack a head
-    origin: str  # "resnet-horovod", "tensorflow1", "timm" or "transformers"
+    origin: str  # OURS, "tensorflow1", "timm" or "transformers"
     step: int | None = None  # updates made, where the file tells
     classifies: bool = True  # False for weights that came without a head
+
+    @property
+    def is_ours(self) -> bool:
+        return self.origin == OURS
 
 
 def infer_spec(architecture: str, weights: Mapping[str, np.ndarray], source: str) -> ModelSpec:

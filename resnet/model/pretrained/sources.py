@@ -8,7 +8,7 @@ from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.files import retry
 from resnet.model.pretrained import hub, pytorch, tensorflow1, timm, transformers
-from resnet.model.pretrained.fitting import Pretrained, check_network, fitted
+from resnet.model.pretrained.fitting import OURS, Pretrained, check_network, fitted
 
 _KINDS = (
     "our checkpoint or model folder, a TensorFlow 1 checkpoint, a model.safetensors of timm or transformers, or hf:NAME"
@@ -69,4 +69,4 @@ def _read_safetensors(path: Path, plugged_in: ModelSpec | None) -> Pretrained:
 def _ours(checkpoint: file.Checkpoint, path: Path) -> Pretrained:
     check_network(checkpoint, str(path))
     weights = fitted(checkpoint.spec, checkpoint.model_weights(), str(path))
-    return Pretrained(checkpoint.spec, weights, "resnet-horovod", checkpoint.step)
+    return Pretrained(checkpoint.spec, weights, OURS, checkpoint.step)

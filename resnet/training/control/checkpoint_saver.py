@@ -42,8 +42,12 @@ class CheckpointSaver:
     def note_score(self, score: float) -> None:
         """With --keep_top_k every evaluation is saved, since it may be among the best."""
         self._score = score
+        state = self._state
         if self._config.keep_top_k:
             self._save()
+        elif state.best_step == state.step and not self._limits.is_last(state.step):  # the last is saved anyway
+            self._activities.saving()
+            self.writer.save(self._learner.snapshot(), state, score, as_best=True)
 
     def save_and_wait(self) -> None:
         self._save()

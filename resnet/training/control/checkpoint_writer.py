@@ -47,7 +47,12 @@ class CheckpointWriter:
         self.last_seconds: float | None = None
 
     def save(
-        self, tensors: Mapping[str, np.ndarray], state: TrainState, score: float | None, is_timed: bool = False
+        self,
+        tensors: Mapping[str, np.ndarray],
+        state: TrainState,
+        score: float | None,
+        is_timed: bool = False,
+        as_best: bool = False,
     ) -> None:
         """Collective. Returns before the file is written; `tensors` must not change afterwards.
 
@@ -62,7 +67,7 @@ class CheckpointWriter:
                 "data_fingerprint": self._run.data.fingerprint,
                 "data_count": self._run.data.count,
             }
-            self._pending = self._writer.submit(self._write, tensors, saved, is_timed)
+            self._pending = self._writer.submit(self._write, tensors, saved, is_timed, as_best)
 
     @property
     def has_failed(self) -> bool:
@@ -87,7 +92,7 @@ class CheckpointWriter:
                 "resume from the last checkpoint, on nodes of one kind"
             )
 
-    def _write(self, tensors: Mapping[str, np.ndarray], state: dict[str, Any], is_timed: bool) -> None:
+    def _write(self, tensors: Mapping[str, np.ndarray], state: dict[str, Any], is_timed: bool, as_best: bool) -> None:
         began = time.monotonic()
         config, step = self._run.checkpoints, state["step"]
 
@@ -95,11 +100,13 @@ class CheckpointWriter:
             if not np.isfinite(piece).all():
                 raise UserError(f"{name} is not finite at step {step}, so nothing was saved; resume with a lower --lr")
 
-        path = folder.path_for(self._folder, step)
+        path = self._folder / folder.BEST if as_best else folder.path_for(self._folder, step)
         if unwritten := self._sync_metrics():
             state[UNWRITTEN_METRICS] = unwritten
         checkpoint = Checkpoint(self._run.spec, step, dict(tensors), state)
         write_in(self._folder, lambda: file.write(path, checkpoint, check_finite))
+        if as_best:
+            return
         if (timed := self._timed) and timed != path:
             write_in(self._folder, lambda: timed.unlink(missing_ok=True))
         self._timed = path if is_timed else None

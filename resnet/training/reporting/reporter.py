@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import logging
 import sys
+import time
 from collections.abc import Mapping
 
 from tqdm import tqdm
@@ -16,6 +17,8 @@ from resnet.training.state import TrainState
 from resnet.training.update.learner import UpdateResult
 
 log = logging.getLogger(__name__)
+_FIRST_LINES = (2, 5, 10, 20, 50)  # steps after the start
+_LONGEST_SILENCE = 300  # seconds
 
 
 class Reporter:
@@ -29,6 +32,8 @@ class Reporter:
         self._first_step = state.step + 1
         self._resumed_from = state.step if resumed else None
         self._steps, self._seconds, self._input_seconds = 0, 0.0, 0.0
+        self._costs, self._cost_sum = 0, 0.0  # since the last record
+        self._shown_at = time.monotonic()
         self._closing = contextlib.ExitStack()
         self._bar = None
         if logger and sys.stderr.isatty():
@@ -44,15 +49,20 @@ class Reporter:
         self._steps += 1
         self._seconds += update.seconds
         self._input_seconds += input_seconds
+        self._costs, self._cost_sum = self._costs + 1, self._cost_sum + update.plain_cost
         metrics = self._metrics(update)
         if self._bar is not None:
             speed = metrics["images_per_second"]
-            self._bar.set_postfix_str(f"cost {update.cost:.4g}, {speed:.1f} images/s", refresh=False)
+            self._bar.set_postfix_str(f"mean loss {metrics['mean_loss']:.4g}, {speed:.1f} images/s", refresh=False)
             self._bar.update()
         if self.is_due(step):
             self._record_step(metrics)
+            self._costs, self._cost_sum = 0, 0.0
+        is_early, silence = step - self._first_step + 1 in _FIRST_LINES, time.monotonic() - self._shown_at
+        if self._bar is None and self._logger and (self.is_due(step) or is_early or silence > _LONGEST_SILENCE):
+            self._show_step(metrics)
         elif step == self._first_step and self._bar is None:
-            log.info("Step %d is done; a line follows every %d steps", step, self._config.log_interval)
+            log.info("Step %d is done", step)
         if self.is_due(step) or step == self._first_step:  # the first step includes tracing
             self._steps, self._seconds, self._input_seconds = 0, 0.0, 0.0
         return metrics
@@ -63,7 +73,9 @@ class Reporter:
             shown = ", ".join(
                 f"{name} {scores[name]:.4f}" for name in ("mAP", "loss", "top1", "top5") if name in scores
             )
-            log.info("step %d  validation on %d images: %s", self._state.step, scores["images"], shown)
+            state = self._state
+            best = "the best so far" if state.best_step == state.step else f"the best is step {state.best_step}"
+            log.info("step %d  validation on %d images: %s; %s", state.step, scores["images"], shown, best)
 
     def close(self) -> None:
         self._closing.close()
@@ -73,6 +85,7 @@ class Reporter:
         return {
             "loss": update.cost + update.penalty,
             "cost": update.cost,
+            "mean_loss": self._cost_sum / self._costs,
             "lr": update.lr,
             "images_per_second": self._steps * self._global_batch_size / self._seconds,
             "world_size": self._ranks,
@@ -86,14 +99,16 @@ class Reporter:
 
     def _record_step(self, metrics: Mapping[str, float]) -> None:
         assert self._logger is not None
-        step, last, line = self._state.step, self._last_step, dict(metrics)
+        step, line = self._state.step, dict(metrics)
         if self._resumed_from is not None:
             line["resumed_from"], self._resumed_from = self._resumed_from, None
         self._logger.record(step, line | (system_use.measure() if self._config.log_system else {}))
-        if self._bar is None:
-            left = last and datetime.timedelta(seconds=round((last - step) * self._seconds / self._steps))
-            log.info(
-                "step %d%s  epoch %.2f  loss %.4f  lr %.3g  %.1f images/s  input wait %.0f%%%s",
-                *(step, f"/{last}" if last else "", line["epoch"], line["loss"], line["lr"]),
-                *(line["images_per_second"], 100 * line["input_wait"], f"  {left} left" if last else ""),
-            )
+
+    def _show_step(self, line: Mapping[str, float]) -> None:
+        step, last, self._shown_at = self._state.step, self._last_step, time.monotonic()
+        left = last and datetime.timedelta(seconds=round((last - step) * self._seconds / self._steps))
+        log.info(
+            "step %d%s  epoch %.2f  mean loss %.4f  lr %.3g  %.1f images/s  input wait %.0f%%%s",
+            *(step, f"/{last}" if last else "", line["epoch"], line["mean_loss"], line["lr"]),
+            *(line["images_per_second"], 100 * line["input_wait"], f"  {left} left" if last else ""),
+        )

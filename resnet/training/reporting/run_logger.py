@@ -11,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from resnet import version
 from resnet.checkpoints import file, folder
+from resnet.checkpoints.history import METRICS_FILE
 from resnet.checkpoints.lock import write_in
 from resnet.config.resolved import LogConfig
 from resnet.files import write_atomically
@@ -19,7 +20,6 @@ from resnet.training.reporting.trackers import open_trackers
 from resnet.training.state import TrainState
 
 log = logging.getLogger(__name__)
-METRICS_FILE = "metrics.jsonl"
 SETTINGS_FILE = "settings.json"
 VERSIONS_FILE = "versions.json"
 

@@ -152,6 +152,8 @@ def cautions(asked: TrainConfig, run: Run, has_validation: bool) -> Iterator[str
     yield from input_cautions(asked, run)
     if asked.keep_top_k and not has_validation:
         yield "--keep_top_k keeps nothing, since there is no val/ to score checkpoints on"
+    if asked.early_stopping and not (has_validation and run.evaluation.test_interval):
+        yield "--early_stopping stops nothing without evaluations; it needs a val/ and a --test_interval above 0"
     if asked.lr_decay_step is None and 2000 <= run.limits.max_iter <= schedule.lr_schedule.settings.get(
         "lr_decay_step", 0
     ):
@@ -175,6 +177,7 @@ def _rates_and_lengths(asked: TrainConfig, steps_per_epoch: float, fine_tunes: b
         "warmup": steps(_given(asked.warmup, min(steps("1epochs"), 500) if SCHEDULES[schedule].warms_up else 0)),
         "lr_warmup_decay_step": asked.lr_warmup_decay_step and steps(asked.lr_warmup_decay_step),
         "resize_length": steps(asked.resize_length),
+        "early_stopping": steps(asked.early_stopping),
         "snapshot": steps(asked.snapshot),
         "test_interval": steps(_given(asked.test_interval, max(steps("1epochs"), 100))),
     }

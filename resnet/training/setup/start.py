@@ -10,21 +10,23 @@ import numpy as np
 
 from resnet.checkpoints import folder
 from resnet.checkpoints.file import MODEL, Checkpoint
+from resnet.checkpoints.history import METRICS_FILE, read_history
 from resnet.comm.runtime import Runtime
 from resnet.comm.world import World
+from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
-from resnet.parts.heads.kernel import KERNEL
-from resnet.parts.heads.linear import CLASSIFIER
+from resnet.parts.heads.kernel import KERNEL, PROTOTYPES
 from resnet.training.setup import resume
 from resnet.training.setup.resolve import resolve
 from resnet.training.setup.weights import first_weights, read_pretrained
 from resnet.training.state import TrainState, first_loss_scale
 
 log = logging.getLogger(__name__)
+_VIEW = ("image_size", "eval_size", "view", "eval_crop", "interpolation", "eval_flips")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ def find_start(
         check_network(checkpoint, asked.model_dir)
         data = dataclasses.replace(data, rendering=resume.kept_rendering(asked, data.rendering, checkpoint))
         saved = checkpoint.state["settings"]
+        if asked.pretrain_ckpt:  # the run has what it took from those weights, which may be gone by now
+            asked = _with_view_of(checkpoint.spec, asked)
         if asked.recompute_bn is None:  # a run from a release without the setting ends as it would have there
             asked = dataclasses.replace(asked, recompute_bn=saved.get("recompute_bn", 0))
         run = resolve(asked, data, ranks, runtime, checkpoint.spec, saved.get("compression"), label_counts)
@@ -53,11 +57,22 @@ def find_start(
             f"start from their weights with --pretrain_ckpt={asked.model_dir}, or use another --model_dir"
         )
     pretrained = read_pretrained(asked, data)
+    if pretrained and pretrained.is_ours:
+        asked = _with_view_of(pretrained.spec, asked)
     run = resolve(asked, data, ranks, runtime, pretrained.spec if pretrained else None, label_counts=label_counts)
     weights, theirs = first_weights(asked, run, pretrained, label_counts), pretrained.weights if pretrained else {}
     tensors = {MODEL + name: value for name, value in weights.items()}
-    solves_head = run.spec.head == KERNEL and weights[f"{CLASSIFIER}/kernel"] is not theirs.get(f"{CLASSIFIER}/kernel")
+    solves_head = run.spec.head == KERNEL and weights[f"{PROTOTYPES}/kernel"] is not theirs.get(f"{PROTOTYPES}/kernel")
     return Start(run, TrainState(loss_scale=first_loss_scale(asked.precision)), tensors, False, solves_head)
+
+
+def _with_view_of(spec: ModelSpec, asked: TrainConfig) -> TrainConfig:
+    """The model's size and view, except where a flag gives them."""
+    names = [name for name in _VIEW if not asked.is_given(name) and getattr(spec, name) != getattr(asked, name)]
+    taken = {name: getattr(spec, name) for name in names if name != "eval_size" or not asked.is_given("image_size")}
+    if taken:
+        log.info("Taking %s from the checkpoint", " ".join(f"--{name}={value}" for name, value in taken.items()))
+    return dataclasses.replace(asked, **taken)
 
 
 def broadcast_start(world: World, start: Start | None) -> Start:
@@ -82,6 +97,10 @@ def _resumed(asked: TrainConfig, run: Run, ranks: int, checkpoint: Checkpoint) -
         return Start(run, state, {}, resumed=True)
     if checkpoint.step:  # a solved head has taken none
         resume.check_global_batch(changes, asked, ranks)
+    if "best_step" not in checkpoint.state:  # an earlier release noted it only in the metrics
+        for step, score in zip(*read_history(Path(asked.model_dir, METRICS_FILE)).series("val/mAP"), strict=True):
+            if step <= state.evaluated_step and score > state.best_score:
+                state.best_step, state.best_score = step, score
     log.info("Resuming from step %d", checkpoint.step)
     for change in resume.worth_logging(changes):
         log.info("Changed since the checkpoint: %s", change)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from resnet.checkpoints.choosing import choose
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
@@ -13,6 +14,8 @@ from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.variables import Weights, initial_value
 from resnet.parts.backbones import BACKBONES
+from resnet.parts.heads.kernel import KERNEL
+from resnet.training.setup.classes import class_variables, match_classes
 from resnet.training.setup.resolve import model_spec
 
 log = logging.getLogger(__name__)
@@ -30,14 +33,15 @@ def read_pretrained(asked: TrainConfig, data: DataFacts) -> Pretrained | None:
         log.warning("--restore=False, so --pretrain_ckpt is not read and training starts from new weights")
         return None
     is_plugged_in = asked.architecture not in (None, *BACKBONES.built_in())
-    return load_weights(asked.pretrain_ckpt, model_spec(asked, data) if is_plugged_in else None)
+    source = choose(asked.pretrain_ckpt, asked.checkpoint)
+    return load_weights(source, model_spec(asked, data) if is_plugged_in else None)
 
 
 def first_weights(
     asked: TrainConfig, run: Run, pretrained: Pretrained | None, label_counts: Callable[[], np.ndarray]
 ) -> Weights:
     inventory = inventory_of(run.spec)
-    weights = _kept_weights(asked, run.spec, pretrained) if pretrained else {}
+    weights, kept_classes = _kept_weights(asked, run.spec, pretrained) if pretrained else ({}, {})
     if not pretrained and (run.update.freeze_stages or asked.freeze_bn):
         log.warning("WARNING: without --pretrain_ckpt, the frozen variables keep their random starting values")
     if asked.zero_init_residual and not pretrained:
@@ -52,10 +56,14 @@ def first_weights(
                 f"--head_bias=frequency needs a head that ends in layers.dense, unlike {run.spec.head}; drop it"
             )
         weights[f"{inventory.classifier}/bias"] = frequency_bias(label_counts(), run.data.count, run.spec.activation)
-    return {
+    weights = {
         name: weights[name] if name in weights else initial_value(name, inventory, asked.random_seed)
         for name in inventory.shapes
     }
+    if pretrained and kept_classes:
+        for name in class_variables(run.spec):
+            weights[name][..., list(kept_classes)] = pretrained.weights[name][..., list(kept_classes.values())]
+    return weights
 
 
 def frequency_bias(positives: np.ndarray, count: int, activation: str) -> np.ndarray:
@@ -64,7 +72,8 @@ def frequency_bias(positives: np.ndarray, count: int, activation: str) -> np.nda
     return np.log(frequency if activation == "softmax" else frequency / (1 - frequency)).astype(np.float32)
 
 
-def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -> Weights:
+def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -> tuple[Weights, dict[int, int]]:
+    """Whole variables, and for other classes than theirs, the index that each of ours had."""
     theirs, ours, weights = pretrained.spec, inventory_of(spec), dict(pretrained.weights)
     mismatches = [
         f"--{flag} is {getattr(spec, field)} but the weights have {getattr(theirs, field)}"
@@ -80,19 +89,31 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
     if stuck := [name for name in resized if name not in ours.head]:
         raise UserError(f"{stuck[0]} in {asked.pretrain_ckpt} has another shape; use --image_size={theirs.image_size}")
     log.info("Starting from the weights of %s", asked.pretrain_ckpt)
+    backbone = {name: weights[name] for name in ours.shapes if name not in ours.head}
+    are_renamed = theirs.class_names and spec.class_names and theirs.class_names != spec.class_names
+    by_class = class_variables(spec) if are_renamed and pretrained.is_ours else []
+    kept = match_classes(theirs.class_names or (), spec.class_names or ()) if by_class else {}
     if not any(name in weights for name in inventory_of(theirs).head):
         reason = "the weights have none"
     elif theirs.head != spec.head:
         reason = f"the weights have the head {theirs.head}"
-    elif theirs.class_num != spec.class_num:
+    elif spec.head == KERNEL and (asked.max_iter == 0 or (are_renamed and len(kept) < spec.class_num)):
+        reason = "it is solved for these records"
+    elif theirs.class_num != spec.class_num and not kept:
         reason = f"the weights have {theirs.class_num} classes and the data {spec.class_num}"
-    elif theirs.class_names and spec.class_names and theirs.class_names != spec.class_names:
+    elif are_renamed and not kept:
         reason = "the classes have other names"
-    elif resized or not all(name in weights for name in ours.head):
+    elif set(resized) - set(by_class) or not all(name in weights for name in ours.head):
         reason = "the weights have none that fits"
     elif asked.restore:
         reason = "--restore never keeps it"
+    elif kept:
+        log.info(
+            "Kept the head's weights of %d classes, matched by name; %d are new, and %d are left behind",
+            *(len(kept), spec.class_num - len(kept), theirs.class_num - len(kept)),
+        )
+        return {name: weights[name] for name in ours.shapes if name not in by_class}, kept
     else:
-        return weights
+        return weights, {}
     log.info("The head is made anew: %s", reason)
-    return {name: weights[name] for name in ours.shapes if name not in ours.head}
+    return backbone, {}

@@ -36,6 +36,7 @@ OPTIMIZER, LOSS = "optimizer/", "loss/"
 class UpdateResult:
     applied: bool
     cost: float  # the loss without weight decay
+    plain_cost: float  # nor class weights
     penalty: float  # weight decay's part, if it was asked for
     lr: float
     compute_seconds: float  # this rank's own
@@ -92,7 +93,7 @@ class Learner:
             self.state.count_update(result.norm, self.scales_loss)
         else:
             self.state.count_skip(self.scales_loss)
-        return UpdateResult(applied, result.loss, penalty, lr, result.computed_at - began)
+        return UpdateResult(applied, result.loss, result.plain_loss, penalty, lr, result.computed_at - began)
 
     def blank_messages(self, present: np.ndarray) -> list[np.ndarray]:
         """Zeros of the sizes and types that ranks would exchange in the next update."""

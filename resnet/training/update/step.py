@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from resnet.training.update.rates import rate_factors
 from resnet.training.update.segments import in_segments
 from resnet.training.update.tracing import GraphFunction
 
-_LOSS = "loss"
+_LOSS, _PLAIN_LOSS = "loss", "plain_loss"
 
 
 class Scalars(NamedTuple):
@@ -56,6 +57,7 @@ class StepInputs(NamedTuple):
 class StepResult(NamedTuple):
     loss: float  # the mean over the global batch
     norm: float  # of the gradients; not finite if anything in the step was not, and then nothing has changed
+    plain_loss: float  # with every class at a weight of 1, as in validation
     computed_at: float  # when this rank had its own gradients, before waiting for any other
 
 
@@ -88,7 +90,8 @@ class Step:
             rate_factors(config.optimizer, network.spec),
         )
         self.ema = {name: tf.Variable(value) for name, value in network.variables.items() if config.ema_decay}
-        small = {_LOSS: (), **{name: shapes[name] for name in moving_statistics(config, network.inventory)}}
+        moving = {name: shapes[name] for name in moving_statistics(config, network.inventory)}
+        small = {_LOSS: (), _PLAIN_LOSS: (), **moving}
         self.exchange = Exchange(config, self._packing, self._trainable, network.inventory.classifier, small, ranks)
 
         # Set when a rank that computes on its CPU has its own gradients, and only waits for the others.
@@ -133,7 +136,8 @@ class Step:
         moving = {
             name: value if self._weight == 1 else value * self._weight for name, value in statistics.values.items()
         }
-        return {_LOSS: loss, **dict(zip(self._trainable, gradients, strict=True)), **moving}
+        plain_loss = batch_loss(replace(config.loss, positive_weights=()), logits, labels) * self._weight
+        return {_LOSS: loss, _PLAIN_LOSS: plain_loss, **dict(zip(self._trainable, gradients, strict=True)), **moving}
 
     def weights(self) -> Tensors:
         return {name: variable.value() for name, variable in self._network.variables.items()}
@@ -179,10 +183,11 @@ class Step:
         return means, self.figures(means)
 
     def figures(self, means: Tensors) -> tf.Tensor:
-        """The loss and the norm."""
+        """The loss, the norm and the plain loss."""
         squares = 2 * tf.add_n([tf.nn.l2_loss(means[name]) for name in reversed(self._trainable_groups)])
         others = tf.concat([tf.reshape(means[name], [-1]) for name in means if name not in self._trainable_groups], 0)
-        return tf.stack([means[_LOSS], tf.where(tf.math.is_finite(tf.reduce_sum(others)), tf.sqrt(squares), np.nan)])
+        norm = tf.where(tf.math.is_finite(tf.reduce_sum(others)), tf.sqrt(squares), np.nan)
+        return tf.stack([means[_LOSS], norm, means[_PLAIN_LOSS]])
 
     def update(self, means: Tensors, figures: tf.Tensor, inputs: StepInputs) -> None:
         scalars, variables = inputs.scalars, self._network.variables

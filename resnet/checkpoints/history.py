@@ -10,6 +10,7 @@ from typing import Any
 from resnet.errors import UserError
 
 log = logging.getLogger(__name__)
+METRICS_FILE = "metrics.jsonl"
 Line = dict[str, Any]
 
 

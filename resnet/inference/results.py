@@ -1,0 +1,111 @@
+"""The files of an evaluation. Each names its split and its checkpoint."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from resnet.evaluation.activation import to_probability
+from resnet.evaluation.disagreements import Suspect
+from resnet.evaluation.metrics import Scores
+from resnet.evaluation.table import ScoreTable
+from resnet.files import atomic_writer, write_atomically
+from resnet.inference.weights import class_names
+from resnet.model.pretrained import Pretrained
+from resnet.records.text import write_table
+
+log = logging.getLogger(__name__)
+SCORE_FILES = ("scores.csv", "scores.npz")
+_MOST_SCORES_UNASKED = 10**7
+
+
+class ClassRow(NamedTuple):
+    """Precision, recall and F1 are at the cuts that the Scorer had."""
+
+    number: int
+    name: str
+    positives: int
+    ap: float
+    precision: float
+    recall: float
+    f1: float
+    best_f1: float
+    logit: float  # of the threshold
+    auc: float
+
+    def shown(self, missing: str) -> list[str]:
+        """AP, AUC, precision, recall, F1 and the threshold. One that would show as 0 or 1 is given as its logit."""
+        figures = (self.ap, self.auc, self.precision, self.recall, self.f1, score_of(self.logit))
+        cells = [missing if math.isnan(value) else f"{value:.3f}" for value in figures]
+        return [*cells[:-1], f"logit {self.logit:.4g}"] if cells[-1] in ("0.000", "1.000") else cells
+
+
+def score_of(logit: float) -> float:
+    return math.nan if math.isnan(logit) else float(to_probability(np.array(logit), "sigmoid"))
+
+
+def class_rows(scores: Scores, names: Sequence[str], logits: np.ndarray, auc: np.ndarray) -> list[ClassRow]:
+    columns = (scores.average_precision, scores.precision, scores.recall, scores.f1, scores.best_f1, logits, auc)
+    return [
+        ClassRow(index, name, int(scores.positives[index]), *(float(column[index]) for column in columns))
+        for index, name in enumerate(names)
+    ]
+
+
+@dataclass(frozen=True)
+class Results:
+    folder: Path
+    model: Pretrained
+    split: str
+    table: ScoreTable
+
+    def write_metrics(self, metrics: Mapping[str, Any]) -> str:
+        write_atomically(self.folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+        return "metrics.json"
+
+    def write_classes(self, rows: Sequence[ClassRow], used: Sequence[float | str]) -> str:
+        """`used` has the score at which each class's precision, recall and F1 were counted."""
+        header = ["index", "name", "positives", "AP", "precision", "recall", "f1", "best_f1", "threshold"]
+        cells = ([*row[:8], score_of(row.logit), row.auc, at] for row, at in zip(rows, used, strict=True))
+        return self._write("classes.csv", [*header, "AUC", "counted_at"], cells)
+
+    def write_suspects(self, suspects: Sequence[Suspect]) -> str:
+        names, table = class_names(self.model.spec), self.table
+        cells = (
+            [
+                *(rank, table.names[record], names[index], "present" if is_labelled else "absent"),
+                *(score_of(table.scores[record, index]), round(float(margin), 3)),
+            ]
+            for rank, (record, index, is_labelled, margin) in enumerate(suspects, 1)
+        )
+        return self._write("suspects.csv", ["rank", "image", "class", "label", "score", "margin"], cells)
+
+    def write_scores(self, kind: str | None) -> str | None:
+        names, table, spec = class_names(self.model.spec), self.table, self.model.spec
+        if kind is None and table.scores.size > _MOST_SCORES_UNASKED:
+            log.info("There are %s scores; --scores=npz would write them", f"{table.scores.size:,}")
+        elif kind == "npz":
+            about = {"split": self.split, "step": -1 if self.model.step is None else self.model.step}
+            arrays = {"images": table.names, "class_names": names, "logits": table.scores, "labels": table.labels}
+            with atomic_writer(self.folder / "scores.npz") as file:
+                np.savez(
+                    file, allow_pickle=False, **{key: np.asarray(value) for key, value in (arrays | about).items()}
+                )
+            return "scores.npz"
+        elif kind != "none":
+            rows = (
+                [table.names[n], *to_probability(table.scores[n], spec.activation).tolist()] for n in table.readable()
+            )
+            return self._write("scores.csv", ["image", *names], rows)
+        return None
+
+    def _write(self, name: str, header: Sequence[str], rows: Iterator[list[Any]]) -> str:
+        about = [self.split, self.model.step]
+        cells = ([*("" if cell != cell else cell for cell in row), *about] for row in rows)  # NaN is blank
+        write_table(self.folder / name, [*header, "split", "step"], cells)
+        return name
