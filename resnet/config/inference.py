@@ -102,7 +102,9 @@ class EvaluateConfig(ScoringSettings):
         "other splits than val go to a folder below it.",
     )
     scores: str | None = setting(
-        None, "File of each image's scores. Default: csv, for up to ten million scores.", choices=("csv", "npz", "none")
+        None,
+        "File of each image's scores. Default: csv, for up to five million scores.",
+        choices=("csv", "npz", "none"),
     )
     bootstrap: int | None = setting(
         None,

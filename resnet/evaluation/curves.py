@@ -54,6 +54,12 @@ def bootstrap_map(table: ScoreTable, resamples: int) -> np.ndarray:
     return sums / np.maximum(classes, 1)
 
 
+def interval(estimate: float, resampled: np.ndarray) -> tuple[float, float]:
+    """The middle 95%, moved so that its median is the estimate. With rare classes nearly all resamples score higher."""
+    low, median, high = np.percentile(resampled, [2.5, 50, 97.5]).tolist()
+    return max(0.0, estimate + low - median), min(1.0, estimate + high - median)
+
+
 def _weighted_precision(column: Column, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each column of `weights`: the sum of the precisions at the positives, and their number."""
     falling = -np.unique(column.scores[column.is_present])[::-1]

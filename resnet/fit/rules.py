@@ -31,7 +31,7 @@ LEAST_RECORDS, _MOST_PROTOTYPES = 32, 12_000
 _PLANNED_SHARE = 0.92  # of the time that is left; the rest is for a machine that slows down
 _SOLVING_SHARE, _INVERSES = 0.08, 3
 _LEAST_EPOCHS, _MOST_EPOCHS, _HEAD_STEPS = 3, 10, 2000
-_STARTING_SECONDS, _REPORTING_SECONDS = 8, 6
+_STARTING_SECONDS, _REPORTING_SECONDS = 8, 12
 
 
 def keeps_frozen(given: Mapping[str, Any]) -> bool:

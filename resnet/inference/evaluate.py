@@ -43,7 +43,7 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
     model, table, tuned = task.model, outcome.table, outcome.tuned
     about = {"unreadable": outcome.unreadable, "step": model.step, "records": str(task.split.source)}
     about |= {"split": task.split.name, "thresholds": config.thresholds}
-    metrics = outcome.summary | _interval(table, config.bootstrap) | about
+    metrics = outcome.summary | _interval(table, outcome.summary["mAP"], config.bootstrap) | about
     rows = class_rows(outcome.scores, class_names(model.spec), outcome.thresholds, outcome.auc)
     if len(rows) <= _MOST_SHOWN:
         log.info("%s", _as_table(rows))
@@ -67,14 +67,14 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
     log.info("Wrote %s in %s", ", ".join(written), folder)
 
 
-def _interval(table: ScoreTable, asked: int | None) -> dict[str, float]:
+def _interval(table: ScoreTable, estimate: float, asked: int | None) -> dict[str, float]:
     resamples = curves.affordable_resamples(table) if asked is None else asked
     if not resamples:
         if asked is None:
             log.info("An interval for mAP would take long on this set; --bootstrap=200 asks for one")
         return {}
-    low, high = np.percentile(curves.bootstrap_map(table, resamples), [2.5, 97.5])
-    return {"mAP_low": float(low), "mAP_high": float(high), "bootstrap": resamples}
+    low, high = curves.interval(estimate, curves.bootstrap_map(table, resamples))
+    return {"mAP_low": low, "mAP_high": high, "bootstrap": resamples}
 
 
 def _worth_printing(metrics: Mapping[str, Any], class_num: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from resnet.records.text import write_table
 
 log = logging.getLogger(__name__)
 SCORE_FILES = ("scores.csv", "scores.npz")
-_MOST_SCORES_UNASKED = 10**7
+_MOST_SCORES_UNASKED = 5 * 10**6
 
 
 class ClassRow(NamedTuple):

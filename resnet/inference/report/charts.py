@@ -85,7 +85,7 @@ def comparison_charts(groups: Mapping[str, Sequence[History]]) -> dict[str, byte
 
 
 def _name_lines(axes: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
-    short = [name if len(name) <= 22 else f"{name[:10]}…{name[-11:]}" for name in map(one_line, names)]
+    short = [name if len(name) <= 16 else f"{name[:9]}…{name[-6:]}" for name in map(one_line, names)]
     legend = axes.legend(lines, short, frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     for text in legend.get_texts():
         text.set_parse_math(False)
