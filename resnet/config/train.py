@@ -158,6 +158,17 @@ class PluginSettings(Settings):
     plugins: str = plugins_setting()
 
 
+class _KnowsWhatIsGiven:
+    __slots__ = ("_given",)  # so that vars() has the settings alone
+
+    def is_given(self, name: str) -> bool:
+        """Even with its default value, which a copy no longer knows."""
+        return name in getattr(self, "_given", ()) or getattr(self, name) != getattr(type(self), name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 class _TakesEveryFlag(type):
     """Lets the constructor take the flags that are no fields: other names, those without effect, and a recipe."""
 
@@ -199,6 +210,7 @@ class TrainConfig(
     AugmentSettings,
     RecordSettings,
     DataSettings,
+    _KnowsWhatIsGiven,
     metaclass=_TakesEveryFlag,
 ):
     """The settings of a training run, as asked for. It takes every flag's name, such as `epochs` or `config`."""
@@ -243,10 +255,6 @@ class TrainConfig(
             raise UserError("--fold and --val_fraction both choose the validation set; drop one")
         if not self.model_dir:
             raise UserError("--model_dir is empty; name a folder for the checkpoints")
-
-    def is_given(self, name: str) -> bool:
-        """Even if with its default value."""
-        return name in vars(self)["_given"]
 
     def check_parts(self) -> None:
         super().check_parts()

@@ -20,7 +20,7 @@ _LONGEST_STEM = 50  # letters, of up to four bytes
 
 
 def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
-    folder, entries = Path(config.output), find_images(config, arguments, config.encoding)
+    folder, entries = Path(config.output), find_images(config, arguments)
     check_output_folder(folder)
     model = classifier(read_model(config))
     selector = ExplainedSelector(model, config.top_k, config.threshold, config.thresholds, config.classes)

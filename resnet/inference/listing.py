@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from resnet.config.inference import ListingSettings
+from resnet.config.inference import ExplainConfig, ImageSettings
 from resnet.errors import UserError
 from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.records.sources import natural_order
@@ -37,7 +37,7 @@ def is_list(path: str) -> bool:
     return not os.path.isdir(path) and not is_image_name(path)  # noqa: PTH112
 
 
-def find_images(settings: ListingSettings, arguments: Sequence[str], encoding: str | None = None) -> Iterator[Entry]:
+def find_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str]) -> Iterator[Entry]:
     """Check the flags at once; folders and lists are read as the images are needed."""
     images, listed = settings.images, settings.list
     if not (arguments or images or listed):
@@ -50,6 +50,7 @@ def find_images(settings: ListingSettings, arguments: Sequence[str], encoding: s
     if images and listed and not Path(images).is_dir():
         raise UserError(f"--images={images} is not a folder; beside --list it names the folder that paths count from")
 
+    encoding = settings.encoding
     parts = [_from_argument(argument, encoding) for argument in arguments]
     if listed:
         parts.append(read_list(listed, [Path(images)] if images else [Path(listed).parent, Path()], encoding))

@@ -68,7 +68,7 @@ def _checked_entries(
 ) -> Iterator[Entry]:
     inputs = [config.model_dir, config.dictionary, config.list, config.images, *arguments, *other_inputs]
     refuse_overwriting(output, inputs)
-    return find_images(config, arguments, config.encoding)
+    return find_images(config, arguments)
 
 
 def _run(model: Pretrained, entries: Iterable[Entry], batch_size: int, as_original: bool) -> Batches:

@@ -46,9 +46,9 @@ def test_the_interval_holds_the_score_and_is_as_wide_as_other_samples_vary():
     def estimate(logits, labels):
         return reference.average_precision_score(labels[:, labels.any(axis=0)], logits[:, labels.any(axis=0)])
 
-    data = model_like(0, 200, 10)
+    data = model_like(0, 1500, 10)
     low, high = curves.interval(estimate(*data), curves.bootstrap_map(table_of(*data), 400))
-    others = [estimate(*model_like(seed, 200, 10)) for seed in range(1, 40)]
+    others = [estimate(*model_like(seed, 1500, 10)) for seed in range(1, 40)]
     assert low < estimate(*data) < high
     assert high - low == pytest.approx(4 * np.std(others), rel=0.4)
 

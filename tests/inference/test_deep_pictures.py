@@ -19,7 +19,7 @@ from resnet.config.pictures import AS_FILES_SAY, PictureSettings, Rendering
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.images import decode
-from resnet.inference import scoring
+from resnet.inference import scoring, splits
 from resnet.inference.export.graph_decoding import decode_upright
 from resnet.inputs.pipeline import evaluation_batches
 from resnet.model.pretrained import load_weights
@@ -123,7 +123,7 @@ def test_evaluation_takes_the_models_scale_and_not_the_sets(satellite_dir, model
     dim = [bands_tiff(np.full((40, 40, 4), 803, "u2"))] * 2
     for source, level in ((satellite_dir, 50), (model_dir, 3)):
         config = EvaluateConfig(model_dir=source, data_dir=foreign(tmp_path / "dim", dim))
-        task = scoring.prepare(config, {}, scoring.find_records(config, {}), World())
+        task = scoring.prepare(config, {}, splits.find_split(config, {}), World())
         [batch] = evaluation_batches(task.dataset, World(), task.model.spec, 2)
         assert (batch.images == level).all()
 

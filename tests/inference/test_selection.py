@@ -13,7 +13,7 @@ from resnet.config.model import ModelSpec
 from resnet.evaluation.activation import probabilities
 from resnet.evaluation.metrics import Scorer
 from resnet.files import MAX_JSON_BYTES
-from resnet.inference.evaluate import class_rows
+from resnet.inference.results import class_rows
 from resnet.inference.scoring import saved_settings
 from resnet.inference.selection import Selector, thresholds_as_json
 from resnet.model.pretrained import Pretrained
@@ -50,7 +50,8 @@ def test_tuned_thresholds_separate_what_the_logits_do(tmp_path, caplog, activati
     (tmp_path / "thresholds.json").write_text(thresholds_as_json(scores.thresholds, model, scores.threshold_logits))
     assert [sorted(row) for row in chosen(logits, model, thresholds=tmp_path)] == [[1], [1], [1], [0, 1], [0, 1]]
     assert not caplog.text
-    assert class_rows(scores, "ab")[0].shown("")[-1] == ("0.622" if lowest == -2 else f"logit {lowest + 2.5:.4g}")
+    row = class_rows(scores, "ab", scores.threshold_logits, np.ones(2))[0]
+    assert row.shown("")[-1] == ("0.622" if lowest == -2 else f"logit {lowest + 2.5:.4g}")
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "softmax"])

@@ -11,6 +11,7 @@ from resnet import UserError
 from resnet.comm.world import World
 from resnet.config.inputs import AugmentSettings, InputConfig
 from resnet.config.model import ModelSpec
+from resnet.config.pictures import AS_FILES_SAY
 from resnet.inputs.order import records_at
 from resnet.inputs.pipeline import Sampler, evaluation_batches, preview, training_batches
 from resnet.parts.augmentations.color_jitter import colour_matrix, recolour
@@ -36,6 +37,8 @@ def noise(seed, size=(40, 50)):
 
 class Numbered:
     """Record n has class n. It notes which records were read."""
+
+    pending_rendering = AS_FILES_SAY
 
     def __init__(self, images):
         self.images, self.class_num, self.reads = images, len(images), set()

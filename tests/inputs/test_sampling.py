@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from resnet import UserError, register_sampler
 from resnet.comm.world import World
+from resnet.config.pictures import AS_FILES_SAY
 from resnet.inputs import rarity
 from resnet.inputs.order import records_at, weighted_records_at
 from resnet.inputs.pipeline import Sampler, training_batches
@@ -28,6 +29,7 @@ class Labelled:
     """Each record is a mapping from classes to confidences, or None if it is damaged."""
 
     class_names = schema = None
+    pending_rendering = AS_FILES_SAY
 
     def __init__(self, labels, class_num):
         self.labels, self.class_num, self.fingerprint, self.reads = labels, class_num, repr(labels), 0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import pickle
 import shutil
 
 import numpy as np
@@ -92,6 +93,12 @@ def test_a_flag_overrules_the_checkpoints_size_and_a_begun_run_keeps_its_own(sha
     resnet.train(resnet.TrainConfig(**settings, image_size=224, view="crop"))  # as the last release began such a run
     resnet.train(resnet.TrainConfig(**settings))
     assert (load_weights(tmp_path).spec.image_size, load_weights(tmp_path).spec.view) == (224, "crop")
+
+
+def test_a_config_knows_what_it_was_given_and_can_be_copied():
+    config = resnet.TrainConfig(image_size=224, view="pad")
+    assert [config.is_given(name) for name in ("image_size", "view", "eval_crop")] == [True, True, False]
+    assert pickle.loads(pickle.dumps(config)) == config == resnet.TrainConfig(**vars(config))
 
 
 def test_names_match_exactly_first_and_never_in_doubt():
