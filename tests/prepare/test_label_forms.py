@@ -371,3 +371,30 @@ def test_unlisted_labels_can_be_unknown_at_no_cost_in_size(read, tmp_path, caplo
         assert sorted(map(len, named_labels(dataset).values())) == [classes - 1, classes]
         sizes.append(next((tmp_path / "out").glob("*.tfrecords")).stat().st_size)
     assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        {"label2id": {"cat": 7, "dog": 2, "owl": 1}},
+        {"id2label": {"7": "cat", "2": "dog", "1": "owl"}},
+        {"classes": {"7": "cat", "2": "dog", "1": "owl"}},
+        {"info": {"class_to_idx": {"cat": 7, "dog": 2, "owl": 1}}},
+        {"categories": [{"id": 7, "name": "cat"}, {"id": 2, "name": "dog"}, {"id": 1, "name": "owl"}]},
+    ],
+)
+def test_json_gives_its_classes_their_numbers(read, classes):
+    images = each(lambda image, tags: {"file_name": image, "labels": [(7, 2, 1)[index] for index in indices(tags)]})
+    for known in (True, False):
+        assert named_labels(read(json.dumps({**classes, "images": images}), "l.json", known)) == RIGHT
+
+
+def test_a_column_of_pandas_is_no_map_of_classes(read):
+    document = {"image": dict(enumerate(TAGS)), "labels": dict(enumerate(["cat", "dog;owl", "cat;dog"]))}
+    assert read(json.dumps(document), "l.json", known=False).class_names == tuple(CLASSES)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_may_be_named_like_json_lines(read, indent):
+    text = json.dumps(each(lambda image, tags: {"file_name": image, "labels": tags}), indent=indent)
+    assert named_labels(read(text, "metadata.jsonl")) == RIGHT

@@ -21,6 +21,7 @@ class Grid:
     is_typed: bool = False  # written by a program, so without titles or comments
     class_names: Mapping[str, list[str]] = field(default_factory=dict)  # by column; under "" for any
     images: Path | None = None  # where the file's own pictures were unpacked
+    class_ids: Mapping[int, str] = field(default_factory=dict)  # where the file gives each class its number
 
 
 def trimmed(rows: Iterable[tuple[int, Iterable[Any]]]) -> Iterator[Cells]:

@@ -1,8 +1,10 @@
 """JSON and JSON lines as tables: an object for each image, in any of the ways that tools arrange them."""
 
+import dataclasses
 import itertools
 import json
 import logging
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,12 @@ log = logging.getLogger(__name__)
 Objects = Callable[[], Iterator[tuple[int, Any]]]
 _MAX_BYTES = 512 << 20
 _MOST_COLUMNS = 100_000
-_CLASS_LISTS = ("labels", "classes", "classnames", "labelnames", "categories", "names", "tags", "id2label")
+_CLASS_LISTS = ("labels", "classes", "classnames", "labelnames", "categories", "names", "tags")
+_ABOUT = ("metainfo", "meta", "metadata", "info")
+_CLASS_MAPS = re.compile(
+    r"(id|idx|index)(2|to)(label|class|name|tag)s?|(label|class|name|tag)s?(2|to)(id|idx|index)s?"
+    r"|(label|class|category)(map|mapping|ids|indices)"
+)
 
 
 def json_grid(file: Path, encoding: str | None) -> Grid:
@@ -31,14 +38,16 @@ def json_grid(file: Path, encoding: str | None) -> Grid:
     items = _items(document, file)
     if not items:
         raise UserError(f"{file} has no categories, as COCO has, and no object for each image; is it the labels?")
-    return _grid(file, "JSON", lambda: enumerate(items, 1), _class_names(document))
+    ids = _class_ids(document, any(map(_is_table, document.values())) if isinstance(document, dict) else False)
+    grid = _grid(file, "JSON", lambda: enumerate(items, 1), list(dict.fromkeys(ids.values())) or _class_names(document))
+    return dataclasses.replace(grid, class_ids=ids)
 
 
 def is_json_lines(file: Path, encoding: str | None) -> bool:
-    if file.suffix.lower() in (".jsonl", ".ndjson"):
-        return True
     start = "".join(itertools.islice(read_pieces(file, encoding), 4))
     lines = [line.strip() for line in start.split("\n") if line.strip()]
+    if file.suffix.lower() in (".jsonl", ".ndjson"):
+        return not re.match(r"\s*(\[\s*\{|[\[{] *\n)", start)  # one document, in spite of its name
     return len(lines) > 1 and lines[0][0] + lines[0][-1] + lines[1][0] in ("{}{", "[][")
 
 
@@ -186,10 +195,8 @@ def _as_object(item: Any) -> dict[str, Any]:
 def _class_names(document: Any) -> list[str]:
     """A list of all classes beside the images."""
     for key, value in document.items() if isinstance(document, dict) else ():
-        if plain(key) in ("metainfo", "meta", "metadata", "info") and (names := _class_names(value)):
+        if plain(key) in _ABOUT and (names := _class_names(value)):
             return names
-        if isinstance(value, dict) and set(value) == set(map(str, range(len(value)))) and plain(key) == "id2label":
-            value = [value[str(index)] for index in range(len(value))]
         is_names = isinstance(value, list) and value and all(isinstance(name, str) for name in value)
         if (
             plain(key) in _CLASS_LISTS
@@ -199,6 +206,30 @@ def _class_names(document: Any) -> list[str]:
         ):
             return list(value)
     return []
+
+
+def _is_table(value: Any) -> bool:
+    """Whether this alone has the images and their labels."""
+    if isinstance(value, dict):
+        return any(map(is_image_name, itertools.islice(value, 50)))
+    return isinstance(value, list) and any(map(_is_item, value[:50]))
+
+
+def _class_ids(document: Any, has_table: bool) -> dict[int, str]:
+    """The classes by their stated numbers. Without a table beside it, `"labels": {"0": "cat"}` is a column."""
+    for key, value in document.items() if isinstance(document, dict) else ():
+        if plain(key) in _ABOUT and (ids := _class_ids(value, True)):
+            return ids
+        if not (_CLASS_MAPS.fullmatch(plain(key)) or (has_table and plain(key) in _CLASS_LISTS)) or _is_table(value):
+            continue
+        if isinstance(value, list):
+            pairs = [(one.get("id"), one.get("name")) for one in value if isinstance(one, dict)]
+        else:
+            members = value.items() if isinstance(value, dict) else ()
+            pairs = [(right, left) if isinstance(right, int) else (left, right) for left, right in members]
+        if pairs and all(re.fullmatch("[0-9]{1,18}", str(one)) and isinstance(name, str) for one, name in pairs):
+            return dict(sorted((int(one), name) for one, name in pairs))
+    return {}
 
 
 def _is_of_images(document: dict[str, Any], value: list[str]) -> bool:

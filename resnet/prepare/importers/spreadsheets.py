@@ -8,7 +8,7 @@ import json
 import logging
 import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
@@ -81,7 +81,7 @@ def _describe(table: Table, roles: Roles, kind: str) -> str:
 
 def _read_tags(table: Table, roles: Roles, settings: BuildSettings, dictionary: Dictionary | None) -> Annotations:
     declared = table.grid.class_names.get(table.title(roles.tags[0])) or table.grid.class_names.get("")
-    known = Dictionary(declared) if declared else dictionary
+    known, ids = Dictionary(declared) if declared else dictionary, table.grid.class_ids
     class_num = len(known.names) if known else settings.class_num
     split = tag_splitter(table, roles.tags, settings.tag_separator, known)
 
@@ -119,7 +119,7 @@ def _read_tags(table: Table, roles: Roles, settings: BuildSettings, dictionary: 
                 for name, value in _qualified(tags, cells, roles, settings)
                 if name not in blanks and not (is_padded and name == "-1")
             ]
-        return [(_declared_name(key, declared, settings), value) for key, value in found] if declared else found
+        return [(_declared_name(key, declared, ids, settings), value) for key, value in found] if declared else found
 
     if roles.confidence is not None:
         vectors.check_signs((cell(cells, roles.confidence) or "1" for cells in table.sample()), table.file, settings)
@@ -138,9 +138,13 @@ def _are_bit_strings(sample: list[list[str]], known: Dictionary | None, settings
     return min(lengths) > (1 if settings.label_kind == "vector" else 2)
 
 
-def _declared_name(key: int | str, declared: list[str], settings: BuildSettings) -> str:
+def _declared_name(key: int | str, declared: list[str], ids: Mapping[int, str], settings: BuildSettings) -> str:
     if isinstance(key, str) and (not re.fullmatch("-?[0-9]{1,18}", key) or key in declared):
         return key
+    if ids and isinstance(key, str) and not (settings.label_offset and 0 in ids):  # a vector's keys are positions
+        if int(key) not in ids:
+            raise ValueError(f"class {key} is not among the {len(ids)} that the file names")
+        return ids[int(key)]
     if not 0 <= (index := int(key) - (settings.label_offset or 0)) < len(declared):
         raise ValueError(f"class {key} is not among the {len(declared)} that the file names; see --label_offset")
     return declared[index]
