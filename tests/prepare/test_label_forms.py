@@ -398,3 +398,51 @@ def test_a_column_of_pandas_is_no_map_of_classes(read):
 def test_an_array_may_be_named_like_json_lines(read, indent):
     text = json.dumps(each(lambda image, tags: {"file_name": image, "labels": tags}), indent=indent)
     assert named_labels(read(text, "metadata.jsonl")) == RIGHT
+
+
+@pytest.mark.parametrize(
+    "heading", ["in_train", "train_test", "strat_fold", "fold_idx", "useForTraining", "valid_flag"]
+)
+def test_a_column_about_splits_is_no_class(read, heading):
+    text = f"image,cat,dog,owl,{heading}\na.jpg,1,0,0,1\nb.jpg,0,1,1,0\nc.jpg,1,1,0,1\n"
+    assert named_labels(read(text, known=False)) == RIGHT
+
+
+def test_a_class_may_have_a_splits_word_in_its_name(read):
+    dataset = read("image,train_station,test tube,banana_split\na.jpg,1,0,1\nb.jpg,0,1,0\n", known=False)
+    assert dataset.class_names == ("train_station", "test tube", "banana_split")
+
+
+@pytest.mark.parametrize("heading", ["sample_weights", "exclude", "is_ignored"])
+def test_a_column_about_the_row_stops(read, heading):
+    with pytest.raises(UserError, match=f"--skip_columns={heading}"):
+        read(f"image,cat,dog,{heading}\na.jpg,1,0,1\nb.jpg,0,1,0\n", known=False)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,label,label2\na.jpg,cat,\nb.jpg,dog,owl\nc.jpg,cat,dog\n",
+        "image,label,label.1\na.jpg,cat,\nb.jpg,dog,owl\nc.jpg,cat,dog\n",
+        "TRAIN,a.jpg,cat\nUNASSIGNED,b.jpg,dog,owl\nTRAIN,c.jpg,cat,dog\n",
+        lines(lambda image, tags: {"image": image, "labels": CLASSES, "probabilities": vector(tags)}),
+        lines(lambda image, tags: {"image": image, "labels": CLASSES, "is_positive": [n in tags for n in CLASSES]}),
+        lines(lambda image, tags: {"image": image, "labels": [{"name": n, "selected": n in tags} for n in CLASSES]}),
+    ],
+    ids=range(6),
+)
+def test_what_stands_beside_the_tags(read, text):
+    assert named_labels(read(text, known=False)) == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [
+        ("image,label,secondary_label\na.jpg,cat,\nb.jpg,dog,owl\n", "--tag_column=label,secondary_label"),
+        ("image,label,status\na.jpg,cat,accepted\nb.jpg,dog,rejected\n", "--confidence_column"),
+        ('image,labels,ok\na.jpg,cat,[true]\nb.jpg,dog;owl,"[true, false]"\n', "--confidence_column"),
+    ],
+)
+def test_a_column_that_may_matter_is_left_out_with_a_warning(read, caplog, text, cure):
+    read(text)
+    assert any(cure in record.getMessage() for record in caplog.records if record.levelname == "WARNING")

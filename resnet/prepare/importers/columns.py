@@ -23,8 +23,11 @@ _LIKE_TAGS = re.compile(
     r".*(label|tag|class|categor|genre|choice|keyword|attribute|finding|annotation|object|concept|variable)"
     r"(s|es|y|ies)?(names?|list|ids?|idx|indices|str|vector|vec)?|(one|multi)hot|y"
 )
-_NUMBERED_TAGS = re.compile(r"(tag|label|class|category|genre|keyword)s?\.?\d+")
-_WEIGHTS = ("confidence", "weight", "sampleweight", "difficult")
+_NUMBERED_TAGS = re.compile(r"(tag|label|class|category|genre|keyword)s?(\.?\d+)?")
+_WEIGHTS = re.compile(r"confidence|(sample|image|loss)?weights?|difficult|(is)?(excluded?|ignored?|skip(ped)?)")
+_FLAG_LIST = re.compile(r"\[(true|false|[, ])*\]", re.IGNORECASE)
+_REFUSAL = re.compile(r"reject(ed)?|incorrect|wrong|denied", re.IGNORECASE)
+_AROUND_SPLITS = re.compile(r"is|in|for|use|used|or|vs|set|flag|mask|idx|index|id|num|no|strat|stratified|cv|k|random")
 
 
 @dataclass
@@ -61,7 +64,10 @@ def assign_roles(table: Table, settings: TableSettings, dictionary: Dictionary |
             )
         roles.tags = columns.of_tags(rest)
     if roles.tags:
-        _add_qualifiers(roles, columns, [column for column in rest if column not in roles.tags])
+        others = [column for column in rest if column not in roles.tags]
+        _add_qualifiers(roles, columns, others)
+        if not settings.tag_column:
+            _warn_of_more_tags(roles, columns, others)
     elif settings.confidence_column:
         raise UserError(f"--confidence_column qualifies a column of tags, and {table.file} has none; add --tag_column")
     else:
@@ -131,12 +137,13 @@ class _Columns:
         only_train = set(named.values()) <= {None, "train"}
 
         def is_split(column: int) -> bool:
-            if _SPLITS.fullmatch(self.heading(column)):
+            if _SPLITS.fullmatch(self.heading(column)) or _speaks_of_splits(self.table.title(column)):
                 return True
             if named[column]:
                 return not (self.heading(column) == "train" and only_train)  # a class of Pascal VOC and COCO
-            splits = set(map(split_of, set(self.filled(column))))
-            return len(columns) > 1 and len(splits) > 1 and None not in splits
+            splits = {split_of(text) for text in set(self.filled(column)) if text.lower() != "unassigned"}
+            least = 1 if column < self.table.image_column else 2  # after the image, a train is a vehicle
+            return len(columns) > 1 and len(splits) >= least and None not in splits
 
         return list(filter(is_split, unknown))
 
@@ -150,15 +157,21 @@ class _Columns:
             return columns if titled or self.holds_tags(columns[0]) or not self.holds_confidences(columns[0]) else []
         if len(others) == 1 and (others in (titled, alike) or self.holds_tags(others[0])):
             return others
-        if len(titled := [column for column in titled if self.holds_tags(column)]) == 1:
-            return titled
-        numbered = [column for column in columns if _NUMBERED_TAGS.fullmatch(self.heading(column))]
-        if len(numbered) > 1 and self.holds_tags(numbered[0]) and not any(map(is_number, self.filled(numbered[0]))):
+        stems = {column: found[1] for column in columns if (found := _NUMBERED_TAGS.fullmatch(self.heading(column)))}
+        numbered = [column for column in stems if stems[column] == next(iter(stems.values()))]
+        titled = list(filter(self.holds_tags, titled))
+        is_series = len(numbered) > 1 and self.heading(numbered[-1])[-1].isdigit() and set(titled) <= set(numbered)
+        if is_series and self.holds_tags(numbered[0]) and not self._has_numbers(numbered):
             return numbered
+        if len(titled) == 1:
+            return titled
         exported = [c for c in columns if any(text.startswith('{"choices":') for text in self.values(c))]
         alike = exported or [column for column in alike if self.holds_tags(column)]
         has_classes = any(self.filled(column) and not self.holds_tags(column) for column in others)
         return alike if len(alike) == 1 and not has_classes else []
+
+    def _has_numbers(self, columns: list[int]) -> bool:
+        return any(is_number(text) for column in columns for text in self.filled(column))
 
     def _untitled_tags(self, columns: list[int]) -> list[int]:
         texts = [text for column in columns for text in self.filled(column)]
@@ -182,7 +195,9 @@ class _Columns:
         flags = list(filter(self.holds_confidences, columns))
         columns = [column for column in columns if not self._repeats(column, flags)]
         odd = [column for column in columns if column not in flags or self._holds_prose(column)]
-        weights = [c for c in columns if self.heading(c) in _WEIGHTS and not self.is_known(c) and len(columns) > 1]
+        weights = [
+            c for c in columns if _WEIGHTS.fullmatch(self.heading(c)) and not self.is_known(c) and len(columns) > 1
+        ]
         if names := [self.table.title(column) for column in odd or weights]:
             flag = shlex.quote("--skip_columns=" + ",".join(filter(None, [skipped, *names[:20]])))
             fault = "hold something other than 0 to 1" if odd else "may qualify the labels, and not be classes"
@@ -219,13 +234,43 @@ class _Columns:
         return not re.search(r"\w", rest)
 
 
+def _warn_of_more_tags(roles: Roles, columns: _Columns, others: list[int]) -> None:
+    table = columns.table
+    for column in others:
+        if _LIKE_TAGS.fullmatch(columns.heading(column)) and columns.holds_tags(column):
+            log.warning(
+                "%s: the column %r is left out; if it holds labels too, give %s",
+                table.file,
+                table.title(column),
+                shlex.quote("--tag_column=" + ",".join(map(table.title, [*roles.tags, column]))),
+            )
+
+
+def _speaks_of_splits(title: str) -> bool:
+    """As in_train, train_test and strat_fold do, but not train_station or test_tube."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower())
+    core = [word for word in words if not _AROUND_SPLITS.fullmatch(word)]
+    return len(words) > 1 and bool(core) and all(split_of(word) or word in ("fold", "split") for word in core)
+
+
+def _may_qualify(texts: list[str], are_values: bool) -> bool:
+    """Values that differ, lists of flags, or verdicts."""
+    if are_values:
+        return len(set(texts)) > 1
+    return all(map(_FLAG_LIST.fullmatch, texts)) or any(map(_REFUSAL.fullmatch, texts))
+
+
 def _add_qualifiers(roles: Roles, columns: _Columns, others: list[int]) -> None:
     table = columns.table
     for column in others:
         heading, filled = re.sub("^(label|tag|class)", "", columns.heading(column)), columns.filled(column)
         are_values = sum(map(is_class_value, filled)) >= 0.9 * len(filled)
         are_lists = any(map(is_structured, filled))
-        if heading.removesuffix("s") in CONFIDENCE_FIELDS and roles.confidence is None and (are_values or are_lists):
+        if (
+            re.sub("ies$", "y", heading).removesuffix("s") in CONFIDENCE_FIELDS
+            and roles.confidence is None
+            and (are_values or are_lists)
+        ):
             roles.confidence = column
         elif heading in DIFFICULT_FIELDS and are_values:
             roles.difficult = column
@@ -236,7 +281,7 @@ def _add_qualifiers(roles: Roles, columns: _Columns, others: list[int]) -> None:
                 f"{table.file}: the column {table.title(column)!r} holds {odd[:20]!r}; write confidences from 0 to 1 "
                 f"or with %, or count every label as present with {flag}"
             )
-        elif are_values and roles.confidence is None and len(set(filled)) > 1 and not columns.is_bookkeeping(column):
+        elif roles.confidence is None and _may_qualify(filled, are_values) and not columns.is_bookkeeping(column):
             log.warning(
                 "%s: the column %r is left out; if it says whether a label is present, give --confidence_column",
                 table.file,

@@ -33,7 +33,11 @@ _CLASS_FIELDS = (
     *("classes", "category", "categories", "tags", "tag", "classifications", "detections", "title", "categoryid"),
     *("displayname", "labelname", "labelid", "classid", "value"),
 )
-CONFIDENCE_FIELDS = ("confidence", "conf", "score", "probability", "prob", "present", "ispresent", "presence", "value")
+CONFIDENCE_FIELDS = (
+    *("confidence", "conf", "score", "probability", "prob", "present", "ispresent", "presence", "ispositive"),
+    "value",
+)
+_TICKS = ("selected", "isselected", "checked", "ischecked")  # in a table these rather mean "was looked at"
 DIFFICULT_FIELDS = ("difficult", "isdifficult", "ignore", "uncertain")
 
 
@@ -153,7 +157,7 @@ def _tags_of_object(members: dict[str, Any]) -> list[Tag]:
             return [tag for value in members.values() for tag in _tags(value)]
         raise ValueError(f"none of the fields {', '.join(members)[:60]} is known to hold a class")
     tags = _tags(fields.pop(field))
-    if values := _beside(tags, fields, CONFIDENCE_FIELDS):
+    if values := _beside(tags, fields, (*CONFIDENCE_FIELDS, *_TICKS)):
         tags = [(name, value) for (name, _), value in zip(tags, values, strict=True)]
     if flags := _beside(tags, fields, DIFFICULT_FIELDS):
         tags = [(name, IGNORE if flag > 0 else value) for (name, value), flag in zip(tags, flags, strict=True)]
@@ -162,7 +166,8 @@ def _tags_of_object(members: dict[str, Any]) -> list[Tag]:
 
 def _beside(tags: list[Tag], fields: dict[str, Any], names: tuple[str, ...]) -> list[float]:
     """The value of a qualifying field for each tag; it may be one for all, or a list."""
-    given = next((fields[key] for name in names for key in (name, f"{name}s") if fields.get(key) is not None), None)
+    keys = (key for name in names for key in (name, f"{name}s", re.sub("y$", "ies", name)))
+    given = next((fields[key] for key in keys if fields.get(key) is not None), None)
     if given is None:
         return []
     values = given if isinstance(given, list) else [given] * len(tags)
