@@ -80,7 +80,8 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
         bounds = [0, *(spool.add(split) for split in splits.values())]
         spans = write_order(spool, bounds, splits, settings, scratch)
     _show(spool)
-    classes.check_offset(settings)
+    if not all(split.class_num for split in splits.values()):  # a vector has no offset
+        classes.check_offset(settings)
     shards = _shards(spans, splits, settings)
     for source, split in splits.items():
         own = [span for span in spans if span.source == source]

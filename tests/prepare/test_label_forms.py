@@ -446,3 +446,41 @@ def test_what_stands_beside_the_tags(read, text):
 def test_a_column_that_may_matter_is_left_out_with_a_warning(read, caplog, text, cure):
     read(text)
     assert any(cure in record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "\N{IDEOGRAPHIC COMMA}".join,
+        "\N{FULLWIDTH COMMA}".join,
+        lambda tags: " ".join("NY"[value] for value in vector(tags)),
+        lambda tags: f"[{' '.join(('no', 'yes')[value] for value in vector(tags))}]",
+        lambda tags: int("".join(map(str, vector(tags)))),
+    ],
+)
+def test_cells_as_people_type_them(read, write):
+    assert named_labels(read(table(write))) == RIGHT
+
+
+def test_bits_without_their_leading_zeros_are_not_taken_for_indices(read):
+    text = "image,labels\na.jpg,100\nb.jpg,11\nc.jpg,1\n"
+    with pytest.raises(UserError, match="--label_kind"):
+        read(text, known=False)
+    for settings in ({"class_num": 200}, {"label_kind": "indices"}):
+        assert named_labels(read(text, known=False, **settings)) == {"a": {100: 1}, "b": {11: 1}, "c": {1: 1}}
+
+
+@pytest.mark.parametrize("signs", ["FT", "ft", "\N{CROSS MARK}\N{WHITE HEAVY CHECK MARK}"])
+def test_letters_and_ticks_in_columns(read, signs):
+    rows = each(lambda image, tags: ",".join([image, *(signs[value] for value in vector(tags))]))
+    assert named_labels(read("\n".join(["image,cat,dog,owl", *rows]), known=False)) == RIGHT
+
+
+def test_f_for_female_is_no_value(read):
+    with pytest.raises(UserError, match="--skip_columns=sex"):
+        read("image,cat,dog,sex\na.jpg,1,0,F\nb.jpg,0,1,F\nc.jpg,1,1,M\n", known=False)
+
+
+def test_vectors_raise_no_doubt_of_their_offset(read, caplog):
+    read("b.jpg,0 1 1")
+    assert "--label_offset" not in caplog.text

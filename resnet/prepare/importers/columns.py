@@ -26,7 +26,6 @@ _LIKE_TAGS = re.compile(
 _NUMBERED_TAGS = re.compile(r"(tag|label|class|category|genre|keyword)s?(\.?\d+)?")
 _WEIGHTS = re.compile(r"confidence|(sample|image|loss)?weights?|difficult|(is)?(excluded?|ignored?|skip(ped)?)")
 _FLAG_LIST = re.compile(r"\[(true|false|[, ])*\]", re.IGNORECASE)
-_REFUSAL = re.compile(r"reject(ed)?|incorrect|wrong|denied", re.IGNORECASE)
 _AROUND_SPLITS = re.compile(r"is|in|for|use|used|or|vs|set|flag|mask|idx|index|id|num|no|strat|stratified|cv|k|random")
 
 
@@ -102,7 +101,9 @@ class _Columns:
         return bool(self._dictionary and self._dictionary.has(self.table.title(column)))
 
     def holds_confidences(self, column: int) -> bool:
-        return 2 * sum(map(is_class_value, self.values(column))) >= len(self._sample)
+        values = self.values(column)
+        is_sex = {"m", "f"} <= set(map(str.lower, values))  # this F is not "false"
+        return 2 * sum(map(is_class_value, values)) >= len(self._sample) and not is_sex
 
     def holds_tags(self, column: int) -> bool:
         """Judged without the empty cells, which may be most."""
@@ -254,10 +255,10 @@ def _speaks_of_splits(title: str) -> bool:
 
 
 def _may_qualify(texts: list[str], are_values: bool) -> bool:
-    """Values that differ, lists of flags, or verdicts."""
+    """Values that differ, or lists of flags."""
     if are_values:
         return len(set(texts)) > 1
-    return all(map(_FLAG_LIST.fullmatch, texts)) or any(map(_REFUSAL.fullmatch, texts))
+    return all(map(_FLAG_LIST.fullmatch, texts))
 
 
 def _add_qualifiers(roles: Roles, columns: _Columns, others: list[int]) -> None:

@@ -22,6 +22,8 @@ _WORDS = {
 SIGNS = {
     **dict.fromkeys(("-", "\N{EN DASH}", "absent", "negative", "nein", "non", "\N{BALLOT X}"), 0.0),
     **dict.fromkeys(("+", "present", "positive", "ja", "oui", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0),
+    **dict.fromkeys(("f", "rejected", "\N{CROSS MARK}"), 0.0),
+    **dict.fromkeys(("t", "accepted", "\N{WHITE HEAVY CHECK MARK}", "\N{HEAVY CHECK MARK}\ufe0f"), 1.0),
     **dict.fromkeys(("?", "n/a", "uncertain", "unknown", *map(str.lower, MISSING)), IGNORE),
 }
 
@@ -71,6 +73,11 @@ def class_value(text: str, minus_one: str | None = None) -> float:
     if (word := _WORDS.get(text.lower(), SIGNS.get(text.lower()))) is not None:
         return word
     return max(confidence(text), 0.0 if minus_one == "absent" else IGNORE)
+
+
+def is_flag(text: str) -> bool:
+    """A word or sign for present or absent that is short enough to stand in a vector."""
+    return text.lower() in ("true", "false", "yes", "no", "y", "n", "t", "f", "+", "-")
 
 
 def is_class_value(text: str) -> bool:

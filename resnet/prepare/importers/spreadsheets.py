@@ -92,10 +92,9 @@ def _read_tags(table: Table, roles: Roles, settings: BuildSettings, dictionary: 
     for cells in table.sample():
         with contextlib.suppress(ValueError):
             sample.append([name for name, _ in listed(cells)])
-    are_bits = _are_bit_strings(sample, known, settings)
-    texts = [list(row[0]) for row in sample if row] if are_bits else sample
-    length = vectors.vector_length(texts, class_num, table.file, settings, must_ask=are_bits)
-    are_bits = are_bits and length is not None
+    bits = _bits_in_a_cell(sample, known, class_num, settings)
+    texts = [list(row[0].zfill(bits)) for row in sample if row] if bits else sample
+    length = vectors.vector_length(texts, class_num, table.file, settings, must_ask=bool(bits))
     are_lists = any(cell(cells, roles.tags[0]).startswith("[") for cells in table.sample())
     blanks = {text for text in (*MISSING, *(["None"] if are_lists else [])) if not (known and known.has(text))}
     names = [name for row in sample for name in row if name not in blanks]
@@ -112,7 +111,8 @@ def _read_tags(table: Table, roles: Roles, settings: BuildSettings, dictionary: 
     def labels(cells: list[str]) -> list[Label]:
         tags = listed(cells)
         if length and tags:
-            found = vectors.vector_labels(tags[0][0] if are_bits else [name for name, _ in tags], length, settings)
+            values = tags[0][0].zfill(bits) if bits else [name for name, _ in tags]
+            found = vectors.vector_labels(values, length, settings)
         else:
             found = [
                 (name.partition(".")[0] if are_indices and _WHOLE.fullmatch(name) else name, value)
@@ -129,13 +129,23 @@ def _read_tags(table: Table, roles: Roles, settings: BuildSettings, dictionary: 
     return Annotations(rows, table.images, _describe(table, roles, kind), declared, by_name, class_num=length)
 
 
-def _are_bit_strings(sample: list[list[str]], known: Dictionary | None, settings: BuildSettings) -> bool:
-    """Vectors without separators, such as 011."""
+def _bits_in_a_cell(
+    sample: list[list[str]], known: Dictionary | None, class_num: int | None, settings: BuildSettings
+) -> int:
+    """The length of vectors without separators, such as 011, or else 0."""
     texts = {" ".join(row) for row in sample if row}
-    lengths = set(map(len, texts))
-    if len(lengths) != 1 or not all(re.fullmatch("[01]+", text) and not (known and known.has(text)) for text in texts):
-        return False
-    return min(lengths) > (1 if settings.label_kind == "vector" else 2)
+    if not texts or not all(re.fullmatch("[01]+", text) and not (known and known.has(text)) for text in texts):
+        return 0
+    longest = max(texts, key=len)
+    if len(longest) <= (1 if settings.label_kind == "vector" else 2):
+        return 0
+    if all(len(text) == len(longest) for text in texts):
+        return len(longest)
+    # A spreadsheet takes them for numbers, and drops the zeros in front.
+    could_be_indices = class_num and len(longest) < 9 and int(longest) <= class_num
+    if any(re.match("0.", text) for text in texts) or (could_be_indices and settings.label_kind != "vector"):
+        return 0
+    return max(len(longest), class_num or 0)
 
 
 def _declared_name(key: int | str, declared: list[str], ids: Mapping[int, str], settings: BuildSettings) -> str:

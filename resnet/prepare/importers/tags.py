@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from resnet.errors import UserError
 from resnet.prepare.importers.literals import Phrase, Tag, is_structured, tags_in
-from resnet.prepare.importers.rows import confidence, is_class_value, is_number
+from resnet.prepare.importers.rows import confidence, is_class_value, is_flag, is_number
 from resnet.prepare.importers.tables import Table, cell
 from resnet.records.dictionary import Dictionary, clean_name
 
@@ -73,14 +73,14 @@ def _detect(table: Table, columns: Sequence[int], dictionary: Dictionary | None)
             break
     cells |= {} if has_commas else phrases
     cells = {text: number for text, number in cells.items() if not (dictionary and dictionary.has(text))}
-    for separator in "|;\n,":
+    for separator in "|;\n,\N{FULLWIDTH SEMICOLON}\N{FULLWIDTH COMMA}\N{IDEOGRAPHIC COMMA}":
         if any(separator in text for text in cells):
             return separator
     if dictionary and (proven := _joining_known(list(cells), dictionary)):
         return proven
     spaced = [text for text in cells if len(text.split()) > 1]
     words = {word for text in spaced for word in text.split()}
-    if not spaced or dictionary or all(is_number(word) or word in ("True", "False") for word in words):
+    if not spaced or dictionary or all(is_number(word) or is_flag(word) for word in words):
         return " "
     if table.grid.delimiter == " " or all(map(_WITH_CONFIDENCE.fullmatch, words)):
         return " "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.prepare.importers.rows import MISSING, Label, class_value, confidence, is_class_value, is_number
+from resnet.prepare.importers.rows import MISSING, Label, class_value, confidence, is_class_value, is_flag, is_number
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def check_signs(texts: Iterable[str], file: Path, settings: BuildSettings) -> No
 
 
 def _is_numeric(text: str) -> bool:
-    return is_number(text) or text.lower() in ("true", "false") or text in MISSING
+    return is_number(text) or is_flag(text) or text in MISSING
 
 
 def _has_zeros(rows: Sequence[Sequence[str]]) -> bool:
