@@ -90,6 +90,7 @@ def choose_classes(splits: Sequence[Annotations], dictionary: Dictionary | None,
     if settings.add_ancestors and not (dictionary and dictionary.parents):
         raise UserError(f"--add_ancestors: {settings.dictionary} has no hierarchy; use `index id parent name` lines")
     offset = settings.label_offset or 0
+    _check_same_columns(splits, dictionary)
     if dictionary:
         _check_names(dictionary.names, splits, settings)
     stated = len(dictionary.names) if dictionary else settings.class_num or splits[0].class_num
@@ -114,6 +115,21 @@ def _check_names(names: list[str], splits: Sequence[Annotations], settings: Buil
             )
     for doubt in checks.name_doubts(names, bool(settings.dictionary)):
         log.warning("WARNING: %s", doubt)
+
+
+def _check_same_columns(splits: Sequence[Annotations], dictionary: Dictionary | None) -> None:
+    def classes(names: list[str]) -> dict[int, str]:
+        return {dictionary.index_of(name): name for name in names if dictionary and dictionary.has(name)}
+
+    for split in splits[1:]:
+        if split.column and split.names and splits[0].names:
+            own = classes(split.names)
+            if lacking := [name for index, name in classes(splits[0].names).items() if index not in own]:
+                log.warning(
+                    "WARNING: the table of another split lacks the training set's classes %s; none of its images "
+                    "has them (see --unlisted)",
+                    checks.listing(lacking),
+                )
 
 
 def _layout(splits: Sequence[Annotations], settings: BuildSettings) -> Layout:

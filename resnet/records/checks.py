@@ -18,10 +18,12 @@ _BRACKETS = (("[", "]"), ("{", "}"), ("(", ")"))
 _QUOTED = re.compile(r"""^['"]\S.*['"]$|['"][\s,]+['"]|^[\[{]""")
 _NO_NAME = re.compile(
     r"nan?|n/a|<na>|null|none|unlabell?ed|no_label|true|false|#[a-z/0]+[!?]?|unnamed: \d+"
-    r"|-?\d*[.,]\d+|-1|\d{4}-\d\d-\d\d.*|.*\.(jpe?g|png|tiff?)|.*:[01](\.\d+)?",
+    r"|-?\d*[.,]\d+|-1|\d{4}-\d\d-\d\d.*|.*\.(jpe?g|png|tiff?)|.*:[01](\.\d+)?"
+    r"|.*\(([01]\.\d+|[\d.]+ ?%)\)|[01]([-_/][01]){2,}|and|[-+&/]",
     re.IGNORECASE,
 )
-_JOINERS = re.compile(r"\s*[|;,/+&]\s*")
+_JOINERS = re.compile(r"\s*[|;,/+&_]\s*| (?:-|and) ")
+_PARTS_OF_A_SET = re.compile(r"(jpeg|png)?(images|imgs)|masks|labels|annotations|thumbnails", re.IGNORECASE)
 _FAINT = 1e-6
 _SURE_COUNT = 10  # a class that should be this often in a sample does not miss it by chance
 _MANY_CLASSES = 20
@@ -94,6 +96,8 @@ def name_doubts(names: Sequence[str], are_chosen: bool) -> Iterator[str]:
         return
     if found := [name for name in names if _NO_NAME.fullmatch(name)]:
         yield f"the class names {listing(found)} look like values or blanks; is the right column read?"
+    if found := list(filter(_PARTS_OF_A_SET.fullmatch, names)) if len(names) < _MANY_CLASSES else []:
+        yield f"the classes {listing(found)} are named like the folders of a data set; are the labels in a file?"
     known = set(names)
     if found := [name for name in names if len(parts := _JOINERS.split(name)) > 1 and known.issuperset(parts)]:
         yield f"the class names {listing(found)} join other classes' names; see --tag_separator of `resnet data build`"

@@ -3,6 +3,7 @@
 import collections
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from resnet.prepare.importers.rows import is_class_value, is_number
 from resnet.prepare.importers.tables import IMAGE_HEADINGS, TAG_HEADINGS
 from resnet.records.text import read_lines
 
+log = logging.getLogger(__name__)
 _DELIMITERS = "\t;,|"
 _AFTER_IMAGE = re.compile(rf'{IMAGE_SUFFIX}"? *([{_DELIMITERS}])')
 _PATH_THEN_SPACE = re.compile(rf'(?!")(.*?{IMAGE_SUFFIX})\s+(.*)')
@@ -26,6 +28,7 @@ def text_grid(file: Path, encoding: str | None) -> Grid:
     lines = first_lines(file, encoding)
     if found := spaced_header(lines):
         start, header = found
+        _check_first_heading(file, header, [line for number, line in lines if number > start])
         words = lambda: ((n, _words(line)) for n, line in read_lines(file, encoding) if n > start)  # noqa: E731
         return Grid(file, "columns with spaces between them", lambda: trimmed(words()), " ", header)
     delimiter = _delimiter([line for _, line in lines])
@@ -33,6 +36,16 @@ def text_grid(file: Path, encoding: str | None) -> Grid:
         halves = lambda: ((n, _halves(line.strip())) for n, line in read_lines(file, encoding))  # noqa: E731
         return Grid(file, "lines of an image and its tags", lambda: trimmed(halves()), " ")
     return Grid(file, f"CSV with {delimiter!r} between cells", lambda: _csv_rows(file, encoding, delimiter), delimiter)
+
+
+def _check_first_heading(file: Path, header: list[str], rows: list[str]) -> None:
+    """A space in one class's name would move every heading to its neighbour's column."""
+    if len(header) == len(_words(rows[-1])) and not IMAGE_HEADINGS.match(plain(header[0])):
+        log.warning(
+            "%s: taking %r for the heading of the images; if it is a class, put quotes around names that hold spaces",
+            file,
+            header[0],
+        )
 
 
 def first_lines(file: Path, encoding: str | None) -> list[tuple[int, str]]:

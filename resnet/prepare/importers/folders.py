@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -77,12 +78,19 @@ class _Tree:
             inner = filled[0]
         return root
 
+    def titled_splits(self, folders: list[Path]) -> dict[Path, str | None]:
+        """The splits of folders such as pets_train and pets_val, whose names differ in nothing else."""
+        words = {folder: set(re.split(r"[\W_]+", folder.name)) for folder in folders}
+        shared = set.intersection(*words.values()) if words else set()
+        found = {folder: split_of(" ".join(own - shared)) for folder, own in words.items()}
+        return found if all(found.values()) and all(map(self.is_level, folders)) else {}
+
     def splits(self, root: Path) -> dict[str, Path]:
         root = self.unwrapped(root)
         filled = self.filled(root)
-        named = collections.defaultdict(list)
+        named, titled = collections.defaultdict(list), self.titled_splits(filled)
         for folder in sorted(filled, key=lambda folder: folder.name not in ("train", "val", "validation", "valid")):
-            named[split_of(folder.name)].append(folder)
+            named[split_of(folder.name) or titled.get(folder)].append(folder)
         is_split = named["val"] or named["test"] or len(filled) == 1
         trains = list(filter(self.folders if is_split else self.is_level, named["train"]))
         # A train with folders of its own beside a bus is a class, unless it is spelt as most sets spell their split.

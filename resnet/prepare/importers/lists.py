@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from resnet.config.build import BuildSettings
+from resnet.errors import UserError
 from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.prepare.importers import vectors
 from resnet.prepare.importers.places import Place
@@ -21,6 +22,7 @@ _FIRST_PAIR = re.compile(r"\s+[^\s:]*:\S*(\s|$)|\s+-?[0-9]+$")
 _DECIMAL_COMMA = re.compile(r"(?<=:[01]),(?=[0-9]+(?![0-9:]))|(?<=:-1),(?=0+(?![0-9:]))")
 _COMMENT = re.compile(r"\s#")
 _INDEX = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
+_BOX = re.compile(r"(-?[0-9.]+,){4}[0-9]+")
 _GAP = re.compile(r"[\s,;]+")
 _BLANK = ' \t,;"\xa0'
 _MOST_HEADING_LINES = 10
@@ -34,7 +36,13 @@ def read_lists(files: Sequence[Path], place: Place, settings: BuildSettings, cla
         for file in files:
             yield from _data_lines(file, exists, settings.encoding)
 
-    sample = [_words(labels) for *_, labels in itertools.islice(lines(), 100)]
+    texts = [labels for *_, labels in itertools.islice(lines(), 100)]
+    if settings.label_kind is None and _are_boxes(texts):
+        raise UserError(
+            f"{files[0]} seems to list boxes, as x1,y1,x2,y2,class; export them as COCO or VOC, "
+            "or give --label_kind=indices if every number is a class"
+        )
+    sample = list(map(_words, texts))
     length = vectors.vector_length(sample, class_num, files[0], settings, must_ask=True)
     lowest = 0.0 if settings.minus_one == "absent" else -1.0
     is_padded = not length and any(len(words) > 1 and words[-1] == "-1" for words in sample) and _is_even(sample)
@@ -67,6 +75,12 @@ def names_in(files: Sequence[Path], encoding: str | None) -> Iterator[str]:
         for _, text in read_lines(file, encoding):
             readings = _readings(text.strip()) if text.strip(_BLANK) else []
             yield from dict.fromkeys(path for path, _ in readings[:1] + readings[-1:])
+
+
+def _are_boxes(texts: list[str]) -> bool:
+    """Groups of five numbers, with spaces between the groups. One group alone may be five classes."""
+    rows = [text.split() for text in texts]
+    return any(row[1:] for row in rows) and all(_BOX.fullmatch(word) for row in rows for word in row)
 
 
 def _is_even(rows: list[list[str]]) -> bool:
