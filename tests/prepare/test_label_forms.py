@@ -424,12 +424,13 @@ def test_a_column_about_the_row_stops(read, heading):
     [
         "image,label,label2\na.jpg,cat,\nb.jpg,dog,owl\nc.jpg,cat,dog\n",
         "image,label,label.1\na.jpg,cat,\nb.jpg,dog,owl\nc.jpg,cat,dog\n",
+        "image,genre,label1,label2\na.jpg,x,cat,\nb.jpg,x,dog,owl\nc.jpg,x,cat,dog\n",
         "TRAIN,a.jpg,cat\nUNASSIGNED,b.jpg,dog,owl\nTRAIN,c.jpg,cat,dog\n",
         lines(lambda image, tags: {"image": image, "labels": CLASSES, "probabilities": vector(tags)}),
         lines(lambda image, tags: {"image": image, "labels": CLASSES, "is_positive": [n in tags for n in CLASSES]}),
         lines(lambda image, tags: {"image": image, "labels": [{"name": n, "selected": n in tags} for n in CLASSES]}),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_stands_beside_the_tags(read, text):
     assert named_labels(read(text, known=False)) == RIGHT

@@ -159,9 +159,10 @@ class _Columns:
         if len(others) == 1 and (others in (titled, alike) or self.holds_tags(others[0])):
             return others
         stems = {column: found[1] for column in columns if (found := _NUMBERED_TAGS.fullmatch(self.heading(column)))}
-        numbered = [column for column in stems if stems[column] == next(iter(stems.values()))]
+        stem = next((stems[column] for column in stems if self.heading(column)[-1].isdigit()), None)
+        numbered = [column for column in stems if stems[column] == stem]
         titled = list(filter(self.holds_tags, titled))
-        is_series = len(numbered) > 1 and self.heading(numbered[-1])[-1].isdigit() and set(titled) <= set(numbered)
+        is_series = len(numbered) > 1 and set(titled) <= set(numbered)
         if is_series and self.holds_tags(numbered[0]) and not self._has_numbers(numbered):
             return numbered
         if len(titled) == 1:

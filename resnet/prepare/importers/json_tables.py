@@ -228,7 +228,7 @@ def _class_ids(document: Any, has_table: bool) -> dict[int, str]:
             members = value.items() if isinstance(value, dict) else ()
             pairs = [(right, left) if isinstance(right, int) else (left, right) for left, right in members]
         if pairs and all(re.fullmatch("[0-9]{1,18}", str(one)) and isinstance(name, str) for one, name in pairs):
-            return dict(sorted((int(one), name) for one, name in pairs))
+            return dict(sorted((int(str(one)), str(name)) for one, name in pairs))
     return {}
 
 
