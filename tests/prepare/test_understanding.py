@@ -143,6 +143,15 @@ def test_folders_of_splits_are_not_classes(tmp_path, train, val):
     assert named_labels(opened(tmp_path / "out/val")) == {"c": {"cat": 1}}
 
 
+def test_a_picture_in_two_class_folders_is_told(tmp_path, caplog):
+    save_pictures(tmp_path / "in", ["cat/1.jpg", "dog/1.jpg", "cat/2.jpg"])
+    built(None, tmp_path / "one", images=tmp_path / "in")
+    assert "one picture" not in caplog.text
+    (tmp_path / "in/dog/2.jpg").write_bytes((tmp_path / "in/cat/2.jpg").read_bytes())
+    built(None, tmp_path / "two", images=tmp_path / "in")
+    assert "dog/2.jpg are one picture" in caplog.text
+
+
 def test_a_test_folder_is_left_out_aloud(tmp_path, caplog):
     save_pictures(tmp_path / "in", ["Train/cat/a.jpg", "Train/dog/b.jpg", "Test/cat/c.jpg"])
     assert set(named_labels(built(None, tmp_path / "out", images=tmp_path / "in"))) == {"a", "b"}

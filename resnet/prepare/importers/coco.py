@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from resnet.records.dictionary import clean_name
 from resnet.records.schema import IGNORE, stronger
 from resnet.records.text import read_pieces
 
+_TOO_DEEP = re.compile(r'[\[{](?:\s*+(?:"[^"]*+"\s*+:\s*+)?[\[{]){300}')
 _ONLY_IN_COCO = tuple(f"annotations.item.{field}" for field in ("category_id", "segments_info", "caption"))
 
 
@@ -25,7 +27,10 @@ class _AsUtf8:
         self._pieces = filter(None, pieces)
 
     def read(self, size: int) -> bytes:
-        return next(self._pieces, "").encode() if size else b""
+        piece = next(self._pieces, "") if size else ""
+        if _TOO_DEEP.search(piece):  # ijson's time and memory grow with the square of the depth
+            raise ijson.JSONError("it is nested over 300 deep")
+        return piece.encode()
 
 
 def read_coco(file: Path, images: Path, encoding: str | None) -> Annotations:

@@ -1,7 +1,9 @@
 """A folder per class, perhaps below a folder per split."""
 
 import collections
+import contextlib
 import dataclasses
+import filecmp
 import itertools
 import logging
 import os
@@ -19,7 +21,7 @@ from resnet.records.framing import first_bytes
 from resnet.records.schema import is_image_file
 
 log = logging.getLogger(__name__)
-_MOST_LEVELS = 4
+_MOST_LEVELS, _MOST_COMPARED = 4, 100_000
 _LABEL_FILES = ("metadata.jsonl", "metadata.csv", "_classes.csv", "_annotations.*")  # of Hugging Face and Roboflow
 
 
@@ -127,6 +129,8 @@ def _read(root: Path, tree: _Tree) -> Annotations:
             listing(shared),
         )
 
+    _warn_of_copies([root / name for name in classes])
+
     def rows() -> Iterator[Row]:
         others = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
         for name in sorted(filter(is_image_name, others)):
@@ -143,6 +147,22 @@ def _read(root: Path, tree: _Tree) -> Annotations:
 
     names = in_class_order(set(map(_class_name, classes)))
     return Annotations(rows, root, f"{root}: a folder for each class", names, single_label=True)
+
+
+def _warn_of_copies(classes: list[Path]) -> None:
+    """People give a picture two classes by copying it into both folders."""
+    first_of: dict[str, tuple[Path, Path]] = {}
+    files = ((folder, path) for folder in classes for path in _files_below(folder) if is_image_name(path.name))
+    with contextlib.suppress(OSError):  # the build names what cannot be read
+        for folder, path in itertools.islice(files, _MOST_COMPARED):
+            other_folder, other = first_of.setdefault(path.name, (folder, path))
+            if other_folder != folder and filecmp.cmp(other, path, shallow=False):
+                log.warning(
+                    "WARNING: %s and %s are one picture, but each copy becomes a record of one class; "
+                    "for pictures of several classes, give a table with --list",
+                    *(other, path),
+                )
+                return
 
 
 def _subfolders(root: Path) -> list[str]:

@@ -37,7 +37,14 @@ CONFIDENCE_FIELDS = (
     *("confidence", "conf", "score", "probability", "prob", "present", "ispresent", "presence", "ispositive"),
     "value",
 )
-_TICKS = ("selected", "isselected", "checked", "ischecked")  # in a table these rather mean "was looked at"
+_TICKS = (
+    "selected",
+    "isselected",
+    "checked",
+    "ischecked",
+    "answer",
+    "exists",
+)  # in a table these rather mean "was looked at"
 DIFFICULT_FIELDS = ("difficult", "isdifficult", "ignore", "uncertain")
 
 
