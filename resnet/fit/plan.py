@@ -1,6 +1,7 @@
 """From the flags to the settings of one or two runs: chosen anew, or as they were saved. Imports TensorFlow."""
 
 import contextlib
+import dataclasses
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,9 @@ def make_plan(request: FitRequest, world: World, threads: int) -> Plan:
         for dataset in filter(None, (train, val)):
             stack.callback(dataset.close)
         found = survey(world.on_root(lambda: _network(config, facts_of(train))), train, val, world, threads)
+        if not saved and (larger := world.on_root(lambda: _larger_network(request, config, facts_of(train), found))):
+            frozen.choose("there is time for the larger backbone at the full size", pretrain_ckpt=rules.LARGER_WEIGHTS)
+            found = survey(larger, train, val, world, threads)
     return world.on_root(lambda: _complete(request, frozen, found, is_new=saved is None))
 
 
@@ -66,6 +70,17 @@ def _saved_choices(request: FitRequest) -> Choices | None:
 def _network(config: TrainConfig, data: DataFacts) -> ModelSpec:
     pretrained = read_pretrained(config, data)
     return model_spec(config, data, pretrained.spec if pretrained else None)
+
+
+def _larger_network(request: FitRequest, config: TrainConfig, data: DataFacts, found: Survey) -> ModelSpec | None:
+    if not rules.affords_larger(request.given, found, request.budget - elapsed()):
+        return None
+    try:
+        spec = _network(dataclasses.replace(config, pretrain_ckpt=rules.LARGER_WEIGHTS), data)
+    except UserError as error:
+        log.warning("Keeping to the small backbone: %s", error)
+        return None
+    return spec if rules.affords_larger(request.given, found, request.budget - elapsed()) else None  # after a download
 
 
 def _complete(request: FitRequest, frozen: Choices, found: Survey, is_new: bool) -> Plan:

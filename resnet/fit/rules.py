@@ -17,6 +17,7 @@ from resnet.model.architectures import last_stage
 from resnet.parts.heads.kernel import KERNEL
 
 WEIGHTS = {"dinov2": "hf:facebook/dinov2-small", "vit": "hf:google/vit-base-patch16-224"}
+LARGER_WEIGHTS, _LARGER_COST = "hf:facebook/dinov2-base", 3.4  # times the time of the small one
 _VIEW_FLAGS = {"image_size", "view", "interpolation", "eval_crop", "eval_size", "eval_flips"}
 # These matter only to gradient steps, so whoever gives one wants some.
 STEP_FLAGS = {
@@ -68,6 +69,17 @@ def choose_network(given: Mapping[str, Any]) -> Choices:
         choices.choose("solved in closed form, it beats trained heads and has no rate to tune", head=KERNEL)
     choices.choose("labels lie at the edges too, so the whole picture is seen", view="squash", interpolation="bicubic")
     return choices
+
+
+def affords_larger(given: Mapping[str, Any], survey: Survey, seconds: float) -> bool:
+    """Whether the larger backbone can see every picture at the usual size. Below that, size pays better."""
+    if given.keys() & {"pretrain_ckpt", "architecture", "resnet_size", "width"} or wants_unfreezing(given):
+        return False
+    larger = replace(survey, seconds_per_work=_LARGER_COST * survey.seconds_per_work)
+    size = given.get("eval_size") or given.get("image_size") or _USUAL_SIDE
+    each = larger.pass_seconds(*shape_of(size), len(MIRRORS[given.get("eval_flips", "none")]))
+    left = _PLANNED_SHARE * seconds - 2 * _STARTING_SECONDS - _REPORTING_SECONDS
+    return each * (survey.train_count + survey.val_count) <= (1 - _SOLVING_SHARE) * left
 
 
 def choose_frozen_run(choices: Choices, given: Mapping[str, Any], survey: Survey, seconds: float) -> None:

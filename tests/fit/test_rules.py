@@ -55,6 +55,12 @@ def test_more_time_buys_all_records_then_size_then_unfreezing():
     assert [bool(unfrozen) for _, unfrozen, _ in (short, usual, long)] == [False, False, True]
 
 
+def test_the_larger_backbone_needs_time_for_the_full_size_and_no_flag_against_it():
+    assert [rules.affords_larger({}, USUAL, seconds) for seconds in (600, 3600)] == [False, True]
+    assert rules.affords_larger({"image_size": 98}, USUAL, 600)
+    assert not any(rules.affords_larger(flags, USUAL, 3600) for flags in ({"pretrain_ckpt": "mine"}, {"lr": 0.1}))
+
+
 def test_the_size_has_the_pictures_shape():
     height, width = shape_of(plan(aspect=2)[0]["image_size"])
     assert width / height == pytest.approx(2, abs=0.25)
