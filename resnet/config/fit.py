@@ -8,10 +8,20 @@ from typing import Any, ClassVar, Self
 from resnet.config.build import BuildSettings
 from resnet.config.declare import Alias, Settings, declarations, setting
 from resnet.config.durations import parse_seconds
+from resnet.config.inputs import AugmentSettings, GrowthSettings
+from resnet.config.objective import LossSettings, OptimizerSettings
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 
-_LEAST_BUDGET = 30
+_LEAST_BUDGET, _VAL_FRACTION = 30, 0.15
+_VIEW_FLAGS = {"image_size", "view", "interpolation", "eval_crop", "eval_size", "eval_flips"}
+# These matter only to gradient steps, so whoever gives one wants some.
+STEP_FLAGS = {
+    *declarations(LossSettings).keys() - {"mask_thres"},
+    *declarations(OptimizerSettings),
+    *{*declarations(AugmentSettings), *declarations(GrowthSettings)} - _VIEW_FLAGS,
+    *("freeze_stages", "FixBlock2", "freeze_bn", "cache_features", "head_dropout", "recompute_bn", "early_stopping"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +69,9 @@ class FitRequest:
         else:
             settings = {name: given.pop(name) for name in for_build}
             settings["output"] = settings.get("output") or str(model_dir / "records")
+            has_val = any(map(settings.get, ("val_list", "val_images", "val_sheet", "split_column", "folds")))
+            if (settings.get("group_column") or settings.get("stratify")) and not has_val:
+                settings.setdefault("val_fraction", _VAL_FRACTION)  # the trainer's own split knows neither
             build = BuildSettings(**settings)
             given["data_dir"] = build.output
         given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())  # which checks the flags now

@@ -20,11 +20,12 @@ from resnet.fit.folders import FROZEN, UNFROZEN
 from resnet.fit.measuring import survey
 from resnet.fit.stages import elapsed
 from resnet.fit.survey import Survey
-from resnet.records import open_splits
+from resnet.records import find_splits, folds, open_splits
 from resnet.training.setup.resolve import facts_of, model_spec
 from resnet.training.setup.weights import read_pretrained
 
 log = logging.getLogger(__name__)
+_FEW_TO_VALIDATE = 50
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def make_plan(request: FitRequest, world: World, threads: int) -> Plan:
     """Collective."""
     saved = world.on_root(lambda: _saved_choices(request))
     frozen = saved or world.together(lambda: rules.choose_network(request.given))
+    if not saved and "val_fraction" not in request.given and world.on_root(lambda: _has_folds(request)):
+        frozen.choose("the records have folds, which may keep groups together", fold=0)
     config = world.together(lambda: TrainConfig(**frozen.settings))
     with contextlib.ExitStack() as stack:
         train, val = open_splits(request.given["data_dir"], config, world, config.fold)
@@ -65,6 +68,10 @@ def _saved_choices(request: FitRequest) -> Choices | None:
     log.info("Resuming with the choices saved in %s; for new ones, use another --model_dir", top)
     folder = top / FROZEN if checkpoints.newest(top / FROZEN) else top
     return Choices.saved_in(folder, rules.for_frozen_run(request.given))
+
+
+def _has_folds(request: FitRequest) -> bool:
+    return bool(folds.numbers_in(find_splits(request.given["data_dir"])[0]))
 
 
 def _network(config: TrainConfig, data: DataFacts) -> ModelSpec:
@@ -96,6 +103,7 @@ def _complete(request: FitRequest, frozen: Choices, found: Survey, is_new: bool)
     log.info(
         "%s", f"Then, with part of the backbone unfrozen:\n{unfrozen}" if unfrozen else f"No unfreezing: {why_not}"
     )
+    _warn_of_few(frozen, found)
     for choices in filter(None, (frozen, unfrozen)):
         TrainConfig(**choices.settings)  # refuses now what would otherwise fail an hour later
     if not given.get("check_only"):
@@ -113,3 +121,12 @@ def _save(top: Path, frozen: Choices | None, unfrozen: Choices | None) -> None:
         frozen.save(top)
     if unfrozen and not (top / UNFROZEN / RECIPE_FILE).is_file():
         unfrozen.save(top / UNFROZEN)
+
+
+def _warn_of_few(frozen: Choices, found: Survey) -> None:
+    train, val = frozen["max_train_records"], frozen["max_val_records"]
+    if train + val < (total := found.train_count + found.val_count) and "max_train_records" not in frozen.given:
+        cure = "for all, start anew in another --model_dir with a longer --budget or more ranks"
+        log.warning("WARNING: only %d of the %d pictures are used; %s", train + val, total, cure)
+    if val < _FEW_TO_VALIDATE:
+        log.warning("WARNING: scores on %d pictures are rough; for better ones, see --folds in docs/tutorial.md", val)

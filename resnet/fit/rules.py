@@ -5,10 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from resnet.config.declare import declarations
-from resnet.config.inputs import AugmentSettings, GrowthSettings
+from resnet.config.fit import STEP_FLAGS
 from resnet.config.model import Size, parse_size, shape_of
-from resnet.config.objective import LossSettings, OptimizerSettings
 from resnet.errors import UserError
 from resnet.fit.choices import Choices
 from resnet.fit.survey import Survey, cell_of
@@ -18,14 +16,6 @@ from resnet.parts.heads.kernel import KERNEL
 
 WEIGHTS = {"dinov2": "hf:facebook/dinov2-small", "vit": "hf:google/vit-base-patch16-224"}
 LARGER_WEIGHTS, _LARGER_COST = "hf:facebook/dinov2-base", 3.4  # times the time of the small one
-_VIEW_FLAGS = {"image_size", "view", "interpolation", "eval_crop", "eval_size", "eval_flips"}
-# These matter only to gradient steps, so whoever gives one wants some.
-STEP_FLAGS = {
-    *declarations(LossSettings).keys() - {"mask_thres"},
-    *declarations(OptimizerSettings),
-    *{*declarations(AugmentSettings), *declarations(GrowthSettings)} - _VIEW_FLAGS,
-    *("freeze_stages", "FixBlock2", "freeze_bn", "cache_features", "head_dropout", "recompute_bn", "early_stopping"),
-}
 _OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "prototypes")
 _LEAST_SIDE, _USUAL_SIDE, _MOST_SIDE = 98, 224, 448
 LEAST_RECORDS, _MOST_PROTOTYPES = 32, 12_000
@@ -33,6 +23,8 @@ _PLANNED_SHARE = 0.92  # of the time that is left; the rest is for a machine tha
 _SOLVING_SHARE, _INVERSES = 0.08, 3
 _LEAST_EPOCHS, _MOST_EPOCHS, _HEAD_STEPS = 3, 10, 2000
 _STARTING_SECONDS, _REPORTING_SECONDS = 8, 12
+LEAST_SECONDS = 5  # for features, however short the budget
+_FEW_PICTURES = 500
 
 
 def keeps_frozen(given: Mapping[str, Any]) -> bool:
@@ -87,7 +79,7 @@ def choose_frozen_run(choices: Choices, given: Mapping[str, Any], survey: Survey
     train, val = _split(choices, survey)
     _choose_loss(choices, survey)
     is_solved = choices["head"] == KERNEL
-    seconds = _PLANNED_SHARE * seconds - _STARTING_SECONDS - _REPORTING_SECONDS
+    seconds = max(_PLANNED_SHARE * seconds - _STARTING_SECONDS - _REPORTING_SECONDS, LEAST_SECONDS)
     prototypes = min(train, _MOST_PROTOTYPES, _affordable_prototypes(survey, _SOLVING_SHARE * seconds))
     seconds -= _solving_seconds(survey.inverse_seconds, train, prototypes) if is_solved else 0.3 * seconds
     passes = 1.0
@@ -182,7 +174,8 @@ def _split(choices: Choices, survey: Survey) -> tuple[int, int]:
     if survey.val_count and not choices.settings.get("val_fraction"):
         return count, survey.val_count
     # A score's error falls with the root of its pictures, so a large set can spare a smaller share.
-    choices.choose("there is no validation set", val_fraction=float(f"{min(0.1, 4 / math.sqrt(count)):.2g}"))
+    share = 0.2 if count < _FEW_PICTURES else min(0.1, 4 / math.sqrt(count))
+    choices.choose("there is no validation set", val_fraction=float(f"{share:.2g}"))
     val = max(1, round(choices["val_fraction"] * count))
     return count - val, val
 

@@ -1,6 +1,7 @@
 """The steps of a fit: build, plan, train, and score."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 from pathlib import Path
@@ -11,9 +12,11 @@ from resnet.checkpoints.lock import FolderLock
 from resnet.comm.runtime import start_for_training
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World, join
+from resnet.config.build import BuildSettings
 from resnet.config.fit import FitRequest
 from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.config.train import TrainConfig
+from resnet.errors import UserError
 from resnet.fit import folders, rules
 from resnet.fit.folders import FROZEN, UNFROZEN
 from resnet.fit.stages import elapsed, run_stage
@@ -56,7 +59,7 @@ def _prepare(request: FitRequest, asked: TrainConfig, world: World, signalled: t
             stack.callback(lock.release)
         if request.build:
             watchdog.enter("building the records", _LONGEST_SECONDS)
-            log.info("%s", build(request.build, InterruptibleWorld(world, signalled)))
+            _build(request.build, request.model_dir, InterruptibleWorld(world, signalled))
         watchdog.enter("measuring", _LONGEST_SECONDS)
         threads = start_for_training(world, asked.device).threads
         world.together(lambda: load_parts(asked))
@@ -65,6 +68,17 @@ def _prepare(request: FitRequest, asked: TrainConfig, world: World, signalled: t
         plan = make_plan(request, world, threads)
     stop_if_signalled(world, signalled)
     return plan
+
+
+def _build(settings: BuildSettings, model_dir: Path, world: World) -> None:
+    """A run that has begun needs its records as they are."""
+    has_begun = world.on_root(lambda: checkpoints.newest(model_dir) is not None)
+    try:
+        log.info("%s", build(dataclasses.replace(settings, overwrite=settings.overwrite and not has_begun), world))
+    except UserError as error:
+        if has_begun and "--overwrite" in str(error):
+            raise type(error)(f"the run in {model_dir} began with other input; use another --model_dir") from None
+        raise
 
 
 def _train(request: FitRequest, plan: "Plan", world: World, signalled: threading.Event) -> str | None:
@@ -89,7 +103,8 @@ def _train(request: FitRequest, plan: "Plan", world: World, signalled: threading
 
 def _run(stage: "Stage", folder: Path, budget: float, world: World) -> str | None:
     grace = 0 if stage.choices.settings.get("cache_features") else stage.closing_seconds / 3
-    result = run_stage(stage.choices, folder, budget - stage.closing_seconds, grace, world)
+    deadline = max(budget - stage.closing_seconds, world.broadcast(elapsed()) + 2 * rules.LEAST_SECONDS)
+    result = run_stage(stage.choices, folder, deadline, grace, world)
     if not stage.choices.given.get("check_only"):
         world.on_root(lambda: stage.choices.save(folder))
     return result.stopped_by
@@ -97,7 +112,9 @@ def _run(stage: "Stage", folder: Path, budget: float, world: World) -> str | Non
 
 def _keep_better(top: Path, is_wanted: bool) -> None:
     frozen, unfrozen = (folders.score_of(top / name) for name in (FROZEN, UNFROZEN))
-    winner = UNFROZEN if is_wanted or unfrozen > frozen else FROZEN
+    at_top, last = checkpoints.newest(top), checkpoints.newest(top / UNFROZEN)
+    was_kept = at_top and last and at_top.name == last.name  # an earlier command's flags may have asked for it
+    winner = UNFROZEN if is_wanted or was_kept or unfrozen > frozen else FROZEN
     why = ", which your flags ask for" if is_wanted else ""
     log.info("Validation mAP is %.4f frozen and %.4f unfrozen. Keeping the %s run%s", frozen, unfrozen, winner, why)
     folders.promote(top, winner)

@@ -18,6 +18,7 @@ from resnet.inference.outputs import aligned, check_output_folder, default_place
 from resnet.inference.results import SCORE_FILES, ClassRow, Results, class_rows, score_of
 from resnet.inference.selection import thresholds_as_json
 from resnet.inference.weights import class_names
+from resnet.records.checks import listing
 
 log = logging.getLogger(__name__)
 _MOST_SHOWN, _MOST_SUSPECTS = 100, 1000
@@ -31,7 +32,7 @@ def evaluate_model(config: EvaluateConfig, world: World) -> None:
 
     def choose_folder() -> Path:
         top = default_place(config.model_dir, "evaluation")
-        check_output_folder(folder := Path(config.output or splits.results_folder(top, split, config, saved)))
+        check_output_folder(folder := Path(config.output or top / splits.subfolder(split, config, saved)))
         return folder
 
     folder = world.on_root(choose_folder)
@@ -48,6 +49,8 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
     if len(rows) <= _MOST_SHOWN:
         log.info("%s", _as_table(rows))
     log.info("%s", task.counting())
+    if absent := [row.name for row in rows if not row.positives]:
+        log.info("Without a positive image here, so left out of mAP: %s", listing(absent))
     print(json.dumps(_worth_printing(metrics, len(rows)), indent=2), flush=True)
 
     results, is_softmax = Results(folder, model, task.split.name, table), model.spec.activation == "softmax"

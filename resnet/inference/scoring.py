@@ -22,7 +22,7 @@ from resnet.evaluation.table import ScoreTable, TableMaker
 from resnet.evaluation.thresholds import Tuned, tune
 from resnet.files import as_system_text, read_json
 from resnet.inference.selection import read_thresholds
-from resnet.inference.splits import Split, is_own_data
+from resnet.inference.splits import Split, is_own_data, subfolder
 from resnet.inference.weights import classifier, read_model
 from resnet.inputs.selection import at_most
 from resnet.model.inventory import inventory_of
@@ -107,7 +107,9 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, wor
     given = {name: value for name in _RECORD_FLAGS if (value := getattr(config, name)) is not None}
     world.together(lambda: _check_class_flag(config.class_num, model.spec))
     dataset = _open_for(model.spec, split.source, RecordSettings(**inherited | given), world)
-    dataset = at_most(split.part_of(dataset), config.max_records)
+    dataset = at_most(
+        world.together(lambda: split.part_of(dataset, run_folder(config.model_dir), saved)), config.max_records
+    )
     if not config.dictionary:
         world.together(lambda: _check_names(model.spec, dataset))
     spec = dataclasses.replace(model.spec, class_names=model.spec.class_names or dataset.class_names)
@@ -115,7 +117,9 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, wor
     cache_in = run_folder(config.model_dir) if saved.get("cache_features") else None
     model, path = dataclasses.replace(model, spec=spec), config.thresholds
     cuts = world.on_root(lambda: read_thresholds(Path(path), model, as_logits=True)) if path else None
-    prior = None if path or config.split == "test" else config.threshold_prior
+    # Before there were splits, a test set's thresholds went to the top, or to --output.
+    goes_below = not getattr(config, "output", None) and world.on_root(lambda: subfolder(split, config, saved))
+    prior = None if path or (split.name == "test" and (config.split or goes_below)) else config.threshold_prior
     return Task(model, split, dataset, positive_from, cuts, prior, cache_in)
 
 

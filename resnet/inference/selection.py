@@ -102,7 +102,7 @@ def thresholds_as_json(
         for index, name in enumerate(class_names(model.spec))
     ]
     header = {"format": _FORMAT, "version": _VERSION, "activation": model.spec.activation, "step": model.step}
-    return json.dumps(header | about | {"classes": classes}, indent=1) + "\n"
+    return json.dumps(header | {"model": model.digest} | about | {"classes": classes}, indent=1) + "\n"
 
 
 def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None, as_logits: bool = False) -> np.ndarray:
@@ -133,6 +133,8 @@ def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None,
             raise UserError(f"{path}: the threshold of {name!r} is {value!r}; use a number from 0 to 1")
     if step != model.step:
         log.warning("%s was tuned at step %s, but the model is at step %s; evaluate it again", path, step, model.step)
+    elif saved.get("model") and model.digest and saved["model"] != model.digest:
+        log.warning("WARNING: %s was tuned for another model; %s", path, cure)
     if untuned is None:
         untuned = float(to_probability(np.array(shared), activation))
         logits[[value is None for value in values]] = shared

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from resnet.checkpoints import file, folder
 from resnet.config.inference import ScoringSettings
 from resnet.errors import UserError
 from resnet.files import read_json
-from resnet.inputs.selection import hold_out
+from resnet.inference.outputs import default_place
+from resnet.inputs.selection import at_most, hold_out
 from resnet.records import Dataset, Source, folds
 from resnet.records.sources import find_all, split_named_by
 
@@ -24,10 +26,17 @@ class Split:
     source: Source
     val_fraction: float = 0.0  # if the run drew its validation set from these records
 
-    def part_of(self, dataset: Dataset) -> Dataset:
+    def part_of(self, dataset: Dataset, run: Path, saved: Mapping[str, Any]) -> Dataset:
         if not self.val_fraction:
             return dataset
-        part = hold_out(dataset, self.val_fraction)[self.name == "val"]
+        parts = hold_out(dataset, self.val_fraction)
+        trained_on = file.read_state(newest).get("data_fingerprint") if (newest := folder.newest(run)) else None
+        if trained_on not in (None, at_most(parts[0], saved.get("max_train_records")).fingerprint):
+            raise UserError(
+                f"{self.source} has changed since the run, so the part that it held out is not known; "
+                "restore those records, or give others as --data_dir"
+            )
+        part = parts[self.name == "val"]
         log.info("Of these records, only the %d of the run's %s split are scored", len(part), self.name)
         return part
 
@@ -72,18 +81,22 @@ def _splits_in(data_dir: str, saved: Mapping[str, Any], is_own: bool) -> dict[st
     return splits
 
 
-def results_folder(top: Path, split: Split, config: ScoringSettings, saved: Mapping[str, Any]) -> Path:
-    """The top is validation's. Without --split, a model that has no validation keeps any results there."""
-    if split.name == "val" or not (config.split or _has_validation(top, saved)):
-        return top
-    return top / split.name
+def subfolder(split: Split, config: ScoringSettings, saved: Mapping[str, Any]) -> str:
+    """Where below evaluation/ the results go, so that validation's stay. Without any, others may take the top."""
+    there = _validated_on(default_place(config.model_dir, "evaluation"))
+    if split.name == "val":
+        is_other = (
+            there and not is_own_data(config, saved) and Path(there).resolve() != Path(str(split.source)).resolve()
+        )
+        return OTHER if is_other else ""
+    with contextlib.suppress(UserError):
+        there = there or (saved.get("data_dir") and _splits_in(saved["data_dir"], saved, is_own=True).get("val"))
+    return split.name if config.split or there else ""
 
 
-def _has_validation(top: Path, saved: Mapping[str, Any]) -> bool:
+def _validated_on(top: Path) -> Any:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         there = read_json(top / "metrics.json")
         if there["split"] == "val" if "split" in there else "val" in Path(there["records"]).name:
-            return True
-    with contextlib.suppress(UserError):
-        return bool(saved.get("data_dir")) and "val" in _splits_in(saved["data_dir"], saved, is_own=True)
-    return False
+            return str(there["records"])
+    return None

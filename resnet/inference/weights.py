@@ -1,6 +1,7 @@
 """The weights that a command names, with what its flags add to their description."""
 
 import dataclasses
+import hashlib
 import logging
 from pathlib import Path
 
@@ -43,7 +44,8 @@ def read_model(settings: WeightsSettings) -> Pretrained:
         **{name: value for name in _OVERRIDES if (value := getattr(settings, name))},
     )
     VIEWS[spec.view]  # it may be a plugin's
-    model = dataclasses.replace(model, spec=spec)
+    digest = hashlib.sha256(b"".join(value.tobytes() for value in list(model.weights.values())[-2:])).hexdigest()[:16]
+    model = dataclasses.replace(model, spec=spec, digest=digest)
     if not model.classifies:
         log.warning("%s has no classifier, so only its features mean anything", settings.model_dir)
         shapes = {name: shape for name, shape in variable_shapes(spec).items() if name not in model.weights}

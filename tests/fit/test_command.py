@@ -13,6 +13,7 @@ from resnet.cli import export, fit, train
 from resnet.config.model import ModelSpec
 from resnet.fit import folders
 from resnet.model.variables import initial_weights
+from tests.data_support import files_in
 from tests.runs import assert_same_checkpoint
 from tests.support import read_metrics, run_resnet
 from tests.weights import write_checkpoint
@@ -74,6 +75,20 @@ def test_the_same_command_again_changes_nothing(fitted):
     before = [path.read_bytes() for path in kept]
     assert fit.main([*flags, f"--model_dir={model_dir}"]) == 0
     assert [path.read_bytes() for path in kept] == before
+
+
+def test_other_input_never_replaces_the_records_of_a_run(fitted):
+    model_dir, flags, _ = fitted
+    before = files_in(model_dir / "records")
+    with pytest.raises(resnet.UserError, match="began with other input; use another --model_dir"):
+        fit.main([*flags, "--seed=1", "--overwrite", f"--model_dir={model_dir}"])
+    assert files_in(model_dir / "records") == before
+
+
+def test_records_with_folds_are_validated_on_one(given, tmp_path, caplog):
+    caplog.set_level("INFO", "resnet")
+    assert fit.main([*given[1][:2], "--folds=3", "--image_size=32", "--check_only", f"--model_dir={tmp_path}"]) == 0
+    assert "--fold=0" in caplog.text and "--max_train_records=40 --max_val_records=20" in caplog.text
 
 
 def test_unfreezing_goes_on_from_the_solved_head(given, tmp_path):

@@ -61,6 +61,12 @@ def test_the_larger_backbone_needs_time_for_the_full_size_and_no_flag_against_it
     assert not any(rules.affords_larger(flags, USUAL, 3600) for flags in ({"pretrain_ckpt": "mine"}, {"lr": 0.1}))
 
 
+def test_groups_are_split_by_the_build_and_a_tiny_set_is_used_whole():
+    assert FitRequest.of({"list": "l.csv", "group_column": "scene"}).build.val_fraction > 0
+    assert FitRequest.of({"list": "l.csv", "group_column": "scene", "folds": 3}).build.val_fraction == 0
+    assert plan(17, train_count=120, seconds_per_work=3e-4)[0]["max_train_records"] == 96
+
+
 def test_the_size_has_the_pictures_shape():
     height, width = shape_of(plan(aspect=2)[0]["image_size"])
     assert width / height == pytest.approx(2, abs=0.25)

@@ -29,7 +29,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-def test_the_test_set_is_scored_with_validations_thresholds_and_leaves_them_be(command, runs, val_set):
+def test_the_test_set_is_scored_with_validations_thresholds_and_leaves_them_be(command, runs, val_set, caplog):
     run = shutil.copytree(runs / "a-1", runs / "copy")
     val = json.loads(command("evaluate", f"--model_dir={run}"))
     assert (val["split"], val["images"]) == ("val", 22)
@@ -48,11 +48,31 @@ def test_the_test_set_is_scored_with_validations_thresholds_and_leaves_them_be(c
             assert {(row["split"], row["step"]) for row in csv.DictReader(file)} == {("test", "2")}
 
     elsewhere = shutil.copytree(runs / "records/test", runs / "more")
-    for flag in (f"--data_dir={runs}/records/test", f"--data_dir={elsewhere}", "--split=train"):
+    other_set = shutil.copytree(elsewhere, runs / "other/val").parent
+    for flag in (
+        f"--data_dir={runs}/records/test",
+        f"--data_dir={other_set}",
+        f"--data_dir={elsewhere}",
+        "--split=train",
+    ):
         command("evaluate", f"--model_dir={run}", flag, "--bootstrap=0", "--scores=npz")
     assert contents(run / "evaluation") == before
     assert np.load(run / "evaluation/other/scores.npz")["logits"].shape == (21, 8)
-    assert not (run / "evaluation/test/scores.csv").exists()
+    assert not {"scores.csv", "thresholds.json"} & contents(run / "evaluation/test").keys()
+    printed = command("report", f"--model_dir={run}", f"--data_dir={runs}/records/test", "--mistakes=0")
+    assert printed == f"{run}/report-test.html\n"
+
+    resnet.load_model(runs / "a-0").predict(paths[0], thresholds=tuned)
+    assert caplog.text.count("was tuned for another model") == 1
+
+
+def test_a_held_out_part_of_records_that_have_changed_is_refused(command, shapes, tmp_path):
+    records = shutil.copytree(shapes / "val", tmp_path / "records")
+    train_here(records, tmp_path / "run", val_fraction=0.3, max_train_records=9, max_iter=0, cache_features=True)
+    assert json.loads(command("evaluate", "--model_dir=run"))["images"] == 6
+    shutil.copytree(shapes / "train", records, dirs_exist_ok=True)
+    with pytest.raises(resnet.UserError, match="has changed since the run"):
+        command("evaluate", "--model_dir=run")
 
 
 def test_a_run_cannot_change_its_fold(runs):
@@ -63,11 +83,11 @@ def test_a_run_cannot_change_its_fold(runs):
 def test_compare_joins_folds_and_shows_what_differs(command, runs, tmp_path):
     names = [runs / name for name in ("a-0", "<b>", "a-1", "records")]
     header, both, one = (line.split() for line in command("compare", *names).splitlines())
-    assert header[:6] == ["run", "runs", "fold", "lr", "lr_warmup", "val/mAP"]
+    assert header == ["run", "runs", "val/mAP", "val/micro_f1", "val/macro_f1", "fold", "lr", "lr_warmup"]
     scores = [read_metrics(runs / name, "val/mAP")[-1]["val/mAP"] for name in ("a-0", "a-1", "<b>")]
     spread = [f"{np.mean(scores[:2]):.4f}", "±", f"{np.std(scores[:2], ddof=1):.4f}"]
-    assert both[:8] == [f"{runs}/a-*", "2", "0,1", "0.1", "0.01", *spread]
-    assert one[1:6] == ["1", "0", "0.01", "0.001", f"{scores[2]:.4f}"]
+    assert both[:5] + both[-3:] == [f"{runs}/a-*", "2", *spread, "0,1", "0.1", "0.01"]
+    assert one[1:3] + one[-3:] == ["1", f"{scores[2]:.4f}", "0", "0.01", "0.001"]
     page = (tmp_path / "compare.html").read_text()
     assert "<b>" not in page and "&lt;b&gt;" in page and "Chart: Validation mAP" in page
     assert len(command("compare", *names, "--ignore=lr,lr_warmup").splitlines()) == 2

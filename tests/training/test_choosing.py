@@ -79,7 +79,7 @@ def test_classes_keep_their_weights_and_the_run_its_view(shapes, stopped, tmp_pa
     settings = {"data_dir": shapes, "model_dir": tmp_path / "new", "pretrain_ckpt": old, "head_bias": "frequency"}
     resnet.train(resnet.TrainConfig(**settings, max_iter=0))
     new = load_weights(tmp_path / "new")
-    assert "Kept the head's weights of 7 classes, matched by name; 1 are new, and 1 are left behind" in caplog.text
+    assert "Kept the head's weights of 7 classes, matched by name; new: 1, left behind: 1" in caplog.text
     for name in ("logits/dense/kernel", "logits/dense/bias"):
         np.testing.assert_array_equal(new.weights[name][..., 1:], model.weights[name][..., :0:-1])
     assert -3 < new.weights["logits/dense/bias"][0] < -0.5

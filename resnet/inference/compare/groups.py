@@ -41,7 +41,13 @@ def _repeats(one: Run, other: Run, ignored: Collection[str]) -> bool:
         return False
     for name in one.settings.keys() - {*_REPEATS, *_INCIDENTAL, *ignored}:
         own, theirs = one.settings[name], other.settings.get(name)
-        is_near = are_folds and name in _BY_COUNT and own and theirs and math.isclose(own, theirs, rel_tol=_TOLERANCE)
+        is_near = (
+            are_folds
+            and name in _BY_COUNT
+            and own
+            and theirs
+            and math.isclose(own, theirs, rel_tol=_TOLERANCE, abs_tol=1)
+        )
         if own != theirs and not is_near:
             return False
     return True
@@ -61,12 +67,12 @@ def table_of(groups: Sequence[Sequence[Run]], ignored: Collection[str]) -> list[
         [
             title if titles.count(title) == 1 else f"{title} ({place + 1})",
             str(len(group)),
-            *(cells[name][place] for name in shown),
             *(_spread(group, figure) for figure in figures),
+            *(cells[name][place] for name in shown),
         ]
         for place, (title, group) in enumerate(zip(titles, groups, strict=True))
     ]
-    return [["run", "runs", *shown, *figures], *rows]
+    return [["run", "runs", *figures, *shown], *rows]
 
 
 def _title(group: Sequence[Run]) -> str:

@@ -31,11 +31,14 @@ def _jpeg(data: tf.Tensor) -> tf.Tensor:
     orientation = tf.cond(start > 0, lambda: _orientation(tf.strings.substr(data, start, 1 << 16)), lambda: 1)
     steps = tf.constant([TURNS[number][:3] if number in TURNS else [False] * 3 for number in range(10)])
     turn = steps[tf.clip_by_value(orientation, 0, 9)]
-    # On most processors oneDNN prints an error for a transpose of bytes, though TensorFlow then does it.
-    image = tf.cond(
-        turn[0], lambda: tf.cast(tf.transpose(tf.cast(image, tf.int16), [1, 0, 2]), tf.uint8), lambda: image
-    )
+    image = tf.cond(turn[0], lambda: _transposed(image), lambda: image)
     return tf.reverse(image, tf.where(turn[1:])[:, 0])
+
+
+def _transposed(image: tf.Tensor) -> tf.Tensor:
+    """On most processors oneDNN prints an error for tf.transpose of bytes, even in a branch that never runs."""
+    height, width = tf.shape(image)[0], tf.shape(image)[1]
+    return tf.gather(tf.reshape(image, [-1, 3]), tf.range(width)[:, None] + width * tf.range(height))
 
 
 def _png(data: tf.Tensor, rendering: Rendering) -> tf.Tensor:

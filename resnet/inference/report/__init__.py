@@ -15,7 +15,7 @@ from resnet.inference.outputs import check_output_folder, default_place, open_ou
 from resnet.inference.report.findings import find
 from resnet.inference.report.mistakes import MistakeFinder
 from resnet.inference.report.page import Scored, render
-from resnet.inference.splits import Split, find_split
+from resnet.inference.splits import Split, find_split, subfolder
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 def write_report(config: ReportConfig, world: World) -> None:
     """Collective. Rank 0 writes the page."""
     folder = scoring.run_folder(config.model_dir)
-    name = "report.html" if config.split in (None, "val") else f"report-{config.split}.html"
-    output = Path(config.output) if config.output else default_place(config.model_dir, name)
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     history = world.together(lambda: read_history(folder / "metrics.jsonl") if world.is_root else History([], []))
     split, why_unscored = world.on_root(lambda: _plan(config, saved, history))
+    which = world.on_root(lambda: subfolder(split, config, saved) if split else "")
+    output = Path(config.output or default_place(config.model_dir, f"report-{which}.html" if which else "report.html"))
     world.on_root(lambda: _check_output(output, config))
     scored = _score(config, saved, split, world) if split else None
 

@@ -79,6 +79,8 @@ def comparison_charts(groups: Mapping[str, Sequence[History]]) -> dict[str, byte
                     marker = "o" if len(steps) < 30 else ""
                     [lines[name]] = axes.plot(steps, values, color=colour, ls=dashes, lw=1.2, marker=marker, ms=3)
         if lines:
+            last_step = max(1, axes.dataLim.x1)
+            axes.set_xlim(-0.02 * last_step, 1.02 * last_step)
             _name_lines(axes, list(lines.values())[:24], list(lines)[:24])
             drawn[title] = _as_svg(axes)
     return drawn

@@ -29,6 +29,7 @@ class Pretrained:
     origin: str  # OURS, "tensorflow1", "timm" or "transformers"
     step: int | None = None  # updates made, where the file tells
     classifies: bool = True  # False for weights that came without a head
+    digest: str = ""  # of the last layer, which tells two models of one step apart
 
     @property
     def is_ours(self) -> bool:

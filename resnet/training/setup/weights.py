@@ -109,7 +109,7 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
         reason = "--restore never keeps it"
     elif kept:
         log.info(
-            "Kept the head's weights of %d classes, matched by name; %d are new, and %d are left behind",
+            "Kept the head's weights of %d classes, matched by name; new: %d, left behind: %d",
             *(len(kept), spec.class_num - len(kept), theirs.class_num - len(kept)),
         )
         return {name: weights[name] for name in ours.shapes if name not in by_class}, kept
