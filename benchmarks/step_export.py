@@ -76,7 +76,7 @@ def _export_update(options: argparse.Namespace, learner: Learner) -> None:
     (options.folder / "figures.mlir").write_text(_text(_traced(step.figures, means)))
     update = _traced(
         lambda means, figures, scalars: step.update(means, figures, StepInputs(None, scalars, None)),
-        *(means, np.zeros(2, np.float32), inputs.scalar_vector),
+        *(means, step.figures(means).numpy(), inputs.scalar_vector),
     )
     (options.folder / "update.mlir").write_text(_text(update))
 
@@ -86,7 +86,8 @@ def _export_update(options: argparse.Namespace, learner: Learner) -> None:
     before = [slots[slot][group].numpy() for slot, group in state]
     result = step([MicroBatch(*make_batch(network.spec, CHECK_BATCH))], inputs)
     changes = [sample(slots[slot][group].numpy() - old) for (slot, group), old in zip(state, before, strict=True)]
-    np.savez(options.folder / "expected.npz", figures=[result.loss, result.norm], changes=changes)
+    figures = [result.loss, result.norm, result.plain_loss]
+    np.savez(options.folder / "expected.npz", figures=figures, changes=changes)
 
     group_of, spec = network.packing.group_of, network.spec
     Manifest(

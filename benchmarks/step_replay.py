@@ -42,7 +42,7 @@ class Replay:
         self._scalars = jax.numpy.array(list((manifest.scalars | scalars).values()))
 
     def step(self) -> np.ndarray:
-        """Returns the loss and the norm."""
+        """Returns the loss, the norm and the plain loss."""
         named = zip(self._manifest.state, self.state, strict=True)
         weights = {group: value for (slot, group), value in named if slot == "weights"}
         in_order = [weights[group] for group in self._manifest.groups]

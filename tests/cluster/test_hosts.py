@@ -86,7 +86,8 @@ def test_a_run_outlives_a_lost_host_and_a_cut_link_and_ends_as_an_undisturbed_on
 
     clone.set(RUN_NAME="calm")
     steps = folder.read_newest(clone.checkpoints()).step
-    assert "training is finished" in clone.run(*hosts.on("h1"), SCRIPT, *flags, f"--max_iter={steps}")
+    ending = f"--max_iter={steps}", "--recompute_bn=0"  # the stopped run has not measured its statistics either
+    assert "training is finished" in clone.run(*hosts.on("h1"), SCRIPT, *flags, *ending)
     assert_same_checkpoint(clone.checkpoints(), clone.checkpoints("calm"))
     assert [line["step"] for line in read_metrics(clone.checkpoints())] == list(range(1, steps + 1))
 
