@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from resnet.errors import UserError
 from resnet.prepare.importers.literals import is_structured, tags_in
-from tests.data_support import built, named_labels, opened, save_pictures
+from tests.data_support import named_labels, opened
 
 RIGHT = {"a": {"cat": 1}, "b": {"dog": 1, "owl": 1}, "c": {"cat": 1, "dog": 1}}
 TAGS = {f"{image}.jpg": list(labels) for image, labels in RIGHT.items()}
@@ -437,19 +437,6 @@ def test_what_stands_beside_the_tags(read, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"),
-    [
-        ("image,label,secondary_label\na.jpg,cat,\nb.jpg,dog,owl\n", "--tag_column=label,secondary_label"),
-        ("image,label,status\na.jpg,cat,accepted\nb.jpg,dog,rejected\n", "--confidence_column"),
-        ('image,labels,ok\na.jpg,cat,[true]\nb.jpg,dog;owl,"[true, false]"\n', "--confidence_column"),
-    ],
-)
-def test_a_column_that_may_matter_is_left_out_with_a_warning(read, caplog, text, cure):
-    read(text)
-    assert any(cure in record.getMessage() for record in caplog.records if record.levelname == "WARNING")
-
-
-@pytest.mark.parametrize(
     "write",
     [
         "\N{IDEOGRAPHIC COMMA}".join,
@@ -482,46 +469,6 @@ def test_f_for_female_is_no_value(read):
         read("image,cat,dog,sex\na.jpg,1,0,F\nb.jpg,0,1,F\nc.jpg,1,1,M\n", known=False)
 
 
-def test_vectors_raise_no_doubt_of_their_offset(read, caplog):
-    read("b.jpg,0 1 1")
-    assert "--label_offset" not in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("text", "warning"),
-    [
-        ("image,labels\na.jpg,cat\nb.jpg,dog and owl\nc.jpg,cat and dog\n", "'and' look like values"),
-        ("image,labels\na.jpg,cat (0.9)\nb.jpg,dog (80%);owl\n", "'cat (0.9)', 'dog (80%)' look like values"),
-        ("image,labels\na.jpg,1-0-0\nb.jpg,0-1-1\n", "look like values"),
-        ("image,labels\na.jpg,cat\nb.jpg,dog\nc.jpg,cat_dog\n", "'cat_dog' join"),
-        ("cat dog barn owl\na.jpg 1 0 0\nb.jpg 0 1 1\n", "'cat' for the heading of the images"),
-    ],
-)
-def test_doubtful_names_are_warned_of(read, caplog, text, warning):
-    read(text, known=False)
-    assert warning in caplog.text
-
-
 def test_boxes_in_a_list_are_not_taken_for_indices(read):
     with pytest.raises(UserError, match="boxes"):
         read("a.jpg 10,20,30,40,0\nb.jpg 10,20,30,40,1 15,25,35,45,2\n", "l.txt", known=False)
-
-
-def test_a_test_table_without_a_class_is_warned_of(read, tmp_path, caplog):
-    (tmp_path / "set/test.csv").write_text("image,OWL,dog\nc.jpg,0,1\n")
-    read("image,cat,dog,owl\na.jpg,1,0,0\nb.jpg,0,1,1\n", test_list=tmp_path / "set/test.csv")
-    assert "lacks the training set's classes 'cat';" in caplog.text
-
-
-@pytest.mark.parametrize("name", ["pets_{}", "{}-sample"])
-def test_folders_of_splits_may_share_a_title(tmp_path, name):
-    splits = [name.format(split) for split in ("train", "val")]
-    save_pictures(tmp_path / "set", [f"{split}/{kind}/{kind}.jpg" for split in splits for kind in ("cat", "dog")])
-    train = built(None, tmp_path / "out", images=tmp_path / "set", workers=1)
-    assert named_labels(train) == named_labels(opened(tmp_path / "out/val")) == {"cat": {"cat": 1}, "dog": {"dog": 1}}
-
-
-def test_images_and_masks_are_doubtful_classes(tmp_path, caplog):
-    save_pictures(tmp_path / "set", ["images/a.jpg", "masks/a.jpg"])
-    built(None, tmp_path / "out", images=tmp_path / "set", workers=1)
-    assert "'images', 'masks' are named like the folders" in caplog.text

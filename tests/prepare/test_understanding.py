@@ -34,11 +34,46 @@ def test_the_format_the_columns_and_three_records_are_shown(read, caplog):
         ("image,tags\na.jpg,cat\nb.jpg,dog\nc.jpg,cat/dog\n", "join other classes"),
         ("image,cat,dog\na.jpg,1,0\nb.jpg,1e-40,1\n", "confidences such as"),
         ("image,['cat','dog']\na.jpg,1\nb.jpg,0\n", "brackets or quotes"),
+        ("image,labels\na.jpg,cat\nb.jpg,dog and owl\nc.jpg,cat and dog\n", "'and' look like values"),
+        ("image,labels\na.jpg,cat (0.9)\nb.jpg,dog (80%);owl\n", "'cat (0.9)', 'dog (80%)' look like values"),
+        ("image,labels\na.jpg,1-0-0\nb.jpg,0-1-1\n", "look like values"),
+        ("image,labels\na.jpg,cat\nb.jpg,dog\nc.jpg,cat_dog\n", "'cat_dog' join"),
+        ("cat dog barn owl\na.jpg 1 0 0\nb.jpg 0 1 1\n", "'cat' for the heading of the images"),
     ],
 )
 def test_an_odd_result_is_a_warning(read, caplog, text, doubt):
     read(text, known=False)
     assert doubt in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [
+        ("image,label,secondary_label\na.jpg,cat,\nb.jpg,dog,owl\n", "--tag_column=label,secondary_label"),
+        ("image,label,status\na.jpg,cat,accepted\nb.jpg,dog,rejected\n", "--confidence_column"),
+        ('image,labels,ok\na.jpg,cat,[true]\nb.jpg,dog;owl,"[true, false]"\n', "--confidence_column"),
+    ],
+)
+def test_a_column_that_may_matter_is_left_out_with_a_warning(read, caplog, text, cure):
+    read(text)
+    assert any(cure in record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+
+
+def test_vectors_raise_no_doubt_of_their_offset(read, caplog):
+    read("b.jpg,0 1 1")
+    assert "--label_offset" not in caplog.text
+
+
+def test_a_test_table_without_a_class_is_warned_of(read, tmp_path, caplog):
+    (tmp_path / "set/test.csv").write_text("image,OWL,dog\nc.jpg,0,1\n")
+    read("image,cat,dog,owl\na.jpg,1,0,0\nb.jpg,0,1,1\n", test_list=tmp_path / "set/test.csv")
+    assert "lacks the training set's classes 'cat';" in caplog.text
+
+
+def test_images_and_masks_are_doubtful_classes(tmp_path, caplog):
+    save_pictures(tmp_path / "set", ["images/a.jpg", "masks/a.jpg"])
+    built(None, tmp_path / "out", images=tmp_path / "set", workers=1)
+    assert "'images', 'masks' are named like the folders" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -204,3 +239,11 @@ def test_a_wrong_image_folder_does_not_cost_the_old_records(tmp_path):
     with pytest.raises(UserError, match="images are missing"):
         built(labels, tmp_path / "out", images=tmp_path / "empty", overwrite=True)
     assert files_in(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("name", ["pets_{}", "{}-sample"])
+def test_folders_of_splits_may_share_a_title(tmp_path, name):
+    splits = [name.format(split) for split in ("train", "val")]
+    save_pictures(tmp_path / "set", [f"{split}/{kind}/{kind}.jpg" for split in splits for kind in ("cat", "dog")])
+    train = built(None, tmp_path / "out", images=tmp_path / "set", workers=1)
+    assert named_labels(train) == named_labels(opened(tmp_path / "out/val")) == {"cat": {"cat": 1}, "dog": {"dog": 1}}

@@ -37,14 +37,8 @@ CONFIDENCE_FIELDS = (
     *("confidence", "conf", "score", "probability", "prob", "present", "ispresent", "presence", "ispositive"),
     "value",
 )
-_TICKS = (
-    "selected",
-    "isselected",
-    "checked",
-    "ischecked",
-    "answer",
-    "exists",
-)  # in a table these rather mean "was looked at"
+# Only within a cell: as a table's column, these rather mean "was looked at".
+_TICKS = ("selected", "isselected", "checked", "ischecked", "answer", "exists")
 DIFFICULT_FIELDS = ("difficult", "isdifficult", "ignore", "uncertain")
 
 
