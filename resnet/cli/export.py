@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
-from resnet.config.inference import ExportConfig
+from resnet.config.export import ExportConfig
 
 USAGE = """usage: resnet export --model_dir=M --output=FOLDER | FILE.onnx [flags]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
-from resnet.config.inference import FeaturesConfig
+from resnet.config.predict import FeaturesConfig
 
 USAGE = """usage: resnet features --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
 

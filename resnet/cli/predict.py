@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
-from resnet.config.inference import PredictConfig
+from resnet.config.predict import PredictConfig
 
 USAGE = """usage: resnet predict --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 from resnet.config.checkpoint import checkpoint_setting
@@ -17,7 +16,7 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError, suggestion
 from resnet.parts.views import VIEWS
 
-_FROM_WEIGHTS = "the weights tell it"
+FROM_WEIGHTS = "the weights tell it"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +48,7 @@ class _ModelSettings(Settings):
         "eval_size": Alias("image_size", "The same as --image_size."),
     }
     IGNORED: ClassVar[Mapping[str, str]] = {
-        "resnet_size": _FROM_WEIGHTS,
+        "resnet_size": FROM_WEIGHTS,
         "data_format": "the layout changes no result",
         "visiable_gpu": "set CUDA_VISIBLE_DEVICES instead",
     }
@@ -166,68 +165,3 @@ class ExplainConfig(ListingSettings, WeightsSettings):
     )
     thresholds: str | None = setting(None, "The thresholds.json of `resnet evaluate`: a threshold for each class.")
     classes: str | None = setting(None, "Explain these, predicted or not: names or numbers, split by commas.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImageSettings(ListingSettings, BatchSettings):
-    """Results"""
-
-    output: str | None = setting(None, "File for the results. Default: standard output.")
-    result: str | None = setting(None, "As --output, and selects the original's format.")
-
-    IGNORED: ClassVar[Mapping[str, str]] = {**WeightsSettings.IGNORED, "class_num": _FROM_WEIGHTS}
-
-    def check(self) -> None:
-        if self.output and self.result:
-            raise UserError("--output and --result both name the file for the results; give one of them")
-
-    def chosen_format(self, by_suffix: Mapping[str, str], is_original: bool) -> str:
-        suffix = Path(self.output or self.result or "").suffix.lower()
-        return by_suffix.get(suffix) or ("original" if is_original else "text")
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictConfig(ImageSettings):
-    """Predictions"""
-
-    format: str | None = setting(
-        None,
-        "Default: by the suffix of the output, else text. original also uses the original's preprocessing.",
-        choices=("text", "jsonl", "csv", "original"),
-    )
-    top_k: int | None = setting(None, "The most classes for an image. Default: 5; all with a threshold.", at_least=1)
-    top_k_pred: int | None = setting(None, "As --top_k, and selects the original's format.", at_least=1)
-    threshold: float | None = setting(None, "Keep only classes that score at least this.", at_least=0, at_most=1)
-    thresholds: str | None = setting(None, "The thresholds.json of `resnet evaluate`: a threshold for each class.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class FeaturesConfig(ImageSettings):
-    """Features"""
-
-    format: str | None = setting(
-        None,
-        "Default: by the suffix of the output, else text. original also uses the original's preprocessing.",
-        choices=("text", "npy", "npz", "original"),
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig(WeightsSettings):
-    """Export"""
-
-    output: str = setting(REQUIRED, "The SavedModel's folder, or the ONNX file.")
-    format: str | None = setting(
-        None, "Default: onnx for a name that ends in .onnx, else savedmodel.", choices=("savedmodel", "onnx")
-    )
-    resize: bool = setting(True, "ONNX: crop and resize inside the model. False: it takes images of --image_size.")
-
-    def check(self) -> None:
-        if not self.output:
-            raise UserError("--output is empty; name a folder, or a file that ends in .onnx")
-        if not self.resize and not self.is_onnx:
-            raise UserError("--resize=false is for ONNX only; drop it, or add --format=onnx")
-
-    @property
-    def is_onnx(self) -> bool:
-        return self.format == "onnx" if self.format else self.output.lower().endswith(".onnx")

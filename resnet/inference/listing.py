@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from resnet.config.inference import ExplainConfig, ImageSettings
+from resnet.config.inference import ExplainConfig
+from resnet.config.predict import ImageSettings
 from resnet.errors import UserError
 from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.records.sources import natural_order

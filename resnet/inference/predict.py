@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from resnet.comm.runtime import start_tensorflow
-from resnet.config.inference import FeaturesConfig, ImageSettings, PredictConfig
+from resnet.config.predict import FeaturesConfig, ImageSettings, PredictConfig
 from resnet.errors import UserError
 from resnet.inference import formats
 from resnet.inference.listing import Entry, find_images, is_list

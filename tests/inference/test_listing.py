@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resnet.config.inference import PredictConfig
+from resnet.config.predict import PredictConfig
 from resnet.errors import UserError
 from resnet.inference.listing import find_images, read_list
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from resnet.comm.runtime import start_tensorflow
-from resnet.config.inference import ExportConfig
+from resnet.config.export import ExportConfig
 from resnet.errors import import_extra
 from resnet.inference.export.folder import replacing_export
 from resnet.inference.outputs import open_output, refuse_overwriting
