@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from resnet.config.declare import Alias, OnResume, Settings, checked, declarations, setting
 from resnet.config.durations import Duration, parse_duration, parse_seconds
+from resnet.config.execution import CPU_KERNELS, PRECISIONS
 from resnet.config.inputs import AugmentSettings, GrowthSettings
 from resnet.config.network import ModelSettings
 from resnet.config.objective import LossSettings, OptimizerSettings
@@ -122,14 +123,14 @@ class RuntimeSettings(Settings):
         choices=("NHWC", "NCHW"),
         on_resume=_QUIET,
     )
-    precision: str = setting("float32", "Type of activations.", choices=("float32", "bfloat16", "float16"))
+    precision: str = setting("float32", "Type of activations.", choices=PRECISIONS)
     xla: bool | None = setting(
         None, "Compile the computation with XLA. Default: on a GPU, unless --sync_bn.", on_resume=_QUIET
     )
     cpu_kernels: str = setting(
         "auto",
-        "What trains on a CPU in float32 without XLA; auto prefers the kernels from `resnet compile`.",
-        choices=("auto", "avx512", "avx2", "tensorflow"),
+        "What runs on a CPU in float32 without XLA; auto prefers the kernels from `resnet compile`.",
+        choices=CPU_KERNELS,
     )
     comm: str = setting("auto", "What averages gradients; auto prefers Horovod.", choices=("auto", "horovod", "mpi4py"))
     compression: str | None = setting(

@@ -10,6 +10,7 @@ from resnet.evaluation.cache.features import Features
 from resnet.evaluation.metrics import Scorer, Scores
 from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.model.network import Network
+from resnet.model.predictor import Predictor
 from resnet.records import Dataset
 
 
@@ -20,7 +21,7 @@ class Evaluation:
 
 
 def evaluate(
-    network: Network,
+    network: Network | Predictor,
     dataset: Dataset,
     world: World,
     batch_size: int,

@@ -1,5 +1,6 @@
 """Run a network over pictures in batches, decoding the next batch meanwhile. Imports TensorFlow."""
 
+import functools
 import itertools
 import logging
 import os
@@ -11,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from resnet.config.execution import InferenceSettings
 from resnet.images import BadImage
 from resnet.images.faults import Doubt
 from resnet.images.views import original_view
@@ -19,6 +21,7 @@ from resnet.inputs.decoding import decode_image
 from resnet.inputs.viewing import evaluation_view
 from resnet.model.heat import Heat, on_picture
 from resnet.model.network import Network
+from resnet.model.predictor import Predictor
 from resnet.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
@@ -33,9 +36,12 @@ class Outputs(NamedTuple, Generic[T]):
 
 
 class Engine:
-    def __init__(self, model: Pretrained, threads: int, as_original: bool = False) -> None:
+    def __init__(
+        self, model: Pretrained, threads: int, as_original: bool = False, settings: InferenceSettings | None = None
+    ) -> None:
         self._spec = spec = model.spec
-        self._network = Network(spec, model.weights)
+        self._weights = model.weights
+        self._predictor = Predictor(spec, model.weights, settings)
         self._threads = threads
         self._doubts: set[Doubt] = set()
         # The original's preprocessing is a central square, so it cannot stand in for any other view.
@@ -61,7 +67,7 @@ class Engine:
                 except BadImage as error:
                     on_bad(item, str(error))
             if good:
-                yield Outputs(good, *self._network.infer(np.stack(views)))
+                yield Outputs(good, *self._predictor.infer(np.stack(views)))
 
     def explain(
         self, picture: object, choose: Callable[[np.ndarray], list[Label]]
@@ -74,6 +80,11 @@ class Engine:
         return pixels, list(
             zip(labels, (on_picture(grid, self._spec, pixels.shape[:2]) for grid in grids), strict=True)
         )
+
+    @functools.cached_property
+    def _network(self) -> Network:
+        """Only heat maps need one, for its gradients."""
+        return Network(self._spec, self._weights)
 
     def _decode_ahead(
         self, items: Iterator[T], picture_of: Callable[[T], object], batch_size: int

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from resnet.comm.runtime import start_tensorflow
+from resnet.config.execution import InferenceSettings
 from resnet.config.inference import WeightsSettings
 from resnet.config.model import ModelSpec
 from resnet.config.plugins import parse_names
@@ -43,13 +44,13 @@ class Model:
     A folder stands for the pictures of `list_images`. A picture that cannot be read raises UserError.
     """
 
-    def __init__(self, pretrained: Pretrained) -> None:
+    def __init__(self, pretrained: Pretrained, settings: InferenceSettings | None = None) -> None:
         threads = start_tensorflow().threads
         from resnet.inference.engine import Engine
 
         self.spec: ModelSpec = pretrained.spec
         self.class_names: tuple[str, ...] = class_names(self.spec)
-        self._engine = Engine(pretrained, threads)
+        self._engine = Engine(pretrained, threads, settings=settings)
         self._feature_count = inventory_of(self.spec).feature_count
         self._description = dataclasses.replace(pretrained, weights={})
 
@@ -118,18 +119,21 @@ def load_model(
     dictionary: str | os.PathLike[str] | None = None,
     plugins: _Path | Sequence[_Path] = (),
     checkpoint: str | int | None = None,
+    precision: str = "float32",
+    xla: bool | None = None,
 ) -> Model:
     """Load a model folder, a checkpoint (ours or the original's), timm's safetensors, or "hf:NAME".
 
     `plugins` are files or modules to import first, for a model whose backbone or head is your own. `checkpoint` is
-    "best", "last" or a step.
+    "best", "last" or a step. `precision` and `xla` are the flags of `resnet predict`.
     """
+    speed = InferenceSettings(precision=precision, xla=xla)
     names = os.fspath(dictionary) if dictionary else None
     which = None if checkpoint is None else str(checkpoint)
     settings = WeightsSettings(
         model_dir=os.fspath(path), checkpoint=which, dictionary=names, plugins=parse_names(plugins)
     )
-    return Model(read_model(settings))
+    return Model(read_model(settings), speed)
 
 
 def list_images(folder: str | os.PathLike[str]) -> list[Path]:

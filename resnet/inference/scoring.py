@@ -12,6 +12,7 @@ import numpy as np
 
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
+from resnet.config.execution import InferenceSettings
 from resnet.config.inference import ScoringSettings
 from resnet.config.model import ModelSpec
 from resnet.config.records import RecordSettings
@@ -49,6 +50,7 @@ class Task:
     cuts: np.ndarray | None  # the logits of --thresholds
     prior: float | None  # of tuning; None if no thresholds are to be tuned
     cache_in: Path | None  # the run's folder, if it cached features
+    speed: InferenceSettings
 
     @property
     def decision(self) -> np.ndarray:
@@ -120,7 +122,7 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, wor
     # Before there were splits, a test set's thresholds went to the top, or to --output.
     goes_below = not getattr(config, "output", None) and world.on_root(lambda: subfolder(split, config, saved))
     prior = None if path or (split.name == "test" and (config.split or goes_below)) else config.threshold_prior
-    return Task(model, split, dataset, positive_from, cuts, prior, cache_in)
+    return Task(model, split, dataset, positive_from, cuts, prior, cache_in, config)
 
 
 def score(
@@ -129,10 +131,11 @@ def score(
     """Collective. None on the other ranks than 0."""
     from resnet.evaluation.run import evaluate
     from resnet.model.frozen import HeadNetwork
-    from resnet.model.network import Network
+    from resnet.model.predictor import Predictor
 
     dataset, spec, features = task.dataset, task.model.spec, _cached_features(task, world)
-    network = (HeadNetwork if features else Network)(spec, task.model.weights)
+    weights = task.model.weights
+    network = world.together(lambda: HeadNetwork(spec, weights) if features else Predictor(spec, weights, task.speed))
     shape = len(dataset), spec.class_num
     maker = world.together(lambda: TableMaker(shape, spec.activation, task.positive_from, world))
     log.info("Scoring %d records of %s on %d rank(s)", len(dataset), dataset.source, world.size)

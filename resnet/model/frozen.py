@@ -10,12 +10,14 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from resnet.config.execution import InferenceSettings
 from resnet.config.model import ModelSpec
 from resnet.images.views import MIRRORS
 from resnet.model.architectures import run_head
 from resnet.model.inventory import inventory_of
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.network import Network
+from resnet.model.predictor import Predictor
 
 
 def kept_for(spec: ModelSpec) -> tuple[tuple[int, ...], type]:
@@ -32,23 +34,25 @@ def pooled(maps: np.ndarray) -> np.ndarray:
     return np.concatenate([maps.mean(axis=(-3, -2)), maps.max(axis=(-3, -2))], axis=-1)
 
 
-class BackboneNetwork(Network):
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> None:
-        super().__init__(spec, weights)
-        self._type = kept_for(spec)[1]
-        self._map = tf.function(self._kept, [tf.TensorSpec([None, *spec.eval_shape, 3], tf.uint8)], autograph=False)
+class BackboneNetwork:
+    """It computes in float32."""
+
+    def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray], cpu_kernels: str = "auto") -> None:
+        self.spec, self._type = spec, kept_for(spec)[1]
+        self._head_only_pools = inventory_of(spec).head_only_pools
+        self._predictor = Predictor(spec, weights, InferenceSettings(cpu_kernels=cpu_kernels))
+        self._map = self._predictor.batched(self._kept)
 
     def maps(self, pixels: np.ndarray) -> np.ndarray:
         """[pictures, mirror images, height, width, channels]"""
         mirrored = (np.flip(pixels, tuple(1 + axis for axis in axes)) for axes in MIRRORS[self.spec.eval_flips])
-        return np.stack([self._map(each).numpy() for each in mirrored], axis=1).astype(self._type)
+        return np.stack([self._map(each) for each in mirrored], axis=1).astype(self._type)
 
     def _kept(self, pixels: tf.Tensor) -> tf.Tensor:
-        features = self.feature_map(pixels)
-        if not self.inventory.head_only_pools:
+        features = self._predictor.feature_map(pixels)
+        if not self._head_only_pools:
             return features
-        layers = self._layers(features, None, None)
-        mean, most = layers.mean(features), layers.max(features)
+        mean, most = tf.reduce_mean(features, [1, 2]), tf.reduce_max(features, [1, 2])
         return tf.stack([most, 2 * mean - most], axis=1)[:, None]
 
 
@@ -69,6 +73,9 @@ class HeadNetwork(Network):
         layers = PlainLayers(values, statistics, "NHWC", self.spec.batch_norm_epsilon, self._is_for_xla)
         layers.dropout_seed = dropout_seed
         return layers.mean(images), run_head(self.spec, layers, images)
+
+    def for_inference(self) -> Network:
+        return self
 
     def infer(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         outputs = self.apply(self.normalise(pixels.reshape(-1, *pixels.shape[2:])))

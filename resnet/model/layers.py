@@ -1,6 +1,6 @@
-"""The layers of a network in TensorFlow: plain, and in two faster forms for training on a CPU."""
+"""The layers of a network in TensorFlow: plain, and in a faster form for training on a CPU."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,6 @@ from resnet.comm.collectives import Collectives
 from resnet.model import convolution, normalisation, transformer
 from resnet.model.cpu import activated, methods
 from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES
-from resnet.model.kernels import differentiable
-from resnet.model.kernels.ops import Features, Kernels
 from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter, Unit
 
 
@@ -187,46 +185,12 @@ class CpuLayers(PlainLayers):
         is_stem = x.shape[-1] == 3  # whose input needs no gradient
         if is_stem or size > 3 or stride > 2:  # the faster methods are written for a ResNet's blocks
             return super().conv(name, x, filters, size, stride)
-        return self._convolve(x, self._values[f"{name}/kernel"], stride)
+        return methods.convolve(x, self._values[f"{name}/kernel"], stride)
 
     def unit(self, unit: Unit, x: tf.Tensor) -> tf.Tensor:
         if self._statistics is None or self._statistics.across:
             return super().unit(unit, x)
-        y, *batch = activated.convolve(x, self._weights_of(unit), unit.stride, self._epsilon)
+        weights = [*self._variables(unit.norm, "gamma", "beta"), self._values[f"{unit.conv}/kernel"]]
+        y, *batch = activated.convolve(x, weights, unit.stride, self._epsilon)
         self._statistics.note(unit.norm, batch)
         return y
-
-    def _convolve(self, x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
-        return methods.convolve(x, kernel, stride)
-
-    def _weights_of(self, unit: Unit) -> list[tf.Tensor]:
-        return [self._values[key] for key in (f"{unit.norm}/gamma", f"{unit.norm}/beta", f"{unit.conv}/kernel")]
-
-
-class CompiledLayers(CpuLayers):
-    """The same on our compiled kernels."""
-
-    def __init__(
-        self, values: Mapping[str, tf.Tensor], statistics: BatchStatistics | None, epsilon: float, kernels: Kernels
-    ) -> None:
-        super().__init__(values, statistics, "NHWC", epsilon)
-        self._kernels = kernels
-        self._last: Features | None = None  # a block measures its output for the next
-
-    def preactivation_block(self, projection: Unit | None, branch: Sequence[Unit], x: tf.Tensor) -> tf.Tensor:
-        if self._statistics is None or self._statistics.across:
-            return super().preactivation_block(projection, branch, x)
-        units = {
-            unit: differentiable.Unit(self._kernels, self._weights_of(unit), unit.stride, self._epsilon)
-            for unit in filter(None, [projection, *branch])
-        }
-        features = self._last if self._last and self._last.values is x else Features(x)
-        self._last = differentiable.block(
-            units[projection] if projection else None, [units[unit] for unit in branch], features
-        )
-        for unit, used in units.items():
-            self._statistics.note(unit.norm, used.statistics)
-        return self._last.values
-
-    def _convolve(self, x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
-        return differentiable.convolve(self._kernels, x, kernel, stride)

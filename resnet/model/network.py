@@ -1,18 +1,24 @@
 """A network's variables in TensorFlow, and its forward pass."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from resnet.config.execution import InferenceSettings
 from resnet.config.model import ModelSpec
-from resnet.images.views import MIRRORS
-from resnet.model.architectures import forward, run_backbone, run_head
+from resnet.model import pixels as inputs
+from resnet.model.architectures import run_backbone, run_head
+from resnet.model.compiled_layers import CompiledLayers
+from resnet.model.folding.layers import Deferred, FoldingLayers
+from resnet.model.folding.products import CompiledProducts
 from resnet.model.inventory import inventory_of
 from resnet.model.kernels.ops import Kernels
-from resnet.model.layers import BatchStatistics, CompiledLayers, CpuLayers, PlainLayers
+from resnet.model.layers import BatchStatistics, CpuLayers, PlainLayers
 from resnet.model.packing import Packing
+from resnet.model.predictor import Predictor
 
 
 class Network:
@@ -35,8 +41,20 @@ class Network:
         self.variables = {name: tf.Variable(self.packing.array_of(name, weights), dtype=tf.float32) for name in groups}
         self._is_for_xla = flat_groups is not None
         self.kernels = kernels
+        self._frozen: tuple[CompiledProducts, Collection[str]] | None = None
         self.is_on_cpu = not tf.config.get_visible_devices("GPU")
         self._infer = self._inference_function()
+
+    def fold_all_but(self, changing: Collection[str]) -> None:
+        """From now on our kernels run the other layers as inference does, up to the first that changes."""
+        if self.kernels:
+            self._frozen = CompiledProducts(self.variables, self.spec.batch_norm_epsilon, self.kernels), changing
+
+    def for_inference(self) -> "Network | Predictor":
+        """Good until the weights next change. A graph reads them afresh, so it need not be compiled again."""
+        if not self.kernels:
+            return self
+        return Predictor(self.spec, self.variables, InferenceSettings(cpu_kernels=self.kernels.instruction_set))
 
     def sharing(self, variables: Mapping[str, tf.Variable]) -> "Network":
         """The same network over other variables, which stay live."""
@@ -48,23 +66,16 @@ class Network:
     def _inference_function(self) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
         sides = self.spec.eval_shape if self.inventory.needs_sides else (None, None)
         signature = [tf.TensorSpec([None, *sides, 3], tf.float32)]
-        return tf.function(self.predict, signature, autograph=False)
+        return tf.function(
+            self.predict, signature, jit_compile=self._is_for_xla and not self.is_on_cpu, autograph=False
+        )
 
     def predict(self, pixels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Features and logits for RGB from 0 to 255, each averaged over the mirror images of --eval_flips."""
-        images, mirrors = self.normalise(pixels), MIRRORS[self.spec.eval_flips]
-        if len(mirrors) == 1:
-            return self.apply(images)
-        mirrored = tf.concat([tf.reverse(images, [1 + axis for axis in axes]) for axes in mirrors], axis=0)
-        features, logits = (tf.add_n(tf.split(rows, len(mirrors))) / len(mirrors) for rows in self.apply(mirrored))
-        return features, logits
+        return inputs.over_mirrors(self.spec, self.apply, self.normalise(pixels))
 
     def normalise(self, pixels: tf.Tensor) -> tf.Tensor:
-        """RGB from 0 to 255, to the network's input."""
-        mean, std = (np.array(colour, np.float32) * 255 for colour in (self.spec.mean, self.spec.std))
-        if len(set(mean)) == len(set(std)) == 1:
-            mean, std = mean[0], std[0]  # broadcasting over three channels is slow
-        return (tf.cast(pixels, tf.float32) - mean) / std
+        return inputs.normalise(self.spec, pixels)
 
     def apply(
         self,
@@ -79,7 +90,12 @@ class Network:
             images = tf.transpose(images, [0, 3, 1, 2])
         layers = self._layers(images, statistics, values)
         layers.dtype, layers.dropout_seed = self.dtype, dropout_seed
-        return forward(self.spec, layers, images)
+        if self._frozen and values and isinstance(layers, CompiledLayers):
+            folding: Any = FoldingLayers(layers, *self._frozen)
+            feature_map = folding.value_of(run_backbone(self.spec, folding, Deferred(value=images)))
+        else:
+            feature_map = run_backbone(self.spec, layers, images)
+        return layers.mean(feature_map), run_head(self.spec, layers, feature_map)
 
     def feature_map(self, pixels: tf.Tensor) -> tf.Tensor:
         """The first half of inference in float32 and NHWC, for RGB from 0 to 255."""
@@ -96,6 +112,8 @@ class Network:
         epsilon = self.spec.batch_norm_epsilon
         # cuDNN and XLA choose their own methods, and an exported graph should hold plain convolutions.
         is_tunable = self.is_on_cpu and not self._is_for_xla and (self.layout, self.dtype) == ("NHWC", tf.float32)
+        if self.kernels and statistics and not values:
+            values = {name: variable.value() for name, variable in self.variables.items()}
         if not (values and is_tunable and images.shape.is_fully_defined()):
             values = values or self.packing.unpack(self.variables)
             return PlainLayers(values, statistics, self.layout, epsilon, self._is_for_xla)

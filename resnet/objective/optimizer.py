@@ -1,11 +1,11 @@
 """The optimiser's state and weight decay. `resnet.parts.optimizers` has the update rules."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 
 import tensorflow as tf
 
 from resnet.config.objective import OptimizerConfig
-from resnet.parts.optimizers import OPTIMIZERS, Update
+from resnet.parts.optimizers import OPTIMIZERS, FusedUpdates, Update
 
 
 def parameter_group(config: OptimizerConfig, name: str) -> Hashable:
@@ -25,11 +25,10 @@ class Optimizer:
         self,
         config: OptimizerConfig,
         variables: Mapping[str, tf.Variable],
-        fused_momentum: Callable[..., None] | None = None,
+        kernels: FusedUpdates | None = None,
         rate_factors: Mapping[str, float] | None = None,
     ) -> None:
-        """`fused_momentum` gives the bits of the momentum rule's two ops in one pass."""
-        self._fused_momentum = fused_momentum
+        self._kernels = kernels
         self._rate_factors = rate_factors or {}
         self._config = config
         self._variables = variables
@@ -46,7 +45,7 @@ class Optimizer:
             variable, slots = self._variables[name], {slot: each[name] for slot, each in self.slots.items()}
             factor = self._rate_factors.get(name, 1)
             rate = lr if factor == 1 else lr * factor
-            rule(Update(name, variable, slots, gradient, self._decays[name], rate, number, self._fused_momentum))
+            rule(Update(name, variable, slots, gradient, self._decays[name], rate, number, self._kernels))
 
     def penalty(self) -> tf.Tensor:
         """The term of the loss whose gradient is weight decay."""

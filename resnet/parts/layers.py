@@ -11,7 +11,7 @@ TOKEN_VARIABLES = ("class/value", "class_position/value", "positions/value")
 
 
 class Unit(NamedTuple):
-    """Batch norm, ReLU and convolution."""
+    """A convolution, and the batch norm that comes before it or after it."""
 
     norm: str
     conv: str
@@ -146,6 +146,20 @@ class Layers(Protocol):
         for unit in branch:
             x = self.unit(unit, x)
         return self.add(shortcut, x)
+
+    def residual_block(self, projection: Unit | None, branch: Sequence[Unit], x: Tensor, shortcut: Tensor) -> Tensor:
+        """The standard block, where each norm follows its convolution. `shortcut` is `x`, or a pool of it."""
+
+        def normed(unit: Unit, x: Tensor) -> Tensor:
+            return self.norm(unit.norm, self.conv(unit.conv, x, unit.filters, unit.size, unit.stride))
+
+        shortcut = normed(projection, shortcut) if projection else shortcut
+        for unit in branch[:-1]:
+            x = self.relu(normed(unit, x))
+        return self.relu(self.add(shortcut, normed(branch[-1], x)))
+
+    def norm_pool(self, name: str, x: Tensor) -> Tensor:
+        return self.max_pool(self.relu(self.norm(name, x)))
 
 
 def _lacking(layers: Layers) -> TypeError:

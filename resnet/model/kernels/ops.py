@@ -1,5 +1,6 @@
 """The ops of one compiled library, with their shapes. Tensors are float32, and images NHWC of known shape."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,43 +13,118 @@ class Features(NamedTuple):
     moments: Tensor | None = None  # of each channel, where the op that made the values took them too
 
 
+class Norm(NamedTuple):
+    """Batch norm, as the table that source/norm.h describes."""
+
+    table: Tensor
+    is_moving: bool = False  # its statistics do not depend on the batch
+
+
+class Packed(NamedTuple):
+    """A kernel in the order that the products read."""
+
+    values: Tensor
+    sides: tuple[int, ...]  # as HWIO
+    winograd: bool
+
+
 class Kernels:
-    """A `norm` puts batch norm and ReLU before a convolution."""
+    """A `norm` puts batch norm and ReLU before a convolution or a pool."""
 
     def __init__(self, instruction_set: str, path: Path) -> None:
         self.instruction_set = instruction_set
         self._library = tf.load_op_library(str(path))
 
     def norm(self, x: Features, gamma: Tensor, beta: Tensor, epsilon: float) -> list[Tensor]:
-        """The norm, the mean and the Bessel-corrected variance."""
+        """The norm's table, the mean and the Bessel-corrected variance."""
         shapes = [None, gamma.shape, gamma.shape]
         return self._call("Norm", shapes, x=x.values, moments=x.moments, gamma=gamma, beta=beta, epsilon=epsilon)
 
     def convolve(
-        self, x: Tensor, kernel: Tensor, stride: int, norm: Tensor | None = None, addend: Tensor | None = None
-    ) -> Features:
-        """With a norm, the output is taken to be bound for another, and is measured."""
-        batch, height, width, _ = x.shape
-        shapes = [[batch, -(-height // stride), -(-width // stride), kernel.shape[-1]], None]
-        inputs = {"x": x, "kernel": kernel, "norm": norm, "addend": addend}
-        return Features(*self._call("Convolve", shapes, stride=stride, measures=norm is not None, **inputs))
-
-    def gradients(
         self,
         x: Tensor,
         kernel: Tensor,
-        dy: Tensor,
         stride: int,
-        norm: Tensor | None = None,
+        norm: Norm | None = None,
         addend: Tensor | None = None,
+        bias: Tensor | None = None,
+        measures: bool = False,
+    ) -> Features:
+        inputs = {"x": x, "kernel": kernel, "norm": norm, "addend": addend, "bias": bias}
+        shapes = [_strided(x, stride, kernel.shape[-1]), None]
+        return Features(*self._call("Convolve", shapes, stride=stride, measures=measures, **inputs))
+
+    def gradients(
+        self, x: Tensor, kernel: Tensor, dy: Tensor, stride: int, norm: Norm | None = None, addend: Tensor | None = None
     ) -> list[Tensor]:
         """Of x, plus the addend; with a norm, of gamma and of beta; and of the kernel."""
         inputs = {"x": x, "kernel": kernel, "norm": norm, "dy": dy, "stride": stride}
         (d_kernel,) = self._call("KernelGradient", [kernel.shape], **inputs)
-        row = [0 if norm is None else x.shape[-1]]
+        row, is_moving = [x.shape[-1] if norm else 0], bool(norm and norm.is_moving)
         with tf.control_dependencies([d_kernel]):  # or it would be left until last, and every dy kept
-            dx, *d_norm = self._call("InputGradient", [x.shape, row, row], addend=addend, **inputs)
-        return [dx, d_kernel] if norm is None else [dx, *d_norm, d_kernel]
+            dx, *d_norm = self._call("InputGradient", [x.shape, row, row], addend=addend, is_moving=is_moving, **inputs)
+        return [dx, *d_norm, d_kernel] if norm else [dx, d_kernel]
+
+    def pack(self, kernel: Tensor, winograd: bool) -> Packed:
+        (values,) = self._call("Pack", [None], kernel=kernel, winograd=winograd)
+        return Packed(values, tuple(kernel.shape), winograd)
+
+    def convolve_packed(
+        self,
+        x: Tensor,
+        kernel: Packed,
+        stride: int,
+        norm: Norm | None = None,
+        addend: Tensor | None = None,
+        bias: Tensor | None = None,
+        function: str = "none",
+    ) -> Tensor:
+        """`function` is "relu" or "gelu", and comes after the bias and the addend."""
+        inputs = {"x": x, "kernel": kernel.values, "norm": norm, "addend": addend, "bias": bias}
+        how = {"sides": kernel.sides, "winograd": kernel.winograd, "stride": stride, "function": function}
+        return self._call("ConvolvePacked", [_strided(x, stride, kernel.sides[-1])], **inputs, **how)[0]
+
+    def join(self, branch: Tensor, norm: Norm, shortcut: Tensor, shortcut_norm: Norm | None) -> Tensor:
+        """relu(norm(branch) + shortcut_norm(shortcut)). These norms have no ReLU of their own."""
+        inputs = {"branch": branch, "norm": norm, "shortcut": shortcut, "shortcut_norm": shortcut_norm}
+        return self._call("Join", [branch.shape], **inputs)[0]
+
+    def join_gradients(
+        self, branch: Tensor, norm: Norm, shortcut: Tensor, shortcut_norm: Norm | None, y: Tensor, dy: Tensor
+    ) -> list[Tensor]:
+        """Of the branch, its gamma and its beta; then the same of the shortcut."""
+        inputs = {"branch": branch, "norm": norm, "shortcut": shortcut, "shortcut_norm": shortcut_norm}
+        row, other_row = branch.shape[-1:], branch.shape[-1:] if shortcut_norm else [0]
+        shapes = [branch.shape, row, row, branch.shape, other_row, other_row]
+        return self._call("JoinGradient", shapes, y=y, dy=dy, is_moving=norm.is_moving, **inputs)
+
+    def max_pool(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        return self._call("MaxPool", [_strided(x, 2, x.shape[-1])], x=x, norm=norm)[0]
+
+    def max_pool_gradients(self, x: Tensor, norm: Norm, dy: Tensor) -> list[Tensor]:
+        """Of x, gamma and beta."""
+        shapes = [x.shape, x.shape[-1:], x.shape[-1:]]
+        return self._call("MaxPoolGradient", shapes, x=x, norm=norm, dy=dy, is_moving=norm.is_moving)
+
+    def layer_norm(self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+        return self._call("LayerNorm", [x.shape], x=x, gamma=gamma, beta=beta, epsilon=epsilon)[0]
+
+    def layer_norm_gradients(self, x: Tensor, gamma: Tensor, dy: Tensor, epsilon: float) -> list[Tensor]:
+        """Of x, gamma and beta."""
+        shapes = [x.shape, gamma.shape, gamma.shape]
+        return self._call("LayerNormGradient", shapes, x=x, gamma=gamma, dy=dy, epsilon=epsilon)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._call("Gelu", [x.shape], x=x)[0]
+
+    def gelu_gradient(self, x: Tensor, dy: Tensor) -> Tensor:
+        return self._call("GeluGradient", [x.shape], x=x, dy=dy)[0]
+
+    def attention(self, qkv: Tensor, heads: int) -> Tensor:
+        return self._call("Attention", [[*qkv.shape[:2], qkv.shape[2] // 3]], qkv=qkv, heads=heads)[0]
+
+    def attention_gradient(self, qkv: Tensor, dy: Tensor, heads: int) -> Tensor:
+        return self._call("AttentionGradient", [qkv.shape], qkv=qkv, dy=dy, heads=heads)[0]
 
     def apply_momentum(
         self, weights: tf.Variable, velocity: tf.Variable, gradient: Tensor, rate: Tensor, alpha: float, momentum: float
@@ -57,8 +133,16 @@ class Kernels:
         handles = {"weights": weights.handle, "velocity": velocity.handle}
         self._op("ApplyMomentum")(gradient=gradient, rate=rate, alpha=alpha, momentum=momentum, **handles)
 
+    def apply_adamw(self, variables: Sequence[tf.Variable], gradient: Tensor, **numbers: Tensor | float) -> None:
+        """`variables` are the weights, the mean and the square. source/optimizers.h has the numbers and the rule."""
+        handles = {name: each.handle for name, each in zip(("weights", "mean", "square"), variables, strict=True)}
+        self._op("ApplyAdamw")(gradient=gradient, **handles, **numbers)
+
     def _call(self, name: str, shapes: list[Any], **arguments: Any) -> list[Tensor]:
-        given: dict[str, Any] = {key: [] if value is None else value for key, value in arguments.items()}
+        given: dict[str, Any] = {
+            key: [] if value is None else value.table if isinstance(value, Norm) else value
+            for key, value in arguments.items()
+        }
         outputs = tf.nest.flatten(self._op(name)(**given))
         for output, shape in zip(outputs, shapes, strict=True):
             output.set_shape(shape)
@@ -66,3 +150,13 @@ class Kernels:
 
     def _op(self, name: str) -> Any:
         return getattr(self._library, f"Resnet{name}{self.instruction_set.title()}")
+
+
+def as_map(x: Tensor) -> Tensor:
+    """A dense layer is a 1x1 convolution of this view of its input, or of its kernel."""
+    return tf.reshape(x, [1, 1, -1, x.shape[-1]])
+
+
+def _strided(x: Tensor, stride: int, channels: int) -> list[int]:
+    batch, height, width, _ = x.shape
+    return [batch, -(-height // stride), -(-width // stride), channels]

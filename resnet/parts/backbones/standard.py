@@ -7,7 +7,7 @@ from resnet.errors import UserError
 from resnet.parts.backbones import IMAGENET_MEAN, IMAGENET_STD, register_backbone
 from resnet.parts.backbones.blocks import Block, resnet_blocks
 from resnet.parts.heads.linear import CLASSIFIER
-from resnet.parts.layers import Layers, Tensor
+from resnet.parts.layers import Layers, Tensor, Unit
 
 
 class Variant(NamedTuple):
@@ -47,14 +47,9 @@ VARIANTS = {
 def standard(
     layers: Layers, images: Tensor, resnet_size: int, width: int, variant: Variant = VARIANTS["v1.5"]
 ) -> Tensor:
-    x = layers.max_pool(layers.relu(layers.norm("bn1", _stem(layers, images, width, variant))))
+    x = layers.norm_pool("bn1", _stem(layers, images, width, variant))
     for block in resnet_blocks(resnet_size, width):
-        scope = f"layer{block.stage + 1}.{block.index}"
-        stride = 2 if block.index == 0 and block.stage > 0 else 1
-        shortcut = x
-        if block.index == 0 and (block.stage > 0 or block.bottleneck):
-            shortcut = _projection(layers, f"{scope}.downsample", x, block.channels, stride, variant)
-        x = layers.relu(layers.add(shortcut, _branch(layers, scope, x, block, stride, variant)))
+        x = _block(layers, f"layer{block.stage + 1}.{block.index}", x, block, variant)
     return x
 
 
@@ -67,26 +62,37 @@ def _stem(layers: Layers, x: Tensor, width: int, variant: Variant) -> Tensor:
     return layers.conv("conv1.6", x, width, 3)
 
 
-def _projection(layers: Layers, scope: str, x: Tensor, channels: int, stride: int, variant: Variant) -> Tensor:
-    if variant.stem in ("d", "t"):
-        x = layers.average_pool(x) if stride > 1 else x
-        return layers.norm(f"{scope}.2", layers.conv(f"{scope}.1", x, channels, 1, 1))
-    return layers.norm(f"{scope}.1", layers.conv(f"{scope}.0", x, channels, 1, stride))
+def _block(layers: Layers, scope: str, x: Tensor, block: Block, variant: Variant) -> Tensor:
+    stride = 2 if block.index == 0 and block.stage > 0 else 1
+    branch, projection, shortcut = _branch(scope, block, stride, variant), None, x
+    if block.index == 0 and (block.stage > 0 or block.bottleneck):
+        projection = Unit(f"{scope}.downsample.1", f"{scope}.downsample.0", block.channels, 1, stride)
+        if variant.stem in ("d", "t"):
+            projection = Unit(f"{scope}.downsample.2", f"{scope}.downsample.1", block.channels, 1, 1)
+            shortcut = layers.average_pool(x) if stride > 1 else x
+    if variant.groups == 1 and not variant.excites:
+        return layers.residual_block(projection, branch, x, shortcut)
+    shortcut = _normed(layers, projection, shortcut, 1) if projection else shortcut
+    for unit in branch:
+        x = _normed(layers, unit, x if unit is branch[0] else layers.relu(x), variant.groups)
+    x = _excited(layers, f"{scope}.se", x, block.channels) if variant.excites else x
+    return layers.relu(layers.add(shortcut, x))
 
 
-def _branch(layers: Layers, scope: str, x: Tensor, block: Block, stride: int, variant: Variant) -> Tensor:
+def _branch(scope: str, block: Block, stride: int, variant: Variant) -> list[Unit]:
     if not block.bottleneck and not variant.keeps_width:
         raise UserError("wide and grouped blocks are bottlenecks; use --resnet_size=26, or 50 or more")
     inner = max(block.filters * variant.group_width // 64, 1) * variant.groups
-    for number, (filters, size, step) in enumerate(block.convolutions(stride), start=1):
-        x = layers.relu(x) if number > 1 else x
-        name, filters = f"{scope}.conv{number}", inner if number < 3 else filters
-        if size > 1 and variant.groups > 1:
-            x = layers.grouped_conv(name, x, filters, size, step, variant.groups)
-        else:
-            x = layers.conv(name, x, filters, size, step)
-        x = layers.norm(f"{scope}.bn{number}", x)
-    return _excited(layers, f"{scope}.se", x, block.channels) if variant.excites else x
+    return [
+        Unit(f"{scope}.bn{number}", f"{scope}.conv{number}", inner if number < 3 else filters, size, step)
+        for number, (filters, size, step) in enumerate(block.convolutions(stride), start=1)
+    ]
+
+
+def _normed(layers: Layers, unit: Unit, x: Tensor, groups: int) -> Tensor:
+    if unit.size > 1 and groups > 1:
+        return layers.norm(unit.norm, layers.grouped_conv(unit.conv, x, unit.filters, unit.size, unit.stride, groups))
+    return layers.norm(unit.norm, layers.conv(unit.conv, x, unit.filters, unit.size, unit.stride))
 
 
 def _excited(layers: Layers, scope: str, x: Tensor, channels: int) -> Tensor:

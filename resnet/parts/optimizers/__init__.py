@@ -2,11 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from resnet.parts.layers import Tensor
 from resnet.parts.lazy import tf
 from resnet.parts.registry import F, Part, Registry
+
+
+class FusedUpdates(Protocol):
+    """Our CPU kernels, which give the bits of a rule's two ops in one pass."""
+
+    @property
+    def apply_momentum(self) -> Callable[..., None]: ...
+
+    @property
+    def apply_adamw(self) -> Callable[..., None]: ...
 
 
 class Update(NamedTuple):
@@ -19,7 +29,7 @@ class Update(NamedTuple):
     weight_decay: float
     lr: Tensor
     number: Tensor  # of this step, from 1
-    fused_momentum: Callable[..., None] | None  # our CPU kernel, where it is in use
+    kernels: FusedUpdates | None
 
     def decayed_gradient(self) -> Tensor:
         return self.weight_decay * self.variable + self.gradient if self.weight_decay else self.gradient

@@ -13,8 +13,8 @@ def momentum(update: Update, opt_momentum: float) -> None:
         return
     # Adding decay / momentum * w to the velocity, before momentum scales that, saves a pass over the weights.
     velocity, alpha = update.slots["momentum"], -update.weight_decay / opt_momentum
-    if update.fused_momentum:
-        update.fused_momentum(update.variable, velocity, update.gradient, update.lr, alpha, opt_momentum)
+    if update.kernels:
+        update.kernels.apply_momentum(update.variable, velocity, update.gradient, update.lr, alpha, opt_momentum)
     else:
         tf.raw_ops.ResourceApplyGradientDescent(var=velocity.handle, alpha=alpha, delta=update.variable)
         update.apply_momentum(update.gradient, update.lr, opt_momentum)

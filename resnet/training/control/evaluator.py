@@ -58,7 +58,8 @@ class Evaluator:
         self.activities.evaluating(is_first_batch=True)
         reading = config.batch_size, config.loss.mask_thres, config.num_preprocess_threads
         with self.learner.using_measured_statistics():
-            result = evaluate(self._network, self.dataset, self.world, *reading, on_batch, self.features)
+            network = self._network.for_inference()
+            result = evaluate(network, self.dataset, self.world, *reading, on_batch, self.features)
         self.interrupted_by = next(filter(None, self.world.allgather(stop)), None)
         if self.interrupted_by:
             return None, result.bad

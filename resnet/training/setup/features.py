@@ -43,7 +43,7 @@ def prepare_features(
         if features.is_complete:
             continue
         log.info("Computing features of %d of the %d records in %s", len(dataset) - features.done, len(dataset), split)
-        network = network or BackboneNetwork(run.spec, weights)
+        network = network or BackboneNetwork(run.spec, weights, run.update.execution.cpu_kernels)
         threads = run.inputs.num_preprocess_threads
         if reason := filling.fill(features, store, dataset, network, world, threads, after_batch):
             log.info("Stopping with the features of %d records in %s, which are saved", features.done, split)

@@ -86,11 +86,13 @@ class Step:
         self.optimizer = Optimizer(
             config.optimizer,
             self._trainable_groups,
-            network.kernels.apply_momentum if network.kernels else None,
+            network.kernels,
             rate_factors(config.optimizer, network.spec),
         )
         self.ema = {name: tf.Variable(value) for name, value in network.variables.items() if config.ema_decay}
         moving = {name: shapes[name] for name in moving_statistics(config, network.inventory)}
+        if config.freeze_stages and not moving.keys() - network.inventory.head:
+            network.fold_all_but([*self._trainable, *moving])
         small = {_LOSS: (), _PLAIN_LOSS: (), **moving}
         self.exchange = Exchange(config, self._packing, self._trainable, network.inventory.classifier, small, ranks)
 

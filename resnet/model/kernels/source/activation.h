@@ -19,9 +19,11 @@ Number rectified(Number x) {
 struct Activation {
   const float *mean = nullptr, *scale = nullptr, *offset = nullptr;  // by channel; null for no activation
 
-  float of(float x, long channel) const {
-    return mean ? rectified(normalised(x, mean[channel], scale[channel], offset[channel])) : x;
+  float before_relu(float x, long channel) const {
+    return normalised(x, mean[channel], scale[channel], offset[channel]);
   }
+
+  float of(float x, long channel) const { return mean ? rectified(before_relu(x, channel)) : x; }
 
   Vector of(Vector x, long first) const {
     return mean ? rectified(normalised(x, load(mean + first), load(scale + first), load(offset + first))) : x;

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "momentum.h"
 #include "norm.h"
+#include "optimizers.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
@@ -27,6 +27,15 @@ class Call {
 
   const TensorShape& any_shape(int index) const { return context_->input(index).shape(); }
 
+  // The last side of an input with any number of axes.
+  long channels(int index) const {
+    const TensorShape& found = any_shape(index);
+    require(found.dims() > 0 && found.num_elements() > 0, "needs some data, not " + found.DebugString());
+    return found.dim_size(found.dims() - 1);
+  }
+
+  long rows(int index) const { return any_shape(index).num_elements() / channels(index); }
+
   // Of an input with four axes. Pixel numbers and sizes fit an int.
   const TensorShape& shape(int index) const {
     const TensorShape& found = any_shape(index);
@@ -41,6 +50,8 @@ class Call {
     return tensor.flat<float>().data();
   }
 
+  const float* input(int index) const { return input(index, any_shape(index)); }
+
   const float* optional(int index, const TensorShape& expected) const {
     return context_->input(index).NumElements() ? input(index, expected) : nullptr;
   }
@@ -53,6 +64,13 @@ class Call {
   float* output(int index, const TensorShape& shape) const {
     Tensor* tensor;
     if (!context_->allocate_output(index, shape, &tensor).ok()) throw std::bad_alloc();
+    return tensor->flat<float>().data();
+  }
+
+  // The memory of an input that nothing else needs, if there is one.
+  float* output_over(int input, int index, const TensorShape& shape) const {
+    Tensor* tensor;
+    if (!context_->forward_input_or_allocate_output({input}, index, shape, &tensor).ok()) throw std::bad_alloc();
     return tensor->flat<float>().data();
   }
 

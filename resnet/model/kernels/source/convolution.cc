@@ -10,10 +10,13 @@ namespace {
 
 thread_local Scratch scratch;
 
-Windows windows_of(const Convolution& shape) {
+// With few channels, as in a stem, a row of taps is read as one run.
+Windows windows_of(const Convolution& shape, Activation activation) {
   Windows windows{shape.output(), shape.input, shape.stride, {}};
+  if (shape.channels < kLineFloats && !activation.mean) windows.tap_pixels = shape.size;
   for (int y = 0; y < shape.size; ++y) {
-    for (int x = 0; x < shape.size; ++x) windows.taps.push_back({y - shape.size / 2, x - shape.size / 2});
+    for (int x = 0; x < shape.size; x += windows.tap_pixels)
+      windows.taps.push_back({y - shape.size / 2, x - shape.size / 2});
   }
   return windows;
 }
@@ -69,32 +72,47 @@ const char kInstructionSet[] = "Avx512";
 const char kInstructionSet[] = "Avx2";
 #endif
 
-void convolve(ThreadPool& pool, const Convolution& shape, const float* x, Activation activation, const float* kernel,
-              const float* addend, float* y, ChannelSums* sums) {
-  if (winograd::suits(shape)) {
-    winograd::convolve(pool, shape, x, activation, kernel, addend, y);
+long kernel_floats(const Convolution& shape, Form form) {
+  return form == Form::kWinograd ? winograd::kernel_floats(shape) : packed_floats(shape.depth(), shape.filters);
+}
+
+void pack_kernel(ThreadPool& pool, const Convolution& shape, const float* kernel, Form form, float* to) {
+  if (form == Form::kWinograd) return winograd::pack_kernel(pool, shape, kernel, to);
+  pool.for_ranges(divide_up(shape.filters, kTileColumns), shape.depth() * kTileColumns, [&](Range panels) {
+    const Range columns{panels.begin * kTileColumns, std::min<long>(shape.filters, panels.end * kTileColumns)};
+    pack(kernel, shape.filters, 1, shape.depth(), columns, to);
+  });
+}
+
+void convolve(ThreadPool& pool, const Convolution& shape, const float* x, Activation activation, Kernel kernel,
+              Epilogue epilogue, float* y, ChannelSums* sums) {
+  if (kernel.form == Form::kWinograd || (kernel.form == Form::kPlain && winograd::suits(shape))) {
+    winograd::convolve(pool, shape, x, activation, kernel, epilogue, y);
     if (sums) sums->add_all(pool, shape.output().pixels());
     return;
   }
-  const Windows windows = windows_of(shape);
+  const Windows windows = windows_of(shape, activation);
   const Matrix rows{x, shape.channels, unless_pointwise(shape, windows), activation};
-  const Range depth{0, long{shape.size} * shape.size * shape.channels};
-  multiply(pool, {{rows, false, {kernel, shape.filters}, shape.output().pixels(), depth, y, nullptr, addend, sums}});
+  const Matrix right = kernel.form == Form::kPacked ? packed_matrix(kernel.data, shape.depth(), shape.filters)
+                                                    : Matrix{kernel.data, shape.filters};
+  multiply(pool, {{rows, false, right, shape.output().pixels(), {0, shape.depth()}, y, nullptr, epilogue, sums}});
 }
 
-void input_gradient(ThreadPool& pool, const Convolution& shape, const float* kernel, const float* dy, float* dx,
-                    ChannelSums* sums) {
-  float* turned = scratch.floats(long{shape.size} * shape.size * shape.channels * shape.filters);
+void input_gradient(ThreadPool& pool, const Convolution& shape, const float* kernel, const float* dy,
+                    const float* addend, float* dx, ChannelSums* sums) {
+  float* turned = scratch.floats(shape.depth() * shape.filters);
   for (int index = 0; index < shape.stride * shape.stride; ++index) {
     const Phase phase = phase_at(shape, {index / shape.stride, index % shape.stride});
     transpose_taps(pool, shape, kernel, phase.taps, turned);
     if (shape.stride == 1) {
-      return convolve(pool, {shape.input, shape.filters, shape.channels, shape.size, 1}, dy, {}, turned, nullptr, dx,
+      return convolve(pool, {shape.input, shape.filters, shape.channels, shape.size, 1}, dy, {}, {turned}, {addend}, dx,
                       sums);
     }
     const Range depth{0, long(phase.taps.size()) * shape.filters};
     const Matrix rows{dy, shape.filters, &phase.reads};
-    multiply(pool, {{rows, false, {turned, shape.channels}, phase.reads.centres.pixels(), depth, dx, &phase.writes}});
+    multiply(
+        pool,
+        {{rows, false, {turned, shape.channels}, phase.reads.centres.pixels(), depth, dx, &phase.writes, {addend}}});
   }
   if (sums) sums->add_all(pool, shape.input.pixels());
 }
@@ -102,10 +120,10 @@ void input_gradient(ThreadPool& pool, const Convolution& shape, const float* ker
 void kernel_gradient(ThreadPool& pool, const Convolution& shape, const float* x, Activation activation, const float* dy,
                      float* d_kernel) {
   if (winograd::suits(shape)) return winograd::kernel_gradient(pool, shape, x, activation, dy, d_kernel);
-  const Windows windows = windows_of(shape);
+  const Windows windows = windows_of(shape, activation);
   const Matrix inputs{x, shape.channels, unless_pointwise(shape, windows), activation};
   const Range pixels{0, shape.output().pixels()};
-  const long rows = long{shape.size} * shape.size * shape.channels, floats = rows * shape.filters;
+  const long rows = shape.depth(), floats = rows * shape.filters;
   const long parts = depth_parts(pool, rows, shape.filters, pixels.size());
   float* others = scratch.floats((parts - 1) * floats);
   std::vector<Gemm> gemms;

@@ -9,6 +9,7 @@
 
 #include "activation.h"
 #include "channel_sums.h"
+#include "epilogue.h"
 #include "thread_pool.h"
 #include "windows.h"
 
@@ -20,17 +21,28 @@ struct Convolution {
   Grid input;
   int channels, filters, size, stride;
 
-  Grid output() const { return {input.batch, (input.height - 1) / stride + 1, (input.width - 1) / stride + 1}; }
+  Grid output() const { return input.strided(stride); }
+  long depth() const { return long{size} * size * channels; }
 };
 
-// y[n, i, j, f] = sum over u, v, c of a[n, p, q, c] * kernel[u, v, c, f].
-// Unless null, `addend` is added to the result, and `sums` are then taken of it.
-void convolve(ThreadPool& pool, const Convolution& shape, const float* x, Activation activation, const float* kernel,
-              const float* addend, float* y, ChannelSums* sums);
+// A kernel that serves many batches is put in the order that the products read, once.
+enum class Form { kPlain, kPacked, kWinograd };
+struct Kernel {
+  const float* data;
+  Form form = Form::kPlain;
+};
+
+long kernel_floats(const Convolution& shape, Form form);
+void pack_kernel(ThreadPool& pool, const Convolution& shape, const float* kernel, Form form, float* to);
+
+// y[n, i, j, f] = epilogue(sum over u, v, c of a[n, p, q, c] * kernel[u, v, c, f]).
+// Unless null, `sums` are then taken of it.
+void convolve(ThreadPool& pool, const Convolution& shape, const float* x, Activation activation, Kernel kernel,
+              Epilogue epilogue, float* y, ChannelSums* sums);
 // The gradient of a: dx[n, p, q, c] = sum over f, and all i, j, u, v that give p and q, of
-// dy[n, i, j, f] * kernel[u, v, c, f].
-void input_gradient(ThreadPool& pool, const Convolution& shape, const float* kernel, const float* dy, float* dx,
-                    ChannelSums* sums);
+// dy[n, i, j, f] * kernel[u, v, c, f]; plus `addend`, unless that is null.
+void input_gradient(ThreadPool& pool, const Convolution& shape, const float* kernel, const float* dy,
+                    const float* addend, float* dx, ChannelSums* sums);
 // d_kernel[u, v, c, f] = sum over n, i, j of a[n, p, q, c] * dy[n, i, j, f].
 void kernel_gradient(ThreadPool& pool, const Convolution& shape, const float* x, Activation activation, const float* dy,
                      float* d_kernel);

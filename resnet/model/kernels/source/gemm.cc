@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "scratch.h"
-#include "tile.h"
 
 namespace resnet {
 namespace {
@@ -22,7 +21,6 @@ constexpr long kStripsPerThread = 4;
 constexpr int kRowStep = kPlain.depth + kLineFloats, kTransposedStep = kTransposed.rows + kLineFloats;
 
 const Blocking& blocking_of(const Gemm& gemm) { return gemm.is_transposed ? kTransposed : kPlain; }
-long panel_step(Range depth) { return depth.size() * kTileColumns + kLineFloats; }
 
 struct Block {
   const Gemm* gemm;
@@ -31,39 +29,65 @@ struct Block {
 
   Range left_rows() const { return gemm->is_transposed ? depth : rows; }
   Range left_columns() const { return gemm->is_transposed ? rows : depth; }
+  const float* packed_panel(long column) const {
+    return gemm->right.data + column / kTileColumns * gemm->right.panel_step + depth.begin * kTileColumns;
+  }
   bool shares_right_with(const Block& other) const {
     return gemm == other.gemm && depth == other.depth && columns == other.columns;
   }
 };
 
 // Calls visit(row, column, source, channel, count) for each run of floats in a part of the matrix.
-// Row and column count from that part's corner. The source is null outside the image.
+// Row and column count from that part's corner. A null source stands for zeros, of which a later run may
+// replace the part that is inside the image.
 template <class Visit>
 void for_each_run(const Matrix& matrix, Range rows, Range columns, Visit visit) {
-  for (long column = columns.begin, count; column < columns.end; column += count) {
-    const long tap = column / matrix.channels, channel = column % matrix.channels;
-    count = std::min(matrix.channels - channel, columns.end - column);
+  if (!matrix.windows) {
     for (long row = rows.begin; row < rows.end; ++row) {
-      const long pixel = matrix.windows ? matrix.windows->pixel(row, tap) : row;
-      const float* source = pixel == kOutside ? nullptr : matrix.data + pixel * matrix.channels + channel;
-      visit(row - rows.begin, column - columns.begin, source, channel, count);
+      visit(row - rows.begin, 0, matrix.data + row * matrix.channels + columns.begin, columns.begin, columns.size());
     }
+    return;
+  }
+  const long tap_floats = matrix.windows->tap_pixels * matrix.channels;
+  const long line_floats = matrix.windows->source.width * matrix.channels;
+  for (long column = columns.begin, count; column < columns.end; column += count) {
+    const long channel = column % tap_floats, to = column - columns.begin;
+    count = std::min(tap_floats - channel, columns.end - column);
+    matrix.windows->walk(rows.begin, rows.end, column / tap_floats, [&](long row, long line, long x) {
+      const long start = x * matrix.channels + channel;
+      const long before = std::max(-start, 0L), inside = std::min(count, line_floats - start) - before;
+      if (line == kOutside || inside < count) visit(row - rows.begin, to, nullptr, channel, count);
+      if (line == kOutside || inside <= 0) return;
+      visit(row - rows.begin, to + before, matrix.data + line * matrix.channels + start + before, channel, inside);
+    });
   }
 }
 
-void copy_run(float* to, const float* from, long count, Activation activation, long channel) {
+__attribute__((always_inline)) inline void copy_run(float* to, const float* from, long count, Activation activation,
+                                                    long channel) {
   if (!from) return void(std::fill_n(to, count, 0.f));
-  long at = 0;
-  for (; at + kLanes <= count; at += kLanes) store(to + at, activation.of(load(from + at), channel + at));
-  for (; at < count; ++at) to[at] = activation.of(from[at], channel + at);
+  if (count < kLanes) {
+    for (long at = 0; at < count; ++at) to[at] = activation.of(from[at], channel + at);
+    return;
+  }
+  const long last = count - kLanes;  // may overlap the vector before it
+  for (long at = 0; at < last; at += kLanes) store(to + at, activation.of(load(from + at), channel + at));
+  store(to + last, activation.of(load(from + last), channel + last));
 }
 
 class Worker {
  public:
-  // Works one block behind, so that it knows what to fetch meanwhile.
-  void add(const Block& next) {
-    if (waiting_) compute(*waiting_, &next);
-    waiting_ = next;
+  void add_strip(const Block& strip) {
+    const Blocking& blocking = blocking_of(*strip.gemm);
+    // With no depth, one empty block still writes the zeros.
+    const long layers = std::max(1L, divide_up(strip.depth.size(), blocking.depth));
+    const long down = divide_up(strip.rows.size(), blocking.rows);
+    for (long z = 0; z < layers; ++z) {
+      for (long y = 0; y < down; ++y) {
+        add({strip.gemm, strip.rows.part(y, down, blocking.row_unit), strip.depth.part(z, layers, kLineFloats),
+             strip.columns, strip.band});
+      }
+    }
   }
 
   void finish() {
@@ -71,9 +95,15 @@ class Worker {
   }
 
  private:
+  // Works one block behind, so that it knows what to fetch meanwhile.
+  void add(const Block& next) {
+    if (waiting_) compute(*waiting_, &next);
+    waiting_ = next;
+  }
+
   void compute(const Block& block, const Block* next) {
     pack_left(block);
-    if (!has_right_) pack_right(block);
+    if (!has_right_ && !block.gemm->right.panel_step) pack_right(block);
     has_right_ = next && next->shares_right_with(block);
     ChannelSums* sums = block.depth.end == block.gemm->depth.end ? block.gemm->sums : nullptr;
     const auto fetch = [&](long, long, const float* source, long, long count) {
@@ -83,7 +113,13 @@ class Worker {
     if (sums && sums->companion) for_each_run({sums->companion, sums->channels}, block.rows, block.columns, fetch);
     if (next) {
       for_each_run(next->gemm->left, next->left_rows(), next->left_columns(), fetch);
-      if (!has_right_) for_each_run(next->gemm->right, next->depth, next->columns, fetch);
+      if (!has_right_ && next->gemm->right.panel_step) {
+        for (long column = next->columns.begin; column < next->columns.end; column += kTileColumns) {
+          lookahead_.add(next->packed_panel(column), next->depth.size() * kTileColumns);
+        }
+      } else if (!has_right_) {
+        for_each_run(next->gemm->right, next->depth, next->columns, fetch);
+      }
     }
     block.gemm->is_transposed ? multiply_tiles<1, kTransposedStep>(block) : multiply_tiles<kRowStep, 1>(block);
     if (sums) sums->add(block.band, block.rows, block.columns);
@@ -99,7 +135,7 @@ class Worker {
   }
 
   void pack_right(const Block& block) {
-    const long step = panel_step(block.depth);
+    const long step = panel_step(block.depth.size());
     for_each_run(block.gemm->right, block.depth, block.columns,
                  [&](long row, long, const float* source, long, long count) {
                    float* to = right_ + row * kTileColumns;
@@ -113,7 +149,10 @@ class Worker {
   template <int RowStep, int DepthStep>
   void multiply_tiles(const Block& block) {
     const Gemm& gemm = *block.gemm;
-    const float* addend = block.depth.begin == gemm.depth.begin ? gemm.addend : gemm.result;
+    const float* addend = block.depth.begin == gemm.depth.begin ? gemm.epilogue.addend : gemm.result;
+    const Epilogue last = block.depth.end == gemm.depth.end ? gemm.epilogue : Epilogue{};
+    const float* right = gemm.right.panel_step ? block.packed_panel(block.columns.begin) : right_;
+    const long step = gemm.right.panel_step ? gemm.right.panel_step : panel_step(block.depth.size());
     for (long first = 0; first < block.rows.size(); first += kTileRows) {
       const long rows = std::min<long>(kTileRows, block.rows.size() - first);
       float* results[kTileRows];
@@ -124,17 +163,25 @@ class Worker {
         results[row] = gemm.result + start;
         if (addend) addends[row] = addend + start;
       }
-      Tile tile{left_ + first * RowStep, right_, block.depth.size(), results, addend ? addends : nullptr, 0, 0};
+      Tile tile{left_ + first * RowStep,
+                right,
+                block.depth.size(),
+                results,
+                addend ? addends : nullptr,
+                0,
+                0,
+                last.bias,
+                last.function};
       for (tile.column = block.columns.begin; tile.column < block.columns.end; tile.column += kTileColumns) {
         tile.columns = std::min<long>(kTileColumns, block.columns.end - tile.column);
         multiply_rows<RowStep, DepthStep>(rows, tile, lookahead_);
-        tile.right += panel_step(block.depth);
+        tile.right += step;
       }
     }
   }
 
   alignas(64) float left_[std::max(kPlain.rows * kRowStep, kTransposed.depth* kTransposedStep)];
-  alignas(64) float right_[kBlockColumns * (std::max(kPlain.depth, kTransposed.depth) + 1)];
+  alignas(64) float right_[packed_floats(std::max(kPlain.depth, kTransposed.depth), kBlockColumns)];
   bool has_right_ = false;
   Lookahead lookahead_;
   std::optional<Block> waiting_;
@@ -174,21 +221,35 @@ void multiply(ThreadPool& pool, const std::vector<Gemm>& gemms) {
   pool.run(strips.size(), [&] {
     if (!worker_memory()) return;  // the calling thread has some
     Worker& worker = *new (worker_memory()) Worker;
-    for (size_t index; (index = next++) < strips.size();) {
-      const Block& strip = strips[index];
-      const Blocking& blocking = blocking_of(*strip.gemm);
-      // With no depth, one empty block still writes the zeros.
-      const long layers = std::max(1L, divide_up(strip.depth.size(), blocking.depth));
-      const long down = divide_up(strip.rows.size(), blocking.rows);
-      for (long z = 0; z < layers; ++z) {
-        for (long y = 0; y < down; ++y) {
-          worker.add({strip.gemm, strip.rows.part(y, down, blocking.row_unit), strip.depth.part(z, layers, kLineFloats),
-                      strip.columns, strip.band});
-        }
-      }
-    }
+    for (size_t index; (index = next++) < strips.size();) worker.add_strip(strips[index]);
     worker.finish();
   });
+}
+
+void multiply_alone(const Gemm& gemm) {
+  if (!worker_memory()) throw std::bad_alloc();
+  Worker& worker = *new (worker_memory()) Worker;
+  const Range columns{0, gemm.right.channels};
+  for (long x = 0, across = divide_up(columns.size(), kBlockColumns); x < across; ++x) {
+    worker.add_strip({&gemm, {0, gemm.rows}, gemm.depth, columns.part(x, across, kTileColumns), 0});
+  }
+  worker.finish();
+}
+
+void pack(const float* from, long row_step, long column_step, long depth, Range columns, float* to) {
+  for (long first = columns.begin; first < columns.end; first += kTileColumns) {
+    const long count = std::min<long>(kTileColumns, columns.end - first);
+    for (long k = 0; k < depth; ++k) {
+      const float* source = from + k * row_step + first * column_step;
+      float* target = to + packed_place(depth, k, first);
+      if (column_step == 1 && count == kTileColumns) {
+        prefetch(source + 8 * row_step);
+        for (int at = 0; at < kTileColumns; at += kLanes) store(target + at, load(source + at));
+      } else {
+        for (long at = 0; at < kTileColumns; ++at) target[at] = at < count ? source[at * column_step] : 0;
+      }
+    }
+  }
 }
 
 long depth_parts(const ThreadPool& pool, long rows, long columns, long depth) {

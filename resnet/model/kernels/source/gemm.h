@@ -6,6 +6,7 @@
 #include "activation.h"
 #include "channel_sums.h"
 #include "thread_pool.h"
+#include "tile.h"
 #include "windows.h"
 
 namespace resnet {
@@ -16,9 +17,23 @@ struct Matrix {
   long channels;
   const Windows* windows = nullptr;
   Activation activation = {};
+  long panel_step = 0;  // above 0 for a right side that is packed already
 };
 
-// result[m, n] = addend[m, n] + sum over k in `depth` of left[m, k] * right[k, n], with left[k, m] if transposed.
+// A packed matrix is a row of panels, each of `depth` rows and kTileColumns columns.
+// An odd number of cache lines apart, panels do not evict each other.
+constexpr long panel_step(long depth) { return round_up(depth * kTileColumns, 2 * kLineFloats) + kLineFloats; }
+constexpr long packed_floats(long depth, long columns) { return divide_up(columns, kTileColumns) * panel_step(depth); }
+constexpr long packed_place(long depth, long k, long column) {
+  return column / kTileColumns * panel_step(depth) + k * kTileColumns + column % kTileColumns;
+}
+inline Matrix packed_matrix(const float* data, long depth, long columns) {
+  return {data, columns, nullptr, {}, panel_step(depth)};
+}
+// Fills the panels of `columns`, which start with a panel. Element (k, n) is from[k * row_step + n * column_step].
+void pack(const float* from, long row_step, long column_step, long depth, Range columns, float* to);
+
+// result[m, n] = epilogue(sum over k in `depth` of left[m, k] * right[k, n]), with left[k, m] if transposed.
 // The result has `rows` rows and right.channels columns.
 struct Gemm {
   Matrix left;
@@ -28,11 +43,13 @@ struct Gemm {
   Range depth;
   float* result;
   const Windows* places = nullptr;  // the pixel that each row goes to, if not the one of its own number
-  const float* addend = nullptr;    // laid out as the result
-  ChannelSums* sums = nullptr;      // of the result; not together with `places`
+  Epilogue epilogue = {};
+  ChannelSums* sums = nullptr;  // of the result; not together with `places`
 };
 
 void multiply(ThreadPool& pool, const std::vector<Gemm>& gemms);
+// On the calling thread, for a job that is one of many.
+void multiply_alone(const Gemm& gemm);
 
 // Into how many ranges to cut the depth of a product with a small result, so that all threads have work.
 long depth_parts(const ThreadPool& pool, long rows, long columns, long depth);

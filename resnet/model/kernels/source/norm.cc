@@ -5,15 +5,15 @@
 namespace resnet {
 namespace {
 
-// The processor's own prefetcher stops at each page.
-void fetch_ahead(const float* values, long count) {
-  constexpr long kAheadFloats = 2048;
-  for (long at = 0; at < count; at += kLineFloats) prefetch(values + kAheadFloats + at);
+float through_relu(float gradient, float x, const Activation& activation, long channel) {
+  return activation.before_relu(x, channel) > 0 ? gradient : 0;
 }
 
-float through_relu(float gradient, float x, const Activation& activation, long channel) {
-  const float active = normalised(x, activation.mean[channel], activation.scale[channel], activation.offset[channel]);
-  return active > 0 ? gradient : 0;
+// Calls loop(passed), where passed is `through_relu` or lets all pass. Each gets a loop of its own.
+template <class Loop>
+void with_gate(bool has_relu, Loop loop) {
+  if (!has_relu) return loop([](float gradient, float, const Activation&, long) { return gradient; });
+  loop([](auto... arguments) { return through_relu(arguments...); });
 }
 
 }  // namespace
@@ -69,23 +69,27 @@ void NormGradient::add_group(const Group& group, Pair* by_channel) const {
   for (long pixel = group.pixels.begin; pixel < group.pixels.end; ++pixel) {
     const float *gradients = data + pixel * channels + first, *values = companion + pixel * channels + first;
     if (!group.is_cached) fetch_ahead(values, width), fetch_ahead(gradients, width);
+    with_gate(has_relu_, [&](auto passed) {
 #pragma omp simd
-    for (long at = 0; at < width; ++at) {
-      const float gradient = through_relu(gradients[at], values[at], activation, at);
-      plain[at] += gradient, weighted[at] += gradient * (values[at] - activation.mean[at]);
-    }
+      for (long at = 0; at < width; ++at) {
+        const float gradient = passed(gradients[at], values[at], activation, at);
+        plain[at] += gradient, weighted[at] += gradient * (values[at] - activation.mean[at]);
+      }
+    });
   }
   for (long at = 0; at < width; ++at)
     by_channel[first + at].first += plain[at], by_channel[first + at].second += weighted[at];
 }
 
-void NormGradient::finish(ThreadPool& pool, long pixels, const float* addend, float* d_gamma, float* d_beta) const {
+void NormGradient::finish(ThreadPool& pool, long pixels, Statistics statistics, const float* addend, float* dx,
+                          float* d_gamma, float* d_beta) const {
   std::vector<float> shifts(channels), tilts(channels);
   for (long channel = 0; channel < channels; ++channel) {
     const auto [plain, weighted] = total(channel);
     const double inverse = norm_[3 * channels + channel];
     d_beta[channel] = plain;
     d_gamma[channel] = weighted * inverse;
+    if (statistics == Statistics::kMoving) continue;
     shifts[channel] = plain / pixels;
     tilts[channel] = weighted * inverse * inverse / pixels;
   }
@@ -94,18 +98,21 @@ void NormGradient::finish(ThreadPool& pool, long pixels, const float* addend, fl
     const float *shift = shifts.data(), *tilt = tilts.data();
     const long width = channels;
     for (long start = range.begin * width; start < range.end * width; start += width) {
-      const float* values = companion + start;
-      float* gradients = gradient_ + start;
+      const float *values = companion + start, *gradients = data + start;
+      float* results = dx + start;
       fetch_ahead(values, width), fetch_ahead(gradients, width);
+      if (results != gradients) fetch_ahead(results, width);
+      with_gate(has_relu_, [&](auto passed) {
 #pragma omp simd
-      for (long at = 0; at < width; ++at) {
-        const float gradient = through_relu(gradients[at], values[at], activation, at);
-        gradients[at] = activation.scale[at] * (gradient - shift[at] - (values[at] - activation.mean[at]) * tilt[at]);
-      }
+        for (long at = 0; at < width; ++at) {
+          const float gradient = passed(gradients[at], values[at], activation, at);
+          results[at] = activation.scale[at] * (gradient - shift[at] - (values[at] - activation.mean[at]) * tilt[at]);
+        }
+      });
       if (!addend) continue;
       fetch_ahead(addend + start, width);
 #pragma omp simd
-      for (long at = 0; at < width; ++at) gradients[at] += addend[start + at];
+      for (long at = 0; at < width; ++at) results[at] += addend[start + at];
     }
   });
 }

@@ -29,21 +29,27 @@ class Moments final : public ChannelSums {
 void make_norm(const float* moments, long pixels, long channels, const float* gamma, const float* beta, float epsilon,
                float* norm, float* mean, float* variance);
 
-// Sums of the gradient that passes the ReLU, plain and weighted by x's deviation.
-class NormGradient final : public ChannelSums {
- public:
-  NormGradient(float* d_active, const float* x, const float* norm, long channels)
-      : ChannelSums(d_active, channels, x), gradient_(d_active), norm_(norm) {}
-  // Turns `d_active` into the gradient of x, plus `addend` unless that is null. With g = d_active where the ReLU is
-  // open and else 0, and unit = (x - mean) * inverse:
-  //   d_beta = sum(g),  d_gamma = sum(g * unit),  dx = scale * (g - (d_beta + unit * d_gamma) / pixels).
-  void finish(ThreadPool& pool, long pixels, const float* addend, float* d_gamma, float* d_beta) const;
+// Those of the batch depend on x; moving ones do not.
+enum class Statistics { kOfBatch, kMoving };
 
- private:
+// Sums of the gradient g of a norm's output, plain and weighted by x's deviation.
+// If a ReLU follows, g is `gradient` where that is open, and else 0.
+class NormGradient : public ChannelSums {
+ public:
+  NormGradient(const float* gradient, const float* x, const float* norm, long channels, bool has_relu = true)
+      : ChannelSums(gradient, channels, x), norm_(norm), has_relu_(has_relu) {}
+  // `dx` may be the memory of `gradient`, and gets `addend` too unless that is null. With unit = (x - mean) * inverse:
+  //   d_beta = sum(g),  d_gamma = sum(g * unit),  dx = scale * (g - (d_beta + unit * d_gamma) / pixels).
+  // With moving statistics, dx = scale * g.
+  void finish(ThreadPool& pool, long pixels, Statistics statistics, const float* addend, float* dx, float* d_gamma,
+              float* d_beta) const;
+
+ protected:
   void add_group(const Group& group, Pair* by_channel) const override;
 
-  float* gradient_;
+ private:
   const float* norm_;
+  bool has_relu_;
 };
 
 }  // namespace resnet

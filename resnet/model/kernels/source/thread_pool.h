@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <functional>
+#include <new>
 
 namespace resnet {
 
@@ -34,6 +35,20 @@ class ThreadPool {
     run(count, [&] {
       for (long index; (index = next++) < count;) job(index);
     });
+  }
+
+  // For jobs that may run out of memory, which is then thrown here.
+  template <class Job>
+  void for_each_allocating(long count, Job job) {
+    std::atomic<bool> has_failed{false};
+    for_each(count, [&](long index) {
+      try {
+        job(index);
+      } catch (const std::bad_alloc&) {
+        has_failed = true;
+      }
+    });
+    if (has_failed) throw std::bad_alloc();
   }
 
   // Calls `job` on ranges that cover `count` items of `floats` each.

@@ -1,7 +1,7 @@
 // The innermost loop of a product: a tile of sums that stays in registers.
 #pragma once
 
-#include "vectors.h"
+#include "epilogue.h"
 
 namespace resnet {
 
@@ -46,7 +46,22 @@ struct Tile {
   float* const* results;        // a pointer for each row
   const float* const* addends;  // the same, or null
   long column, columns;
+  const float* bias;  // by column, or null
+  Function function;
 };
+
+// For a tile at the edge, or one whose function needs the registers.
+__attribute__((noinline)) inline void finish_spilled(const Tile& tile, const float (*sums)[kTileColumns], int rows) {
+  for (int row = 0; row < rows; ++row) {
+    for (long done = 0; done < tile.columns; done += kLanes) {
+      const long at = tile.column + done, rest = tile.columns - done;
+      Vector sum = load(sums[row] + done);
+      if (tile.bias) sum += load(tile.bias + at, rest);
+      if (tile.addends) sum += load(tile.addends[row] + at, rest);
+      store(tile.results[row] + at, applied(tile.function, sum), rest);
+    }
+  }
+}
 
 // Element (row, k) of the left side is at row * RowStep + k * DepthStep.
 template <int Rows, int RowStep, int DepthStep>
@@ -79,28 +94,23 @@ void multiply_tile(const Tile& tile, Lookahead& lookahead) {
   const long column = tile.column;
   float* const* const results = tile.results;
   const float* const* const addends = tile.addends;
-  if (tile.columns == kTileColumns) {
+  const auto each = [&](auto visit) __attribute__((always_inline)) {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 4
-      for (int part = 0; part < kTileVectors; ++part) {
-        const long at = column + part * kLanes;
-        store(results[row] + at, addends ? sums[row][part] + load(addends[row] + at) : sums[row][part]);
-      }
+      for (int part = 0; part < kTileVectors; ++part) visit(sums[row][part], row, column + part * kLanes);
     }
+  };
+  if (tile.columns == kTileColumns && tile.function != Function::kGelu) {
+    if (const float* bias = tile.bias) each([&](Vector& sum, int, long at) { sum += load(bias + at); });
+    if (addends) each([&](Vector& sum, int row, long at) { sum += load(addends[row] + at); });
+    if (tile.function == Function::kRelu) each([](Vector& sum, int, long) { sum = rectified(sum); });
+    each([&](Vector& sum, int row, long at) { store(results[row] + at, sum); });
     return;
   }
   float spilled[Rows][kTileColumns];
-#pragma GCC unroll 16
-  for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-    for (int part = 0; part < kTileVectors; ++part) store(spilled[row] + part * kLanes, sums[row][part]);
-  }
-  for (int row = 0; row < Rows; ++row) {
-    for (long at = 0; at < tile.columns; ++at) {
-      results[row][column + at] = spilled[row][at] + (addends ? addends[row][column + at] : 0);
-    }
-  }
+  each([&](Vector& sum, int row, long at) { store(spilled[row] + (at - column), sum); });
+  finish_spilled(tile, spilled, Rows);
 }
 
 template <int RowStep, int DepthStep, int MostRows = kTileRows>

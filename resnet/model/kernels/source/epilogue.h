@@ -1,0 +1,21 @@
+// What is done to a product's sums before they are stored: function(sum + bias + addend).
+#pragma once
+
+#include "activation.h"
+#include "elementary.h"
+
+namespace resnet {
+
+enum class Function { kNone, kRelu, kGelu };
+
+struct Epilogue {
+  const float* addend = nullptr;  // laid out as the result
+  const float* bias = nullptr;    // by channel
+  Function function = Function::kNone;
+};
+
+inline Vector applied(Function function, Vector x) {
+  return function == Function::kNone ? x : function == Function::kRelu ? rectified(x) : gelu(x);
+}
+
+}  // namespace resnet
