@@ -109,12 +109,18 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
     try:
         with partial.open("xb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+            put_in_place(file, path)
     finally:
         with contextlib.suppress(OSError):  # must not hide the error that brought us here
             partial.unlink()
+
+
+def put_in_place(file: BinaryIO, path: Path) -> None:
+    """Close a file, and move it to `path` on the same file system once it is wholly on disk."""
+    with file:
+        file.flush()
+        os.fsync(file.fileno())
+    Path(file.name).replace(path)
     _sync_folder(path.parent)
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
+from resnet.comm import world
 from resnet.config.predict import FeaturesConfig
 
 USAGE = """usage: resnet features --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
 
-Write the pooled features of each image, as text or NumPy. An unreadable image is reported, and the rest go on."""
+Write the pooled features of each image, as text or NumPy. An unreadable image is reported, and the rest go on.
+With an output file, the same command resumes. Under mpirun or srun the ranks share the images."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,5 +17,5 @@ def main(argv: Sequence[str]) -> int:
     config = flags.build(FeaturesConfig, given)
     from resnet.inference.predict import extract_features
 
-    extract_features(config, arguments)
+    extract_features(config, arguments, world.join())
     return 0

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
+from resnet.comm import world
 from resnet.config.predict import PredictConfig
 
 USAGE = """usage: resnet predict --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
 
-Name the classes of each image, with scores. An unreadable image is reported, and the rest go on."""
+Name the classes of each image, with scores. An unreadable image is reported, and the rest go on.
+With an output file, the same command resumes. Under mpirun or srun the ranks share the images."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,5 +17,5 @@ def main(argv: Sequence[str]) -> int:
     config = flags.build(PredictConfig, given)
     from resnet.inference.predict import predict
 
-    predict(config, arguments)
+    predict(config, arguments, world.join())
     return 0

@@ -4,15 +4,35 @@ import csv
 import io
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from resnet.inference.listing import Entry
-from resnet.inference.outputs import one_line
-from resnet.inference.selection import Label
+from resnet.inference.outputs import encode, one_line
+from resnet.inference.selection import Label, Selector
 from resnet.records.text import escape_formula
 
-CSV_HEADER = "path,rank,index,name,score\r\n"
+ARRAYS = ("npy", "npz")
+
+
+@dataclass(frozen=True)
+class Format:
+    kind: str
+    selector: Selector | None = None  # None for features
+
+    @property
+    def header(self) -> bytes:
+        return b"path,rank,index,name,score\r\n" if self.kind == "csv" else b""
+
+    def rows(self, entries: Sequence[Entry], features: np.ndarray, logits: np.ndarray) -> bytes:
+        if self.kind in ARRAYS:
+            return features.astype("<f4", copy=False).tobytes()
+        if self.selector:
+            labelled = zip(entries, self.selector.labels(logits), strict=True)
+            return encode("".join(_PREDICTIONS[self.kind](entry.name, labels) for entry, labels in labelled))
+        rows = zip(entries, features, strict=True)
+        return encode("".join(_feature_line(*row, with_label=self.kind == "original") for row in rows))
 
 
 def _as_text(path: str, labels: Sequence[Label]) -> str:
@@ -38,7 +58,7 @@ def _as_original(path: str, labels: Sequence[Label]) -> str:
     return "".join([f"+++ the predictions of {one_line(path)} is:\n", *lines])
 
 
-PREDICTION_FORMATS: dict[str, Callable[[str, Sequence[Label]], str]] = {
+_PREDICTIONS: dict[str, Callable[[str, Sequence[Label]], str]] = {
     "text": _as_text,
     "jsonl": _as_json,
     "csv": _as_csv,
@@ -46,7 +66,7 @@ PREDICTION_FORMATS: dict[str, Callable[[str, Sequence[Label]], str]] = {
 }
 
 
-def feature_line(entry: Entry, features: np.ndarray, with_label: bool) -> str:
+def _feature_line(entry: Entry, features: np.ndarray, with_label: bool) -> str:
     label = [entry.label.replace("\t", " ")] if with_label else []
     numbers = " ".join([f"{value:.9g}" for value in features.tolist()])  # nine digits restore a float32 exactly
     return "\t".join([*map(one_line, [entry.name, *label]), numbers]) + "\n"

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from resnet.config.inference import ExplainConfig
 from resnet.config.predict import ImageSettings
@@ -34,11 +35,33 @@ class Entry:
     place: str = ""  # "LIST, line N: "
 
 
+class Line(NamedTuple):
+    """A list's line whose file has not been looked for yet. That takes time, so it is left to the rank that gets it."""
+
+    text: str
+    roots: Sequence[Path]  # a relative path counts from the first that has such a file
+    place: str
+
+
+Listed = Entry | Line
+
+
+def located(listed: Listed) -> Entry:
+    if isinstance(listed, Entry):
+        return listed
+    name, label, path = _split(listed.text, listed.roots)
+    return Entry(name, path or listed.roots[0] / name, label, listed.place)
+
+
 def is_list(path: str) -> bool:
     return not os.path.isdir(path) and not is_image_name(path)  # noqa: PTH112
 
 
 def find_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str]) -> Iterator[Entry]:
+    return map(located, list_images(settings, arguments))
+
+
+def list_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str]) -> Iterator[Listed]:
     """Check the flags at once; folders and lists are read as the images are needed."""
     images, listed = settings.images, settings.list
     if not (arguments or images or listed):
@@ -62,21 +85,22 @@ def find_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str
     return (entry for part in parts for entry in part)
 
 
-def read_list(source: str, roots: Sequence[Path], encoding: str | None = None) -> Iterator[Entry]:
-    """A relative path counts from the first of `roots` that has such a file."""
+def read_list(source: str, roots: Sequence[Path], encoding: str | None = None) -> Iterator[Line]:
     has_started = False
     for number, line in _lines(source, encoding):
         line = line.strip()
         if not line.strip(',;"\t '):
             continue
-        name, label, path = _split(line, roots)
-        if path is None and line.startswith("#"):
-            continue
-        if path is None and not has_started and not is_image_name(name):
-            log.warning("%s, line %d: skipped as a heading, since it names no image: %r", source, number, line[:60])
-            continue
+        place = f"{source}, line {number}: "
+        if line.startswith("#") or not has_started:  # only the disk tells a note or a heading from a path
+            name, _, path = _split(line, roots)
+            if path is None and line.startswith("#"):
+                continue
+            if path is None and not is_image_name(name):
+                log.warning("%sskipped as a heading, since it names no image: %r", place, line[:60])
+                continue
         has_started = True
-        yield Entry(name, path or roots[0] / name, label, f"{source}, line {number}: ")
+        yield Line(line, roots, place)
 
 
 def _lines(source: str, encoding: str | None) -> Iterator[tuple[int, str]]:
@@ -138,7 +162,7 @@ def _existing(name: str, roots: Sequence[Path]) -> Path | None:
     return next((Path(path) for path in paths if path), None)
 
 
-def _from_argument(argument: str, encoding: str | None) -> Iterator[Entry]:
+def _from_argument(argument: str, encoding: str | None) -> Iterator[Listed]:
     if os.path.isdir(argument):  # noqa: PTH112
         yield from in_folder(Path(argument))
     elif argument.lower().endswith(_LIST_SUFFIXES):
@@ -161,7 +185,8 @@ def in_folder(top: Path) -> Iterator[Entry]:
         subfolders[:] = natural_order(name for name in subfolders if not name.startswith("."))
         for name in natural_order(name for name in names if not name.startswith(".")):
             if is_image_name(name):
-                yield Entry(str(Path(folder, name)), Path(folder, name))
+                path = Path(folder, name)
+                yield Entry(str(path), path)
             else:
                 others += 1
     if others:

@@ -12,19 +12,20 @@ from resnet.errors import UserError
 from resnet.files import atomic_writer, check_writable
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_STANDARD_OUTPUT = (None, "-", "/dev/stdout")
 
 
 @contextlib.contextmanager
 def open_output(path: str | Path | None) -> Iterator[BinaryIO]:
     """Standard output for None or "-". A file appears whole or not at all."""
-    if path in (None, "-", "/dev/stdout"):
+    if path in _STANDARD_OUTPUT:
         with writing("standard output"):
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
         return
     target = Path(str(path))
     with writing(target):
-        if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
+        if is_stream(target):
             with target.open("wb") as file:
                 yield file
         else:
@@ -33,14 +34,19 @@ def open_output(path: str | Path | None) -> Iterator[BinaryIO]:
                 yield file
 
 
+def is_stream(path: str | Path | None) -> bool:
+    """Standard output, a pipe or a device, which must not be replaced."""
+    return path in _STANDARD_OUTPUT or (os.path.exists(str(path)) and not os.path.isfile(str(path)))  # noqa: PTH110, PTH113
+
+
 @contextlib.contextmanager
-def writing(path: Path | str) -> Iterator[None]:
+def writing(path: Path | str, cure: str = "choose another --output") -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise UserError(f"cannot write {path} ({error.strerror}); choose another --output") from None
+        raise UserError(f"cannot write {path} ({error.strerror}); {cure}") from None
 
 
 def check_output_folder(folder: Path) -> None:

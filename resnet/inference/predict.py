@@ -1,114 +1,137 @@
 """`resnet predict` and `resnet features`: run a model over image files and write what it gives."""
 
+import contextlib
 import logging
-import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from resnet.comm.runtime import start_tensorflow
+from resnet.comm.runtime import prepare_tensorflow, start_tensorflow
+from resnet.comm.world import World
 from resnet.config.predict import FeaturesConfig, ImageSettings, PredictConfig
 from resnet.errors import UserError
-from resnet.inference import formats
-from resnet.inference.listing import Entry, find_images, is_list
-from resnet.inference.outputs import encode, one_line, open_output, refuse_overwriting
+from resnet.inference import launched, sharing
+from resnet.inference.batches import Batch, Result, in_batches, run_batches
+from resnet.inference.destinations import Destination, open_destination
+from resnet.inference.formats import ARRAYS, Format
+from resnet.inference.identity import identity_of
+from resnet.inference.listing import is_list, list_images
+from resnet.inference.outputs import one_line, refuse_overwriting
 from resnet.inference.selection import Selector
 from resnet.inference.weights import classifier, read_model
 from resnet.model.pretrained import Pretrained
+from resnet.parts.plugins import load_plugins
 from resnet.progress import ProgressBar
 
+if TYPE_CHECKING:
+    from resnet.inference.engine import Engine
+
 log = logging.getLogger(__name__)
-Batches = Iterable[tuple[list[Entry], np.ndarray, np.ndarray]]  # entries, features, logits
 _ORIGINAL_RESULT = "label_pred.txt"
 
 
-def predict(config: PredictConfig, arguments: Sequence[str]) -> None:
-    is_original = bool(config.top_k_pred) or _has_original_flags(config)
+def predict(config: PredictConfig, arguments: Sequence[str], world: World) -> None:
+    """Collective."""
+    is_original = world.on_root(lambda: bool(config.top_k_pred) or _has_original_flags(config))
     kind = config.format or config.chosen_format({".jsonl": "jsonl", ".json": "jsonl", ".csv": "csv"}, is_original)
     output = config.output or config.result or (_ORIGINAL_RESULT if is_original and not config.format else None)
-    entries = _checked_entries(config, arguments, output, config.thresholds)
-    with open_output(output) as file:
-        model = classifier(read_model(config))
-        selector = Selector(model, config.top_k or config.top_k_pred, config.threshold, config.thresholds)
-        file.write(encode(formats.CSV_HEADER if kind == "csv" else ""))
-        for batch, _, logits in _run(model, entries, config.batch_size, kind == "original"):
-            for entry, labels in zip(batch, selector.labels(logits), strict=True):
-                file.write(encode(formats.PREDICTION_FORMATS[kind](entry.name, labels)))
-            file.flush()
-    _announce(output)
+
+    def selector_for(model: Pretrained) -> Selector:
+        return Selector(classifier(model), config.top_k or config.top_k_pred, config.threshold, config.thresholds)
+
+    world.on_root(lambda: refuse_overwriting(output, [config.thresholds]))
+    _run(config, arguments, world, output, kind, selector_for)
 
 
-def extract_features(config: FeaturesConfig, arguments: Sequence[str]) -> None:
-    kind = config.format or config.chosen_format({".npy": "npy", ".npz": "npz"}, _has_original_flags(config))
-    output = config.output or config.result
-    if kind in ("npy", "npz") and output in (None, "-"):
-        raise UserError(f"--format={kind} needs a file; add --output=features.{kind}")
-    entries = _checked_entries(config, arguments, output)
-    with open_output(output) as file:
-        batches = _run(read_model(config), entries, config.batch_size, kind == "original")
-        if kind in ("npy", "npz"):
-            _write_array(file, batches, Path(str(output)), kind)
-        else:
-            for batch, features, _ in batches:
-                rows = zip(batch, features, strict=True)
-                file.writelines(encode(formats.feature_line(*row, with_label=kind == "original")) for row in rows)
-                file.flush()
-    _announce(output)
+def extract_features(config: FeaturesConfig, arguments: Sequence[str], world: World) -> None:
+    """Collective."""
+    is_original = world.on_root(lambda: _has_original_flags(config))
+    kind = config.format or config.chosen_format({".npy": "npy", ".npz": "npz"}, is_original)
+    _run(config, arguments, world, config.output or config.result, kind, lambda model: None)
 
 
 def _has_original_flags(config: ImageSettings) -> bool:
     return bool(config.result or (config.images and not config.list and is_list(config.images)))
 
 
-def _checked_entries(
-    config: ImageSettings, arguments: Sequence[str], output: str | None, *other_inputs: str | None
-) -> Iterator[Entry]:
-    inputs = [config.model_dir, config.dictionary, config.list, config.images, *arguments, *other_inputs]
-    refuse_overwriting(output, inputs)
-    return find_images(config, arguments)
+def _run(
+    config: ImageSettings,
+    arguments: Sequence[str],
+    world: World,
+    output: str | None,
+    kind: str,
+    selector_for: Callable[[Pretrained], Selector | None],
+) -> None:
+    """Only rank 0 looks at the model, the lists and the output."""
 
+    def open_ends() -> tuple[Iterator[Batch], Destination]:
+        if not world.is_root:
+            return iter(()), Destination()
+        if kind in ARRAYS and output in (None, "-"):
+            raise UserError(f"--format={kind} needs a file; add --output=features.{kind}")
+        refuse_overwriting(output, [config.model_dir, config.dictionary, config.list, config.images, *arguments])
+        batches = in_batches(list_images(config, arguments), config.batch_size)
+        return batches, stack.enter_context(open_destination(output, kind))
 
-def _run(model: Pretrained, entries: Iterable[Entry], batch_size: int, as_original: bool) -> Batches:
-    threads = start_tensorflow().threads
-    from resnet.inference.engine import Engine
-
-    started, unreadable = time.monotonic(), 0
-
-    def report(entry: Entry, reason: str) -> None:
-        nonlocal unreadable
-        unreadable += 1
-        log.warning("%s", one_line(f"{entry.place}cannot read {entry.name}: {reason}"))
-
-    with ProgressBar("Predicting", "images", beside_results=True) as progress:
-        for outputs in Engine(model, threads, as_original).run(entries, lambda entry: entry.path, batch_size, report):
-            yield outputs
-            progress.advance(len(outputs.items))
-    if not progress.done:
-        problem = f"none of the {unreadable} images could be read" if unreadable else "no images were found"
-        raise UserError(f"{problem}; check the paths (--images=DIR names the folder that those of --list count from)")
-    log.info("%d images in %.1f s, %d unreadable", progress.done, time.monotonic() - started, unreadable)
-
-
-def _write_array(file: BinaryIO, batches: Batches, output: Path, kind: str) -> None:
-    """The number of rows is known only at the end, so they wait on disk, not in memory."""
-    paths: list[str] = []
-    with tempfile.TemporaryFile(dir=output.parent) as rows:
-        for batch, features, _ in batches:
-            paths += [entry.name for entry in batch]
-            rows.write(features.tobytes())
-        rows.flush()
-        array = np.memmap(rows, np.float32, "r").reshape(len(paths), -1)
-        if kind == "npz":
-            np.savez(file, features=array, paths=np.array(paths))
-            return
-        np.save(file, array)
-    with open_output(output.with_suffix(".paths.txt")) as beside:
-        beside.writelines(encode(f"{one_line(path)}\n") for path in paths)
-
-
-def _announce(output: str | None) -> None:
+    launched.leave_input_to_root(world)
+    prepare_tensorflow(world)  # before the model is read, which may start TensorFlow
+    with launched.signals_end_all(world), contextlib.ExitStack() as stack:
+        batches, destination = world.together(open_ends)
+        model = world.on_root(lambda: read_model(config))
+        form = world.on_root(lambda: Format(kind, selector_for(model)))
+        with ThreadPoolExecutor(1) as pool:  # the weights are hashed while TensorFlow loads
+            identity = pool.submit(identity_of, config, model, form) if destination.can_resume else None
+            engine = _start_engine(config, model, form, world)
+        if world.on_root(lambda: identity and destination.look_for(identity.result())):
+            batches = _skip_saved(batches, destination, config.batch_size, world)
+        world.on_root(destination.start)
+        _work_through(batches, engine, form, destination, config.batch_size, world)
+        world.on_root(destination.finish)
     if output not in (None, "-"):
         log.info("Wrote %s", output)
+
+
+def _start_engine(config: ImageSettings, model: Pretrained, form: Format, world: World) -> "Engine":
+    threads = start_tensorflow(world).threads
+    world.together(lambda: load_plugins(config.plugins))
+    from resnet.inference.engine import Engine
+
+    return Engine(model, threads, form.kind == "original")
+
+
+def _skip_saved(batches: Iterator[Batch], destination: Destination, batch_size: int, world: World) -> Iterator[Batch]:
+    with ProgressBar("Checking saved results", "images") as progress:
+
+        def is_saved(fingerprint: str) -> bool:
+            progress.advance(batch_size)
+            return destination.follow(fingerprint)
+
+        return sharing.skip_known(world, batches, batch_size, is_saved)
+
+
+def _work_through(
+    batches: Iterator[Batch], engine: "Engine", form: Format, destination: Destination, batch_size: int, world: World
+) -> None:
+    def work(own: Iterable[Batch], finish: sharing.Finish) -> None:
+        run_batches(engine, own, batch_size, form, finish)
+
+    def receive(result: Result) -> None:
+        for _, complaint in result.skipped:
+            log.warning("%s", one_line(complaint))
+        destination.add(result)
+        progress.advance(len(result.names))
+
+    started = time.monotonic()
+    with ProgressBar("Predicting", "images", beside_results=True) as progress:
+        sharing.share(world, batches, batch_size, work, receive)
+    world.on_root(lambda: _sum_up(destination, progress.done, time.monotonic() - started, world.size))
+
+
+def _sum_up(destination: Destination, new: int, seconds: float, ranks: int) -> None:
+    images, unreadable = destination.images, destination.unreadable
+    if not images:
+        problem = f"none of the {unreadable} images could be read" if unreadable else "no images were found"
+        raise UserError(f"{problem}; check the paths (--images=DIR names the folder that those of --list count from)")
+    where, earlier = f" on {ranks} ranks" * (ranks > 1), f", {images - new} from before" * (images > new)
+    log.info("%d images in %.1f s%s%s, %d unreadable", new, seconds, where, earlier, unreadable)

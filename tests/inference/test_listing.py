@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from resnet.config.predict import PredictConfig
 from resnet.errors import UserError
-from resnet.inference.listing import find_images, read_list
+from resnet.inference.listing import find_images
 
 
 def find(*arguments, **flags):
@@ -108,4 +108,4 @@ def test_any_name_is_told_from_its_label(tmp_path_factory, stem, separator, labe
     folder = tmp_path_factory.mktemp("list")
     [path] = touch(folder, f"{stem}.jpg")
     (folder / "l.txt").write_text(f"{path.name}{separator}{label}\n")
-    assert [(entry.path, entry.label) for entry in read_list(str(folder / "l.txt"), [folder])] == [(path, label)]
+    assert [(entry.path, entry.label) for entry in find(folder / "l.txt")] == [(path, label)]

@@ -1,0 +1,88 @@
+"""The unit of work of `predict` and `features`: a numbered batch of images, and its result.
+
+Batches are cut from the input alone, so the network sees the same ones on any number of ranks and after a resume.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from resnet.inference.formats import Format
+from resnet.inference.listing import Entry, Listed, located
+
+if TYPE_CHECKING:
+    from resnet.inference.engine import Engine
+
+
+class Batch(NamedTuple):
+    number: int
+    images: list[Listed]
+
+
+class Skipped(NamedTuple):
+    listed: Listed
+    complaint: str
+
+
+@dataclass
+class Result:
+    number: int
+    fingerprint: str
+    rows: bytes  # as they stand in the output
+    names: list[str] = field(default_factory=list)  # of the images that have rows
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+def in_batches(images: Iterator[Listed], batch_size: int) -> Iterator[Batch]:
+    for number in itertools.count():
+        if not (some := list(itertools.islice(images, batch_size))):
+            return
+        yield Batch(number, some)
+
+
+def fingerprint(entries: Iterable[Entry]) -> str:
+    """Changes with the images' names, labels and files, and reads none of them."""
+    facts = [(entry.name, entry.label, str(entry.path), _stamp(entry.path)) for entry in entries]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _stamp(path: Path) -> tuple[int, int, bool] | None:
+    with contextlib.suppress(OSError, ValueError):
+        status = path.stat()
+        return status.st_size, int(status.st_mtime), os.access(path, os.R_OK)  # a copy may lose parts of a second
+    return None
+
+
+class _Item(NamedTuple):
+    entry: Entry
+    listed: Listed
+    batch: Sequence[Listed]
+    result: Result
+
+
+def run_batches(
+    engine: "Engine", batches: Iterable[Batch], batch_size: int, form: Format, finish: Callable[[Result], None]
+) -> None:
+    """One stream goes through the engine, so it decodes the next batch while the network has this one."""
+
+    def items() -> Iterator[_Item]:
+        for number, images in batches:
+            entries = list(map(located, images))
+            result = Result(number, fingerprint(entries), b"" if number else form.header)
+            yield from (_Item(*pair, images, result) for pair in zip(entries, images, strict=True))
+
+    def skip(item: _Item, reason: str) -> None:
+        item.result.skipped.append(Skipped(item.listed, f"{item.entry.place}cannot read {item.entry.name}: {reason}"))
+        if len(item.result.skipped) == len(item.batch):  # the engine gives nothing for such a batch
+            finish(item.result)
+
+    for good, features, logits in engine.run(items(), lambda item: item.entry.path, batch_size, skip):
+        result, entries = good[0].result, [item.entry for item in good]
+        result.names = [entry.name for entry in entries]
+        result.rows += form.rows(entries, features, logits)
+        finish(result)

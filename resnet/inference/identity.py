@@ -1,0 +1,42 @@
+"""One word for everything but the images that decides what `predict` and `features` write."""
+
+import dataclasses
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from resnet.config.predict import ImageSettings
+from resnet.inference.formats import Format
+from resnet.model.pretrained import Pretrained
+from resnet.version import VERSION
+
+_JOURNAL_VERSION = 1
+# These only say where things are, and what is found there counts instead. Any other setting counts, a new one too.
+_PLACES = {"model_dir", "checkpoint", "dictionary", "thresholds", "plugins", "list", "images", "output", "result"}
+
+
+def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
+    facts = {
+        "version": [VERSION, _JOURNAL_VERSION],
+        "settings": {name: value for name, value in vars(config).items() if name not in _PLACES},
+        "plugins": [_source_of(plugin) for plugin in config.plugins.split(",") if plugin],
+        "model": dataclasses.asdict(model.spec),
+        "format": [form.kind, form.selector and vars(form.selector)],
+    }
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=_plain).encode())
+    for name, value in sorted(model.weights.items()):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(value).data)
+    return digest.hexdigest()[:24]
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray) else repr(value)
+
+
+def _source_of(plugin: str) -> bytes | str:
+    path = Path(getattr(sys.modules.get(plugin), "__file__", None) or plugin).expanduser()
+    return path.read_bytes() if path.is_file() else plugin
