@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import stat
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -11,11 +13,17 @@ from resnet.comm.world import World, say
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def leave_input_to_root(world: World) -> None:
-    """srun copies standard input to every rank, and stalls once one has left too much of it unread."""
-    if not world.is_root:
-        with open(os.devnull, "rb") as nothing:  # noqa: PTH123
-            os.dup2(nothing.fileno(), 0)
+def discard_copied_input(world: World) -> None:
+    """srun copies standard input to every rank, and stalls once one leaves its copy unread, or even closes it."""
+
+    def discard() -> None:
+        with contextlib.suppress(OSError):
+            while os.read(0, 1 << 16):
+                pass
+
+    is_slurm_task = os.environ.get("SLURM_PROCID") == str(world.rank)
+    if is_slurm_task and not world.is_root and sys.__stdin__ and stat.S_ISFIFO(os.fstat(0).st_mode):
+        threading.Thread(target=discard, name="input", daemon=True).start()
 
 
 @contextlib.contextmanager

@@ -74,7 +74,7 @@ def _run(
         batches = in_batches(list_images(config, arguments), config.batch_size)
         return batches, stack.enter_context(open_destination(output, kind))
 
-    launched.leave_input_to_root(world)
+    launched.discard_copied_input(world)
     prepare_tensorflow(world)  # before the model is read, which may start TensorFlow
     with launched.signals_end_all(world), contextlib.ExitStack() as stack:
         batches, destination = world.together(open_ends)
