@@ -1,19 +1,42 @@
-"""What a rank of `predict` or `features` does so that its job cannot hang under a launcher."""
+"""What a rank of `predict` or `features` does under a launcher, so that its job neither hangs nor loses a share."""
 
 import contextlib
+import logging
 import os
 import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-from resnet.comm.world import World, say
+from resnet.comm.runtime import prepare_tensorflow
+from resnet.comm.world import SharedError, World, say
+from resnet.errors import UserError
 
+log = logging.getLogger(__name__)
+C = TypeVar("C")
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def discard_copied_input(world: World) -> None:
+def run(command: Callable[[C, Sequence[str], World], None], config: C, arguments: Sequence[str], world: World) -> None:
+    """Collective. Scripts that give each rank its own list and output get one process for each."""
+    prepare_tensorflow(world)  # shares out the cores and GPUs, before reading a model may start TensorFlow
+    own = (config, list(arguments))
+    is_shared = all(world.allgather(world.broadcast(own) == own))
+    with _signals_end_all(world):
+        if is_shared:
+            _discard_copied_input(world)
+            command(config, arguments, world)
+            return
+        log.info("The ranks have different command lines, so each works alone")
+        try:
+            command(config, arguments, World())
+        except SharedError as error:  # the other ranks know nothing of it
+            raise UserError(str(error)) from None
+
+
+def _discard_copied_input(world: World) -> None:
     """srun copies standard input to every rank, and stalls once one leaves its copy unread, or even closes it."""
 
     def discard() -> None:
@@ -27,7 +50,7 @@ def discard_copied_input(world: World) -> None:
 
 
 @contextlib.contextmanager
-def signals_end_all(world: World) -> Iterator[None]:
+def _signals_end_all(world: World) -> Iterator[None]:
     """By default srun lets the others wait for a rank that died. Results are already saved as they come."""
     if world.size == 1 or not world.is_thread_safe:
         yield

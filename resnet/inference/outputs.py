@@ -36,7 +36,8 @@ def open_output(path: str | Path | None) -> Iterator[BinaryIO]:
 
 def is_stream(path: str | Path | None) -> bool:
     """Standard output, a pipe or a device, which must not be replaced."""
-    return path in _STANDARD_OUTPUT or (os.path.exists(str(path)) and not os.path.isfile(str(path)))  # noqa: PTH110, PTH113
+    name = str(path)
+    return path in _STANDARD_OUTPUT or (os.path.exists(name) and not os.path.isfile(name))  # noqa: PTH110, PTH113
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from resnet.comm.runtime import prepare_tensorflow, start_tensorflow
+from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
 from resnet.config.predict import FeaturesConfig, ImageSettings, PredictConfig
 from resnet.errors import UserError
@@ -33,6 +33,15 @@ _ORIGINAL_RESULT = "label_pred.txt"
 
 def predict(config: PredictConfig, arguments: Sequence[str], world: World) -> None:
     """Collective."""
+    launched.run(_predict, config, arguments, world)
+
+
+def extract_features(config: FeaturesConfig, arguments: Sequence[str], world: World) -> None:
+    """Collective."""
+    launched.run(_extract_features, config, arguments, world)
+
+
+def _predict(config: PredictConfig, arguments: Sequence[str], world: World) -> None:
     is_original = world.on_root(lambda: bool(config.top_k_pred) or _has_original_flags(config))
     kind = config.format or config.chosen_format({".jsonl": "jsonl", ".json": "jsonl", ".csv": "csv"}, is_original)
     output = config.output or config.result or (_ORIGINAL_RESULT if is_original and not config.format else None)
@@ -44,8 +53,7 @@ def predict(config: PredictConfig, arguments: Sequence[str], world: World) -> No
     _run(config, arguments, world, output, kind, selector_for)
 
 
-def extract_features(config: FeaturesConfig, arguments: Sequence[str], world: World) -> None:
-    """Collective."""
+def _extract_features(config: FeaturesConfig, arguments: Sequence[str], world: World) -> None:
     is_original = world.on_root(lambda: _has_original_flags(config))
     kind = config.format or config.chosen_format({".npy": "npy", ".npz": "npz"}, is_original)
     _run(config, arguments, world, config.output or config.result, kind, lambda model: None)
@@ -74,9 +82,7 @@ def _run(
         batches = in_batches(list_images(config, arguments), config.batch_size)
         return batches, stack.enter_context(open_destination(output, kind))
 
-    launched.discard_copied_input(world)
-    prepare_tensorflow(world)  # before the model is read, which may start TensorFlow
-    with launched.signals_end_all(world), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         batches, destination = world.together(open_ends)
         model = world.on_root(lambda: read_model(config))
         form = world.on_root(lambda: Format(kind, selector_for(model)))

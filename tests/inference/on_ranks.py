@@ -1,6 +1,6 @@
 """Runs each command line of a JSON file on all ranks, and then on rank 0 alone, with one start of TensorFlow.
 
-{} in a command stands for "shared" or "alone". Rank 0 writes to {}/NUMBER.out and {}/NUMBER.err.
+{} in a command stands for "shared" or "alone", and {rank} for the rank. Rank 0 writes to {}/NUMBER.out and {}/NUMBER.err.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ def reused_engine(config, model, form, ranks):
 def run(ranks, label):
     for number, (name, *words) in enumerate(json.loads(Path(sys.argv[1]).read_text())):
         settings, command = COMMANDS[name]
-        given, arguments = flags.read_flags(settings, [word.format(label) for word in words], "")
+        given, arguments = flags.read_flags(settings, [word.format(label, rank=ranks.rank) for word in words], "")
         with contextlib.ExitStack() as stack:
             if ranks.is_root:
                 Path(label).mkdir(exist_ok=True)

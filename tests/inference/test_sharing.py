@@ -50,7 +50,9 @@ def test_ranks_write_what_one_process_does_or_say_which_cannot_see(lines, model_
         ["predict", str(photos[0].parent), "--output={}/p.jsonl"],
         ["predict", "gone.jpg", "--output={}/none.txt"],
     ]
-    (tmp_path / "commands.json").write_text(json.dumps([[*words, "--model_dir=model"] for words in commands]))
+    commands = [[*words, "--model_dir=model"] for words in commands]
+    commands.append(["predict", f"--model_dir={model_dir}", str(photos[0]), f"--output={tmp_path}/own-{{rank}}.txt"])
+    (tmp_path / "commands.json").write_text(json.dumps(commands))
     program = [sys.executable, ROOT / "tests/inference/on_ranks.py", tmp_path / "commands.json"]
     run(["mpiexec", "-np", 1, "-wdir", first, *program, ":", "-np", 2, "-wdir", others, *program], env=SETTINGS)
 
@@ -68,6 +70,7 @@ def test_ranks_write_what_one_process_does_or_say_which_cannot_see(lines, model_
     assert shared["3.err"].count(b"cannot read") == 103
     assert len(shared["6.out"].splitlines()) == 77
     assert b"none of the 1 images" in shared["8.out"]
+    assert [path.read_text().count(str(photos[0])) for path in tmp_path.glob("own-*")] == [1, 1, 1]
     assert sorted(path.name for path in others.iterdir()) == ["copy.jpg", "there.jpg"]
 
 
