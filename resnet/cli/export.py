@@ -7,7 +7,8 @@ from resnet.config.export import ExportConfig
 
 USAGE = """usage: resnet export --model_dir=M --output=FOLDER | FILE.onnx [flags]
 
-Write a SavedModel that takes encoded images, or ONNX that takes pixels. Each holds the class names."""
+Write a SavedModel that takes encoded images, or ONNX that takes pixels. Each holds the class names.
+With --quantize=int8 the ONNX file is calibrated on the run's records, and the mAP that it loses is reported."""
 
 
 def main(argv: Sequence[str]) -> int:

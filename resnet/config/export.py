@@ -2,13 +2,36 @@
 
 from dataclasses import dataclass
 
-from resnet.config.declare import REQUIRED, setting
+from resnet.config.declare import REQUIRED, declarations, setting
 from resnet.config.inference import WeightsSettings
+from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(WeightsSettings):
+class _QuantizeSettings(RecordSettings, WeightsSettings):
+    """Quantisation"""
+
+    quantize: str | None = setting(
+        None, "ONNX: put the backbone in integers, and report the mAP that this loses.", choices=("int8",)
+    )
+    data_dir: str | None = setting(
+        None, "Folder with train/ to calibrate on and val/ to score. Default: the one that the model was trained on."
+    )
+    calibration_records: int = setting(
+        64, "Calibrate on a fixed random sample of this many training records.", at_least=1, at_most=1024
+    )
+    max_records: int = setting(5000, "Score a fixed random sample of at most this many validation records.", at_least=1)
+    mask_thres: float | None = setting(
+        None,
+        "A label of at least this confidence counts as present. Default: as trained, else 0.7.",
+        above=0,
+        at_most=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(_QuantizeSettings):
     """Export"""
 
     output: str = setting(REQUIRED, "The SavedModel's folder, or the ONNX file.")
@@ -22,6 +45,12 @@ class ExportConfig(WeightsSettings):
             raise UserError("--output is empty; name a folder, or a file that ends in .onnx")
         if not self.resize and not self.is_onnx:
             raise UserError("--resize=false is for ONNX only; drop it, or add --format=onnx")
+        if self.quantize and not self.is_onnx:
+            raise UserError("--quantize is for ONNX only; drop it, or give an --output that ends in .onnx")
+        for name, declared in declarations(_QuantizeSettings).items():
+            is_unused = not self.quantize and name not in declarations(WeightsSettings)
+            if is_unused and getattr(self, name) != declared.default:
+                raise UserError(f"--{name} is only for quantising; drop it, or add --quantize=int8")
 
     @property
     def is_onnx(self) -> bool:

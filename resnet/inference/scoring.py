@@ -100,20 +100,26 @@ def saved_settings(model_dir: str) -> dict[str, Any]:
         return {}
 
 
+def open_split(
+    config: ScoringSettings, saved: Mapping[str, Any], split: Split, spec: ModelSpec, world: World
+) -> Dataset:
+    """Collective. The split's records, read as the run read them, if they have the model's classes."""
+    inherited = {name: saved.get(name) for name in _RECORD_FLAGS if is_own_data(config, saved)}
+    given = {name: value for name in _RECORD_FLAGS if (value := getattr(config, name)) is not None}
+    world.together(lambda: _check_class_flag(config.class_num, spec))
+    whole = _open_for(spec, split.source, RecordSettings(**inherited | given), world)
+    dataset = world.together(lambda: split.part_of(whole, run_folder(config.model_dir), saved))
+    if not config.dictionary:
+        world.together(lambda: _check_names(spec, dataset))
+    return dataset
+
+
 def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, world: World) -> Task:
     """Collective. Only rank 0 needs to see the model."""
     start_tensorflow(world)
     world.together(lambda: load_plugins(config.plugins))
     model = world.on_root(lambda: classifier(read_model(config)))
-    inherited = {name: saved.get(name) for name in _RECORD_FLAGS if is_own_data(config, saved)}
-    given = {name: value for name in _RECORD_FLAGS if (value := getattr(config, name)) is not None}
-    world.together(lambda: _check_class_flag(config.class_num, model.spec))
-    dataset = _open_for(model.spec, split.source, RecordSettings(**inherited | given), world)
-    dataset = at_most(
-        world.together(lambda: split.part_of(dataset, run_folder(config.model_dir), saved)), config.max_records
-    )
-    if not config.dictionary:
-        world.together(lambda: _check_names(model.spec, dataset))
+    dataset = at_most(open_split(config, saved, split, model.spec, world), config.max_records)
     spec = dataclasses.replace(model.spec, class_names=model.spec.class_names or dataset.class_names)
     positive_from = config.mask_thres or saved.get("mask_thres") or 0.7
     cache_in = run_folder(config.model_dir) if saved.get("cache_features") else None
@@ -149,7 +155,7 @@ def score(
 
         reading = batch_size, task.positive_from, start_tensorflow(world).threads
         evaluation = evaluate(network, dataset, world, *reading, follow, features, task.cuts)
-    world.on_root(lambda: _report_bad(evaluation.bad, dataset))
+    world.on_root(lambda: report_bad(evaluation.bad, dataset))
     table = maker.finish()
     return _analysed(task, evaluation.scores, table, len(evaluation.bad)) if table else None
 
@@ -206,7 +212,7 @@ def _check_names(spec: ModelSpec, dataset: Dataset) -> None:
             )
 
 
-def _report_bad(bad: Mapping[int, str], dataset: Dataset) -> None:
+def report_bad(bad: Mapping[int, str], dataset: Dataset) -> None:
     for record, reason in list(bad.items())[:_MOST_NAMED]:
         log.warning("%s is left out: %s", dataset.locate(record), reason)
     if len(bad) == len(dataset):

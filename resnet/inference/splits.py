@@ -37,7 +37,7 @@ class Split:
                 "restore those records, or give others as --data_dir"
             )
         part = parts[self.name == "val"]
-        log.info("Of these records, only the %d of the run's %s split are scored", len(part), self.name)
+        log.info("Of these records, %d are the run's %s split", len(part), self.name)
         return part
 
 
@@ -47,11 +47,7 @@ def is_own_data(config: ScoringSettings, saved: Mapping[str, Any]) -> bool:
 
 def find_split(config: ScoringSettings, saved: Mapping[str, Any]) -> Split:
     """Training records are scored only where --data_dir or --split asks for them."""
-    data_dir = config.data_dir or saved.get("data_dir")
-    if not data_dir:
-        raise UserError(f"{config.model_dir} does not tell which records to score; give --data_dir")
-    if not config.data_dir and not Path(data_dir).exists():
-        raise UserError(f"the run's records, {data_dir}, are not there now; give --data_dir")
+    data_dir = _data_dir(config, saved, "score")
     splits = _splits_in(data_dir, saved, is_own_data(config, saved))
     if config.split:
         if found := splits.get(config.split) or (OTHER in splits and Split(config.split, splits[OTHER].source)):
@@ -64,6 +60,27 @@ def find_split(config: ScoringSettings, saved: Mapping[str, Any]) -> Split:
         raise UserError(f"the run's records, {data_dir}, have no val/; give --data_dir")
     log.warning("%s has no val/, so these figures are for the training records", data_dir)
     return splits["train"]
+
+
+def train_and_val(config: ScoringSettings, saved: Mapping[str, Any]) -> tuple[Split, Split | None]:
+    """The records to calibrate on, and those to check the result on. A test set is neither."""
+    data_dir = _data_dir(config, saved, "calibrate on")
+    splits = _splits_in(data_dir, saved, is_own_data(config, saved))
+    if train := splits.get("train") or splits.get(OTHER):
+        return train, splits.get("val")
+    raise UserError(
+        f"{data_dir} has no training records to calibrate on, only {' and '.join(splits)}; "
+        "give a --data_dir that holds train/"
+    )
+
+
+def _data_dir(config: ScoringSettings, saved: Mapping[str, Any], purpose: str) -> str:
+    data_dir = config.data_dir or saved.get("data_dir")
+    if not data_dir:
+        raise UserError(f"{config.model_dir} does not tell which records to {purpose}; give --data_dir")
+    if not config.data_dir and not Path(data_dir).exists():
+        raise UserError(f"the run's records, {data_dir}, are not there now; give --data_dir")
+    return data_dir
 
 
 def _splits_in(data_dir: str, saved: Mapping[str, Any], is_own: bool) -> dict[str, Split]:

@@ -17,10 +17,8 @@ def export(config: ExportConfig) -> None:
     refuse_overwriting(config.output, [config.model_dir, config.dictionary])
     if config.is_onnx:
         import_extra("onnx", "onnx")
-        from resnet.inference.export.onnx_model import build_onnx
-
         with open_output(config.output) as file:
-            file.write(build_onnx(read_model(config), config.resize).SerializeToString())
+            file.write(_int8_onnx(config) if config.quantize else _float_onnx(config))
     else:
         with replacing_export(Path(config.output)) as folder:
             model = read_model(config)
@@ -29,3 +27,18 @@ def export(config: ExportConfig) -> None:
 
             write_saved_model(model, folder)
     log.info("Wrote %s", config.output)
+
+
+def _float_onnx(config: ExportConfig) -> bytes:
+    from resnet.inference.export.onnx_model import build_onnx
+
+    return build_onnx(read_model(config), config.resize).SerializeToString()
+
+
+def _int8_onnx(config: ExportConfig) -> bytes:
+    import_extra("onnxruntime", "onnx")
+    model = read_model(config)
+    threads = start_tensorflow().threads  # which decodes the records
+    from resnet.inference.export.int8.run import build_int8
+
+    return build_int8(config, model, threads).SerializeToString()

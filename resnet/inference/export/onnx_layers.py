@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import ModelProto, compose, helper, numpy_helper
 
 from resnet.model.inventory import NORM_VARIABLES
 from resnet.model.positions import bicubic_matrix
@@ -35,6 +35,14 @@ class Graph(Layers):
         name = name or f"constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(value, kind), name))
         return name
+
+    def include(self, model: ModelProto, x: str, shape: Sequence[int]) -> str:
+        """Apply a model of one input and one output."""
+        other = compose.add_prefix_graph(model.graph, f"part_{len(self.nodes)}/")
+        self.node("Identity", x, output=other.input[0].name)
+        self.nodes += other.node
+        self.constants += other.initializer
+        return self.node("Identity", other.output[0].name, shape=shape)
 
     def channels(self, x: str) -> int:
         return self._shape(x)[-1]

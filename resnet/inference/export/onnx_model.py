@@ -1,38 +1,56 @@
 """The view and the network as one ONNX model. Needs no TensorFlow."""
 
 import json
+from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
+from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.images.views import MIRRORS
 from resnet.inference.export.description import description
 from resnet.inference.export.onnx_layers import Graph
 from resnet.inference.export.onnx_view import as_float_planes, evaluation_view
-from resnet.model.architectures import describe_network, forward
+from resnet.model.architectures import describe_network, run_backbone, run_head
 from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
 
 # Old on purpose: every runtime that a cluster is likely to have reads these.
 _OPSET, _IR_VERSION = 13, 7
+PLANES = "planes"  # the input of a Backbone
 
 
-def build_onnx(model: Pretrained, resize: bool) -> ModelProto:
-    """The input is RGB, uint8 [batch, height, width, 3]: whole pictures with `resize`, else their views."""
-    spec, graph, inventory = model.spec, Graph(model), inventory_of(model.spec)
-    if inventory.has_tensorflow_ops:
+@dataclass(frozen=True)
+class Backbone:
+    """A backbone as a model of its own, from normalised planes to the feature map."""
+
+    onnx: ModelProto
+    shape: tuple[int, ...]  # of the feature map: height, width and channels
+
+
+def check_exportable(spec: ModelSpec) -> None:
+    if inventory_of(spec).has_tensorflow_ops:
         raise UserError(
             f"{describe_network(spec)} uses layers.apply, whose ops cannot be written as ONNX; export a SavedModel"
         )
+
+
+def build_onnx(model: Pretrained, resize: bool, backbone: Backbone | None = None) -> ModelProto:
+    """The input is RGB, uint8 [batch, height, width, 3]: whole pictures with `resize`, else their views.
+
+    `backbone` takes the place of the model's own.
+    """
+    check_exportable(model.spec)
+    spec, graph, inventory = model.spec, Graph(model), inventory_of(model.spec)
     pixels = evaluation_view(graph, "images", spec) if resize else as_float_planes(graph, "images")
-    mean, std = (graph.constant(np.reshape(colour, (3, 1, 1)) * 255) for colour in (spec.mean, spec.std))
+    mean, std = map(graph.constant, normalisation(spec))
     images, mirrors = graph.node("Div", graph.node("Sub", pixels, mean), std), MIRRORS[spec.eval_flips]
-    if len(mirrors) == 1:
-        features, logits = forward(spec, graph, images)
-    else:
-        mirrored = graph.node("Concat", *(_reversed(graph, images, axes) for axes in mirrors), axis=0)
-        features, logits = forward(spec, graph, mirrored)
+    if len(mirrors) > 1:
+        images = graph.node("Concat", *(_reversed(graph, images, axes) for axes in mirrors), axis=0)
+    maps = graph.include(backbone.onnx, images, backbone.shape) if backbone else run_backbone(spec, graph, images)
+    features, logits = graph.mean(maps), run_head(spec, graph, maps)
+    if len(mirrors) > 1:
         features = _mean_of_parts(graph, features, len(mirrors), inventory.feature_count)
         logits = _mean_of_parts(graph, logits, len(mirrors), spec.class_num)
     graph.node("Identity", features, output="features")
@@ -43,14 +61,32 @@ def build_onnx(model: Pretrained, resize: bool) -> ModelProto:
     widths = {"scores": spec.class_num, "logits": spec.class_num, "features": inventory.feature_count}
     inputs = [helper.make_tensor_value_info("images", TensorProto.UINT8, ["batch", *sides, 3])]
     outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", size]) for name, size in widths.items()]
-    exported = helper.make_model(
+    exported = _as_model(graph, spec, inputs, outputs)
+    helper.set_model_props(exported, {key: json.dumps(value) for key, value in description(model).items()})
+    return exported
+
+
+def build_backbone(model: Pretrained) -> Backbone:
+    spec, graph = model.spec, Graph(model)
+    maps = run_backbone(spec, graph, PLANES)
+    sides, channels = graph.sides(maps), graph.channels(maps)
+    planes = helper.make_tensor_value_info(PLANES, TensorProto.FLOAT, ["batch", 3, *spec.eval_shape])
+    result = helper.make_tensor_value_info(maps, TensorProto.FLOAT, ["batch", channels, *sides])
+    return Backbone(_as_model(graph, spec, [planes], [result]), (*sides, channels))
+
+
+def normalisation(spec: ModelSpec) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and deviation of planes from 0 to 255."""
+    return np.reshape(spec.mean, (3, 1, 1)) * 255, np.reshape(spec.std, (3, 1, 1)) * 255
+
+
+def _as_model(graph: Graph, spec: ModelSpec, inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> ModelProto:
+    return helper.make_model(
         helper.make_graph(graph.nodes, f"resnet{spec.depth}", inputs, outputs, graph.constants),
         producer_name="resnet-horovod",
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
-    helper.set_model_props(exported, {key: json.dumps(value) for key, value in description(model).items()})
-    return exported
 
 
 def _reversed(graph: Graph, planes: str, axes: tuple[int, ...]) -> str:
