@@ -9,13 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from resnet.comm import local_ranks
 
+Figures = dict[str, dict[str, float]]  # by contender, then by unit
 HERE = Path(__file__).parent
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _STEP_LINE = re.compile(r"step \d+/\d+ ")
@@ -29,9 +30,9 @@ class Contenders:
     steps: int
     torch_python: str
 
-    def ours(self, batch: int, ranks: int = 1, copies: int = 1) -> dict[str, float]:
-        flags = (f"--data_dir={self.data}", f"--batch_size={batch}", f"--max_iter={self.steps}", "--log_interval=1")
-        command = [*local_ranks.launcher_command(ranks), sys.executable, "-m", "resnet", "train", *flags]
+    def ours(self, batch: int, ranks: int = 1, copies: int = 1, flags: Sequence[str] = ()) -> dict[str, float]:
+        usual = (f"--data_dir={self.data}", f"--batch_size={batch}", f"--max_iter={self.steps}", "--log_interval=1")
+        command = [*local_ranks.launcher_command(ranks), sys.executable, "-m", "resnet", "train", *usual, *flags]
         with tempfile.TemporaryDirectory() as folder:
             commands = [[*command, f"--model_dir={folder}/{copy}"] for copy in range(copies)]
             return time_together(commands, ONE_THREAD if ranks * copies > 1 else {}, batch * ranks)
@@ -39,14 +40,21 @@ class Contenders:
     def keras(self, batch: int) -> dict[str, float]:
         return time_together([[sys.executable, str(HERE / "peer_keras.py"), str(batch), str(self.steps)]], {}, batch)
 
-    def torch(self, batch: int, ranks: int = 1) -> dict[str, float]:
+    def torch(self, batch: int, *flags: str, ranks: int = 1) -> dict[str, float]:
         settings = torch_settings("lo")
         command = [self.torch_python, str(HERE / "peer_torch.py"), f"--batch_size={batch}", f"--max_iter={self.steps}"]
+        command += flags
         if ranks == 1:
             return time_together([command], settings, batch)
         with tempfile.TemporaryDirectory() as folder:
             commands = [[*command, "--ddp", str(rank), str(ranks), f"{folder}/meet"] for rank in range(ranks)]
             return time_together(commands, settings | ONE_THREAD, batch)
+
+
+def eager_and_compiled(time_with: Callable[..., dict[str, float]]) -> Figures:
+    """`time_with` takes a peer's extra flags."""
+    both = {"PyTorch eager": time_with(), "PyTorch compiled": time_with("--compile")}
+    return both | {"the faster PyTorch": {"images/s": max(each["images/s"] for each in both.values())}}
 
 
 def torch_settings(interface: str) -> dict[str, str]:

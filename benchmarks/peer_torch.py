@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument("--ddp", nargs=3, metavar=("RANK", "RANKS", "RENDEZVOUS_FILE"))
     parser.add_argument("--compression", choices=("none", "fp16"), default="none")
     parser.add_argument("--bucket_mb", type=float, default=25)
+    parser.add_argument("--compile", action="store_true")
     flags = parser.parse_args()
     spec = ModelSpec(depth=flags.resnet_size, width=flags.width, image_size=flags.image_size, class_num=flags.class_num)
     model = make_network(spec)
@@ -84,6 +85,7 @@ def main() -> None:
         if flags.compression == "fp16":
             model.register_comm_hook(None, fp16_compress_hook)
     optimizer = make_optimizer(model)
+    model = torch.compile(model) if flags.compile else model
     images, labels = make_batch(spec, flags.batch_size)
     for step in range(1, flags.max_iter + 1):
         optimizer.zero_grad()

@@ -4,6 +4,7 @@ Photographs come from $RESNET_TEST_DATA/voc-coco-fullsize, or from --photos. doc
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import random
@@ -15,16 +16,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from contenders import HERE, Contenders
+from contenders import HERE, Contenders, Figures, eager_and_compiled
 from PIL import Image
+from pretrained import Pretrained
 
 from resnet.prepare.build import BuildSettings, build
 
-Figures = dict[str, dict[str, float]]  # by contender, then by unit
 GFLOP_PER_IMAGE = 47  # of a step with direct convolutions
 LABELS_PER_IMAGE = 9
 LARGE_PIXELS = 2_000_000
 WORK = ("batch16", "batch4", "two_ranks", "input", "large_input", "checkpoint")
+PRETRAINED_WORK = ("fine_tuning", "scores", "frozen", "one_picture", "dinov2_fine_tuning", "dinov2_scores")
 
 
 def build_records(photos: Sequence[Path], folder: Path, least_pixels: int = 0, classes: int = 11166) -> Path:
@@ -81,7 +83,7 @@ def parse_with_common_flags(parser: argparse.ArgumentParser, steps: int) -> tupl
     parser.add_argument(
         "--photos", type=Path, default=Path(os.environ.get("RESNET_TEST_DATA", ""), "voc-coco-fullsize")
     )
-    parser.add_argument("--torch_python", default=sys.executable, help="a Python that has torch==2.13.0")
+    parser.add_argument("--torch_python", default=sys.executable, help="a Python that has torch==2.13.0 and timm")
     options = parser.parse_args()
     photos = sorted(options.photos.rglob("*.jpg"))
     if not photos or options.steps < 2:
@@ -94,8 +96,10 @@ def parse_with_common_flags(parser: argparse.ArgumentParser, steps: int) -> tupl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORK, default=WORK)
+    parser.add_argument("--only", nargs="+", choices=WORK + PRETRAINED_WORK, default=WORK + PRETRAINED_WORK)
     options, photos = parse_with_common_flags(parser, steps=4)
+    if options.torch_python and set(options.only) & set(PRETRAINED_WORK):
+        subprocess.run([options.torch_python, "-c", "import timm"], check=True)  # now, not after half an hour
     print("Our CPU kernels:", part("kernels"))
 
     with tempfile.TemporaryDirectory() as folder:
@@ -105,22 +109,30 @@ def main() -> None:
         )
         run = Contenders(records, options.steps, options.torch_python)
 
-        def torch(name: str, batch: int, ranks: int = 1) -> Figures:
-            return {name: run.torch(batch, ranks)} if options.torch_python else {}
+        thousand = dataclasses.replace(run, data=build_records(photos, Path(folder, "thousand"), classes=1000))
+        resnet50 = Pretrained("hf:timm/resnet50.a1_in1k", "resnet50.a1_in1k", thousand, Path(folder))
+        dinov2 = Pretrained("hf:facebook/dinov2-small", "vit_small_patch14_dinov2", thousand, Path(folder))
+
+        def torch(batch: int) -> Figures:
+            return eager_and_compiled(lambda *flags: run.torch(batch, *flags)) if options.torch_python else {}
 
         work: dict[str, Callable[[], Figures]] = {
-            "batch16": lambda: with_share_of_matmul(
-                {"ours": run.ours(16), **torch("PyTorch", 16), "Keras": run.keras(16)}
-            ),
-            "batch4": lambda: {"ours": run.ours(4), **torch("PyTorch", 4)},
+            "batch16": lambda: with_share_of_matmul({"ours": run.ours(16), **torch(16), "Keras": run.keras(16)}),
+            "batch4": lambda: {"ours": run.ours(4), **torch(4)},
             "two_ranks": lambda: {
                 "ours": run.ours(16, ranks=2),
                 "two independent": run.ours(16, copies=2),
-                **torch("PyTorch DDP", 16, ranks=2),
+                **({"PyTorch DDP": run.torch(16, ranks=2)} if options.torch_python else {}),
             },
             "input": lambda: part("input", records),
             "large_input": lambda: part("input", large),
             "checkpoint": lambda: part("checkpoint"),
+            "fine_tuning": resnet50.fine_tuning,
+            "scores": resnet50.scoring,
+            "frozen": resnet50.frozen,
+            "one_picture": lambda: resnet50.one_picture(photos[0]),
+            "dinov2_fine_tuning": dinov2.fine_tuning,
+            "dinov2_scores": dinov2.scoring,
         }
         for name in options.only:
             report(name, [work[name]() for _ in range(options.rounds)])

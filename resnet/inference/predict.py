@@ -103,7 +103,7 @@ def _start_engine(config: ImageSettings, model: Pretrained, form: Format, world:
     world.together(lambda: load_plugins(config.plugins))
     from resnet.inference.engine import Engine
 
-    return Engine(model, threads, form.kind == "original")
+    return Engine(model, threads, form.kind == "original", config)
 
 
 def _skip_saved(batches: Iterator[Batch], destination: Destination, batch_size: int, world: World) -> Iterator[Batch]:

@@ -1,6 +1,6 @@
 """Runs each command line of a JSON file on all ranks, and then on rank 0 alone, with one start of TensorFlow.
 
-{} in a command stands for "shared" or "alone", and {rank} for the rank. Rank 0 writes to {}/NUMBER.out and {}/NUMBER.err.
+{} in a command stands for "shared" or "alone", and {rank} for the rank. Rank 0 writes {}/NUMBER.out and .err.
 """
 
 import contextlib

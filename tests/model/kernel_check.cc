@@ -5,9 +5,14 @@
 #include <random>
 #include <thread>
 
+#include "attention.h"
 #include "convolution.h"
-#include "momentum.h"
+#include "join.h"
 #include "norm.h"
+#include "optimizers.h"
+#include "pooling.h"
+#include "tokens.h"
+#include "winograd.h"
 
 using namespace resnet;
 using Floats = std::vector<float>;
@@ -87,12 +92,12 @@ void check_unit(ThreadPool& pool, const Convolution& shape) {
   make_norm(x_moments.data(), pixels, channels, gamma.data(), beta.data(), 1e-3, norm.data(), mean.data(),
             spread.data());
   const Activation activation = activation_in(norm.data(), channels);
-  convolve(pool, shape, x.data(), activation, kernel.data(), shortcut.data(), y.data(), &y_sums);
+  convolve(pool, shape, x.data(), activation, {kernel.data()}, {shortcut.data()}, y.data(), &y_sums);
   y_sums.finish(outputs / filters, y_moments.data());
   kernel_gradient(pool, shape, x.data(), activation, dy.data(), d_kernel.data());
   NormGradient sums(dx.data(), x.data(), norm.data(), channels);
-  input_gradient(pool, shape, kernel.data(), dy.data(), dx.data(), &sums);
-  sums.finish(pool, pixels, d_shortcut.data(), d_gamma.data(), d_beta.data());
+  input_gradient(pool, shape, kernel.data(), dy.data(), nullptr, dx.data(), &sums);
+  sums.finish(pool, pixels, Statistics::kOfBatch, d_shortcut.data(), dx.data(), d_gamma.data(), d_beta.data());
 
   const Doubles moments = moments_of({x.begin(), x.end()}, channels);
   const auto inverse = [&](long at) { return 1 / std::sqrt(moments[channels + at % channels] + 1e-3); };
@@ -127,6 +132,86 @@ void check_unit(ThreadPool& pool, const Convolution& shape) {
   expect_close("d_gamma", d_gamma, exact_gamma);
   expect_close("d_beta", d_beta, exact_beta);
   expect_close("dx", dx, exact_dx);
+
+  const Floats bias = noise(filters);
+  for (long at = 0; at < outputs; ++at) exact_y[at] = std::max(0., exact_y[at] + bias[at % filters]);
+  for (const Form form : {Form::kPacked, Form::kWinograd}) {
+    if (form == Form::kWinograd && !winograd::applies(shape)) continue;
+    Floats packed(kernel_floats(shape, form));
+    pack_kernel(pool, shape, kernel.data(), form, packed.data());
+    convolve(pool, shape, x.data(), activation, {packed.data(), form}, {shortcut.data(), bias.data(), Function::kRelu},
+             y.data(), nullptr);
+    expect_close("y of a packed kernel", y, exact_y);
+  }
+}
+
+// For kernels whose values the Python tests check. `compute` fills tensors of these sizes.
+template <class Compute>
+void expect_as_on_one_thread(const char* what, ThreadPool& pool, const std::vector<long>& sizes, Compute compute) {
+  std::vector<Floats> shared, alone;
+  for (long size : sizes) shared.emplace_back(size, NAN), alone.emplace_back(size, NAN);
+  Threads one(1);
+  compute(pool, shared), compute(one, alone);
+  for (size_t at = 0; at < sizes.size(); ++at) expect_close(what, shared[at], {alone[at].begin(), alone[at].end()});
+}
+
+void check_maps(ThreadPool& pool, Grid grid, long channels) {
+  const long pixels = grid.pixels(), count = pixels * channels, pooled = grid.strided(2).pixels() * channels;
+  const Floats x = noise(count), other = noise(count), dy = noise(count), d_pooled = noise(pooled);
+  const Floats norm = noise(kNormRows * channels);
+  const Summand branch{x.data(), norm.data()}, shortcut{other.data(), between(0, 1) ? norm.data() : nullptr};
+  expect_as_on_one_thread("join", pool, {count, count, count, channels, channels}, [&](ThreadPool& team, auto& to) {
+    Floats unused(2 * channels);
+    join(team, pixels, channels, branch, shortcut, to[0].data());
+    join_gradient(team, pixels, channels, branch, shortcut, Statistics::kOfBatch, to[0].data(), dy.data(),
+                  {to[1].data(), to[3].data(), to[4].data()}, {to[2].data(), unused.data(), unused.data() + channels});
+  });
+  expect_as_on_one_thread("max-pool", pool, {pooled, count}, [&](ThreadPool& team, auto& to) {
+    const Activation activation = activation_in(norm.data(), channels);
+    max_pool(team, grid, channels, x.data(), activation, to[0].data());
+    max_pool_gradient(team, grid, channels, x.data(), activation, d_pooled.data(), to[1].data());
+  });
+  expect_as_on_one_thread("tokens", pool, {count, count, channels, channels, count, count},
+                          [&](ThreadPool& team, auto& to) {
+                            const LayerNorm layer{pixels, channels, x.data(), norm.data(), 1e-3};
+                            layer_norm(team, layer, norm.data() + channels, to[0].data());
+                            layer_norm_gradient(team, layer, dy.data(), to[1].data(), to[2].data(), to[3].data());
+                            gelu(team, count, x.data(), to[4].data());
+                            gelu_gradient(team, count, x.data(), dy.data(), to[5].data());
+                          });
+  expect_as_on_one_thread("AdamW", pool, {count, count, count}, [&](ThreadPool& team, auto& to) {
+    const Floats square(count, .5);
+    apply_adamw(team, count, {x.data(), to[0].data()}, {other.data(), to[1].data()}, {square.data(), to[2].data()},
+                dy.data(), {.99, .1, .9, .999, .9, .999, 1e-8});
+  });
+}
+
+// A stem reads a row of taps as one run, which reaches past both ends of a line.
+void check_stem(ThreadPool& pool, const Convolution& shape) {
+  const Floats x = noise(shape.input.pixels() * shape.channels), kernel = noise(shape.depth() * shape.filters);
+  const Floats dy = noise(shape.output().pixels() * shape.filters);
+  Floats y(dy.size()), d_kernel(kernel.size());
+  convolve(pool, shape, x.data(), {}, {kernel.data()}, {}, y.data(), nullptr);
+  kernel_gradient(pool, shape, x.data(), {}, dy.data(), d_kernel.data());
+  Doubles exact_y(y.size()), exact_kernel(kernel.size());
+  for_each_tap(shape, [&](long from, long tap, long to) {
+    for (long at = 0; at < shape.channels * shape.filters; ++at) {
+      const long in = from * shape.channels + at / shape.filters, out = to * shape.filters + at % shape.filters;
+      exact_y[out] += x[in] * kernel[tap * shape.channels * shape.filters + at];
+      exact_kernel[tap * shape.channels * shape.filters + at] += x[in] * dy[out];
+    }
+  });
+  expect_close("y of a stem", y, exact_y);
+  expect_close("d_kernel of a stem", d_kernel, exact_kernel);
+}
+
+void check_attention(ThreadPool& pool, const Attention& shape) {
+  const long count = shape.batch * shape.tokens * shape.heads * shape.width;
+  const Floats qkv = noise(3 * count), dy = noise(count);
+  expect_as_on_one_thread("attention", pool, {count, 3 * count}, [&](ThreadPool& team, auto& to) {
+    attend(team, shape, qkv.data(), to[0].data());
+    attention_gradient(team, shape, qkv.data(), dy.data(), to[1].data());
+  });
 }
 
 void check_momentum(ThreadPool& pool, long count) {
@@ -164,5 +249,8 @@ int main(int, char** arguments) {
     std::fflush(stdout);
     check_unit(pool, shape);
     check_momentum(pool, between(1, 100000));
+    check_maps(pool, shape.input, shape.channels);
+    check_stem(pool, {shape.input, between(1, 4), between(1, 20), 2 * between(1, 3) + 1, between(1, 2)});
+    check_attention(pool, {between(1, 3), between(1, 150), between(1, 3), between(1, 40)});
   }
 }

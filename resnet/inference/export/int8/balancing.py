@@ -37,7 +37,8 @@ def rounded_values(editor: Editor, region: Region) -> list[str]:
 
 def balance(editor: Editor, region: Region, peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """After `add_gains`. `peaks` has each channel's largest magnitude. Returns what each value is now divided by."""
-    carriers, factors = {node.name for node in region.carriers}, {}
+    carriers = {node.name for node in region.carriers}
+    factors: dict[str, np.ndarray] = {}
     nodes = [node for node in editor.nodes if node.name not in carriers]
     for group in _groups(region):
         writers = [node for node in nodes if node.output[0] in group]

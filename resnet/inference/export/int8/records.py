@@ -28,7 +28,7 @@ def open_records(config: ExportConfig, spec: ModelSpec) -> Records:
     saved = scoring.saved_settings(config.model_dir)
     train, val = splits.train_and_val(settings, saved)
     calibration = at_most(scoring.open_split(settings, saved, train, spec, World()), config.calibration_records)
-    validation = val and at_most(scoring.open_split(settings, saved, val, spec, World()), config.max_records)
+    validation = at_most(scoring.open_split(settings, saved, val, spec, World()), config.max_records) if val else None
     if validation is None:
         log.warning(
             "WARNING: %s has no validation set, so the mAP that int8 loses will not be measured; "
