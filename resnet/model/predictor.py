@@ -20,8 +20,8 @@ from resnet.model.inventory import inventory_of
 from resnet.model.kernels import library
 from resnet.model.layers import PlainLayers
 
-# Our kernels take a few pictures at a time through the backbone, so that their maps stay in cache.
-_PIXELS_PER_THREAD = 2 * 224 * 224
+# A large batch goes through the backbone in parts, which saves memory and is no slower.
+_PIXELS_PER_THREAD = 8 * 224 * 224
 
 
 class Predictor:

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "scratch.h"
+#include "sparse.h"
 
 namespace resnet {
 namespace {
@@ -15,6 +16,7 @@ struct Blocking {
 };
 constexpr Blocking kPlain{96, 256, kTileRows}, kTransposed{192, 128, std::lcm(kTileRows, kLineFloats)};
 constexpr long kBlockColumns = kLanes == 16 ? 512 : 256;  // processors without AVX-512 have less second-level cache
+constexpr long kColumnUnit = kSkipsZeros ? kSparseColumns : kTileColumns;
 constexpr long kStripRows = 384;
 constexpr long kStripsPerThread = 4;
 // An odd number of cache lines apart, rows do not evict each other.
@@ -32,6 +34,8 @@ struct Block {
   const float* packed_panel(long column) const {
     return gemm->right.data + column / kTileColumns * gemm->right.panel_step + depth.begin * kTileColumns;
   }
+  long left_step() const { return gemm->is_transposed ? kTransposedStep : kRowStep; }  // once packed
+  long panel_step() const { return gemm->right.panel_step ? gemm->right.panel_step : resnet::panel_step(depth.size()); }
   bool shares_right_with(const Block& other) const {
     return gemm == other.gemm && depth == other.depth && columns == other.columns;
   }
@@ -121,13 +125,19 @@ class Worker {
         for_each_run(next->gemm->right, next->depth, next->columns, fetch);
       }
     }
-    block.gemm->is_transposed ? multiply_tiles<1, kTransposedStep>(block) : multiply_tiles<kRowStep, 1>(block);
+    if (is_sparse(block)) {
+      multiply_sparse(block);
+    } else if (block.gemm->is_transposed) {
+      multiply_tiles<1, kTransposedStep>(block);
+    } else {
+      multiply_tiles<kRowStep, 1>(block);
+    }
     if (sums) sums->add(block.band, block.rows, block.columns);
   }
 
   void pack_left(const Block& block) {
     const Matrix& left = block.gemm->left;
-    const long step = block.gemm->is_transposed ? kTransposedStep : kRowStep;
+    const long step = block.left_step();
     for_each_run(left, block.left_rows(), block.left_columns(),
                  [&](long row, long column, const float* source, long channel, long count) {
                    copy_run(left_ + row * step + column, source, count, left.activation, channel);
@@ -135,53 +145,79 @@ class Worker {
   }
 
   void pack_right(const Block& block) {
-    const long step = panel_step(block.depth.size());
-    for_each_run(block.gemm->right, block.depth, block.columns,
-                 [&](long row, long, const float* source, long, long count) {
-                   float* to = right_ + row * kTileColumns;
-                   for (; count >= kTileColumns; count -= kTileColumns, source += kTileColumns, to += step) {
-                     for (int at = 0; at < kTileColumns; at += kLanes) store(to + at, load(source + at));
-                   }
-                   if (count) std::fill(std::copy_n(source, count, to), to + kTileColumns, 0.f);
-                 });
+    const Matrix& right = block.gemm->right;
+    for (long row = 0, step = block.panel_step(); row < block.depth.size(); ++row) {
+      const float* source = right.data + (block.depth.begin + row) * right.channels + block.columns.begin;
+      float* to = right_ + row * kTileColumns;
+      long count = block.columns.size();
+      for (; count >= kTileColumns; count -= kTileColumns, source += kTileColumns, to += step) {
+        for (int at = 0; at < kTileColumns; at += kLanes) store(to + at, load(source + at));
+      }
+      if (count) std::fill(std::copy_n(source, count, to), to + kTileColumns, 0.f);
+    }
+  }
+
+  bool is_sparse(const Block& block) const {
+    const Gemm& gemm = *block.gemm;
+    const long depth = block.depth.size(), columns = block.columns.size(), along = block.left_columns().size();
+    return kSkipsZeros && depth && depth % 8 == 0 && along % 8 == 0 && columns % kSparseColumns == 0 &&
+           gemm.epilogue.function != Function::kGelu &&
+           sampled_density(left_, block.left_step(), block.left_rows().size(), along) <
+               break_even_density(columns, gemm.is_transposed);
+  }
+
+  // The whole block as one tile, at its first column.
+  Tile tile_of(const Block& block) {
+    const Gemm& gemm = *block.gemm;
+    const float* addend = block.depth.begin == gemm.depth.begin ? gemm.epilogue.addend : gemm.result;
+    const Epilogue last = block.depth.end == gemm.depth.end ? gemm.epilogue : Epilogue{};
+    for (long row = 0; row < block.rows.size(); ++row) {
+      const long number = block.rows.begin + row;
+      const long start = (gemm.places ? gemm.places->pixel(number, 0) : number) * gemm.right.channels;
+      results_[row] = gemm.result + start;
+      if (addend) addends_[row] = addend + start;
+    }
+    const float* right = gemm.right.panel_step ? block.packed_panel(block.columns.begin) : right_;
+    return {left_,
+            right,
+            block.depth.size(),
+            results_,
+            addend ? addends_ : nullptr,
+            block.columns.begin,
+            block.columns.size(),
+            last.bias,
+            last.function};
   }
 
   template <int RowStep, int DepthStep>
   void multiply_tiles(const Block& block) {
-    const Gemm& gemm = *block.gemm;
-    const float* addend = block.depth.begin == gemm.depth.begin ? gemm.epilogue.addend : gemm.result;
-    const Epilogue last = block.depth.end == gemm.depth.end ? gemm.epilogue : Epilogue{};
-    const float* right = gemm.right.panel_step ? block.packed_panel(block.columns.begin) : right_;
-    const long step = gemm.right.panel_step ? gemm.right.panel_step : panel_step(block.depth.size());
+    const Tile whole = tile_of(block);
+    const long step = block.panel_step();
     for (long first = 0; first < block.rows.size(); first += kTileRows) {
-      const long rows = std::min<long>(kTileRows, block.rows.size() - first);
-      float* results[kTileRows];
-      const float* addends[kTileRows];
-      for (long row = 0; row < rows; ++row) {
-        const long number = block.rows.begin + first + row;
-        const long start = (gemm.places ? gemm.places->pixel(number, 0) : number) * gemm.right.channels;
-        results[row] = gemm.result + start;
-        if (addend) addends[row] = addend + start;
-      }
-      Tile tile{left_ + first * RowStep,
-                right,
-                block.depth.size(),
-                results,
-                addend ? addends : nullptr,
-                0,
-                0,
-                last.bias,
-                last.function};
-      for (tile.column = block.columns.begin; tile.column < block.columns.end; tile.column += kTileColumns) {
+      Tile tile = whole;
+      tile.left += first * RowStep, tile.results += first;
+      if (tile.addends) tile.addends += first;
+      for (; tile.column < block.columns.end; tile.column += kTileColumns, tile.right += step) {
         tile.columns = std::min<long>(kTileColumns, block.columns.end - tile.column);
-        multiply_rows<RowStep, DepthStep>(rows, tile, lookahead_);
-        tile.right += step;
+        multiply_rows<RowStep, DepthStep>(block.rows.size() - first, tile, lookahead_);
       }
+    }
+  }
+
+  void multiply_sparse(const Block& block) {
+    sparse_.gather(left_, block.left_step(), block.gemm->is_transposed, block.rows.size(), block.depth.size());
+    const long step = block.panel_step();
+    for (Tile tile = tile_of(block); tile.column < block.columns.end; tile.column += kSparseColumns) {
+      sparse_.multiply(tile, step, lookahead_);
+      tile.right += kSparseColumns / kTileColumns * step;
     }
   }
 
   alignas(64) float left_[std::max(kPlain.rows * kRowStep, kTransposed.depth* kTransposedStep)];
   alignas(64) float right_[packed_floats(std::max(kPlain.depth, kTransposed.depth), kBlockColumns)];
+  SparseBlock<kTransposed.rows, kPlain.depth> sparse_;
+  float* results_[kTransposed.rows];
+  const float* addends_[kTransposed.rows];
   bool has_right_ = false;
   Lookahead lookahead_;
   std::optional<Block> waiting_;
@@ -205,7 +241,7 @@ std::vector<Block> cut_into_strips(const ThreadPool& pool, const std::vector<Gem
     if (gemm.sums) gemm.sums->begin(down);
     for (long y = 0; y < down; ++y) {
       for (long x = 0; x < across; ++x) {
-        strips.push_back({&gemm, rows.part(y, down, unit), gemm.depth, columns.part(x, across, kTileColumns), y});
+        strips.push_back({&gemm, rows.part(y, down, unit), gemm.depth, columns.part(x, across, kColumnUnit), y});
       }
     }
   }
@@ -231,7 +267,7 @@ void multiply_alone(const Gemm& gemm) {
   Worker& worker = *new (worker_memory()) Worker;
   const Range columns{0, gemm.right.channels};
   for (long x = 0, across = divide_up(columns.size(), kBlockColumns); x < across; ++x) {
-    worker.add_strip({&gemm, {0, gemm.rows}, gemm.depth, columns.part(x, across, kTileColumns), 0});
+    worker.add_strip({&gemm, {0, gemm.rows}, gemm.depth, columns.part(x, across, kColumnUnit), 0});
   }
   worker.finish();
 }
