@@ -34,6 +34,8 @@ class Kernels:
     def __init__(self, instruction_set: str, path: Path) -> None:
         self.instruction_set = instruction_set
         self._library = tf.load_op_library(str(path))
+        with tf.init_scope():
+            self._nothing = tf.zeros([0])
 
     def norm(self, x: Features, gamma: Tensor, beta: Tensor, epsilon: float) -> list[Tensor]:
         """The norm's table, the mean and the Bessel-corrected variance."""
@@ -139,8 +141,9 @@ class Kernels:
         self._op("ApplyAdamw")(gradient=gradient, **handles, **numbers)
 
     def _call(self, name: str, shapes: list[Any], **arguments: Any) -> list[Tensor]:
+        nothing = self._nothing if tf.executing_eagerly() else []  # a list would cost an eager op its fast path
         given: dict[str, Any] = {
-            key: [] if value is None else value.table if isinstance(value, Norm) else value
+            key: nothing if value is None else value.table if isinstance(value, Norm) else value
             for key, value in arguments.items()
         }
         outputs = tf.nest.flatten(self._op(name)(**given))
