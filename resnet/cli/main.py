@@ -1,5 +1,7 @@
 """The `resnet` command: pick a subcommand, and turn its outcome into an exit status."""
 
+import atexit
+import gc
 import importlib
 import logging
 import signal
@@ -36,6 +38,7 @@ COMMANDS = {
 def program(*command: str) -> NoReturn:
     """`main` for a process that does nothing else, and so can be started again."""
     locales.leave_ascii()
+    atexit.register(gc.freeze)  # spares the exit several searches for garbage among TensorFlow's objects
     main([*command, *sys.argv[1:]])
 
 

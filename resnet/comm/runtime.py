@@ -1,6 +1,7 @@
 """Start TensorFlow quietly, with this rank's share of the cores and its own GPU."""
 
 import contextlib
+import gc
 import importlib.util
 import logging
 import os
@@ -57,7 +58,8 @@ def find_device(world: World) -> Device:
             driver = None if _hides_gpus else cuda_driver.query()
             if driver and driver.gpus:
                 cuda_libraries.load()
-            _import_without_keras()
+            with _collector_paused():
+                _import_without_keras()
             _found = _choose(world.host, local_rank, driver)
     return _found
 
@@ -157,6 +159,18 @@ def _check_gpus_are_hidden() -> None:
 
     if tf.config.get_visible_devices("GPU"):
         raise UserError("--device=cpu comes too late, since TensorFlow already uses a GPU here; start a new process")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """TensorFlow's import leaves hardly any garbage, and searching for it takes a tenth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

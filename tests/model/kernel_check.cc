@@ -233,6 +233,8 @@ Convolution random_shape(int kind) {
       return {grid(3, 9), between(250, 600), between(250, 600), 1, between(1, 2)};
     case 2:  // many strips of pixels
       return {grid(30, 70), between(1, 20), between(1, 20), 2 * between(0, 1) + 1, between(1, 2)};
+    case 3:  // zeros are skipped
+      return {{between(1, 2), 4 * between(1, 4), 8}, 8 * between(1, 40), 64 * between(2, 5), 1, between(1, 2)};
     default:
       return {grid(1, 12), between(1, 70), between(1, 70), 2 * between(0, 3) + 1, between(1, 3)};
   }
@@ -243,7 +245,7 @@ Convolution random_shape(int kind) {
 int main(int, char** arguments) {
   for (int number = 0; number < std::atoi(arguments[1]); ++number) {
     Threads pool(number % 3 ? between(1, 8) : between(9, 40));
-    const Convolution shape = random_shape(number % 5);
+    const Convolution shape = random_shape(number % 6);
     std::printf("%d threads, %dx%dx%dx%d to %d, size %d, stride %d\n", pool.count, shape.input.batch,
                 shape.input.height, shape.input.width, shape.channels, shape.filters, shape.size, shape.stride);
     std::fflush(stdout);

@@ -56,6 +56,29 @@ def test_the_shapes_that_take_winograds_method(kernels, shape, filters):
     check_convolution(kernels, shape, filters, 3, 1)
 
 
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 2)])
+@pytest.mark.parametrize(("channels", "density"), [(8, 0.3), (72, 0), (328, 0.3)])
+def test_skipping_zeros_changes_no_bit(kernels, size, stride, channels, density):
+    """Zeros are skipped only for multiples of 64 filters, so one filter more gives the dense product."""
+    generator = np.random.default_rng(0)
+
+    def noise(*shape):
+        return tf.constant(generator.normal(size=shape), tf.float32)
+
+    x = noise(2, 12, 16, channels).numpy() * (generator.random((2, 12, 16, channels)) < density)
+    x[1, 2, 4, 5] = np.nan
+    kernel, dy, bias = noise(size, size, channels, 129), noise(2, 12 // stride, 16 // stride, 129), noise(129)
+
+    def results(x, kernel, dy, bias):
+        y = kernels.convolve_packed(x, kernels.pack(kernel, False), stride, None, dy, bias, "relu")
+        return y, kernels.convolve(x, kernel, stride).values, kernels.gradients(x, kernel, dy, stride)[-1]
+
+    sparse = results(tf.constant(x), kernel[..., :128], dy[..., :128], bias[:128])
+    for found, dense in zip(sparse, results(tf.constant(x), kernel, dy, bias), strict=True):
+        assert np.isnan(found).any()
+        np.testing.assert_array_equal(found, dense[..., :128])
+
+
 def plain_norm(x, gamma, beta, moving, moments):
     mean, variance = tf.nn.moments(x, [0, 1, 2])
     if moving:

@@ -94,11 +94,7 @@ class CompiledProducts(Products):
         kernel, bias = self._once((product.name, product.folded, winograd), lambda: self._packed(product, winograd))
         if before := product.before:
             norm = self._once(before, lambda: Norm(tf.constant(self._norm_table(before), tf.float32)))
-        if x.shape.rank == 4:
-            return self._kernels.convolve_packed(x, kernel, product.stride, norm, addend, bias, product.function)
-        addend = None if addend is None else as_map(addend)
-        y = self._kernels.convolve_packed(as_map(x), kernel, 1, None, addend, bias, product.function)
-        return tf.reshape(y, [*x.shape[:-1], kernel.sides[-1]])
+        return self._kernels.convolve_packed(x, kernel, product.stride, norm, addend, bias, product.function)
 
     def max_pool(self, x: Tensor, layers: Layers) -> Tensor:
         return self._kernels.max_pool(x)

@@ -81,10 +81,11 @@ class Kernels:
         bias: Tensor | None = None,
         function: str = "none",
     ) -> Tensor:
-        """`function` is "relu" or "gelu", and comes after the bias and the addend."""
+        """`function` is "relu" or "gelu", and comes after the bias and the addend. For a 1x1 kernel, x need be no map."""
         inputs = {"x": x, "kernel": kernel.values, "norm": norm, "addend": addend, "bias": bias}
         how = {"sides": kernel.sides, "winograd": kernel.winograd, "stride": stride, "function": function}
-        return self._call("ConvolvePacked", [_strided(x, stride, kernel.sides[-1])], **inputs, **how)[0]
+        shape = _strided(x, stride, kernel.sides[-1]) if x.shape.rank == 4 else [*x.shape[:-1], kernel.sides[-1]]
+        return self._call("ConvolvePacked", [shape], **inputs, **how)[0]
 
     def join(self, branch: Tensor, norm: Norm, shortcut: Tensor, shortcut_norm: Norm | None) -> Tensor:
         """relu(norm(branch) + shortcut_norm(shortcut)). These norms have no ReLU of their own."""

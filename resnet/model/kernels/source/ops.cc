@@ -75,17 +75,22 @@ void run_pack(const Call& call, ThreadPool& pool) {
   pack_kernel(pool, shape, call.input(0), form, call.output(0, {kernel_floats(shape, form)}));
 }
 
+// An input that is no map is a dense layer's: its rows are taken as one line of pixels.
 void run_convolve_packed(const Call& call, ThreadPool& pool) {
-  const Convolution shape =
-      convolution_of(call.shape(0), call.attribute<TensorShape>("sides"), call.attribute<int>("stride"));
+  TensorShape result = call.any_shape(0);
+  const bool is_map = result.dims() == 4;
+  const Convolution shape = convolution_of(is_map ? call.shape(0) : TensorShape{1, 1, call.rows(0), call.channels(0)},
+                                           call.attribute<TensorShape>("sides"), call.attribute<int>("stride"));
+  require(is_map || (shape.size == 1 && shape.stride == 1 && call.rows(0) <= INT_MAX), "needs a map");
+  result.set_dim(result.dims() - 1, shape.filters);
+  if (is_map) result = output_of(shape);
   const Form form = form_of(call, shape);
   const auto name = call.attribute<std::string>("function");
   const Function function = name == "relu" ? Function::kRelu : name == "gelu" ? Function::kGelu : Function::kNone;
   require(function != Function::kGelu || form != Form::kWinograd, "Winograd's method has no GELU");
   convolve(pool, shape, call.input(0), call.activation(2, shape.channels),
            {call.input(1, {kernel_floats(shape, form)}), form},
-           {call.optional(3, output_of(shape)), call.optional(4, {shape.filters}), function},
-           call.output(0, output_of(shape)), nullptr);
+           {call.optional(3, result), call.optional(4, {shape.filters}), function}, call.output(0, result), nullptr);
 }
 
 void run_input_gradient(const Call& call, ThreadPool& pool) {
