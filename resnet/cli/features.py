@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
-from resnet.comm import world
 from resnet.config.predict import FeaturesConfig
 
 USAGE = """usage: resnet features --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
@@ -15,7 +14,8 @@ With an output file, the same command resumes. Under mpirun or srun the ranks sh
 def main(argv: Sequence[str]) -> int:
     given, arguments = flags.read_flags(FeaturesConfig, argv, USAGE)
     config = flags.build(FeaturesConfig, given)
+    from resnet.inference.launched import world_for
     from resnet.inference.predict import extract_features
 
-    extract_features(config, arguments, world.join())
+    extract_features(config, arguments, world_for(config.share_work))
     return 0

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
-from resnet.comm import world
 from resnet.config.predict import PredictConfig
 
 USAGE = """usage: resnet predict --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
@@ -15,7 +14,8 @@ With an output file, the same command resumes. Under mpirun or srun the ranks sh
 def main(argv: Sequence[str]) -> int:
     given, arguments = flags.read_flags(PredictConfig, argv, USAGE)
     config = flags.build(PredictConfig, given)
+    from resnet.inference.launched import world_for
     from resnet.inference.predict import predict
 
-    predict(config, arguments, world.join())
+    predict(config, arguments, world_for(config.share_work))
     return 0

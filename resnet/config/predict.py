@@ -16,6 +16,9 @@ class ImageSettings(ListingSettings, BatchSettings):
 
     output: str | None = setting(None, "File for the results. Default: standard output.")
     result: str | None = setting(None, "As --output, and selects the original's format.")
+    share_work: bool | None = setting(
+        None, "Share the images among a launcher's ranks. Default: yes, unless a script on each rank runs the command."
+    )
 
     IGNORED: ClassVar[Mapping[str, str]] = {**WeightsSettings.IGNORED, "class_num": FROM_WEIGHTS}
 

@@ -21,7 +21,7 @@ _PLACES = {"model_dir", "checkpoint", "dictionary", "thresholds", "plugins", "li
 def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
     facts = {
         "version": [VERSION, _JOURNAL_VERSION],
-        "settings": {name: value for name, value in vars(config).items() if name not in _PLACES},
+        "settings": {name: value for name, value in vars(config).items() if name not in {*_PLACES, "share_work"}},
         "plugins": [_source_of(plugin) for plugin in config.plugins.split(",") if plugin],
         "model": dataclasses.asdict(model.spec),
         "format": [form.kind, form.selector and vars(form.selector)],

@@ -10,13 +10,28 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from resnet.comm import launcher
 from resnet.comm.runtime import prepare_tensorflow
-from resnet.comm.world import SharedError, World, say
+from resnet.comm.world import SharedError, World, join, say
 from resnet.errors import UserError
 
 log = logging.getLogger(__name__)
 C = TypeVar("C")
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def world_for(share_work: bool | None) -> World:
+    """Joining MPI waits for every rank, which a script that labels its own pictures on each must not do."""
+    if share_work is not None:
+        return join() if share_work else World()
+    if launcher.detect().size != 1 and launcher.is_inside_a_ranks_script():
+        log.info("A script started this command, so each rank works alone; to share one list, add --share_work")
+        return World()
+    try:
+        return join()
+    except UserError as error:
+        log.warning("WARNING: this rank works alone, since %s", error)
+        return World()
 
 
 def run(command: Callable[[C, Sequence[str], World], None], config: C, arguments: Sequence[str], world: World) -> None:

@@ -100,4 +100,7 @@ class _OutputLock(FolderLock):
 
     def _already_live(self, text: str) -> UserError:
         holder = text.partition("\n")[0] or "another process"
-        return UserError(f"another job is writing this output ({holder}); stop it, or choose another --output")
+        return UserError(
+            f"another job is writing this output ({holder}); stop it, or choose another --output. "
+            "If it is a rank of this job, add --share_work"
+        )

@@ -144,7 +144,7 @@ def test_the_saved_models_decoder_agrees(flags):
 @pytest.mark.parametrize("flags", [[], ["--pixel_range=12bit"]])
 def test_the_docs_onnx_example_shows_what_predict_does(flags, model_dir, command, tmp_path):
     command("export", f"--model_dir={model_dir}", "--output=model.onnx", *flags)
-    example = re.search(r"### ONNX\s+```python\n(.*?)```", (ROOT / "docs/using-a-model.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"## ONNX\s+```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1]
     rendering = PictureSettings(pixel_range="12bit" if flags else None).rendering
     for data in (png(ramp(3000)), tiff(ramp(1, "f4")), png(filled((20, 50, 80, 15))), picture()):
         (tmp_path / "a.jpg").write_bytes(data)

@@ -18,6 +18,12 @@ from tests.support import ROOT, environment, launch_prefix, run
 
 pytestmark = pytest.mark.slow
 SETTINGS = {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT}  # the number of threads may change the last digit
+PRINT_SIZE = [
+    sys.executable,
+    "-c",
+    "import sys; from resnet.inference.launched import world_for\n"
+    "sys.stdout.write(f'{world_for(eval(sys.argv[1])).size}\\n')",
+]
 
 
 @pytest.fixture
@@ -72,6 +78,28 @@ def test_ranks_write_what_one_process_does_or_say_which_cannot_see(lines, model_
     assert b"none of the 1 images" in shared["8.out"]
     assert [path.read_text().count(str(photos[0])) for path in tmp_path.glob("own-*")] == [1, 1, 1]
     assert sorted(path.name for path in others.iterdir()) == ["copy.jpg", "there.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("script", "size"),
+    [
+        ('if [ "$PMIX_RANK" = 1 ]; then "$@" None; "$@" None; fi', "1\n1\n"),  # as scripts did before ranks shared
+        ('timeout 100 "$@" None; true', "1\n1\n"),
+        ('exec timeout 100 "$@" None', "2\n2\n"),
+        ('"$@" True; true', "2\n2\n"),
+        ('exec "$@" False', "1\n1\n"),
+    ],
+)
+def test_a_ranks_script_waits_for_no_other_rank_unless_asked(script, size):
+    assert run([*launch_prefix(2), "bash", "-c", script, "-", *PRINT_SIZE], env=SETTINGS).stdout == size
+
+
+def test_tasks_that_were_given_no_mpi_work_alone():
+    tasks = SETTINGS | {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
+    alone = run([*PRINT_SIZE, "None"], env=tasks)
+    assert alone.stdout == "1\n"
+    assert "works alone" in alone.stderr and "--mpi=pmix" in alone.stderr
+    assert run([*PRINT_SIZE, "True"], env=tasks, status=1).stdout == ""
 
 
 @contextlib.contextmanager

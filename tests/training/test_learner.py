@@ -74,7 +74,7 @@ def test_frozen_stages_have_no_backward_pass(kernels):
     graph = tf.function(step.gradients).get_concrete_function(weights, batch, inputs).graph
     calls = [op.get_attr("f").name if op.type == "PartitionedCall" else op.type for op in graph.get_operations()]
     forward, backward = ("Convolve", "InputGradient") if learner.network.kernels else ("_forward", "_backward")
-    assert sum(forward in name for name in calls) == 20
+    assert sum(forward in name for name in calls) == 20 + bool(learner.network.kernels)  # our kernels run the stem too
     assert sum(backward in name for name in calls) == 5  # the last stage
 
 
