@@ -8,15 +8,17 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from resnet.comm import launcher
 from resnet.comm.runtime import prepare_tensorflow
 from resnet.comm.world import SharedError, World, join, say
+from resnet.config.predict import ImageSettings
 from resnet.errors import UserError
 
 log = logging.getLogger(__name__)
-C = TypeVar("C")
+C = TypeVar("C", bound=ImageSettings)
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -35,20 +37,45 @@ def world_for(share_work: bool | None) -> World:
 
 
 def run(command: Callable[[C, Sequence[str], World], None], config: C, arguments: Sequence[str], world: World) -> None:
-    """Collective. Scripts that give each rank its own list and output get one process for each."""
+    """Collective. Ranks that have their own lists and outputs work as one process each."""
     prepare_tensorflow(world)  # shares out the cores and GPUs, before reading a model may start TensorFlow
-    own = (config, list(arguments))
+    own = config, list(arguments), config.share_work or (_folder(), _redirected_list(config))
     is_shared = all(world.allgather(world.broadcast(own) == own))
     with _signals_end_all(world):
         if is_shared:
+            world.on_root(lambda: _refuse_forwarded_list(config, world))
             _discard_copied_input(world)
             command(config, arguments, world)
             return
-        log.info("The ranks have different command lines, so each works alone")
+        log.info("The ranks differ in their command lines, folders or input, so each works alone")
         try:
             command(config, arguments, World())
         except SharedError as error:  # the other ranks know nothing of it
             raise UserError(str(error)) from None
+
+
+def _folder() -> str | None:
+    with contextlib.suppress(OSError):
+        return str(Path.cwd())
+    return None
+
+
+def _reads_input(config: ImageSettings) -> bool:
+    return "-" in (config.list, config.images) and sys.__stdin__ is not None
+
+
+def _redirected_list(config: ImageSettings) -> Path | None:
+    """The file that the shell gave this rank as standard input."""
+    return Path("/dev/stdin").resolve() if _reads_input(config) and stat.S_ISREG(os.fstat(0).st_mode) else None
+
+
+def _refuse_forwarded_list(config: ImageSettings, world: World) -> None:
+    is_forwarded = world.size > 1 and "OMPI_COMM_WORLD_RANK" in os.environ
+    if is_forwarded and _reads_input(config) and not _redirected_list(config):
+        raise UserError(
+            "Open MPI's mpirun may repeat parts of standard input, or never end it; "
+            "give the list as a file or a named pipe"
+        )
 
 
 def _discard_copied_input(world: World) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import pickle
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -17,7 +18,8 @@ from resnet.inference.outputs import one_line
 _IMAGES_A_ROUND = 128  # for each rank. Ranks wait for one another between rounds, and more images even out their times.
 Finish = Callable[[Result], None]
 Work = Callable[[Iterable[Batch], Finish], None]
-_Unread = list[tuple[Listed, int | None]]  # skipped images, and how many bytes of each the rank could read
+_SAMPLES = 8  # of each rank's first images, which rank 0 reads too
+_Sights = list[tuple[Listed, str]]  # images, and what a rank finds there
 
 
 def share(world: World, batches: Iterator[Batch], batch_size: int, work: Work, receive: Finish) -> None:
@@ -72,28 +74,33 @@ class _Rounds:
 
     def own_batches(self) -> Iterator[Batch]:
         """All collectives happen here, so their order does not depend on how far a rank decodes ahead."""
-        while hands := self._exchange():
+        hands = self._exchange()
+        first = pickle.loads(hands[self._world.rank]) if hands and not self._world.is_root else []
+        samples = [listed for batch in first for listed in batch.images][:_SAMPLES]
+        while hands:
             yield from pickle.loads(hands[self._world.rank])
+            hands, samples = self._exchange(samples), []
 
     def close(self) -> None:
         self._exchange()
         self._world.on_root(self._next.result)
 
-    def _exchange(self) -> list[bytes]:
+    def _exchange(self, samples: Iterable[Listed] = ()) -> list[bytes]:
         world, results = self._world, self.finished.copy()
         self.finished.clear()
-        unread = [(listed, _readable_bytes(listed)) for result in results for listed, _ in result.skipped]
-        hands, unread_by_root = world.on_root(lambda: (self._next.result(), unread))
-        if unread_by_root:
-            world.together(lambda: self._look_again(0, unread_by_root))
-        reports = world.gather((results, unread))
+        skipped = [listed for result in results for listed, _ in result.skipped]
+        sights = [(listed, _sight_of(listed)) for listed in (*skipped, *samples)]
+        hands, sights_of_root = world.on_root(lambda: (self._next.result(), sights))
+        if sights_of_root:
+            world.together(lambda: self._look_again(0, sights_of_root))
+        reports = world.gather((results, sights))
         if world.is_root:
             self._next = self._clerk.submit(self._receive_and_deal, reports)
         return hands
 
-    def _receive_and_deal(self, reports: list[tuple[list[Result], _Unread]]) -> list[bytes]:
-        for rank, (results, unread) in enumerate(reports):
-            self._look_again(rank, unread)
+    def _receive_and_deal(self, reports: list[tuple[list[Result], _Sights]]) -> list[bytes]:
+        for rank, (results, sights) in enumerate(reports):
+            self._look_again(rank, sights)
             self._early.update((result.number, result) for result in results)
         while self._numbers and self._numbers[0] in self._early:
             self._receive(self._early.pop(self._numbers.pop(0)))
@@ -104,15 +111,15 @@ class _Rounds:
         self._numbers += [batch.number for batch in dealt]
         return _hands(dealt, self._world.size)
 
-    def _look_again(self, rank: int, unread: _Unread) -> None:
-        """An image may be skipped only if the fault is the file's, not that of the rank that happened to get it."""
+    def _look_again(self, rank: int, sights: _Sights) -> None:
+        """A node's own disk may lack an image, or hold another under its name."""
         world = self._world
-        for listed, theirs in unread if rank != world.rank else ():
-            if (own := _readable_bytes(listed)) != theirs:
-                sights = ["cannot read it" if size is None else f"reads {size:,} bytes" for size in (theirs, own)]
+        for listed, theirs in sights if rank != world.rank else ():
+            if (own := _sight_of(listed)) != theirs:
                 raise UserError(
-                    f"the ranks differ on {one_line(located(listed).name)}: {world.describe(rank)} {sights[0]}, but "
-                    f"{world.describe(world.rank)} {sights[1]}; put the images where every rank sees them"
+                    f"the ranks differ on {one_line(located(listed).name)}: {world.describe(rank)} {theirs}, but "
+                    f"{world.describe(world.rank)} {own}; put the images where every rank sees them, or let each "
+                    "label its own with --share_work=false"
                 )
 
 
@@ -125,9 +132,10 @@ def _hands(dealt: list[Batch], ranks: int) -> list[bytes]:
     return [pickle.dumps(dealt[rank::ranks]) for rank in range(ranks)] if dealt else []
 
 
-def _readable_bytes(listed: Listed) -> int | None:
+def _sight_of(listed: Listed) -> str:
     path = located(listed).path
     with contextlib.suppress(BadImage, OSError):
         if path.is_file():
-            return len(read_file(path))
-    return None
+            data = read_file(path)
+            return f"reads {len(data):,} bytes with checksum {zlib.crc32(data):08x}"
+    return "cannot read it"

@@ -45,6 +45,8 @@ def test_ranks_write_what_one_process_does_or_say_which_cannot_see(lines, model_
     for path in (first / "here.jpg", others / "there.jpg", first / "copy.jpg"):
         shutil.copy(photos[3], path)
     shutil.copy(tmp_path / "cut.jpg", others / "copy.jpg")
+    shutil.copy(photos[0], first / "namesake.jpg")
+    shutil.copy(photos[1], others / "namesake.jpg")
     commands = [
         ["predict", "--batch_size=1", *["here.jpg"] * 2],
         ["predict", "--batch_size=1", *["copy.jpg"] * 2],
@@ -56,20 +58,23 @@ def test_ranks_write_what_one_process_does_or_say_which_cannot_see(lines, model_
         ["predict", str(photos[0].parent), "--output={}/p.jsonl"],
         ["predict", "gone.jpg", "--output={}/none.txt"],
     ]
-    commands = [[*words, "--model_dir=model"] for words in commands]
+    commands.append(["predict", "--batch_size=1", *["namesake.jpg"] * 2, "--output={}/namesake.txt"])
+    commands = [[*words, "--model_dir=model", "--share_work"] for words in commands]
     commands.append(["predict", f"--model_dir={model_dir}", str(photos[0]), f"--output={tmp_path}/own-{{rank}}.txt"])
     (tmp_path / "commands.json").write_text(json.dumps(commands))
     program = [sys.executable, ROOT / "tests/inference/on_ranks.py", tmp_path / "commands.json"]
     run(["mpiexec", "-np", 1, "-wdir", first, *program, ":", "-np", 2, "-wdir", others, *program], env=SETTINGS)
 
     shared, alone = (
-        {path.name: path.read_bytes() for path in (first / name).iterdir()} for name in ("shared", "alone")
+        {path.name: path.read_bytes() for path in (first / name).glob("[!.]*")} for name in ("shared", "alone")
     )
-    for number, sight in enumerate([b"cannot read it, but rank 0", b"reads 900 bytes, but", b"read it, but rank 1"]):
+    for number, sight in enumerate([b"cannot read it, but rank 0", b"reads 900 bytes with", b"read it, but rank 1"]):
         error = shared.pop(f"{number}.out")
         assert b"the ranks differ on" in error
         assert sight in error
         del shared[f"{number}.err"], alone[f"{number}.out"], alone[f"{number}.err"]
+    assert b"the ranks differ on namesake.jpg" in shared.pop("9.out")
+    del alone["9.out"], alone["namesake.txt"]
     assert shared == alone
     assert len(shared["3.out"].splitlines()) == 1 + 5 * (801 - 103)
     assert len(shared["f.paths.txt"].splitlines()) == 77
@@ -77,7 +82,7 @@ def test_ranks_write_what_one_process_does_or_say_which_cannot_see(lines, model_
     assert len(shared["6.out"].splitlines()) == 77
     assert b"none of the 1 images" in shared["8.out"]
     assert [path.read_text().count(str(photos[0])) for path in tmp_path.glob("own-*")] == [1, 1, 1]
-    assert sorted(path.name for path in others.iterdir()) == ["copy.jpg", "there.jpg"]
+    assert sorted(path.name for path in others.iterdir()) == ["copy.jpg", "namesake.jpg", "there.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +97,28 @@ def test_ranks_write_what_one_process_does_or_say_which_cannot_see(lines, model_
 )
 def test_a_ranks_script_waits_for_no_other_rank_unless_asked(script, size):
     assert run([*launch_prefix(2), "bash", "-c", script, "-", *PRINT_SIZE], env=SETTINGS).stdout == size
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'cd $PMIX_RANK && "$@" --list=list.txt --output=out.txt',
+        'exec "$@" --list=- <$PMIX_RANK/list.txt >$PMIX_RANK/out.txt',
+    ],
+)
+def test_one_command_line_with_a_list_for_each_rank_is_not_shared(script, model_dir, photos, tmp_path):
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        (tmp_path / f"{rank}/list.txt").write_text(f"{photos[rank]}\n")
+    command = [sys.executable, "-m", "resnet", "predict", f"--model_dir={model_dir}"]
+    run([*launch_prefix(2), "bash", "-c", script, "-", *command], env=SETTINGS, cwd=tmp_path)
+    for rank in range(2):
+        assert (tmp_path / f"{rank}/out.txt").read_text().startswith(f"{photos[rank]}\t")
+
+
+def test_a_list_through_open_mpis_standard_input_is_refused(model_dir):
+    command = [sys.executable, "-m", "resnet", "predict", f"--model_dir={model_dir}", "--list=-"]
+    assert "as a file or a named pipe" in run([*launch_prefix(2), *command], env=SETTINGS, status=2).stderr
 
 
 def test_tasks_that_were_given_no_mpi_work_alone():
@@ -145,7 +172,10 @@ def test_signals_end_all_ranks_and_another_number_of_them_resumes(lines, model, 
     with started([*command, "--list=-"], log, "".join(lines[:97])) as job:
         wait_for_batches(2, job, log)
         job.kill()
-    with started([*launch_prefix(2), *command, "--list=-"], log, "".join(lines)) as job:
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with started([*launch_prefix(2), *command, f"--list={pipe}"], log, "") as job, pipe.open("w") as writer:
+        writer.writelines(lines)
+        writer.flush()
         wait_for_batches(4, job, log)
         signal_rank(1, command[-1], signal.SIGTERM)
         assert job.wait(120) == 128 + signal.SIGTERM
@@ -160,7 +190,7 @@ def test_signals_end_all_ranks_and_another_number_of_them_resumes(lines, model, 
     rows = list(csv.DictReader(io.StringIO(output.read_text())))
     assert [row["path"] for row in rows] == paths
     assert [float(row["score"]) for row in rows] == pytest.approx([best[path][0].score for path in paths], abs=1e-5)
-    assert sorted(os.listdir(tmp_path)) == ["cut.jpg", "list.txt", "log", "out.csv"]  # noqa: PTH208
+    assert sorted(os.listdir(tmp_path)) == ["cut.jpg", "list.txt", "log", "out.csv", "pipe"]  # noqa: PTH208
 
 
 @pytest.mark.cluster

@@ -44,8 +44,9 @@ def compare(
 
 
 def report(found: Comparison) -> None:
-    figures = found.images, 100 * found.float_map, 100 * found.int8_map, found.points_lost
-    log.info("mAP on %d validation pictures: %.2f in float, %.2f in int8; points lost: %.2f", *figures)
+    figures = found.images, 100 * found.float_map, 100 * found.int8_map, abs(found.points_lost)
+    change = "gained" if found.points_lost < 0 else "lost"
+    log.info("mAP on %d validation pictures: %.2f in float, %.2f in int8; %.2f points %s", *figures, change)
     if found.points_lost > TOLERATED_POINTS:
         log.warning(
             "WARNING: int8 loses %.2f points of mAP, which is more than %s; if that matters, drop --quantize",
