@@ -1,10 +1,12 @@
 """The rows of run.py that start from a pretrained network: fine-tuning, scoring, and one picture."""
 
 import functools
+import itertools
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,7 @@ class Pretrained:
     weights: str
     timm_name: str
     run: Contenders  # on records of 1,000 classes
+    photos: Sequence[Path]
     folder: Path
 
     def fine_tuning(self) -> Figures:
@@ -40,11 +43,11 @@ class Pretrained:
             "Model.scores": self._scores(self._model),
         }
 
-    def one_picture(self, picture: Path) -> Figures:
+    def one_picture(self) -> Figures:
         """Both have their weights in the hub's cache, and ask the hub nothing."""
-        commands = {"ours": [*_OURS, "predict", f"--model_dir={self.weights}", str(picture)]}
+        commands = {"ours": [*_OURS, "predict", f"--model_dir={self.weights}", str(self.photos[0])]}
         if python := self.run.torch_python:
-            commands["timm"] = [python, str(HERE / "peer_timm_one.py"), self.timm_name, str(picture)]
+            commands["timm"] = [python, str(HERE / "peer_timm_one.py"), self.timm_name, str(self.photos[0])]
         figures = {}
         for name, command in commands.items():
             subprocess.run(command, check=True, capture_output=True)
@@ -72,7 +75,8 @@ class Pretrained:
         return Path(f"{self._model}.onnx")
 
     def _scores(self, model: Path) -> dict[str, float]:
-        command = [sys.executable, *map(str, (HERE / "scores.py", model, BATCH, SCORING_STEPS))]
+        batch = itertools.islice(itertools.cycle(self.photos), BATCH)
+        command = [sys.executable, *map(str, (HERE / "scores.py", model, SCORING_STEPS, *batch))]
         return time_together([command], {}, BATCH)
 
     def _timm(self, work: str, steps: int) -> Figures:

@@ -110,8 +110,8 @@ def main() -> None:
         run = Contenders(records, options.steps, options.torch_python)
 
         thousand = dataclasses.replace(run, data=build_records(photos, Path(folder, "thousand"), classes=1000))
-        resnet50 = Pretrained("hf:timm/resnet50.a1_in1k", "resnet50.a1_in1k", thousand, Path(folder))
-        dinov2 = Pretrained("hf:facebook/dinov2-small", "vit_small_patch14_dinov2", thousand, Path(folder))
+        resnet50 = Pretrained("hf:timm/resnet50.a1_in1k", "resnet50.a1_in1k", thousand, photos, Path(folder))
+        dinov2 = Pretrained("hf:facebook/dinov2-small", "vit_small_patch14_dinov2", thousand, photos, Path(folder))
 
         def torch(batch: int) -> Figures:
             return eager_and_compiled(lambda *flags: run.torch(batch, *flags)) if options.torch_python else {}
@@ -130,7 +130,7 @@ def main() -> None:
             "fine_tuning": resnet50.fine_tuning,
             "scores": resnet50.scoring,
             "frozen": resnet50.frozen,
-            "one_picture": lambda: resnet50.one_picture(photos[0]),
+            "one_picture": resnet50.one_picture,
             "dinov2_fine_tuning": dinov2.fine_tuning,
             "dinov2_scores": dinov2.scoring,
         }

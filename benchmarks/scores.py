@@ -1,10 +1,11 @@
-"""Score batches of pictures in memory. usage: scores.py MODEL_DIR|FILE.onnx BATCH_SIZE STEPS"""
+"""Score one batch of pictures in memory, again and again. usage: scores.py MODEL_DIR|FILE.onnx STEPS PICTURE..."""
 
 import os
 import sys
 from collections.abc import Callable
 
 import numpy as np
+from PIL import Image
 
 import resnet
 
@@ -20,8 +21,8 @@ def scorer(model: str) -> Callable[[np.ndarray], object]:
     return lambda pictures: session.run(["scores"], {"images": pictures})
 
 
-def main(model: str, batch_size: str, steps: str) -> None:
-    score, pictures = scorer(model), np.random.default_rng(0).integers(0, 256, (int(batch_size), 224, 224, 3), np.uint8)
+def main(model: str, steps: str, *paths: str) -> None:
+    score, pictures = scorer(model), np.stack([Image.open(path).convert("RGB").resize((224, 224)) for path in paths])
     for number in range(1, int(steps) + 1):
         score(pictures)
         print(f"step {number}/{steps} done", flush=True)
