@@ -22,7 +22,8 @@ def scorer(model: str) -> Callable[[np.ndarray], object]:
 
 
 def main(model: str, steps: str, *paths: str) -> None:
-    score, pictures = scorer(model), np.stack([Image.open(path).convert("RGB").resize((224, 224)) for path in paths])
+    pictures = np.array([np.asarray(Image.open(path).convert("RGB").resize((224, 224))) for path in paths])
+    score = scorer(model)
     for number in range(1, int(steps) + 1):
         score(pictures)
         print(f"step {number}/{steps} done", flush=True)
