@@ -103,13 +103,12 @@ struct PackedPlanes {
 struct Pixels {
   const Tiling& tiling;
   long columns;
-  long first = 0;  // tile
 
   static long offset(long channel) { return channel; }
 
   template <int Side>
   std::array<long, Side * Side> cells(long tile) const {
-    auto starts = tiling.pixels<Side>(first + tile);
+    auto starts = tiling.pixels<Side>(tile);
     for (long& start : starts) start = start == kOutside ? kOutside : start * columns;
     return starts;
   }
