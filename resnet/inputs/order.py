@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     DROPOUT = 5
     SAMPLER = 6
     MOSAIC = 7
+    SPLIT = 8
 
 
 def records_at(positions: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from resnet.images.faults import Doubt
 from resnet.images.survey import warn_of_doubts
 from resnet.prepare import output
 from resnet.prepare.plan import BuildPlan, make_plan
-from resnet.prepare.pool import own_cores, start_pool
+from resnet.comm.pool import own_cores, start_pool
 from resnet.prepare.rendering import choose_rendering
 from resnet.prepare.shards import read_receipt, receipts_folder, write_shards
 from resnet.prepare.spool import Reject

@@ -10,7 +10,7 @@ from resnet.config.inspection import ConvertSettings
 from resnet.errors import UserError
 from resnet.files import atomic_writer
 from resnet.prepare.output import disk_errors
-from resnet.prepare.pool import own_cores, start_pool
+from resnet.comm.pool import own_cores, start_pool
 from resnet.progress import ProgressBar
 from resnet.records import framing, sidecars
 from resnet.records.manifest import UNFINISHED_PREFIX

@@ -22,7 +22,7 @@ from resnet.images.faults import Doubt, OnDoubt
 from resnet.images.paths import find_image, read_file
 from resnet.images.storing import for_storage
 from resnet.prepare.plan import BuildPlan, PlannedShard
-from resnet.prepare.pool import Pool
+from resnet.comm.pool import Pool
 from resnet.prepare.spool import Entry, read_entries
 from resnet.progress import ProgressBar
 from resnet.records import framing

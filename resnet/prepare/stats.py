@@ -13,7 +13,7 @@ from resnet.comm.world import World
 from resnet.config.inspection import StatsSettings
 from resnet.errors import UserError
 from resnet.prepare import likeness
-from resnet.prepare.survey import visit
+from resnet.records.visiting import visit
 from resnet.records import BadRecord, Dataset, Record
 from resnet.records.dictionary import read_dictionary
 from resnet.records.opening import open_together

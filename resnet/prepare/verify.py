@@ -9,7 +9,7 @@ from resnet.config.inspection import VerifySettings
 from resnet.config.pictures import Rendering
 from resnet.errors import UserError
 from resnet.images import BadImage
-from resnet.prepare.survey import visit
+from resnet.records.visiting import visit
 from resnet.progress import ProgressBar
 from resnet.records import BadRecord, Dataset, Record, Source, framing, sidecars
 from resnet.records.index import check_count, name_faults, reading

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from resnet.comm.world import World
-from resnet.prepare.pool import own_cores, start_pool
+from resnet.comm.pool import own_cores, start_pool
 from resnet.progress import ProgressBar
-from resnet.records import BadRecord, Dataset, Record
+from resnet.records.dataset import Dataset
+from resnet.records.framing import BadRecord
+from resnet.records.schema import Record
 
 T = TypeVar("T")
 _CHUNK = 32

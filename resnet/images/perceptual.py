@@ -1,0 +1,117 @@
+"""Telling copies of a picture: a perceptual hash proposes pairs, and a comparison of their pixels decides.
+
+A hash is eight words of 32 bits, one for each way to mirror or turn the picture. Each bit is the sign of a random
+projection of the picture's lowest frequencies, so the share of differing bits measures the angle between two pictures.
+Records and model folders store hashes, so nothing that shapes them may change.
+"""
+
+import functools
+import hashlib
+import math
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.images import pictures
+from resnet.images.jpeg import plain_jpeg_size
+
+WORDS = 8
+HASHED_SIDE, COMPARED_SIDE = 16, 128
+_BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES = 8, 4  # JPEG keeps colour at half the resolution
+_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
+# The limits between two copies. docs/splits.md tells how they were chosen.
+_MOST_BRIGHTNESS, _MOST_COLOUR, _MOST_GRAIN = 1.7, 14, 1.05
+
+
+class Thumbnail(NamedTuple):
+    pixels: np.ndarray  # square, in RGB
+    size: tuple[int, int]  # the picture's shorter and longer side
+
+
+def thumbnail(data: bytes, side: int, rendering: Rendering = AS_FILES_SAY) -> Thumbnail:
+    """Raises BadImage. The whole file is decoded, but a JPEG at a small scale, which costs far less."""
+    if not (size := plain_jpeg_size(data)):
+        return thumbnail_of(pictures.load(data, 512, rendering), side)
+    picture = pictures.load(data, max(side, 32), rendering)
+    # A reduced JPEG's last row and column are only partly filled.
+    scale = 2 ** round(math.log2(max(size) / max(picture.size)))
+    box = 0, 0, min(size[1] / scale, picture.width), min(size[0] / scale, picture.height)
+    return Thumbnail(np.asarray(picture.resize((side, side), Image.Resampling.BILINEAR, box)), (min(size), max(size)))
+
+
+def thumbnail_of(picture: Image.Image, side: int) -> Thumbnail:
+    small = picture.resize((side, side), Image.Resampling.BILINEAR, reducing_gap=4)
+    return Thumbnail(np.asarray(small), (min(picture.size), max(picture.size)))
+
+
+def perceptual_hashes(pixels: np.ndarray) -> np.ndarray:
+    """From thumbnails of HASHED_SIDE. A picture of one colour gets 0, which matches nothing."""
+    to_frequencies, to_bits = _projections()
+    # A product for each picture is too small for the BLAS library to wake its threads.
+    frequencies = pixels.reshape(len(pixels), 1, len(to_frequencies)).astype(np.float32) @ to_frequencies
+    is_set = (frequencies @ to_bits > 0) & (np.abs(frequencies).max(axis=2, keepdims=True) > 1)
+    return np.packbits(is_set[:, 0], axis=1).view("<u4")
+
+
+def turns(square: np.ndarray) -> list[np.ndarray]:
+    """The eight ways to mirror and turn the first two axes."""
+    return [each[::down, ::across] for each in (square, square.swapaxes(0, 1)) for down in (1, -1) for across in (1, -1)]
+
+
+@functools.cache
+def word_orders() -> np.ndarray:
+    """Mirroring or turning a picture only reorders the words of its hash. Row `n` is the order that starts at `n`."""
+    plain = turns(np.arange(4).reshape(2, 2))
+    places = {each.tobytes(): place for place, each in enumerate(plain)}
+    return np.array([[places[turns(each)[first].tobytes()] for each in plain] for first in range(WORDS)])
+
+
+def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
+    """Whether two thumbnails of COMPARED_SIDE differ by no more than resizing, mirroring and JPEG explain."""
+    a, b = (each.pixels.astype(np.float32) @ _TO_YCBCR.T for each in (one, other))
+    own = np.ascontiguousarray(a[::2, ::2, 0])
+    b = np.ascontiguousarray(min(turns(b), key=lambda turned: np.square(turned[::2, ::2, 0] - own).sum()))
+    coarseness = COMPARED_SIDE / min(one.size[0], other.size[0])
+
+    def blurred(pixels: np.ndarray, sigma: float) -> np.ndarray:
+        return cv2.GaussianBlur(pixels, (0, 0), sigma * max(1, coarseness / 2))
+
+    half_a, half_b = (cv2.resize(each, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA) for each in (a, b))
+    # Resampling errs most at edges, so more is allowed there.
+    edges = cv2.morphologyEx(blurred((half_a + half_b)[..., 0] / 2, 1), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    allowed = _MOST_BRIGHTNESS * (6 + (0.1 if one.size == other.size else 0.4) * edges)
+    difference = half_a - half_b
+    if (np.abs(blurred(difference[..., 0], 1)) > allowed).any():
+        return False
+    if np.abs(blurred(difference[..., 1:], 4)).max() > _MOST_COLOUR:
+        return False
+    # Two shots of one scene each have a grain of their own, so their difference has more than either.
+    both, *each = (np.median(np.abs(x - blurred(x, 1))) for x in ((a - b)[..., 0], a[..., 0], b[..., 0]))
+    return bool(one.size != other.size or both <= _MOST_GRAIN * max(each) + 0.3)
+
+
+@functools.cache
+def _projections() -> tuple[np.ndarray, np.ndarray]:
+    """From pixels to frequencies, and from those to bits. High frequencies are faint, so they are weighted up."""
+    cosines = np.cos(np.pi / HASHED_SIDE * np.outer(np.arange(_BRIGHTNESS_FREQUENCIES), np.arange(HASHED_SIDE) + 0.5))
+    counts = _BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES, _COLOUR_FREQUENCIES
+    waves = np.stack(
+        [
+            math.hypot(down, across) * np.einsum("y,x,c->yxc", cosines[down], cosines[across], channel)
+            for channel, count in zip(_TO_YCBCR, counts, strict=True)
+            for down, across in np.ndindex(count, count)
+            if down or across
+        ],
+        axis=-1,
+    )
+    flat = waves.reshape(-1, waves.shape[-1])
+    # Not NumPy's random numbers, which may change between its releases.
+    weights = np.frombuffer(hashlib.shake_256(b"perceptual hash").digest(32 * flat.shape[1]), np.int8).reshape(-1, 32)
+    # A turned wave is another wave or its negative, and the waves are orthogonal.
+    unit = flat / np.linalg.norm(flat, axis=0)
+    overlaps = [unit.T @ each.reshape(flat.shape) / np.linalg.norm(flat, axis=0) for each in turns(waves)]
+    to_bits = np.hstack([np.trunc(1.001 * overlap) @ (weights + 0.5) for overlap in overlaps])
+    return flat.astype(np.float32), to_bits.astype(np.float32)

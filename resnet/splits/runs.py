@@ -1,0 +1,211 @@
+"""The records that a run trains and validates on, and those that a trained model may be scored on."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from resnet.checkpoints import file, folder
+from resnet.comm.world import World
+from resnet.config.records import RECORD_FLAGS, RecordSettings
+from resnet.config.train import TrainConfig
+from resnet.errors import UserError
+from resnet.files import as_system_text
+from resnet.images.perceptual import Thumbnail
+from resnet.inputs.selection import Sample, Subset, at_most
+from resnet.records import Dataset, open_splits
+from resnet.splits.cataloguing import catalog_of, look_in, stored_catalog
+from resnet.splits.copies import Look, matches, places_in
+from resnet.splits.drawing import Draw, draw
+from resnet.splits.seen import Seen
+
+log = logging.getLogger(__name__)
+# Not the run's seed, so that runs with different seeds are scored alike. Nor a build's, whose lots are spent.
+_SEED = "trainer"
+_QUICK_TO_CATALOG = 20_000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a checkpoint of ours tells of its training."""
+
+    folder: Path
+    settings: Mapping[str, Any]
+    trained_on: str  # the fingerprint of its training set
+
+    @classmethod
+    def of(cls, weights: str | Path | None) -> Self | None:
+        path = Path(weights or "").expanduser()
+        with contextlib.suppress(OSError):  # whoever reads the weights will say what is wrong
+            newest_first = folder.oldest_first(path)[::-1] if path.is_dir() else [path] * path.is_file()
+            for checkpoint in newest_first if weights else ():
+                with contextlib.suppress(UserError, KeyError):
+                    state = file.read_state(checkpoint) if file.is_checkpoint(checkpoint) else {}
+                    return cls(checkpoint.parent, as_found(state["settings"], checkpoint.parent), state["data_fingerprint"])
+        return None
+
+    def stored_seen(self) -> Seen | None:
+        """A checkpoint that was copied by itself still names its run's folder."""
+        found = (Seen.read(Path(each)) for each in (self.folder, self.settings.get("model_dir") or self.folder))
+        return next((seen for seen in found if seen and seen.trained_on == self.trained_on), None)
+
+
+def as_found(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
+    """A run's settings. If its folder was moved or copied with its records, `data_dir` is where they are now."""
+    found = {name: as_system_text(value) if isinstance(value, str) else value for name, value in settings.items()}
+    if data_dir := found.get("data_dir"):
+        parts, was, now = Path(data_dir).parts, Path(found.get("model_dir") or "").parts, run.absolute()
+        # fit keeps the records in the model folder, and may keep a run one folder below them.
+        inside = [top / parts[-1] for top, name in zip((now, now.parent), was[::-1], strict=False) if name in parts[-2:-1]]
+        tails = [top.joinpath(*parts[-n:]) for n in (3, 2, 1) for top in (now, *now.parents[:2]) if n < len(parts)]
+        found["data_dir"] = str(next((each for each in (*inside, Path(data_dir), *tails) if each.exists()), data_dir))
+    return found
+
+
+class Chosen(NamedTuple):
+    datasets: dict[str, Dataset]  # train, and perhaps val
+    seen: Seen | None  # on rank 0, for a new run to store
+
+
+def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: World) -> Chosen:
+    """Collective. No validation picture is one that the model trains on, or that its starting weights were."""
+    if config.val_fraction and "val" in opened:
+        world.together(lambda: _refuse(f"{config.data_dir} has a val/ of its own; drop --val_fraction"))
+    own = world.on_root(lambda: Origin.of(config.model_dir))
+    parent = None if own or config.restore is False else world.on_root(lambda: Origin.of(config.pretrain_ckpt))
+    model = own or parent
+    # A run that goes on from another keeps its split, whichever release drew that.
+    began_with = model.trained_on if model and (own or config.val_fraction) else None
+    datasets = divide(opened, vars(config), world, began_with)
+    train, val = datasets["train"], datasets.get("val")
+    if own and not world.on_root(lambda: own.stored_seen() is not None):
+        return Chosen(datasets, None)
+    seen = seen_by(model, world) if model else Seen()
+    if val and model:
+        left_out = _seen_in(val, seen, model, world, config.keep_copies)
+        what = f"validation pictures were among those that {model.folder} was trained on"
+        datasets["val"] = _without(val, left_out, what, world)
+        seen = dataclasses.replace(seen, left_out=left_out)
+    is_at_hand = parent or len(train) <= _QUICK_TO_CATALOG or world.on_root(lambda: bool(stored_catalog(train)))
+    if own or not is_at_hand:  # the first `evaluate` can find it out from the records
+        return Chosen(datasets, None)
+    used = at_most(train, config.max_train_records)
+    seen = dataclasses.replace(seen, validation=val.fingerprint if val else "", left_out=seen.left_out[: len(val or ())])
+    return Chosen(datasets, seen.with_training_set(catalog_of(used, world), used.fingerprint))
+
+
+def divide(
+    opened: Mapping[str, Dataset], settings: Mapping[str, Any], world: World, began_with: str | None = None
+) -> dict[str, Dataset]:
+    """Collective. A run's training and validation sets, before any --max_train_records or --max_val_records."""
+    whole, fraction = opened["train"], settings.get("val_fraction")
+    # Runs up to release 7b828c4 held out by position, and kept every copy.
+    kept = len(whole) - max(1, round(fraction * len(whole))) if fraction else 0
+    if began_with:
+        before = {"train": Sample(whole, range(kept)), "val": Sample(whole, range(kept, len(whole)))} if kept else opened
+        if at_most(before["train"], settings.get("max_train_records")).fingerprint == began_with:
+            return dict(before)
+    if fraction:
+        catalog = catalog_of(whole, world)
+        is_val = world.on_root(lambda: draw(catalog, Draw(fraction, seed=_SEED)) == 0)
+        if groups := catalog.about.get("grouped_by"):
+            log.info("Drawing the validation set by the groups of %s", groups)
+        return {"train": Subset(whole, np.flatnonzero(~is_val)), "val": Subset(whole, np.flatnonzero(is_val))}
+    if "val" not in opened or settings.get("keep_copies"):
+        return dict(opened)
+    val = opened["val"]
+    own, theirs = catalog_of(whole, world), catalog_of(val, world)
+
+    def shared() -> np.ndarray:
+        if own.about and own.about["build"] == theirs.about.get("build"):
+            return np.empty(0, np.int64)  # the build has seen to it
+        is_copy = matches(own.rows, theirs.rows, look_in(whole), look_in(val)) >= 0
+        return np.flatnonzero(np.isin(own.rows["unit"], own.rows["unit"][is_copy]))
+
+    what = "training pictures are in the validation set too, or belong with one that is"
+    return {"train": _without(whole, world.on_root(shared), what, world), "val": val}
+
+
+def unseen(dataset: Dataset, weights: str, world: World, keeps_copies: bool) -> Dataset:
+    """Collective. Without the pictures that these weights were trained on."""
+    model = world.on_root(lambda: Origin.of(weights))
+    if not model or keeps_copies:
+        return dataset
+    left_out = _seen_in(dataset, seen_by(model, world), model, world, keeps_copies=False)
+    what = f"pictures of {dataset.source} were among those that the model was trained on"
+    return _without(dataset, left_out, what, world, "give held-out pictures, or --split=train to score these")
+
+
+def seen_by(model: Origin, world: World, depth: int = 0) -> Seen:
+    """Collective, and empty but on rank 0. Where the run stored none, its records tell."""
+    stored = world.together(lambda: model.stored_seen() if world.is_root else None)
+    if world.broadcast(stored is not None):
+        return stored or Seen()
+    parent = world.on_root(lambda: Origin.of(model.settings.get("pretrain_ckpt")))
+    seen = seen_by(parent, world, depth + 1) if parent and parent != model and depth < 10 else Seen()
+    if not (train := _training_set(model, world)):
+        log.warning(
+            "WARNING: neither seen.npz nor the training records of %s are there, so its training pictures are not known",
+            model.folder,
+        )
+        return seen
+    with contextlib.closing(train):
+        seen = seen.with_training_set(catalog_of(train, world), train.fingerprint)
+    return dataclasses.replace(seen, validation="")
+
+
+def _seen_in(dataset: Dataset, seen: Seen, model: Origin, world: World, keeps_copies: bool) -> np.ndarray:
+    if keeps_copies:
+        return np.empty(0, np.int64)
+    if world.broadcast(seen.validation == dataset.fingerprint):
+        return world.broadcast(seen.left_out)
+    catalog = catalog_of(dataset, world)
+    if world.broadcast(catalog.about.get("keeps_copies")):
+        return np.empty(0, np.int64)
+    return world.on_root(lambda: seen.among(catalog, look_in(dataset), _look_at(seen, model)))
+
+
+def _look_at(seen: Seen, model: Origin) -> Look:
+    """The seen pictures themselves, if the run's records are still there. They are opened on the first need."""
+
+    @functools.cache
+    def records() -> tuple[Look, np.ndarray] | None:
+        train = _training_set(model, World())
+        catalog = stored_catalog(train) if train else None
+        return (look_in(train), places_in(catalog.rows["file"], seen.pictures["file"])) if train and catalog else None
+
+    def look(number: int) -> Thumbnail | None:
+        found = records()
+        return found[0](int(found[1][number])) if found and found[1][number] >= 0 else None
+
+    return look
+
+
+def _training_set(model: Origin, world: World) -> Dataset | None:
+    saved = model.settings
+    with contextlib.suppress(UserError):
+        settings = RecordSettings(**{name: saved.get(name) for name in RECORD_FLAGS})
+        train, val = open_splits(saved.get("data_dir") or model.folder, settings, world, saved.get("fold"))
+        divided = divide({"train": train} | ({"val": val} if val else {}), saved, world, model.trained_on)
+        used = at_most(divided["train"], saved.get("max_train_records"))
+        return used if used.fingerprint == model.trained_on else None
+    return None
+
+
+def _without(dataset: Dataset, numbers: np.ndarray, what: str, world: World, cure: str = "give others") -> Dataset:
+    if not len(numbers):
+        return dataset
+    if len(numbers) == len(dataset):
+        world.together(lambda: _refuse(f"all {len(numbers)} {what}; {cure}, or keep them with --keep_copies"))
+    log.info("%d of the %d %s, so they are left out; --keep_copies keeps them", len(numbers), len(dataset), what)
+    return Subset(dataset, np.delete(np.arange(len(dataset)), numbers))
+
+
+def _refuse(reason: str) -> None:
+    raise UserError(reason)

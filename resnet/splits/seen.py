@@ -1,0 +1,54 @@
+"""What a model was trained on, with what its starting weights were, as hashes in seen.npz beside its checkpoints."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from resnet.files import atomic_writer
+from resnet.images.perceptual import WORDS
+from resnet.records.catalog import Catalog, read_arrays
+from resnet.splits.copies import NEAR, Look, matches, near_pairs
+
+SEEN_NAME = "seen.npz"
+_PICTURE = np.dtype([("file", "<u8"), ("hash", "<u4", WORDS)])
+_SAMPLE, _RADIUS_SHARE = 20_000, 0.6
+
+
+@dataclass(frozen=True)
+class Seen:
+    pictures: np.ndarray = field(default_factory=lambda: np.empty(0, _PICTURE))
+    radius: int = NEAR  # bits within which a hash is a copy's, for when the pixels cannot be compared
+    trained_on: str = ""  # the fingerprint of the run's training set
+    validation: str = ""  # that of its validation set
+    left_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # the seen records of that
+
+    def with_training_set(self, catalog: Catalog, fingerprint: str) -> Self:
+        own = np.empty(len(catalog.rows), _PICTURE)
+        own["file"], own["hash"] = catalog.rows["file"], catalog.rows["hash"]
+        pictures = np.concatenate([own, self.pictures])
+        pictures = pictures[np.unique(pictures["file"], return_index=True)[1]]  # sorted, so that no order shows
+        radius = min(self.radius, _radius_for(catalog.rows[:_SAMPLE]))
+        return dataclasses.replace(self, pictures=pictures, radius=radius, trained_on=fingerprint)
+
+    def among(self, catalog: Catalog, look: Look, look_at_seen: Look) -> np.ndarray:
+        """The numbers of the rows that are seen pictures or their copies."""
+        return np.flatnonzero(matches(catalog.rows, self.pictures, look, look_at_seen, self.radius) >= 0)
+
+    def write(self, folder: Path) -> None:
+        with atomic_writer(folder / SEEN_NAME) as file:
+            np.savez(file, **vars(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        saved = read_arrays(folder / SEEN_NAME)
+        return cls(**{name: each if each.ndim else each.item() for name, each in saved.items()}) if saved else None
+
+
+def _radius_for(rows: np.ndarray) -> int:
+    """Well inside the distance at which this set's different pictures begin to look alike, as X-rays do."""
+    pairs = near_pairs(rows["hash"])
+    apart = pairs.bits[rows["unit"][pairs.first] != rows["unit"][pairs.second]]
+    return int(_RADIUS_SHARE * (apart[len(rows) // 1000] if len(apart) > len(rows) // 1000 else NEAR))
