@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from resnet.config.declare import OnResume, Resolved, Settings, setting
+from resnet.config.defaults import ML_IMAGES, filled
 from resnet.config.durations import Duration, parse_duration
 from resnet.config.growth import Stages, growth_stages
 from resnet.config.model import Size, parse_size, shape_of
@@ -19,7 +20,6 @@ from resnet.parts.samplers import SAMPLERS, UNIFORM
 from resnet.parts.views import VIEWS
 
 _FIXED, _LENGTH = OnResume.REFUSE, OnResume.KEEP_STEPS
-DEFAULT_MIN_AREA = 0.7
 INTERPOLATIONS, EVAL_FLIPS = ("bilinear", "bicubic"), ("none", "horizontal", "both")
 _SWITCHES = {  # our augmentations in their order, and the flags that turn each on
     "flips": ("flip_horizontal", "flip_vertical", "quarter_turns"),
@@ -36,7 +36,12 @@ class AugmentSettings(Settings):
     image_size: Size = setting(
         224, "What the network sees: the side of a square, or WIDTHxHEIGHT.", parse=parse_size, on_resume=_FIXED
     )
-    view: str = setting("crop", "How a picture is fitted to that size.", registry=VIEWS, on_resume=_FIXED)
+    view: str | None = setting(
+        None,
+        "How a picture is fitted to that size. Default: squash; crop from 500 classes on, or with --eval_crop.",
+        registry=VIEWS,
+        on_resume=_FIXED,
+    )
     interpolation: str = setting("bilinear", "How pictures are resized.", choices=INTERPOLATIONS)
     sampler: str = setting(UNIFORM, "How often each picture is drawn.", registry=SAMPLERS, on_resume=_FIXED)
     balance_power: float = setting(
@@ -46,15 +51,23 @@ class AugmentSettings(Settings):
         at_most=1,
         on_resume=_FIXED,
     )
-    random_crop: bool = setting(True, "Crop at random; otherwise use the whole picture.")
+    random_crop: bool | None = setting(
+        None,
+        "Crop at random; otherwise use the whole picture. "
+        "Default: from 500 classes on, with the view crop, or with --crop_min_area.",
+    )
     crop_min_area: float | None = setting(
         None, "Least share of the picture in a crop. Default: 0.7, or 0.05 with softmax.", above=0, at_most=1
     )
-    flip_horizontal: bool = setting(True, "Mirror half of the images left to right.")
+    flip_horizontal: bool | None = setting(
+        None, "Mirror half of the images left to right. Default: true, but required if classes are named left and right."
+    )
     flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
     quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees.")
-    rotate: bool = setting(True, "Rotate one image in three by up to 45 degrees.")
-    color_jitter: bool = setting(True, "Change brightness, saturation, hue and contrast of two images in three.")
+    rotate: bool | None = setting(None, "Rotate one image in three by up to 45 degrees. Default: from 500 classes on.")
+    color_jitter: bool | None = setting(
+        None, "Change brightness, saturation, hue and contrast of two images in three. Default: from 500 classes on."
+    )
     randaugment: bool = setting(False, "Apply RandAugment.")
     randaugment_ops: int = setting(2, "RandAugment's operations on each image.", at_least=1, at_most=16)
     randaugment_magnitude: float = setting(5.0, "Their strength, from 0 to 10.", at_least=0, at_most=10)
@@ -69,7 +82,9 @@ class AugmentSettings(Settings):
     )
     mosaic_layout: str = setting("grid", "Where those pictures lie; grid is two by two.", registry=MOSAICS)
     mixup: float = setting(0.0, "Alpha of mixup's Beta distribution; 0 is off. Needs an even batch.", at_least=0)
-    eval_crop: float = setting(0.875, "Share of the short side that the view crop keeps.", above=0, at_most=1)
+    eval_crop: float | None = setting(
+        None, "Share of the short side that the view crop keeps. Default: 0.875.", above=0, at_most=1
+    )
     eval_size: Size | None = setting(
         None, "Size in evaluation and prediction. Default: --image_size.", parse=parse_size
     )
@@ -114,6 +129,7 @@ class InputConfig(Resolved):
     @classmethod
     def of(cls, settings: Mapping[str, Any], seed: int, threads: int, is_compiled: bool = False) -> Self:
         """Also from the flags of `resnet data stats`, whose contact sheet shows what training would see."""
+        settings = {**settings, **filled(settings, ML_IMAGES)}  # for a caller that has no data to go by
         growth = growth_stages(settings)
         sizes = [settings["image_size"], *(size for _, size in growth)]
         for size in sizes:
@@ -131,7 +147,6 @@ class InputConfig(Resolved):
             tiles={shape: tiles_for(settings, shape) for shape in map(shape_of, sizes) if settings["mosaic"]},
             sampler=SAMPLERS.choose(settings["sampler"], settings),
             view=VIEWS.choose(settings["view"], {"eval_crop": settings["eval_crop"]}),
-            crop_min_area=settings["crop_min_area"] or DEFAULT_MIN_AREA,
             augmentations=chain[:on_host],
             batched=chain[on_host:],
             random_seed=seed,

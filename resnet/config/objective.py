@@ -18,7 +18,7 @@ class LossSettings(Settings):
 
     loss: str | None = setting(
         None,
-        "Default: mlimages, or softmax for records with a single integer label.",
+        "Default: bce; mlimages from 500 classes on; softmax for records with a single integer label.",
         registry=LOSSES,
         on_resume=_FIXED,
     )

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 SHIPPED = Path(__file__).parent.parent / "recipes"
 MAX_FILES = 100
 _FLAGS = "the command line"
+_OF_FIT = b"# Written by resnet fit."
 _SECTIONS = ("defaults", "vars", "job")
 Layer = tuple[str, dict[str, Any]]  # where values come from, and the values
 
@@ -121,7 +122,7 @@ def _layers(path: Path, including: tuple[Path, ...], usage: Usage) -> Iterator[L
         raise UserError(f"{including[-1]}: defaults: a cycle, {' -> '.join(map(str, chain))}; remove one link")
     if len(chain) > MAX_FILES:
         raise UserError(f"{chain[0]}: defaults: over {MAX_FILES} files are included; use fewer")
-    values = read_mapping(path, usage)
+    values = _upgraded(path, read_mapping(path, usage))
     parents = values.pop("defaults", None) or []
     parents = parents if isinstance(parents, list) else [parents]
     for parent in parents if "_self_" in parents else [*parents, "_self_"]:
@@ -131,6 +132,15 @@ def _layers(path: Path, including: tuple[Path, ...], usage: Usage) -> Iterator[L
             yield str(path), values
         else:
             yield from _layers(_find(parent, path.parent, path), chain, usage)
+
+
+def _upgraded(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """In release 7b828c4, `fit` wrote its unfrozen run's augmentation without the crops, which were the default."""
+    if "rotate" in values and "random_crop" not in values and path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_OF_FIT)) == _OF_FIT:
+                return values | {"random_crop": True}
+    return values
 
 
 def _checked_keys(source: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from resnet.comm.runtime import start_tensorflow
+from resnet.config.defaults import data_defaults
 from resnet.config.inputs import InputConfig
 from resnet.config.inspection import StatsSettings
 from resnet.errors import UserError
@@ -32,7 +33,8 @@ def draw(dataset: Dataset, settings: StatsSettings, path: str) -> None:
     from resnet.inputs.pipeline import preview
 
     load_plugins(settings.plugins)
-    config = InputConfig.of(vars(settings), settings.seed, threads=1)
+    shown = vars(settings) | data_defaults(vars(settings), dataset.class_num, dataset.single_label)
+    config = InputConfig.of(shown, settings.seed, threads=1)
     for choice in config.augmentations:
         check_augmentation(choice, config.shape)
     images, labels = preview(dataset, min(settings.samples, len(dataset)), config)

@@ -8,8 +8,13 @@ batch_size: 64
 global_batch_size: 256
 batch_norm_decay: 0.997
 
-loss: softmax
+view: crop
+random_crop: true
+rotate: true
+color_jitter: true
 crop_min_area: 0.05
+
+loss: softmax
 weight_decay: 0.0001
 bn_weight_decay: 0.1
 

@@ -9,6 +9,12 @@ batch_size: 4
 batch_norm_decay: 0.997
 batch_norm_epsilon: 1e-5
 
+view: crop
+random_crop: true
+rotate: true
+color_jitter: true
+
+loss: mlimages
 mask_thres: 0.7
 neg_select: 0.1
 weight_decay: 0.0001

@@ -47,6 +47,7 @@ def numbers(trial: Trial, runtime: Runtime, seed: int = 0) -> Numbers:
 
     shape = {"architecture": "trial", "image_size": _SIDE, "batch_size": _BATCH, "data_format": trial.data_format}
     learning = {"loss": "bce", "lr": 0, "warmup": 0, "weight_decay": 0, "batch_norm_decay": 0.5}
+    learning |= {"rotate": True, "color_jitter": True}  # the step runs these too
     config = TrainConfig(**shape, **learning, precision=trial.precision, xla=True, cpu_kernels="tensorflow")
     inputs = resolve(config, DataFacts(1, _CLASSES), 1).inputs  # with the augmentations left to the step
     run = resolve(config, DataFacts(1, _CLASSES), 1, runtime)

@@ -2,8 +2,37 @@
 
 from collections.abc import Iterator
 
-from resnet.config.resolved import Run
+from resnet.config.defaults import ML_IMAGES
+from resnet.config.model import ModelSpec
+from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
+from resnet.errors import UserError
+from resnet.records.mirrors import UP_DOWN, mirror_pairs
+
+
+def check_flips(asked: TrainConfig, data: DataFacts) -> None:
+    """Of a new run. Only the horizontal flip is on by default, and a flag or a recipe that names it is obeyed."""
+    is_default = asked.flip_horizontal is None and asked.max_iter != 0 and not asked.cache_features
+    if is_default and (pair := next(mirror_pairs(data.class_names), None)):
+        raise UserError(
+            f"the classes {pair[0]!r} and {pair[1]!r} are named like mirror images, and a flip would turn one into "
+            "the other; give --flip_horizontal=false, or --flip_horizontal=true if a mirrored picture keeps its labels"
+        )
+
+
+def unsuited_view(theirs: ModelSpec, data: DataFacts) -> set[str]:
+    """What a new run must not take over from the model that it starts from, as it would spoil these labels."""
+    names = set()
+    is_ml_images = (theirs.view, theirs.eval_crop) == (ML_IMAGES["view"], ML_IMAGES["eval_crop"])
+    if is_ml_images and theirs.class_num != data.class_num:
+        names.add("view")
+    if theirs.view != "crop" or "view" in names:
+        names.add("eval_crop")
+    if any(mirror_pairs(data.class_names)) or (
+        theirs.eval_flips == "both" and any(mirror_pairs(data.class_names, UP_DOWN))
+    ):
+        names.add("eval_flips")
+    return names
 
 
 def input_cautions(asked: TrainConfig, run: Run) -> Iterator[str]:
@@ -14,6 +43,7 @@ def input_cautions(asked: TrainConfig, run: Run) -> Iterator[str]:
         ("balance_power", "--sampler=balanced", "balance_power" in read),
         ("randaugment_ops", "--randaugment", "randaugment_ops" in read),
         ("randaugment_magnitude", "--randaugment", "randaugment_magnitude" in read),
+        ("crop_min_area", "--random_crop", run.inputs.random_crop or asked.cache_features),
         ("mosaic_layout", "--mosaic", asked.mosaic),
         ("resize_schedule", "--start_size", asked.start_size),
     ):

@@ -10,9 +10,10 @@ import numpy as np
 
 from resnet.comm.runtime import Runtime
 from resnet.config import resolved
+from resnet.config.defaults import MANY_CLASSES, ML_IMAGES, data_defaults, filled
 from resnet.config.durations import Duration, in_steps
 from resnet.config.execution import PLAIN, FastPaths
-from resnet.config.inputs import DEFAULT_MIN_AREA, InputConfig
+from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
 from resnet.config.objective import LossConfig, OptimizerConfig
 from resnet.config.resolved import BatchConfig, DataFacts, Run
@@ -27,11 +28,10 @@ from resnet.parts.losses import LOSSES, MASK
 from resnet.parts.optimizers import OPTIMIZERS
 from resnet.parts.schedules import SCHEDULES
 from resnet.records import Dataset
-from resnet.training.setup.input_cautions import input_cautions
+from resnet.training.setup.input_cautions import check_flips, input_cautions
 
 _FINAL_BATCH_NORM_DECAY = 0.997
 _LEAST_EVALUATION_BATCH = 16
-_LEAST_CLASSES_FOR_MLIMAGES = 500
 _LONGEST_SHORT_RUN = 1000  # steps
 _MOST_BATCHES_TO_MEASURE = 32
 _MOST_PROTOTYPES = 5000
@@ -49,13 +49,15 @@ def resolve(
     ranks: int,
     runtime: Runtime = _ONE_CPU,
     weights: ModelSpec | None = None,
-    saved_compression: str | None = None,
+    begun: Mapping[str, Any] | None = None,
     label_counts: Callable[[], np.ndarray] | None = None,
 ) -> Run:
-    """`weights` describes the checkpoint or pretrained model that the run starts from."""
+    """`weights` describes the model that the run starts from, and `begun` has the settings of a run that resumes."""
     batch = split_batch(asked, ranks)
-    loss = asked.loss or ("softmax" if data.single_label else "mlimages")
-    spec = model_spec(asked, data, weights, LOSSES[loss].activation)
+    if begun is None:
+        check_flips(asked, data)
+    asked = _with_defaults(asked, data, begun)
+    spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation)
     fine_tunes = spec.activation == "softmax"  # the original's fine-tuning has defaults of its own
     settings = dataclasses.asdict(asked) | {
         "class_num": spec.class_num,
@@ -67,8 +69,6 @@ def resolve(
         "batch_norm_epsilon": spec.batch_norm_epsilon,
         "batch_size": batch.batch_size,
         "global_batch_size": batch.global_batch_size,
-        "loss": loss,
-        "crop_min_area": _given(asked.crop_min_area, 0.05 if fine_tunes else DEFAULT_MIN_AREA),
         "bn_weight_decay": _given(asked.bn_weight_decay, 0.1 if fine_tunes else 0.0),
         "freeze_stages": max(
             last_stage(spec) if asked.freeze_stages == "all" or asked.cache_features else int(asked.freeze_stages),
@@ -78,12 +78,20 @@ def resolve(
         "log_dir": asked.log_dir or asked.model_dir,
         "data_format": asked.data_format if runtime.gpu else "NHWC",
         "xla": _given(asked.xla, runtime.gpu is not None and not asked.sync_bn) and runtime.paths.xla,
-        "compression": asked.compression or saved_compression or ("fp16" if runtime.gpu else "none"),
+        "compression": asked.compression or (begun or {}).get("compression") or ("fp16" if runtime.gpu else "none"),
         **_rates_and_lengths(asked, data.count / batch.global_batch_size, fine_tunes),
     }
     is_weighted = asked.class_weights != "none"
     positives = positive_weights(asked.class_weights, label_counts()) if is_weighted and label_counts else ()
     return _by_component(settings, spec, data, batch, runtime, positives)
+
+
+def _with_defaults(asked: TrainConfig, data: DataFacts, begun: Mapping[str, Any] | None = None) -> TrainConfig:
+    """A run that has begun keeps what it began with, whatever the defaults are by now."""
+    if begun is not None:
+        return dataclasses.replace(asked, **filled(vars(asked), {**ML_IMAGES, **begun}))
+    is_softmax = LOSSES[asked.loss].activation == "softmax" if asked.loss else data.single_label
+    return dataclasses.replace(asked, **data_defaults(vars(asked), data.class_num, is_softmax))
 
 
 def _paths(settings: Mapping[str, Any], runtime: Runtime) -> FastPaths:
@@ -99,7 +107,7 @@ def _paths(settings: Mapping[str, Any], runtime: Runtime) -> FastPaths:
 def model_spec(
     asked: TrainConfig, data: DataFacts, weights: ModelSpec | None = None, activation: str = "sigmoid"
 ) -> ModelSpec:
-    base = weights or ModelSpec(class_num=data.class_num)
+    base, shown = weights or ModelSpec(class_num=data.class_num), data_defaults(vars(asked), data.class_num, False)
     architecture = asked.architecture or base.architecture
     own = weights if weights and weights.architecture == architecture else BACKBONES[architecture]
     head = asked.head or base.head
@@ -119,8 +127,8 @@ def model_spec(
         rendering=data.rendering,
         image_size=asked.image_size,
         eval_size=asked.eval_size,
-        view=asked.view,
-        eval_crop=asked.eval_crop,
+        view=shown["view"],
+        eval_crop=shown["eval_crop"],
         interpolation=asked.interpolation,
         eval_flips=asked.eval_flips,
         mean=own.mean,
@@ -155,7 +163,7 @@ def cautions(asked: TrainConfig, run: Run, has_validation: bool) -> Iterator[str
             f"batch norm sees only {batch.batch_size} image(s) at a time, since no larger pass divides a rank's "
             f"{per_rank}; choose a rounder --global_batch_size"
         )
-    if run.update.loss.loss.name == "mlimages" and run.data.class_num < _LEAST_CLASSES_FOR_MLIMAGES:
+    if run.update.loss.loss.name == "mlimages" and run.data.class_num < MANY_CLASSES:
         yield (
             f"the mlimages loss is made for thousands of classes, and learns {run.data.class_num} badly; "
             "use `resnet fit`, which chooses settings to suit the data, or --loss=bce"
