@@ -225,6 +225,7 @@ def choose_unfrozen_run(
         choices.choose("the card's tensor cores take it", precision=precision)
     choices.choose("the last third of the backbone learns", freeze_stages=_frozen_stages(survey), freeze_bn=True)
     choices.choose("nearly the whole picture, so that its labels hold", rotate=False, color_jitter=False)
+    choices.choose("nearly the whole picture, so that its labels hold", random_crop=True)
     reason, usual = "small steps keep what the backbone knows", 16 if survey.ranks < 4 else 8
     choices.choose(reason, layer_decay=0.8, clip_grad_norm=1.0)
     for batch, why in _batches(usual, count, survey):

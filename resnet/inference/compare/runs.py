@@ -9,6 +9,7 @@ from typing import Any
 
 from resnet.checkpoints.history import METRICS_FILE, History, read_history
 from resnet.config.declare import declarations
+from resnet.config.defaults import ML_IMAGES
 from resnet.config.fit import STEP_FLAGS
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
@@ -36,7 +37,7 @@ def read_run(name: str, checkpoint: str) -> Run | None:
         return None
     history = read_history(folder / METRICS_FILE)
     # A release that lacked a setting behaved as its default does.
-    settings = {key: each.default for key, each in declarations(TrainConfig).items()} | saved
+    settings = {key: each.default for key, each in declarations(TrainConfig).items()} | dict(ML_IMAGES) | saved
     if settings["max_iter"] == 0:
         settings |= dict.fromkeys({*STEP_FLAGS, "batch_size", "global_batch_size", "test_interval"} - {"max_iter"})
     by_step = dict(zip(*history.series("val/mAP"), strict=True))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from resnet.checkpoints.file import Checkpoint
 from resnet.config.declare import OnResume, declarations
+from resnet.config.defaults import ML_IMAGES
 from resnet.config.pictures import Rendering
 from resnet.config.resolved import Run
 from resnet.config.train import TrainConfig
@@ -31,7 +32,7 @@ Changes = Mapping[str, Change]
 def changed_settings(checkpoint: Checkpoint, run: Run) -> Changes:
     # A release that lacked a setting behaved as its default does.
     defaults = {name: each.default for name, each in declarations(TrainConfig).items() if each.default is not None}
-    before = defaults | {"head": checkpoint.spec.head, "fold": None} | checkpoint.state["settings"]
+    before = defaults | dict(ML_IMAGES) | {"head": checkpoint.spec.head, "fold": None} | checkpoint.state["settings"]
     return {
         name: Change(name, before[name], run.settings[name], declared.rule.on_resume)
         for name, declared in declarations(TrainConfig).items()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
 from resnet.parts.heads.kernel import KERNEL, PROTOTYPES
 from resnet.training.setup import resume
+from resnet.training.setup.input_cautions import unsuited_view
 from resnet.training.setup.resolve import resolve
 from resnet.training.setup.weights import first_weights, read_pretrained
 from resnet.training.state import TrainState, first_loss_scale
@@ -49,7 +50,7 @@ def find_start(
             asked = _with_view_of(checkpoint.spec, asked)
         if asked.recompute_bn is None:  # a run from a release without the setting ends as it would have there
             asked = dataclasses.replace(asked, recompute_bn=saved.get("recompute_bn", 0))
-        run = resolve(asked, data, ranks, runtime, checkpoint.spec, saved.get("compression"), label_counts)
+        run = resolve(asked, data, ranks, runtime, checkpoint.spec, saved, label_counts)
         return _resumed(asked, run, ranks, checkpoint)
     if any(Path(asked.model_dir).glob("*.ckpt*.index")) and not asked.pretrain_ckpt:
         raise UserError(
@@ -58,7 +59,7 @@ def find_start(
         )
     pretrained = read_pretrained(asked, data)
     if pretrained and pretrained.is_ours:
-        asked = _with_view_of(pretrained.spec, asked)
+        asked = _with_view_of(pretrained.spec, asked, unsuited_view(pretrained.spec, data))
     run = resolve(asked, data, ranks, runtime, pretrained.spec if pretrained else None, label_counts=label_counts)
     weights, theirs = first_weights(asked, run, pretrained, label_counts), pretrained.weights if pretrained else {}
     tensors = {MODEL + name: value for name, value in weights.items()}
@@ -66,9 +67,10 @@ def find_start(
     return Start(run, TrainState(loss_scale=first_loss_scale(asked.precision)), tensors, False, solves_head)
 
 
-def _with_view_of(spec: ModelSpec, asked: TrainConfig) -> TrainConfig:
+def _with_view_of(spec: ModelSpec, asked: TrainConfig, skipped: Collection[str] = ()) -> TrainConfig:
     """The model's size and view, except where a flag gives them."""
     names = [name for name in _VIEW if not asked.is_given(name) and getattr(spec, name) != getattr(asked, name)]
+    names = [name for name in names if name not in skipped]
     taken = {name: getattr(spec, name) for name in names if name != "eval_size" or not asked.is_given("image_size")}
     if taken:
         log.info("Taking %s from the checkpoint", " ".join(f"--{name}={value}" for name, value in taken.items()))
