@@ -57,6 +57,7 @@ def frozen_rows(size: str) -> dict[str, Settings]:
 def fine_tuning_rows() -> dict[str, Settings]:
     base = {"pretrain_ckpt": "hf:timm/resnet18.a1_in1k", "image_size": 64, "max_iter": 150, "warmup": 15, "lr": 2e-3}
     base |= {"view": "squash", "rotate": False, "color_jitter": False, "head_bias": "frequency", "recompute_bn": 0}
+    base |= {"random_crop": True}
     return {
         "fine_tuning": base,
         "recompute_bn": base | {"recompute_bn": 16},

@@ -19,6 +19,7 @@ class Job(NamedTuple):
 
 _ML_IMAGES = {"architecture": "mlimages", "resnet_size": 101, "width": 64, "image_size": 224, "optimizer": "mom"}
 _FINE_TUNING = _ML_IMAGES | {"loss": "bce", "optimizer": "adamw", "precision": "bfloat16"}
+_FINE_TUNING |= {"view": "crop", "rotate": True, "color_jitter": True}  # the peer's augmentation
 _RESNET_50 = {**_FINE_TUNING, "architecture": "v1.5", "resnet_size": 50}
 JOBS = {
     "mlimages4": Job("ML-Images, float32, batch 4", 11166, _ML_IMAGES | {"batch_size": 4, "precision": "float32"}),

@@ -8,6 +8,7 @@ from resnet.config.declare import OnResume, Resolved, Settings, setting
 from resnet.config.defaults import ML_IMAGES, filled
 from resnet.config.durations import Duration, parse_duration
 from resnet.config.growth import Stages, growth_stages
+from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import Size, parse_size, shape_of
 from resnet.config.plugins import parse_names
 from resnet.config.tiles import Tiles, tiles_for
@@ -60,7 +61,8 @@ class AugmentSettings(Settings):
         None, "Least share of the picture in a crop. Default: 0.7, or 0.05 with softmax.", above=0, at_most=1
     )
     flip_horizontal: bool | None = setting(
-        None, "Mirror half of the images left to right. Default: true, but required if classes are named left and right."
+        None,
+        "Mirror half of the images left to right. Default: true, but required if classes are named left and right.",
     )
     flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
     quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees.")
@@ -108,6 +110,7 @@ class InputConfig(Resolved):
     growth: Stages
     view: Choice
     sampler: Choice
+    counted_from: float  # the confidence from which a label adds to its class's count
     mosaic: float
     tiles: Mapping[tuple[int, int], Tiles]  # for each shape of the input; empty without mosaics
     interpolation: str
@@ -146,6 +149,7 @@ class InputConfig(Resolved):
             growth=growth,
             tiles={shape: tiles_for(settings, shape) for shape in map(shape_of, sizes) if settings["mosaic"]},
             sampler=SAMPLERS.choose(settings["sampler"], settings),
+            counted_from=settings.get("counted_from", PRESENT_FROM),
             view=VIEWS.choose(settings["view"], {"eval_crop": settings["eval_crop"]}),
             augmentations=chain[:on_host],
             batched=chain[on_host:],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from resnet.config.declare import REQUIRED, Settings, setting
 from resnet.config.encoding import encoding_setting
 from resnet.config.inputs import AugmentSettings
+from resnet.config.labels import mask_thres_setting
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
 
@@ -26,6 +27,7 @@ class StatsSettings(AugmentSettings, RecordSettings, FolderSettings):
     """Statistics"""
 
     rare: int = setting(10, "A class with fewer images than this is rare.", at_least=0)
+    mask_thres: float = mask_thres_setting()
     near_duplicates: bool = setting(True, "Look for resized or re-encoded copies across splits, which decodes all.")
     json: bool = setting(False, "Print JSON, with every class.")
     dictionary: str | None = setting(None, "File of class names, for records that carry none.")

@@ -1,8 +1,20 @@
-"""Flags that say what labels mean. `resnet data build` has them for label files, and other commands for records."""
+"""What labels mean. `resnet data build` has these flags for label files, and other commands for records."""
 
 from typing import Any
 
 from resnet.config.declare import setting
+
+PRESENT_FROM = 0.7
+ABOVE_ZERO = 1e-37  # the threshold of the counts in manifests and runs up to release 7b828c4
+
+
+def is_present(confidence: Any, threshold: float = PRESENT_FROM) -> Any:
+    """The one rule by which labels are counted, for a number or an array. It allows for float32's rounding."""
+    return confidence >= threshold * (1 - 1e-7)
+
+
+def mask_thres_setting() -> Any:
+    return setting(PRESENT_FROM, "A label of at least this confidence counts as present.", above=0, at_most=1)
 
 
 def label_kind_setting() -> Any:
@@ -20,6 +32,7 @@ def minus_one_setting() -> Any:
 def unlisted_setting() -> Any:
     return setting(
         None,
-        "Meaning of a class that an image's labels do not mention, or of an empty cell. Default: absent.",
+        "Meaning of a class that an image's labels do not mention, or of an empty cell. "
+        "Default: absent, but ignore in Open Images' CSV.",
         choices=("absent", "ignore"),
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from resnet.config.declare import OnResume, Resolved, Settings, setting
 from resnet.config.durations import Duration, parse_duration, parse_positive_duration, parse_run_length
+from resnet.config.labels import mask_thres_setting
 from resnet.parts.losses import LOSSES
 from resnet.parts.optimizers import OPTIMIZERS
 from resnet.parts.registry import Choice
@@ -22,7 +23,7 @@ class LossSettings(Settings):
         registry=LOSSES,
         on_resume=_FIXED,
     )
-    mask_thres: float = setting(0.7, "A label of at least this confidence counts as present.", above=0, at_most=1)
+    mask_thres: float = mask_thres_setting()
     neg_select: float = setting(
         0.1, "mlimages: chance that an absent class is trained in a step.", at_least=0, at_most=1
     )

@@ -24,6 +24,7 @@ class DataFacts:
     single_label: bool = False
     fingerprint: str = ""
     rendering: Rendering = AS_FILES_SAY
+    is_partly_labelled: bool = False  # other people's records, whose unlisted classes are unknown
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def sample_order(dataset: Dataset, config: InputConfig, world: World) -> Order:
     """Collective."""
     if config.sampler.name == UNIFORM:
         return functools.partial(records_at, count=len(dataset), seed=config.random_seed)
-    rarity = find_rarity(dataset, world)
+    rarity = find_rarity(dataset, world, config.counted_from)
     tickets = world.together(lambda: tickets_of(config.sampler, rarity) if rarity else np.empty(len(dataset), np.int64))
     world.broadcast_array(tickets)
     least, most = np.array([tickets.min(), tickets.max()]) / tickets.mean()

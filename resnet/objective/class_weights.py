@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.config.labels import is_present
+
 
 class Streaks(NamedTuple):
     """Steps in a row that each class has been present, and absent but drawn."""
@@ -17,7 +19,7 @@ class Streaks(NamedTuple):
 
 
 def presence(labels: np.ndarray, threshold: float) -> np.ndarray:
-    return np.asarray((labels >= np.float32(threshold)).any(axis=0))
+    return np.asarray(is_present(labels, threshold).any(axis=0))
 
 
 def advance(streaks: Streaks, present: np.ndarray, drawn: np.ndarray) -> tuple[Streaks, np.ndarray]:

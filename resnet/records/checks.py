@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from resnet.config.labels import PRESENT_FROM, is_present
 from resnet.records.text import printable
 
 _SPLITS = {
@@ -122,12 +123,12 @@ def label_doubts(tallies: Mapping[str, Tally], names: Sequence[str] | None) -> I
 def _doubts_of_split(where: str, tally: Tally) -> Iterator[str]:
     images = f"the {tally.records} images tried of {where}" if tally.is_sample else f"the images of {where}"
     values = tally.values or frozenset()
-    is_soft = any(0 < value < 0.5 for value in values)  # every class may then be above 0
+    has_negatives = not values or any(value >= 0 and not is_present(value) for value in values)
     if not tally.positives.any():
-        yield f"none of {images} has a positive label; is that what the input says?"
-    elif not is_soft and ((tally.positives == tally.records).all() or (values and 0 not in values)):
+        yield f"none of {images} has a positive label, of at least {PRESENT_FROM}; is that what the input says?"
+    elif (tally.positives == tally.records).all() or not has_negatives:
         yield f"none of {images} has a negative label, so any model is right; see --minus_one and --unlisted"
-    elif not is_soft and tally.records > 1 and np.isin(tally.positives, (0, tally.records)).all():
+    elif tally.records > 1 and np.isin(tally.positives, (0, tally.records)).all():
         yield f"all of {images} have the same classes; is the right column or feature read?"
     if faint := [value for value in values if 0 < value < _FAINT]:
         yield f"{where} has confidences such as {min(faint):g}; are they stored as another type of number?"

@@ -4,13 +4,14 @@ import collections
 import contextlib
 import json
 import logging
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from resnet.comm.world import World
-from resnet.config.records import MAX_CLASSES
+from resnet.config.records import MAX_CLASSES, RecordSettings
 from resnet.errors import UserError
 from resnet.records import cache, sidecars
 from resnet.records.example import Features
@@ -20,6 +21,8 @@ from resnet.records.schema import Schema
 
 log = logging.getLogger(__name__)
 _SURVEYED_RECORDS = 2048
+_IMAGENET_CLASSES = 1000
+_BACKGROUND = re.compile(r"[\W_]*(background|dummy|unused)[\W_]*", re.IGNORECASE)
 # A few labels out of range are bad records, which training skips. More mean that a flag is wrong.
 _STRAY_LABELS, _STRAY_SHARE = 2, 0.02
 
@@ -29,6 +32,7 @@ class Classes:
     count: int
     is_exact: bool  # else there are at least `count`
     names: dict[int, str] = field(default_factory=dict)  # by index; may have gaps
+    numbers: frozenset[int] | None = None  # those that the labels use, unless it is known where they count from
 
 
 def stated_classes(sample: Sequence[Features], schema: Schema) -> Classes | None:
@@ -42,17 +46,38 @@ def stated_classes(sample: Sequence[Features], schema: Schema) -> Classes | None
     return Classes(count, True, names) if 0 < count <= MAX_CLASSES else None
 
 
-def observed_classes(reader: Reader, schema: Schema, class_num: int | None, world: World) -> Classes:
-    """For records that hold bare class numbers. All are read only if nothing else tells the count."""
+def observed_classes(reader: Reader, schema: Schema, settings: RecordSettings, world: World) -> Classes:
+    """For records that hold bare class numbers. All are read only if nothing else tells their count and the first."""
     listed, listed_names = world.on_root(lambda: sidecars.listed_classes(reader.source.folder, schema))
-    if class_num or listed or len(reader) <= _SURVEYED_RECORDS:
-        seen, names = world.on_root(lambda: _survey(reader, schema, reader.sample(_SURVEYED_RECORDS)))
-    else:
+    class_num, is_offset_open = settings.class_num, settings.label_offset is None and not schema.offset
+    seen, names = world.on_root(lambda: _survey(reader, schema, reader.sample(_SURVEYED_RECORDS)))
+    # A sample may miss both 0 and the highest number, and then cannot tell whether the numbers count from 1.
+    is_told = (class_num or listed) and (0 in seen or not (is_offset_open or 0 in listed_names))
+    if len(reader) > _SURVEYED_RECORDS and not is_told:
         seen, names = _survey_all(reader, schema, world)
     highest = max((number for number in seen if number < MAX_CLASSES), default=0)
+    if schema.offset == 1 and 0 in listed_names and highest == max(listed_names) + 1:  # the names count from 0
+        listed_names = {number + 1: name for number, name in listed_names.items()}
     count = class_num or max(listed, highest + 1 - schema.offset, 1)
     world.on_root(lambda: _check_range(seen, count, schema.offset, str(reader.source)))
-    return Classes(count, False, {number - schema.offset: name for number, name in (names | listed_names).items()})
+    by_index = {number - schema.offset: name for number, name in (names | listed_names).items()}
+    is_listed = highest < listed and not _BACKGROUND.fullmatch(listed_names.get(0, ""))
+    return Classes(count, False, by_index, frozenset(seen) if is_offset_open and not (class_num or is_listed) else None)
+
+
+def check_first_class(found: dict[str, Classes]) -> None:
+    """Of all splits together, since a small one may lack a class by chance."""
+    numbers = [one.numbers for one in found.values() if one.numbers is not None]
+    if len(numbers) == len(found) and counts_from_one(used := frozenset().union(*numbers)):
+        raise UserError(
+            f"the class numbers of {next(iter(found))} go up to {max(used)}, and none is 0; give --label_offset=1 "
+            "if they count from 1, as ImageNet's do, or --label_offset=0 to keep an empty class 0"
+        )
+
+
+def counts_from_one(numbers: Set[int]) -> bool:
+    """Whether class numbers look as if they did. A small part of ImageNet may lack 1, but has no room for 1000."""
+    return 0 not in numbers and len(numbers) > 1 and (1 in numbers or max(numbers) == _IMAGENET_CLASSES)
 
 
 def settle(found: dict[str, Classes], class_num: int | None) -> tuple[int, tuple[str, ...] | None]:
@@ -95,7 +120,7 @@ def _survey_all(reader: Reader, schema: Schema, world: World) -> tuple[dict[int,
     if saved := world.on_root(lambda: cache.load(name, reader.index.stamp)):
         counts, texts = json.loads(saved["survey"].item())
         return dict(counts), dict(texts)
-    log.info("Reading the labels of %s to count its classes; --class_num saves this", reader.source)
+    log.info("Reading the labels of %s to count its classes; --class_num with --label_offset saves this", reader.source)
     share = range(len(reader) * world.rank // world.size, len(reader) * (world.rank + 1) // world.size)
     seen: collections.Counter[int] = collections.Counter()
     names: dict[int, str] = {}

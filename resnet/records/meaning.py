@@ -18,6 +18,7 @@ from resnet.records.sources import Source
 
 OBJECTS_KEY = "image/object/class/label"
 _OF_OBJECTS = re.compile(r"image/object/|\w*objects\w*/")
+_OF_PARTLY_LABELLED = {"objects/confidence", "image/class/confidence", "neg_category_ids"}  # Open Images and LVIS
 _CHEXPERT_STATES = ("uncertain", "positive", "negative", "unmentioned")  # in the order of TFDS's codes
 _RAW_TYPES = ("<f4", "<f8", "<f2", "<i8", "<i4", "<i2", "i1")  # wide integers first: they also fit the narrow types
 _CONFIDENCES = r"confidences?|conf|scores?|probs?|probabilit(y|ies)|values?|(is_)?present"
@@ -43,7 +44,10 @@ def with_meaning(image_key: str, evidence: Evidence, settings: RecordSettings) -
             f"holds {schema.layout.value}; give --unlisted=ignore to `resnet data build`, or drop it"
         )
     is_absent = settings.minus_one == "absent" and not schema.states
-    schema = dataclasses.replace(schema, ignores_unlisted=ignores, minus_one_is_absent=is_absent)
+    is_partly_labelled = bool(_OF_PARTLY_LABELLED & schema.qualifier_keys() & set(evidence.keys))
+    schema = dataclasses.replace(
+        schema, ignores_unlisted=ignores, minus_one_is_absent=is_absent, is_partly_labelled=is_partly_labelled
+    )
     if schema.layout not in STATING_LAYOUTS:
         default = 1 if schema.label_key == OBJECTS_KEY else 0
         return dataclasses.replace(schema, offset=default if settings.label_offset is None else settings.label_offset)

@@ -16,11 +16,11 @@ _SHOWN_RECORDS = 3
 
 
 def review(datasets: Sequence[Dataset], readers: Sequence[Reader], are_ours: Sequence[bool]) -> None:
-    """The training set comes first. Our own manifests have the counts, so no record of theirs is read."""
+    """The training set comes first. Our own manifests have the counts, which saves reading records."""
     tallies = {}
     for dataset, reader, is_ours in zip(datasets, readers, are_ours, strict=True):
         if is_ours:
-            tallies[str(dataset.source)] = checks.Tally(len(dataset), dataset.label_counts())
+            tallies[str(dataset.source)] = checks.Tally(len(dataset), dataset.label_counts(most=_TRIED_RECORDS))
         elif tally := _tally(dataset, reader, _SHOWN_RECORDS if dataset is datasets[0] else 0):
             tallies[str(dataset.source)] = tally
     names = datasets[0].class_names
@@ -40,7 +40,7 @@ def _tally(dataset: Dataset, reader: Reader, shown: int) -> checks.Tally | None:
         except BadRecord as error:
             faults.append(f"{dataset.locate(number)}: {error}")
             continue
-        positives[record.indices[record.values > 0]] += 1
+        positives[record.present()] += 1
         values.update(np.unique(record.values).tolist(), [0.0] if len(record.indices) < dataset.class_num else [])
         if shown:
             labels = list(zip(record.indices.tolist(), record.values.tolist(), strict=True))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.config.labels import PRESENT_FROM, is_present
 from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.records import example
 from resnet.records.example import BYTES, FLOATS, INTEGERS, Features
@@ -43,6 +44,10 @@ class Record(NamedTuple):
     values: np.ndarray  # float32: their confidences; -1 means ignore
     name: str
 
+    def present(self, threshold: float = PRESENT_FROM) -> np.ndarray:
+        """The classes that the picture counts as having."""
+        return self.indices[is_present(self.values, threshold)]
+
 
 class Layout(enum.Enum):
     SPARSE = "indices with confidences"
@@ -72,6 +77,7 @@ class Schema:
     is_padded: bool = False  # lists of class numbers are filled up with -1
     minus_one_is_absent: bool = False
     ignores_unlisted: bool = False
+    is_partly_labelled: bool = False  # its makers checked only some classes in each picture
 
     def meaning(self) -> str:
         details = {

@@ -47,6 +47,7 @@ class Annotations:
     by_name: bool = True  # else labels are indices
     single_label: bool = False
     class_num: int | None = None  # the length of the source's vectors
+    is_partial: bool = False  # a class that an image's rows do not mention is unknown
     advice: str = ""  # where else the images may be
     column: Callable[[str, str], Iterator[tuple[str, str]]] | None = None  # (heading, flag) to each image and its cell
 

@@ -11,6 +11,7 @@ import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 
 from resnet.config.build import BuildSettings
+from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.images.paths import find_image, normalized
 from resnet.prepare.importers import vectors
@@ -34,7 +35,29 @@ def read_table(table: Table, settings: BuildSettings, dictionary: Dictionary | N
         place = table.named_column(heading, flag)
         return ((normalized(cell(cells, table.image_column)), cell(cells, place)) for _, cells in table.rows())
 
-    return dataclasses.replace(_read_labels(table, settings, dictionary), column=column)
+    found = _read_labels(table, settings, dictionary)
+    if settings.unlisted is None and (settings.format == "openimages" or _is_open_images(table)):
+        found = _partly_labelled(found, table, settings)
+    return dataclasses.replace(found, column=column)
+
+
+def _is_open_images(table: Table) -> bool:
+    """`image_id,label_name` alone may be anyone's table."""
+    is_qualified = all(table.column(name) is not None for name in ("ImageID", "LabelName", "Confidence"))
+    return is_qualified or {"ImageID", "LabelName"} <= set(table.header or ())
+
+
+def _partly_labelled(found: Annotations, table: Table, settings: BuildSettings) -> Annotations:
+    start = f"{table.file} has the form of Open Images, where a class that an image does not list is unknown"
+    if settings.wants_dense or settings.wants_single_label:
+        raise UserError(f"{start}; drop --dense and --single_label, which cannot say so, or give --unlisted=absent")
+    if not any(value >= 0 and not is_present(value) for row in found.rows() for _, value in row.labels):
+        raise UserError(
+            f"{start}, but it gives no class as absent, so any model would be right; "
+            "give --unlisted=absent if the list is complete, or else --unlisted=ignore"
+        )
+    understood = f"{found.understood}; unlisted classes are unknown, as in Open Images (see --unlisted)"
+    return dataclasses.replace(found, is_partial=True, understood=understood)
 
 
 def _read_labels(table: Table, settings: BuildSettings, dictionary: Dictionary | None) -> Annotations:
@@ -47,8 +70,6 @@ def _read_labels(table: Table, settings: BuildSettings, dictionary: Dictionary |
         return _read_class_columns(table, roles, settings)
     if label_name is None:
         return _read_tags(table, roles, settings, dictionary)
-    if settings.unlisted is None:
-        log.warning("Open Images' unlisted labels are unknown, but count as absent without --unlisted=ignore")
 
     def labels(cells: list[str]) -> list[Label]:
         if not cell(cells, label_name):

@@ -20,6 +20,15 @@ def check_flips(asked: TrainConfig, data: DataFacts) -> None:
         )
 
 
+def check_unlisted(asked: TrainConfig, data: DataFacts) -> None:
+    """Of a new run. Its settings then tell `evaluate` how to read the records."""
+    if data.is_partly_labelled and asked.unlisted is None:
+        raise UserError(
+            "the records are laid out as those of Open Images or LVIS, where a class that a picture does not list is "
+            "unknown; give --unlisted=ignore, or --unlisted=absent to count such classes as absent"
+        )
+
+
 def unsuited_view(theirs: ModelSpec, data: DataFacts) -> set[str]:
     """What a new run must not take over from the model that it starts from, as it would spoil these labels."""
     names = set()

@@ -14,6 +14,7 @@ from resnet.config.defaults import MANY_CLASSES, ML_IMAGES, data_defaults, fille
 from resnet.config.durations import Duration, in_steps
 from resnet.config.execution import PLAIN, FastPaths
 from resnet.config.inputs import InputConfig
+from resnet.config.labels import ABOVE_ZERO
 from resnet.config.model import ModelSpec
 from resnet.config.objective import LossConfig, OptimizerConfig
 from resnet.config.resolved import BatchConfig, DataFacts, Run
@@ -26,9 +27,10 @@ from resnet.parts.backbones import BACKBONES
 from resnet.parts.heads.kernel import KERNEL
 from resnet.parts.losses import LOSSES, MASK
 from resnet.parts.optimizers import OPTIMIZERS
+from resnet.parts.samplers import UNIFORM
 from resnet.parts.schedules import SCHEDULES
 from resnet.records import Dataset
-from resnet.training.setup.input_cautions import check_flips, input_cautions
+from resnet.training.setup.input_cautions import check_flips, check_unlisted, input_cautions
 
 _FINAL_BATCH_NORM_DECAY = 0.997
 _LEAST_EVALUATION_BATCH = 16
@@ -40,7 +42,8 @@ _ONE_CPU = Runtime(threads=1)
 
 def facts_of(data: Dataset) -> DataFacts:
     names = data.class_names or ()
-    return DataFacts(len(data), data.class_num, names, data.single_label, data.fingerprint, data.rendering)
+    facts = DataFacts(len(data), data.class_num, names, data.single_label, data.fingerprint, data.rendering)
+    return dataclasses.replace(facts, is_partly_labelled=data.schema.is_partly_labelled)
 
 
 def resolve(
@@ -50,12 +53,13 @@ def resolve(
     runtime: Runtime = _ONE_CPU,
     weights: ModelSpec | None = None,
     begun: Mapping[str, Any] | None = None,
-    label_counts: Callable[[], np.ndarray] | None = None,
+    label_counts: Callable[[float], np.ndarray] | None = None,
 ) -> Run:
     """`weights` describes the model that the run starts from, and `begun` has the settings of a run that resumes."""
     batch = split_batch(asked, ranks)
     if begun is None:
         check_flips(asked, data)
+        check_unlisted(asked, data)
     asked = _with_defaults(asked, data, begun)
     spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation)
     fine_tunes = spec.activation == "softmax"  # the original's fine-tuning has defaults of its own
@@ -69,6 +73,7 @@ def resolve(
         "batch_norm_epsilon": spec.batch_norm_epsilon,
         "batch_size": batch.batch_size,
         "global_batch_size": batch.global_batch_size,
+        "counted_from": _counted_from(asked, begun or {}),
         "bn_weight_decay": _given(asked.bn_weight_decay, 0.1 if fine_tunes else 0.0),
         "freeze_stages": max(
             last_stage(spec) if asked.freeze_stages == "all" or asked.cache_features else int(asked.freeze_stages),
@@ -81,8 +86,9 @@ def resolve(
         "compression": asked.compression or (begun or {}).get("compression") or ("fp16" if runtime.gpu else "none"),
         **_rates_and_lengths(asked, data.count / batch.global_batch_size, fine_tunes),
     }
-    is_weighted = asked.class_weights != "none"
-    positives = positive_weights(asked.class_weights, label_counts()) if is_weighted and label_counts else ()
+    positives: tuple[float, ...] = ()
+    if asked.class_weights != "none" and label_counts:
+        positives = positive_weights(asked.class_weights, label_counts(settings["counted_from"]))
     return _by_component(settings, spec, data, batch, runtime, positives)
 
 
@@ -92,6 +98,12 @@ def _with_defaults(asked: TrainConfig, data: DataFacts, begun: Mapping[str, Any]
         return dataclasses.replace(asked, **filled(vars(asked), {**ML_IMAGES, **begun}))
     is_softmax = LOSSES[asked.loss].activation == "softmax" if asked.loss else data.single_label
     return dataclasses.replace(asked, **data_defaults(vars(asked), data.class_num, is_softmax))
+
+
+def _counted_from(asked: TrainConfig, begun: Mapping[str, Any]) -> float:
+    """A run whose order or class weights rest on counts goes on with the counts that it began with."""
+    has_counted = begun.get("sampler", UNIFORM) != UNIFORM or begun.get("class_weights", "none") != "none"
+    return float(begun.get("counted_from", ABOVE_ZERO)) if has_counted else asked.mask_thres
 
 
 def _paths(settings: Mapping[str, Any], runtime: Runtime) -> FastPaths:

@@ -38,7 +38,7 @@ def read_pretrained(asked: TrainConfig, data: DataFacts) -> Pretrained | None:
 
 
 def first_weights(
-    asked: TrainConfig, run: Run, pretrained: Pretrained | None, label_counts: Callable[[], np.ndarray]
+    asked: TrainConfig, run: Run, pretrained: Pretrained | None, label_counts: Callable[[float], np.ndarray]
 ) -> Weights:
     inventory = inventory_of(run.spec)
     weights, kept_classes = _kept_weights(asked, run.spec, pretrained) if pretrained else ({}, {})
@@ -55,7 +55,8 @@ def first_weights(
             raise UserError(
                 f"--head_bias=frequency needs a head that ends in layers.dense, unlike {run.spec.head}; drop it"
             )
-        weights[f"{inventory.classifier}/bias"] = frequency_bias(label_counts(), run.data.count, run.spec.activation)
+        counts = label_counts(run.inputs.counted_from)
+        weights[f"{inventory.classifier}/bias"] = frequency_bias(counts, run.data.count, run.spec.activation)
     weights = {
         name: weights[name] if name in weights else initial_value(name, inventory, asked.random_seed)
         for name in inventory.shapes
