@@ -51,7 +51,7 @@ class Planner:
         if not saved and "val_fraction" not in request.given and world.on_root(lambda: _has_folds(request)):
             frozen.choose("the records have folds, which may keep groups together", fold=0)
         config = world.together(lambda: TrainConfig(**frozen.settings))
-        train, val = open_splits(request.given["data_dir"], config, world, config.fold)
+        train, val = open_splits(request.given["data_dir"], config, world, config.fold, saved is not None)
         splits = (("train", train), ("val", val))
         self._datasets = {name: stack.enter_context(contextlib.closing(each)) for name, each in splits if each}
         self._data = facts_of(train)

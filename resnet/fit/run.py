@@ -94,8 +94,15 @@ def _start_device(request: FitRequest, asked: TrainConfig, world: World) -> Runt
 def _build(settings: BuildSettings, model_dir: Path, world: World) -> None:
     """A run that has begun needs its records as they are."""
     has_begun = world.on_root(lambda: checkpoints.newest(model_dir) is not None)
+    if has_begun:
+        settings = dataclasses.replace(settings, overwrite=False)
+        with contextlib.suppress(UserError):
+            return log.info("%s", build(settings, world))
+        # It may have begun when these were the defaults. The build refuses whatever gives other records.
+        unlisted, offset = settings.unlisted or "absent", settings.label_offset or 0
+        settings = dataclasses.replace(settings, unlisted=unlisted, label_offset=offset)
     try:
-        log.info("%s", build(dataclasses.replace(settings, overwrite=settings.overwrite and not has_begun), world))
+        log.info("%s", build(settings, world))
     except UserError as error:
         if has_begun and "--overwrite" in str(error):
             raise type(error)(f"the run in {model_dir} began with other input; use another --model_dir") from None

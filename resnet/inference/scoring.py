@@ -14,6 +14,7 @@ from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
 from resnet.config.execution import InferenceSettings
 from resnet.config.inference import ScoringSettings
+from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import ModelSpec
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
@@ -121,7 +122,7 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, wor
     model = world.on_root(lambda: classifier(read_model(config)))
     dataset = at_most(open_split(config, saved, split, model.spec, world), config.max_records)
     spec = dataclasses.replace(model.spec, class_names=model.spec.class_names or dataset.class_names)
-    positive_from = config.mask_thres or saved.get("mask_thres") or 0.7
+    positive_from = config.mask_thres or saved.get("mask_thres") or PRESENT_FROM
     cache_in = run_folder(config.model_dir) if saved.get("cache_features") else None
     model, path = dataclasses.replace(model, spec=spec), config.thresholds
     cuts = world.on_root(lambda: read_thresholds(Path(path), model, as_logits=True)) if path else None

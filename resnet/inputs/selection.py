@@ -1,6 +1,7 @@
 """Random parts of a data set, which depend on nothing but its size: a held-out share, or its first so many."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,8 @@ class Selection(Dataset):
     def locate(self, number: int) -> str:
         return self.whole.locate(self.numbers[number])
 
-    def label_counts(self) -> np.ndarray:
-        return np.round(self.whole.label_counts() * (len(self) / len(self.whole))).astype(np.int64)
+    def label_counts(self, *how: Any, **named: Any) -> np.ndarray:
+        return np.round(self.whole.label_counts(*how, **named) * (len(self) / len(self.whole))).astype(np.int64)
 
 
 def order_of(dataset: Dataset) -> str:

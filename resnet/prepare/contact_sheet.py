@@ -11,6 +11,7 @@ from resnet.comm.runtime import start_tensorflow
 from resnet.config.defaults import data_defaults
 from resnet.config.inputs import InputConfig
 from resnet.config.inspection import StatsSettings
+from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.files import atomic_writer
 from resnet.parts.plugins import load_plugins
@@ -48,16 +49,18 @@ def draw(dataset: Dataset, settings: StatsSettings, path: str) -> None:
     for place, (image, label) in enumerate(zip(images, labels, strict=True)):
         left, top = _GAP + place % columns * width, _GAP + place // columns * height
         sheet.paste(Image.fromarray(image).resize((wide, tall), Image.Resampling.NEAREST), (left, top))
-        caption = textwrap.fill(_caption(label, dataset), tile // _LETTER, max_lines=3, placeholder=" ...")
+        caption = textwrap.fill(
+            _caption(label, dataset, settings.mask_thres), tile // _LETTER, max_lines=3, placeholder=" ..."
+        )
         pen.multiline_text((left, top + tall + 2), caption, "black", font, spacing=2)
     with disk_errors(path), atomic_writer(Path(path)) as file:
         sheet.save(file, sheet_format(path))
 
 
-def _caption(label: np.ndarray, dataset: Dataset) -> str:
+def _caption(label: np.ndarray, dataset: Dataset, threshold: float) -> str:
     names = dataset.class_names
     words = [
         (names[index].partition(",")[0] if names else str(index)) + (f" {label[index]:.2g}" if label[index] < 1 else "")
-        for index in np.flatnonzero(label > 0)
+        for index in np.flatnonzero(is_present(label, threshold))
     ]
     return ", ".join(words) or "(no label)"

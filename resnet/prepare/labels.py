@@ -12,6 +12,7 @@ from resnet.errors import UserError
 from resnet.prepare.importers.folders import in_class_order
 from resnet.prepare.importers.rows import Annotations, Label
 from resnet.records import checks
+from resnet.records.classes import counts_from_one
 from resnet.records.dictionary import Dictionary
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.schema import IGNORE, Layout
@@ -69,13 +70,13 @@ class Classes:
         """Indices from 1 fit all classes but the last, and then every label is its neighbour's."""
         if settings.label_offset is not None or min(self.numbers, default=0) < 1:
             return
-        if max(self.numbers) == self.count:
+        # A split that is built beside another may lack a class by chance.
+        is_alone = _sibling(Path(settings.output)) is None
+        if max(self.numbers) == self.count or (is_alone and counts_from_one(self.numbers)):
             raise UserError(
-                f"the class indices run from {min(self.numbers)} to {self.count}, for {self.count} classes; "
+                f"the class indices run from {min(self.numbers)} to {max(self.numbers)}, for {self.count} classes; "
                 "give --label_offset=1 if they count from 1, or else --label_offset=0"
             )
-        if 1 in self.numbers:
-            log.warning("WARNING: no label has the index 0. If the indices count from 1, give --label_offset=1.")
 
 
 def choose_classes(splits: Sequence[Annotations], dictionary: Dictionary | None, settings: BuildSettings) -> Classes:
@@ -135,7 +136,9 @@ def _check_same_columns(splits: Sequence[Annotations], dictionary: Dictionary | 
 def _layout(splits: Sequence[Annotations], settings: BuildSettings) -> Layout:
     if settings.wants_dense:
         return Layout.DENSE
-    if settings.unlisted == "ignore":
+    if len({split.is_partial for split in splits}) > 1:
+        raise UserError("only some splits have the form of Open Images; give --unlisted=ignore or =absent for all")
+    if settings.unlisted == "ignore" or splits[0].is_partial:
         return Layout.PARTIAL
     is_single = settings.wants_single_label
     if is_single is None:

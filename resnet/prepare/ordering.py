@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.config.build import BuildSettings
+from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.prepare.importers.rows import MISSING, Annotations
 from resnet.prepare.splitting import Part, Units, draw, parts_of
@@ -113,7 +114,7 @@ def _classes_by_unit(
 ) -> Callable[[int], np.ndarray]:
     classes, ends = array.array("i"), array.array("q", [0])
     for offset in offsets[np.argsort(unit_of, kind="stable")].tolist():
-        classes.extend(index for index, value in spool.entry_at(offset).labels if value > 0)
+        classes.extend(index for index, value in spool.entry_at(offset).labels if is_present(value))
         ends.append(len(classes))
     flat, starts = np.frombuffer(classes, np.intc), np.frombuffer(ends, np.int64)[np.append(0, np.cumsum(sizes))]
     return lambda unit: flat[starts[unit] : starts[unit + 1]]

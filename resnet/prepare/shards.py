@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.config.build import BuildSettings
+from resnet.config.labels import PRESENT_FROM, is_present
 from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.files import atomic_writer, write_atomically
 from resnet.images import BadImage
@@ -99,8 +100,9 @@ def _receipt_path(shard: PlannedShard, settings: BuildSettings) -> Path:
 
 
 def _identity(plan: BuildPlan) -> str:
-    """A change to any picture can change the scale of all."""
-    return plan.identity + ("" if plan.rendering == AS_FILES_SAY else json.dumps(plan.rendering))
+    """A change to any picture can change the scale of all, and a receipt's counts of soft labels depend on the rule."""
+    rule = f" {PRESENT_FROM}" if plan.values - {-1, 0, 1} else ""
+    return plan.identity + rule + ("" if plan.rendering == AS_FILES_SAY else json.dumps(plan.rendering))
 
 
 def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:
@@ -134,7 +136,7 @@ def _write(shard: PlannedShard, outcomes: Iterable[_Outcome], identity: str, pro
                 receipt.doubts[doubt.name] = receipt.doubts.get(doubt.name, 0) + 1
             receipt.lengths.append(len(result) - framing.OVERHEAD)
             checksums.append(int.from_bytes(result[-framing.FOOTER.size :], "little"))
-            counts.update(index for index, value in entry.labels if value > 0)
+            counts.update(index for index, value in entry.labels if is_present(value))
     receipt.stamp, receipt.label_counts = stamp.hexdigest(), list(counts.items())
     receipt.digest = framing.digest(receipt.lengths, checksums)
     return receipt

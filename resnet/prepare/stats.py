@@ -11,6 +11,7 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.inspection import StatsSettings
+from resnet.config.labels import PRESENT_FROM
 from resnet.errors import UserError
 from resnet.prepare import likeness
 from resnet.prepare.survey import visit
@@ -37,12 +38,14 @@ def open_all(settings: StatsSettings, world: World) -> dict[str, Dataset]:
     return datasets
 
 
-def collect(datasets: dict[str, Dataset], rare: int, world: World, finds_near: bool = True) -> Report:
+def collect(
+    datasets: dict[str, Dataset], rare: int, world: World, finds_near: bool = True, threshold: float = PRESENT_FROM
+) -> Report:
     """Collective. Memory is some 40 bytes a record."""
     first = next(iter(datasets.values()))
     splits, hashes, looks, finds_near = {}, {}, {}, finds_near and len(datasets) > 1
     for name, dataset in datasets.items():
-        splits[name], hashes[name], looks[name] = _count(dataset, rare, world, finds_near)
+        splits[name], hashes[name], looks[name] = _count(dataset, rare, world, finds_near, threshold)
     return {
         "class_num": first.class_num,
         "class_names": first.class_names,
@@ -52,7 +55,9 @@ def collect(datasets: dict[str, Dataset], rare: int, world: World, finds_near: b
     }
 
 
-def _count(dataset: Dataset, rare: int, world: World, decodes: bool) -> tuple[Report, np.ndarray, np.ndarray]:
+def _count(
+    dataset: Dataset, rare: int, world: World, decodes: bool, threshold: float
+) -> tuple[Report, np.ndarray, np.ndarray]:
     """Also each record's hash of its file, and of its looks."""
 
     def essentials(record: Record) -> tuple[int, int, int, Record]:
@@ -68,7 +73,7 @@ def _count(dataset: Dataset, rare: int, world: World, decodes: bool) -> tuple[Re
             totals["bad_records"] += 1
             continue
         hashes[number], looks[number], size, record = result
-        present = np.unique(record.indices[record.values > 0])
+        present = np.unique(record.present(threshold))
         per_class[present] += 1
         per_image[len(present)] += 1
         totals["image_bytes"] += size

@@ -2,12 +2,13 @@
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
 
 import numpy as np
 
+from resnet.config.labels import PRESENT_FROM
 from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.records import framing
+from resnet.records.manifest import Manifest
 from resnet.records.reader import Reader
 from resnet.records.schema import Layout, Record, Schema
 
@@ -23,7 +24,7 @@ class Dataset:
         schema: Schema,
         class_num: int,
         class_names: tuple[str, ...] | None,
-        label_counts: Sequence[int] | None,
+        manifest: Manifest | None,  # if it describes exactly these records
     ) -> None:
         self.source = reader.source
         self.schema = schema
@@ -34,7 +35,7 @@ class Dataset:
         self.rendering = AS_FILES_SAY
         self.is_rendered = False  # our builder has applied it
         self._reader = reader
-        self._label_counts = label_counts
+        self._manifest = manifest
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -51,17 +52,23 @@ class Dataset:
     def locate(self, number: int) -> str:
         return self._reader.locate(int(number))
 
-    def label_counts(self) -> np.ndarray:
-        """Images that have each class with a confidence above 0. Without a manifest, estimated from a sample."""
-        if self._label_counts is not None:
-            return np.array(self._label_counts, np.int64)
-        counts = np.zeros(self.class_num, np.int64)
-        sample = self._reader.sample(_COUNTED_RECORDS)
+    def label_counts(self, threshold: float = PRESENT_FROM, most: int = _COUNTED_RECORDS) -> np.ndarray:
+        """Images that have each class. Unless the manifest has counted so, estimated from `most` records."""
+        manifest = self._manifest
+        if manifest and (manifest.counted_from == threshold or self.single_label):
+            return np.array(manifest.label_counts, np.int64)
+        counts, as_in_manifest = np.zeros((2, self.class_num), np.int64)
+        sample = self._reader.sample(most)
         for number in sample:
             with contextlib.suppress(framing.BadRecord):
                 record = self.read(number)
-                counts[record.indices[record.values > 0]] += 1
-        return np.round(counts * (len(self) / len(sample))).astype(np.int64)
+                counts[record.present(threshold)] += 1
+                as_in_manifest[record.present(manifest.counted_from if manifest else threshold)] += 1
+        estimate = counts * (len(self) / len(sample))
+        if manifest:  # the sample only corrects its counts, so that they stay exact for labels of 0 and 1
+            stored = np.array(manifest.label_counts)
+            estimate = np.where(as_in_manifest, stored * counts / np.maximum(as_in_manifest, 1), stored + estimate)
+        return np.round(estimate).astype(np.int64)
 
     def close(self) -> None:
         self._reader.close()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from resnet.config.labels import ABOVE_ZERO, PRESENT_FROM
 from resnet.errors import UserError
 from resnet.files import atomic_writer, retry, write_atomically
 
@@ -37,6 +38,7 @@ class Manifest:
     shards: list[Shard]
     index_sha256: str
     build: str  # identifies the builder's input and settings
+    counted_from: float = PRESENT_FROM  # the confidence from which a label is in `label_counts`
 
     def write(self, folder: Path) -> None:
         records = sum(shard.records for shard in self.shards)
@@ -56,7 +58,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     if FORMAT.encode() not in text and (text or not (folder / INDEX_NAME).exists()):
         return None
     try:
-        content = json.loads(text)
+        content = {"counted_from": ABOVE_ZERO} | json.loads(text)
         if content["version"] > VERSION:
             raise UserError(f"{path} has format version {content['version']}; upgrade resnet-horovod to read it")
         known = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}

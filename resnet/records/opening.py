@@ -10,7 +10,7 @@ from resnet.config.pictures import Rendering
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.records import example, folds, sidecars
-from resnet.records.classes import Classes, observed_classes, settle, stated_classes
+from resnet.records.classes import Classes, check_first_class, observed_classes, settle, stated_classes
 from resnet.records.dataset import Dataset
 from resnet.records.detection import detect_schema
 from resnet.records.framing import BadRecord
@@ -30,7 +30,7 @@ class _Opened(NamedTuple):
     reader: Reader
     schema: Schema
     classes: Classes
-    label_counts: list[int] | None
+    manifest: Manifest | None  # if it describes exactly these records
 
 
 def open_dataset(source: Source, settings: RecordSettings, world: World, trained: Rendering | None = None) -> Dataset:
@@ -39,24 +39,30 @@ def open_dataset(source: Source, settings: RecordSettings, world: World, trained
 
 
 def open_splits(
-    data_dir: str | Path, settings: RecordSettings, world: World, fold: int | None = None
+    data_dir: str | Path, settings: RecordSettings, world: World, fold: int | None = None, has_begun: bool = False
 ) -> tuple[Dataset, Dataset | None]:
     """Open the training set, and the validation set if there is one."""
     train, val = world.on_root(lambda: find_splits(data_dir))
     if fold is not None:
         train, val = world.on_root(lambda: folds.split_at(train, fold))
-    datasets = open_together([train, val] if val else [train], settings, world)
+    datasets = open_together([train, val] if val else [train], settings, world, has_begun=has_begun)
     return datasets[0], datasets[1] if val else None
 
 
 def open_together(
-    sources: Sequence[Source], settings: RecordSettings, world: World, trained: Rendering | None = None
+    sources: Sequence[Source],
+    settings: RecordSettings,
+    world: World,
+    trained: Rendering | None = None,
+    has_begun: bool = False,
 ) -> list[Dataset]:
-    """Open several sets with the same classes, bands and scale."""
+    """Open several sets with the same classes, bands and scale. A run that `has_begun` has settled its classes."""
     opened = [_open(source, settings, world) for source in sources]
     found = {str(one.reader.source): one.classes for one in opened}
+    if not has_begun:
+        world.together(lambda: check_first_class(found))
     class_num, names = world.together(lambda: settle(found, settings.class_num))
-    datasets = [Dataset(one.reader, one.schema, class_num, names, one.label_counts) for one in opened]
+    datasets = [Dataset(one.reader, one.schema, class_num, names, one.manifest) for one in opened]
     sets, asked = [(one.reader, one.schema.image_key) for one in opened], trained or settings.rendering
     rendering, are_rendered = world.on_root(lambda: settle_rendering(sets, asked, trained is not None))
     for dataset, is_rendered in zip(datasets, are_rendered, strict=True):
@@ -67,7 +73,7 @@ def open_together(
 
 def _review(datasets: Sequence[Dataset], opened: Sequence[_Opened]) -> None:
     with reading(datasets[0].source.folder):
-        review(datasets, [one.reader for one in opened], [one.label_counts is not None for one in opened])
+        review(datasets, [one.reader for one in opened], [one.manifest is not None for one in opened])
 
 
 def _open(source: Source, settings: RecordSettings, world: World) -> _Opened:
@@ -78,8 +84,8 @@ def _open(source: Source, settings: RecordSettings, world: World) -> _Opened:
     schema, classes = world.on_root(lambda: _inspect(reader, settings, manifest is not None))
     if manifest:
         classes = Classes(manifest.class_num, True, dict(enumerate(manifest.class_names or ())))
-    classes = classes or observed_classes(reader, schema, settings.class_num, world)
-    return _Opened(reader, schema, classes, manifest.label_counts if manifest and is_as_built else None)
+    classes = classes or observed_classes(reader, schema, settings, world)
+    return _Opened(reader, schema, classes, manifest if is_as_built else None)
 
 
 def _manifest_of(source: Source) -> Manifest | None:

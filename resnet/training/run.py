@@ -110,7 +110,8 @@ def _open_data(config: TrainConfig, world: World, stack: contextlib.ExitStack) -
         split_batch(config, world.size)
         return config.data_dir
 
-    opened = open_splits(world.together(check_settings), config, world, config.fold)
+    has_begun = world.on_root(lambda: folder.newest(config.model_dir) is not None)
+    opened = open_splits(world.together(check_settings), config, world, config.fold, has_begun)
     splits = zip(("train", "val"), opened, strict=True)
     whole = {name: stack.enter_context(contextlib.closing(dataset)) for name, dataset in splits if dataset is not None}
     return world.together(lambda: select_records(config, whole))

@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> int:
     if sheet := settings.contact_sheet:
         world.on_root(lambda: contact_sheet.sheet_format(sheet))
     datasets = stats.open_all(settings, world)
-    report = stats.collect(datasets, settings.rare, world, settings.near_duplicates)
+    report = stats.collect(datasets, settings.rare, world, settings.near_duplicates, settings.mask_thres)
     if world.is_root:
         print(json.dumps(report) if settings.json else stats.as_text(report, settings.rare), flush=True)
     if sheet:

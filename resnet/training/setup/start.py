@@ -40,7 +40,7 @@ class Start:
 
 
 def find_start(
-    asked: TrainConfig, data: DataFacts, ranks: int, runtime: Runtime, label_counts: Callable[[], np.ndarray]
+    asked: TrainConfig, data: DataFacts, ranks: int, runtime: Runtime, label_counts: Callable[[float], np.ndarray]
 ) -> Start:
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
