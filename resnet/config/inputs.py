@@ -62,7 +62,7 @@ class AugmentSettings(Settings):
     )
     flip_horizontal: bool | None = setting(
         None,
-        "Mirror half of the images left to right. Default: true, but required if classes are named left and right.",
+        "Mirror half of the images left to right. Default: true; needed if classes are named left and right.",
     )
     flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
     quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees.")

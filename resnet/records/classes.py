@@ -14,6 +14,7 @@ from resnet.comm.world import World
 from resnet.config.records import MAX_CLASSES, RecordSettings
 from resnet.errors import UserError
 from resnet.records import cache, sidecars
+from resnet.records.detection import TFDS_LABEL_KEYS
 from resnet.records.example import Features
 from resnet.records.framing import BadRecord
 from resnet.records.reader import Reader
@@ -62,7 +63,8 @@ def observed_classes(reader: Reader, schema: Schema, settings: RecordSettings, w
     world.on_root(lambda: _check_range(seen, count, schema.offset, str(reader.source)))
     by_index = {number - schema.offset: name for number, name in (names | listed_names).items()}
     is_listed = highest < listed and not _BACKGROUND.fullmatch(listed_names.get(0, ""))
-    return Classes(count, False, by_index, frozenset(seen) if is_offset_open and not (class_num or is_listed) else None)
+    is_known = not is_offset_open or class_num or is_listed or schema.label_key in TFDS_LABEL_KEYS
+    return Classes(count, False, by_index, None if is_known else frozenset(seen))
 
 
 def check_first_class(found: dict[str, Classes]) -> None:

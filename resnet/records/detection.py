@@ -10,10 +10,8 @@ from resnet.records.schema import INDEX_KEY, KNOWN_KEY, Schema, image_file, is_i
 from resnet.records.sources import Source
 
 _IMAGE_KEYS = ("image", "image/encoded", "image_raw", "img")
-_LABEL_KEYS = (
-    *(INDEX_KEY, KNOWN_KEY, "label", "image/class/label", "labels", OBJECTS_KEY),
-    *("objects/label", "panoptic_objects/label", "correct_multi_labels", "real_label", "attributes"),  # of TFDS
-)
+TFDS_LABEL_KEYS = ("objects/label", "panoptic_objects/label", "correct_multi_labels", "real_label", "attributes")
+_LABEL_KEYS = (INDEX_KEY, KNOWN_KEY, "label", "image/class/label", "labels", OBJECTS_KEY, *TFDS_LABEL_KEYS)
 
 
 def detect_schema(sample: Sequence[Features], settings: RecordSettings, source: Source, is_ours: bool) -> Schema:

@@ -33,7 +33,9 @@ def load(tmp_path):
 
 
 def test_ml_images_is_the_original_flag_line():
-    assert read_config(["--config=ml-images"]) == read_config(ORIGINAL_FLAGS.split())
+    configs = read_config(["--config=ml-images"]), read_config(ORIGINAL_FLAGS.split())
+    recipe, original = (resolve(config, DataFacts(1, 11166), 1) for config in configs)
+    assert recipe == original
 
 
 def test_the_recipe_for_modern_cards_keeps_the_jobs_global_batch_and_schedule():

@@ -38,7 +38,7 @@ def test_each_block_of_a_transformer_is_a_stage():
 
 def test_class_weights_follow_the_counts_and_spare_the_validation_loss(tmp_path):
     asked = TrainConfig(resnet_size=18, width=1, model_dir=tmp_path, class_weights="balanced")
-    run = find_start(asked, DataFacts(40, 2), 1, Runtime(1), lambda: np.array([30, 10])).run
+    run = find_start(asked, DataFacts(40, 2), 1, Runtime(1), lambda _: np.array([30, 10])).run
     assert run.update.loss.positive_weights == pytest.approx([2 / 3, 2])
     assert not run.evaluation.loss.positive_weights
 

@@ -360,10 +360,9 @@ def test_parquet_with_the_class_names_of_hugging_face(read, tmp_path, has_pictur
 OPEN_IMAGES = "ImageID,Source,LabelName,Confidence\na,human,cat,1\nb,human,dog,1\na,human,owl,0\n"
 
 
-def test_unlisted_labels_can_be_unknown_at_no_cost_in_size(read, tmp_path, caplog):
-    assert named_labels(read(OPEN_IMAGES)) == {"a": {"cat": 1}, "b": {"dog": 1}}
-    assert "--unlisted=ignore" in caplog.text
-    dataset = read(OPEN_IMAGES, unlisted="ignore")
+def test_unlisted_labels_can_be_unknown_at_no_cost_in_size(read, tmp_path):
+    assert named_labels(read(OPEN_IMAGES, unlisted="absent")) == {"a": {"cat": 1}, "b": {"dog": 1}}
+    dataset = read(OPEN_IMAGES)
     assert named_labels(dataset) == {"a": {"cat": 1, "dog": -1}, "b": {"cat": -1, "dog": 1, "owl": -1}}
     sizes = []
     for classes in (200, 10_000):

@@ -110,7 +110,7 @@ REPEATS = {
     "single.txt": "a.jpg 0\nb.jpg 1\n./a.jpg 2\n",
     "tags.csv": "image,tags\na.jpg,cat\nb.jpg,dog\na.jpg,owl\n",
     "columns.csv": "image,cat,dog,owl\na.jpg,1,0,0\nb.jpg,0,1,0\na.jpg,0,0,1\n",
-    "open.csv": "ImageID,LabelName,Confidence\na,cat,1\nb,dog,1\na,owl,1\n",
+    "open.csv": "ImageID,LabelName,Confidence\na,cat,1\nb,dog,1\na,owl,1\na,dog,0\nb,cat,0\nb,owl,0\n",
     "rows.json": json.dumps([["a.jpg", "cat"], ["b.jpg", "dog"], ["a.jpg", "owl"]]),
     "coco.json": json.dumps(COCO),
 }
@@ -121,8 +121,9 @@ def test_repeated_rows_are_joined_and_counted_in_every_format(read, caplog, name
     dataset = read(REPEATS[name], name)
     assert (len(dataset), dataset.single_label) == (2, False)
     assert named_labels(dataset) == {"a": {"cat": 1, "owl": 1}, "b": {"dog": 1}}
-    assert "Joined 1 repeated rows" in caplog.text
-    assert len(read(REPEATS[name], name, keep_repeats=True)) == 3
+    rows = 6 if name == "open.csv" else 3
+    assert f"Joined {rows - 2} repeated rows" in caplog.text
+    assert len(read(REPEATS[name], name, keep_repeats=True)) == rows
 
 
 def test_a_single_label_set_cannot_join_two_classes(read):

@@ -42,7 +42,7 @@ def test_format_version_1_still_opens(tmp_path):
         assert labels_of(dataset) == {"a.jpg": {0: 1, 2: 0.5}, "b.png": {1: -1, 2: 1}, "c.jpg": {}}
         assert (dataset.class_num, dataset.fingerprint) == (3, "46aac5e9c9194c44")
         assert dataset.class_names == (("cat", "dog", "bird") if has_manifest else None)
-        assert dataset.label_counts().tolist() == [1, 0, 2]
+        assert [dataset.label_counts(least).tolist() for least in (0.5, 0.7)] == [[1, 0, 2], [1, 0, 1]]
         assert decode(dataset.read(0).image).shape == (16, 24, 3)
         (folder / "manifest.json").unlink(missing_ok=True)
 

@@ -79,7 +79,10 @@ def test_single_labels_bring_the_original_fine_tuning():
     [
         ({"warmup": 500, "lr_warmup_decay_step": 10, "lr_warmup_decay_factor": 1.297}, "far above --lr"),
         ({"global_batch_size": 37}, "only 1 image"),
-        ({"loss": None}, "learns 10 badly; use `resnet fit`, which chooses settings to suit the data, or --loss=bce"),
+        (
+            {"loss": "mlimages"},
+            "learns 10 badly; use `resnet fit`, which chooses settings to suit the data, or --loss=bce",
+        ),
         ({"keep_top_k": 1}, "keeps nothing"),
         ({"batch_size": 4, "max_iter": "30epochs"}, "never drops"),
     ],

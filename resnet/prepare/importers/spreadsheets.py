@@ -42,7 +42,9 @@ def read_table(table: Table, settings: BuildSettings, dictionary: Dictionary | N
 
 
 def _is_open_images(table: Table) -> bool:
-    """`image_id,label_name` alone may be anyone's table."""
+    """`image_id,label_name` alone may be anyone's table. Labelling tools write boxes in its form, with every class."""
+    if (name := table.column("LabelName")) is not None and table.column("XMin") is not None:
+        return any(cell(cells, name).startswith(("/m/", "/g/")) for cells in table.sample())
     is_qualified = all(table.column(name) is not None for name in ("ImageID", "LabelName", "Confidence"))
     return is_qualified or {"ImageID", "LabelName"} <= set(table.header or ())
 
