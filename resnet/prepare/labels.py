@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.schema import IGNORE, Layout
 
 log = logging.getLogger(__name__)
+_LABELS_TO_TELL = 3  # for each class
 _INDEX = re.compile("-?[0-9]{1,18}")
 
 
@@ -28,7 +30,7 @@ class Classes:
     layout: Layout
     add_ancestors: bool
     offset: int = 0
-    numbers: set[int] = field(default_factory=set)  # the indices met so far, as they were written
+    numbers: Counter[int] = field(default_factory=Counter)  # the indices met so far, as they were written
 
     @property
     def names(self) -> list[str] | None:
@@ -63,16 +65,17 @@ class Classes:
             if not _INDEX.fullmatch(key):
                 raise ValueError(f"{key[:40]!r} is not a class index, as the other labels are")
         if (number := int(key)) < MAX_CLASSES:
-            self.numbers.add(max(number, -1))
+            self.numbers[max(number, -1)] += 1
         return number - self.offset
 
     def check_offset(self, settings: BuildSettings) -> None:
         """Indices from 1 fit all classes but the last, and then every label is its neighbour's."""
         if settings.label_offset is not None or min(self.numbers, default=0) < 1:
             return
-        # A split that is built beside another may lack a class by chance.
-        is_alone = _sibling(Path(settings.output)) is None
-        if max(self.numbers) == self.count or (is_alone and counts_from_one(self.numbers)):
+        # Where the classes are known, a few labels may lack the first by chance.
+        is_known = self.dictionary or settings.class_num or _sibling(Path(settings.output))
+        is_telling = not is_known or self.numbers.total() >= _LABELS_TO_TELL * self.count
+        if max(self.numbers) == self.count or (is_telling and counts_from_one(self.numbers.keys())):
             raise UserError(
                 f"the class indices run from {min(self.numbers)} to {max(self.numbers)}, for {self.count} classes; "
                 "give --label_offset=1 if they count from 1, or else --label_offset=0"

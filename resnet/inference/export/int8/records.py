@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from resnet.comm.world import World
 from resnet.config.export import ExportConfig
 from resnet.config.inference import ScoringSettings
+from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import ModelSpec
 from resnet.inference import scoring, splits
 from resnet.inputs.selection import at_most
@@ -35,4 +36,4 @@ def open_records(config: ExportConfig, spec: ModelSpec) -> Records:
             "to measure it, give a --data_dir with train/ and val/",
             config.data_dir or saved["data_dir"],
         )
-    return Records(calibration, validation, config.mask_thres or saved.get("mask_thres") or 0.7)
+    return Records(calibration, validation, config.mask_thres or saved.get("mask_thres") or PRESENT_FROM)
