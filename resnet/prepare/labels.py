@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +13,13 @@ from resnet.errors import UserError
 from resnet.prepare.importers.folders import in_class_order
 from resnet.prepare.importers.rows import Annotations, Label
 from resnet.records import checks
+from resnet.records.classes import counts_from_one
 from resnet.records.dictionary import Dictionary
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.schema import IGNORE, Layout
 
 log = logging.getLogger(__name__)
+_LABELS_TO_TELL = 3  # for each class
 _INDEX = re.compile("-?[0-9]{1,18}")
 
 
@@ -27,7 +30,7 @@ class Classes:
     layout: Layout
     add_ancestors: bool
     offset: int = 0
-    numbers: set[int] = field(default_factory=set)  # the indices met so far, as they were written
+    numbers: Counter[int] = field(default_factory=Counter)  # the indices met so far, as they were written
 
     @property
     def names(self) -> list[str] | None:
@@ -62,20 +65,21 @@ class Classes:
             if not _INDEX.fullmatch(key):
                 raise ValueError(f"{key[:40]!r} is not a class index, as the other labels are")
         if (number := int(key)) < MAX_CLASSES:
-            self.numbers.add(max(number, -1))
+            self.numbers[max(number, -1)] += 1
         return number - self.offset
 
     def check_offset(self, settings: BuildSettings) -> None:
         """Indices from 1 fit all classes but the last, and then every label is its neighbour's."""
         if settings.label_offset is not None or min(self.numbers, default=0) < 1:
             return
-        if max(self.numbers) == self.count:
+        # Where the classes are known, a few labels may lack the first by chance.
+        is_known = self.dictionary or settings.class_num or _sibling(Path(settings.output))
+        is_telling = not is_known or self.numbers.total() >= _LABELS_TO_TELL * self.count
+        if max(self.numbers) == self.count or (is_telling and counts_from_one(self.numbers.keys())):
             raise UserError(
-                f"the class indices run from {min(self.numbers)} to {self.count}, for {self.count} classes; "
+                f"the class indices run from {min(self.numbers)} to {max(self.numbers)}, for {self.count} classes; "
                 "give --label_offset=1 if they count from 1, or else --label_offset=0"
             )
-        if 1 in self.numbers:
-            log.warning("WARNING: no label has the index 0. If the indices count from 1, give --label_offset=1.")
 
 
 def choose_classes(splits: Sequence[Annotations], dictionary: Dictionary | None, settings: BuildSettings) -> Classes:
@@ -135,7 +139,9 @@ def _check_same_columns(splits: Sequence[Annotations], dictionary: Dictionary | 
 def _layout(splits: Sequence[Annotations], settings: BuildSettings) -> Layout:
     if settings.wants_dense:
         return Layout.DENSE
-    if settings.unlisted == "ignore":
+    if len({split.is_partial for split in splits}) > 1:
+        raise UserError("only some splits have the form of Open Images; give --unlisted=ignore or =absent for all")
+    if settings.unlisted == "ignore" or splits[0].is_partial:
         return Layout.PARTIAL
     is_single = settings.wants_single_label
     if is_single is None:
