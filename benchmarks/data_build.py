@@ -22,10 +22,10 @@ from pathlib import Path
 
 from PIL import Image
 
+from resnet.comm.pool import own_cores
 from resnet.comm.world import World
 from resnet.prepare.build import BuildSettings, build
 from resnet.prepare.plan import make_plan
-from resnet.comm.pool import own_cores
 
 CLASSES = 11166
 LABELS_PER_IMAGE = 9  # ML-Images has 8 on average

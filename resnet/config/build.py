@@ -8,9 +8,10 @@ from resnet.config.declare import REQUIRED, Alias, Settings, setting
 from resnet.config.encoding import encoding_setting
 from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
 from resnet.config.pictures import PictureSettings
-from resnet.config.records import MAX_CLASSES
+from resnet.config.records import MAX_CLASSES, keep_copies_setting
 from resnet.errors import UserError
 
+NONE = "none"  # in place of a column
 FORMATS = ("auto", "list", "folders", "csv", "openimages", "json", "excel", "parquet", "coco", "voc", "cvat")
 
 
@@ -68,6 +69,10 @@ class SplitSettings(Settings):
         None, "Divide the training set into this many folds, for `train --fold`.", at_least=2, at_most=1000
     )
     stratify: bool = setting(False, "Give every split and fold that is drawn its share of each class.")
+    splits_from: str | None = setting(
+        None, "Records of an earlier build. Its splits are drawn again, and each of its images keeps its own."
+    )
+    keep_copies: bool = keep_copies_setting()
 
     @property
     def draws(self) -> str:
@@ -90,10 +95,13 @@ class TableSettings(Settings):
     skip_columns: str | None = setting(None, "Columns that are not classes, with commas between them.")
     confidence_column: str | None = setting(None, "Column that gives each row's tags a confidence. Default: detected.")
     split_column: str | None = setting(
-        None, "Column that puts each image in train, val or test, such as split or is_valid."
+        None,
+        "Column that puts each image in train, val or test, such as split or is_valid; or none. Default: detected.",
     )
     group_column: str | None = setting(
-        None, "Column that names each image's patient or scene. A group stays within one split and fold."
+        None,
+        "Column that names each image's patient or scene, or none. A group stays within one split and fold. "
+        "Default: an identifier that repeats in the table or the paths.",
     )
     sheet: str | None = setting(None, "Sheet of a workbook. Default: the one that names images.")
     val_sheet: str | None = setting(None, "Sheet with the validation set, in --val_list or else in --list.")
@@ -139,7 +147,9 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
         if not (self.list or self.indexs or self.images):
             raise UserError("give --list=LABELS, or --images=DIR with a folder per class")
         own_val, own_test = self.val_list or self.val_images or self.val_sheet, self.test_list or self.test_images
-        if self.indexs and (self.list or self.val_list or self.val_images or own_test or self.draws or self.shards):
+        if self.indexs and (
+            self.list or self.val_list or self.val_images or own_test or self.draws or self.splits_from or self.shards
+        ):
             raise UserError("-idx makes one shard of each list; use --list=DIR to split or to choose the shards")
         if self.start_index and not self.indexs:
             raise UserError("-sidx numbers the shards of -idx; drop it, or give -idx")
@@ -151,14 +161,14 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
             raise UserError("each of the --folds is the validation set in turn; drop the other validation set")
         if self.val_fraction + self.test_fraction >= 1:
             raise UserError(f"{self.draws} leaves no image for training; lower them")
-        if self.stratify and not self.draws:
+        if self.stratify and not (self.draws or self.splits_from):
             raise UserError("--stratify shapes a split that is drawn; add --val_fraction, --test_fraction or --folds")
         if self.list and self.test_images and not self.test_list:
             raise UserError("--test_images needs its labels; add --test_list")
         if self.list and self.val_images and not (self.val_list or self.val_sheet):
             raise UserError("--val_images needs its labels; add --val_list")
-        if self.split_column and (not self.list or self.val_list or self.val_sheet):
-            raise UserError("--split_column divides the one table of --list; give that, and no other validation set")
+        if self.split_column not in (None, NONE) and not self.list:
+            raise UserError("--split_column divides the table of --list; give that")
         if self.unlisted == "ignore" and (self.wants_dense or self.wants_single_label):
             raise UserError("--unlisted=ignore needs sparse multi-label records; drop --dense and --single_label")
         if self.add_ancestors and not self.dictionary:

@@ -69,9 +69,11 @@ class FitRequest:
         else:
             settings = {name: given.pop(name) for name in for_build}
             settings["output"] = settings.get("output") or str(model_dir / "records")
-            has_val = any(map(settings.get, ("val_list", "val_images", "val_sheet", "split_column", "folds")))
-            if (settings.get("group_column") or settings.get("stratify")) and not has_val:
-                settings.setdefault("val_fraction", _VAL_FRACTION)  # the trainer's own split knows neither
+            has_val = any(
+                map(settings.get, ("val_list", "val_images", "val_sheet", "split_column", "folds", "splits_from"))
+            )
+            if settings.get("stratify") and not has_val:
+                settings.setdefault("val_fraction", _VAL_FRACTION)  # the trainer's own split is not stratified
             build = BuildSettings(**settings)
             given["data_dir"] = build.output
         given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())  # which checks the flags now

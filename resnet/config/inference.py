@@ -12,7 +12,7 @@ from resnet.config.inputs import EVAL_FLIPS, INTERPOLATIONS
 from resnet.config.model import Size, parse_size
 from resnet.config.pictures import PictureSettings
 from resnet.config.plugins import plugins_setting
-from resnet.config.records import RecordSettings
+from resnet.config.records import RecordSettings, keep_copies_setting
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError, suggestion
 from resnet.parts.views import VIEWS
@@ -77,6 +77,7 @@ class ScoringSettings(RecordSettings, BatchSettings):
     split: str | None = setting(
         None, "The split to score. Default: val, or else test.", choices=("val", "test", "train")
     )
+    keep_copies: bool = keep_copies_setting()
     thresholds: str | None = setting(
         None, "Count precision, recall and F1 at these thresholds, tuned elsewhere, and tune none. Default: at 0.5."
     )

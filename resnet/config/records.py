@@ -1,12 +1,22 @@
 """How to read a folder of records."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from resnet.config.declare import OnResume, setting
 from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
 from resnet.config.pictures import PictureSettings
 
 MAX_CLASSES = 1_000_000
+RECORD_FLAGS = ("image_key", "label_key", "label_offset", "label_kind", "minus_one", "unlisted")
+
+
+def keep_copies_setting() -> Any:
+    return setting(
+        False,
+        "Keep pictures that are both in training and in a held-out set of yours, as a benchmark's protocol may ask. "
+        "Default: they are left out.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from resnet.config.inputs import AugmentSettings, GrowthSettings
 from resnet.config.network import ModelSettings
 from resnet.config.objective import LossSettings, OptimizerSettings
 from resnet.config.plugins import plugins_setting
-from resnet.config.records import RecordSettings
+from resnet.config.records import RecordSettings, keep_copies_setting
 from resnet.errors import UserError
 from resnet.parts.schedules import SCHEDULES
 
@@ -57,6 +57,7 @@ class DataSettings(Settings):
         at_least=0,
         on_resume=_FIXED,
     )
+    keep_copies: bool = keep_copies_setting()
     max_train_records: int | None = setting(
         None, "Train on a fixed random sample of at most this many records.", at_least=1, on_resume=_FIXED
     )

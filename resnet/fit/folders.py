@@ -14,6 +14,7 @@ from resnet.checkpoints.lock import write_in
 from resnet.files import atomic_writer
 from resnet.fit.choices import RECIPE_FILE, Choices
 from resnet.fit.rules import for_unfrozen_run, keeps_frozen
+from resnet.splits.seen import SEEN_NAME
 from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
 
 FROZEN, UNFROZEN = "frozen", "unfrozen"
@@ -37,7 +38,7 @@ def copy_run(source: Path, target: Path) -> None:
 
     def copy() -> None:
         target.mkdir(exist_ok=True)
-        for name in (RECIPE_FILE, SETTINGS_FILE, VERSIONS_FILE, METRICS_FILE, checkpoints.BEST, newest.name):
+        for name in (RECIPE_FILE, SETTINGS_FILE, VERSIONS_FILE, METRICS_FILE, SEEN_NAME, checkpoints.BEST, newest.name):
             if (source / name).exists():
                 with (source / name).open("rb") as old, atomic_writer(target / name) as new:
                     shutil.copyfileobj(old, new)

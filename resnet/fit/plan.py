@@ -27,8 +27,9 @@ from resnet.fit.folders import FROZEN, UNFROZEN, saved_unfrozen
 from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey
 from resnet.records import find_splits, folds, open_splits
+from resnet.splits.runs import choose_records
 from resnet.training.control.stopping import STOP_FILE, StopRequests
-from resnet.training.run import select_records
+from resnet.training.run import limited
 from resnet.training.setup.features import cache_features
 from resnet.training.setup.interrupts import InterruptibleWorld
 from resnet.training.setup.resolve import facts_of, model_spec, resolve
@@ -53,7 +54,12 @@ class Planner:
         config = world.together(lambda: TrainConfig(**frozen.settings))
         train, val = open_splits(request.given["data_dir"], config, world, config.fold, saved is not None)
         splits = (("train", train), ("val", val))
-        self._datasets = {name: stack.enter_context(contextlib.closing(each)) for name, each in splits if each}
+        opened = {name: stack.enter_context(contextlib.closing(each)) for name, each in splits if each}
+        if not val and not saved:
+            rules.choose_validation(frozen, len(train))
+        config = TrainConfig(**frozen.settings | {"model_dir": str(request.model_dir)})
+        self._datasets = choose_records(config, opened, world).datasets
+        train, val = self._datasets["train"], self._datasets.get("val")
         self._data = facts_of(train)
         spec = world.on_root(lambda: _network(frozen, self._data))
         survey = measuring.survey(spec, frozen["pretrain_ckpt"], train, val, request.budget, world, runtime.threads)
@@ -69,7 +75,7 @@ class Planner:
         while True:
             # The features do not depend on the prototypes, whose first weights would take long to draw.
             config = TrainConfig(**self.frozen.settings | {"model_dir": str(top), "prototypes": 1})
-            datasets = world.together(functools.partial(select_records, config, self._datasets))
+            datasets = limited(config, self._datasets)
             train, interruptible = datasets["train"], InterruptibleWorld(world, signalled)
             find = functools.partial(find_start, config, facts_of(train), world.size, self._runtime, train.label_counts)
             start = broadcast_start(world, interruptible.together(find if world.is_root else lambda: None))

@@ -72,6 +72,15 @@ def choose_network(given: Mapping[str, Any]) -> Choices:
     return choices
 
 
+def choose_validation(choices: Choices, count: int) -> None:
+    """A score's error falls with the root of its pictures, so a large set can spare a smaller share.
+
+    The share falls in few steps, so that adding pictures seldom changes it.
+    """
+    share = 0.2 if count < _FEW_PICTURES else 0.1 / 2 ** max(0, math.ceil(math.log(count / 5000, 4)))
+    choices.choose("there is no validation set", val_fraction=share)
+
+
 def choose_frozen_run(
     choices: Choices, given: Mapping[str, Any], survey: Survey, capacity: Callable[[Extractor], int]
 ) -> list[Extractor]:
@@ -79,10 +88,6 @@ def choose_frozen_run(
 
     `capacity` is how many pictures' features fit in memory.
     """
-    if not survey.val_count:
-        # A score's error falls with the root of its pictures, so a large set can spare a smaller share.
-        share = 0.2 if survey.train_count < _FEW_PICTURES else min(0.1, 4 / math.sqrt(survey.train_count))
-        choices.choose("there is no validation set", val_fraction=float(f"{share:.2g}"))
     train, val = records(choices, survey)
     _choose_loss(choices, survey)
     extractors = list(dict.fromkeys(_extractors(choices, given, survey)))
@@ -104,9 +109,6 @@ def choose_frozen_run(
 def records(choices: Choices, survey: Survey) -> tuple[int, int]:
     """Those that the run trains and validates on. A flag may allow more than there are."""
     train, val = survey.train_count, survey.val_count
-    if share := choices.settings.get("val_fraction"):
-        val = max(1, round(share * train))
-        train -= val
     limits = choices.settings
     return min(train, limits.get("max_train_records") or train), min(val, limits.get("max_val_records") or val)
 

@@ -1,7 +1,6 @@
 """The steps of a fit: build, plan, train, and score."""
 
 import contextlib
-import dataclasses
 import logging
 import threading
 from pathlib import Path
@@ -12,18 +11,17 @@ from resnet.checkpoints.lock import FolderLock
 from resnet.comm.runtime import Runtime, prepare_tensorflow, start_for_training
 from resnet.comm.self_check import Trial
 from resnet.comm.watchdog import Watchdog
-from resnet.comm.world import World, join
+from resnet.comm.world import SharedError, World, join
 from resnet.config.build import BuildSettings
 from resnet.config.fit import FitRequest
 from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.config.train import TrainConfig
-from resnet.errors import UserError
 from resnet.fit import folders, rules
 from resnet.fit.folders import FROZEN, UNFROZEN
 from resnet.fit.stages import DEADLINE, Stage, elapsed, run_stage
 from resnet.fit.survey import oldest_gpu
 from resnet.inference.evaluate import evaluate_model
-from resnet.prepare.build import build
+from resnet.prepare.build import build, was_built_from
 from resnet.training.control.stopping import catching_signals
 from resnet.training.run import finish
 from resnet.training.setup.interrupts import Interrupted, InterruptibleWorld, MpiStartWatch, stop_if_signalled
@@ -94,19 +92,11 @@ def _start_device(request: FitRequest, asked: TrainConfig, world: World) -> Runt
 def _build(settings: BuildSettings, model_dir: Path, world: World) -> None:
     """A run that has begun needs its records as they are."""
     has_begun = world.on_root(lambda: checkpoints.newest(model_dir) is not None)
-    if has_begun:
-        settings = dataclasses.replace(settings, overwrite=False)
-        with contextlib.suppress(UserError):
-            return log.info("%s", build(settings, world))
-        # It may have begun when these were the defaults. The build refuses whatever gives other records.
-        unlisted, offset = settings.unlisted or "absent", settings.label_offset or 0
-        settings = dataclasses.replace(settings, unlisted=unlisted, label_offset=offset)
-    try:
+    is_same = was_built_from(settings, world) if has_begun else None
+    if is_same is None:
         log.info("%s", build(settings, world))
-    except UserError as error:
-        if has_begun and "--overwrite" in str(error):
-            raise type(error)(f"the run in {model_dir} began with other input; use another --model_dir") from None
-        raise
+    elif not is_same:
+        raise SharedError(f"the run in {model_dir} began with other input; use another --model_dir")
 
 
 def _train(request: FitRequest, planner: "Planner", world: World, signalled: threading.Event) -> str | None:

@@ -58,7 +58,9 @@ def perceptual_hashes(pixels: np.ndarray) -> np.ndarray:
 
 def turns(square: np.ndarray) -> list[np.ndarray]:
     """The eight ways to mirror and turn the first two axes."""
-    return [each[::down, ::across] for each in (square, square.swapaxes(0, 1)) for down in (1, -1) for across in (1, -1)]
+    return [
+        each[::down, ::across] for each in (square, square.swapaxes(0, 1)) for down in (1, -1) for across in (1, -1)
+    ]
 
 
 @functools.cache

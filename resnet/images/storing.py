@@ -8,6 +8,7 @@ from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.images import pictures
 from resnet.images.faults import OnDoubt
 from resnet.images.jpeg import plain_jpeg_size
+from resnet.images.perceptual import HASHED_SIDE, Thumbnail, thumbnail, thumbnail_of
 
 _SMALL_PIXELS = 128 * 128  # JPEG saves little on these, and its blocks are large beside their detail
 
@@ -18,12 +19,11 @@ def for_storage(
     lossless: bool = False,
     rendering: Rendering = AS_FILES_SAY,
     on_doubt: OnDoubt | None = None,
-) -> tuple[bytes, tuple[int, int]]:
-    """Return a file that every decoder reads alike, and its (height, width). Raises BadImage."""
+) -> tuple[bytes, tuple[int, int], Thumbnail]:
+    """Return a file that every decoder reads alike, its (height, width), and the thumbnail to hash. Raises BadImage."""
     size = plain_jpeg_size(data)
     if size and not rendering.changes_jpegs and (max_side is None or max(size) <= max_side):
-        pictures.check(data)
-        return data, size
+        return data, size, thumbnail(data, HASHED_SIDE)
     picture = pictures.load(data, max_side, rendering, on_doubt)
     if max_side and max(picture.size) > max_side:
         scale = max_side / max(picture.size)
@@ -35,4 +35,4 @@ def for_storage(
         picture.save(encoded, "PNG", compress_level=3)
     else:
         picture.save(encoded, "JPEG", quality=95, subsampling="4:4:4")
-    return encoded.getvalue(), (picture.height, picture.width)
+    return encoded.getvalue(), (picture.height, picture.width), thumbnail_of(picture, HASHED_SIDE)

@@ -1,6 +1,5 @@
 """Load a model and records on every rank, and score one on the other. Shared by evaluate and report."""
 
-import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
@@ -16,13 +15,13 @@ from resnet.config.execution import InferenceSettings
 from resnet.config.inference import ScoringSettings
 from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import ModelSpec
-from resnet.config.records import RecordSettings
+from resnet.config.records import RECORD_FLAGS, RecordSettings
 from resnet.errors import UserError
 from resnet.evaluation.curves import roc_auc
 from resnet.evaluation.metrics import Scores
 from resnet.evaluation.table import ScoreTable, TableMaker
 from resnet.evaluation.thresholds import Tuned, tune
-from resnet.files import as_system_text, read_json
+from resnet.files import read_json
 from resnet.inference.selection import read_thresholds
 from resnet.inference.splits import Split, is_own_data, subfolder
 from resnet.inference.weights import classifier, read_model
@@ -31,14 +30,15 @@ from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
 from resnet.progress import ProgressBar
-from resnet.records import BadRecord, Dataset, Source, open_dataset
+from resnet.records import Dataset, Source, open_dataset
+from resnet.splits.cataloguing import catalog_of
+from resnet.splits.runs import as_found, unseen
 
 if TYPE_CHECKING:
     from resnet.evaluation.cache.features import Features
     from resnet.inputs.pipeline import Batch
 
 log = logging.getLogger(__name__)
-_RECORD_FLAGS = ("image_key", "label_key", "label_offset", "label_kind", "minus_one", "unlisted")
 _MOST_NAMED = 20
 
 
@@ -92,8 +92,7 @@ def run_folder(model_dir: str) -> Path:
 def saved_settings(model_dir: str) -> dict[str, Any]:
     path = run_folder(model_dir) / "settings.json"
     try:
-        saved = dict(read_json(path))
-        return {name: as_system_text(value) if isinstance(value, str) else value for name, value in saved.items()}
+        return as_found(dict(read_json(path)), path.parent)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, TypeError) as error:
@@ -105,11 +104,11 @@ def open_split(
     config: ScoringSettings, saved: Mapping[str, Any], split: Split, spec: ModelSpec, world: World
 ) -> Dataset:
     """Collective. The split's records, read as the run read them, if they have the model's classes."""
-    inherited = {name: saved.get(name) for name in _RECORD_FLAGS if is_own_data(config, saved)}
-    given = {name: value for name in _RECORD_FLAGS if (value := getattr(config, name)) is not None}
+    inherited = {name: saved.get(name) for name in RECORD_FLAGS if is_own_data(config, saved)}
+    given = {name: value for name in RECORD_FLAGS if (value := getattr(config, name)) is not None}
     world.together(lambda: _check_class_flag(config.class_num, spec))
     whole = _open_for(spec, split.source, RecordSettings(**inherited | given), world)
-    dataset = world.together(lambda: split.part_of(whole, run_folder(config.model_dir), saved))
+    dataset = split.part_of(whole, config.model_dir, saved, world)
     if not config.dictionary:
         world.together(lambda: _check_names(spec, dataset))
     return dataset
@@ -120,7 +119,10 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, wor
     start_tensorflow(world)
     world.together(lambda: load_plugins(config.plugins))
     model = world.on_root(lambda: classifier(read_model(config)))
-    dataset = at_most(open_split(config, saved, split, model.spec, world), config.max_records)
+    dataset = open_split(config, saved, split, model.spec, world)
+    if not (config.split == "train" or config.keep_copies or (saved.get("keep_copies") and is_own_data(config, saved))):
+        dataset = unseen(dataset, config.model_dir, world)
+    dataset = at_most(dataset, config.max_records)
     spec = dataclasses.replace(model.spec, class_names=model.spec.class_names or dataset.class_names)
     positive_from = config.mask_thres or saved.get("mask_thres") or PRESENT_FROM
     cache_in = run_folder(config.model_dir) if saved.get("cache_features") else None
@@ -150,21 +152,17 @@ def score(
 
         def follow(logits: np.ndarray, batch: "Batch") -> None:
             progress.advance(min(batch_size * world.size, len(dataset) - progress.done))
-            maker.add(batch.records, [_name_of(dataset, record) for record in batch.records], logits, batch.labels)
+            maker.add(batch.records, list(map(dataset.name_of, batch.records)), logits, batch.labels)
             if on_batch:
                 on_batch(logits, batch)
 
         reading = batch_size, task.positive_from, start_tensorflow(world).threads
         evaluation = evaluate(network, dataset, world, *reading, follow, features, task.cuts)
     world.on_root(lambda: report_bad(evaluation.bad, dataset))
-    table = maker.finish()
-    return _analysed(task, evaluation.scores, table, len(evaluation.bad)) if table else None
-
-
-def _name_of(dataset: Dataset, record: int) -> str:
-    with contextlib.suppress(BadRecord):
-        return dataset.read(record).name or dataset.locate(record)
-    return dataset.locate(record)
+    table, groups = maker.finish(), catalog_of(dataset, world).rows["unit"]
+    if not table:
+        return None
+    return _analysed(task, evaluation.scores, dataclasses.replace(table, groups=groups), len(evaluation.bad))
 
 
 def _analysed(task: Task, scores: Scores, table: ScoreTable, unreadable: int) -> Outcome:

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from resnet.checkpoints import file, folder
+from resnet.comm.world import World
 from resnet.config.inference import ScoringSettings
 from resnet.errors import UserError
 from resnet.files import read_json
 from resnet.inference.outputs import default_place
-from resnet.inputs.selection import at_most, hold_out
+from resnet.inputs.selection import at_most
 from resnet.records import Dataset, Source, folds
 from resnet.records.sources import find_all, split_named_by
+from resnet.splits.runs import Origin, divide
 
 log = logging.getLogger(__name__)
 OTHER = "other"  # records whose names tell no split
@@ -26,19 +27,22 @@ class Split:
     source: Source
     val_fraction: float = 0.0  # if the run drew its validation set from these records
 
-    def part_of(self, dataset: Dataset, run: Path, saved: Mapping[str, Any]) -> Dataset:
+    def part_of(self, dataset: Dataset, weights: str, saved: Mapping[str, Any], world: World) -> Dataset:
+        """Collective."""
         if not self.val_fraction:
             return dataset
-        parts = hold_out(dataset, self.val_fraction)
-        trained_on = file.read_state(newest).get("data_fingerprint") if (newest := folder.newest(run)) else None
-        if trained_on not in (None, at_most(parts[0], saved.get("max_train_records")).fingerprint):
+        trained_on = world.on_root(lambda: (origin := Origin.of(weights)) and origin.trained_on)
+        parts = divide({"train": dataset}, saved, world, trained_on)
+        world.together(lambda: self._check(parts["train"], saved, trained_on))
+        log.info("Of these records, %d are the run's %s split", len(parts[self.name]), self.name)
+        return parts[self.name]
+
+    def _check(self, train: Dataset, saved: Mapping[str, Any], trained_on: str | None) -> None:
+        if trained_on not in (None, at_most(train, saved.get("max_train_records")).fingerprint):
             raise UserError(
                 f"{self.source} has changed since the run, so the part that it held out is not known; "
                 "restore those records, or give others as --data_dir"
             )
-        part = parts[self.name == "val"]
-        log.info("Of these records, %d are the run's %s split", len(part), self.name)
-        return part
 
 
 def is_own_data(config: ScoringSettings, saved: Mapping[str, Any]) -> bool:
@@ -58,7 +62,6 @@ def find_split(config: ScoringSettings, saved: Mapping[str, Any]) -> Split:
         return held_out
     if not config.data_dir:
         raise UserError(f"the run's records, {data_dir}, have no val/; give --data_dir")
-    log.warning("%s has no val/, so these figures are for the training records", data_dir)
     return splits["train"]
 
 

@@ -6,22 +6,25 @@ import dataclasses
 import itertools
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from resnet.comm.pool import own_cores, start_pool
 from resnet.comm.world import World
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
 from resnet.images.faults import Doubt
 from resnet.images.survey import warn_of_doubts
-from resnet.prepare import output
-from resnet.prepare.plan import BuildPlan, make_plan
-from resnet.comm.pool import own_cores, start_pool
+from resnet.prepare import dealing, output
+from resnet.prepare.plan import BuildPlan, check_images, make_plan
 from resnet.prepare.rendering import choose_rendering
 from resnet.prepare.shards import read_receipt, receipts_folder, write_shards
 from resnet.prepare.spool import Reject
 from resnet.records import checks
+from resnet.records.catalog import Catalog
+from resnet.records.manifest import Manifest, read_manifest
+from resnet.records.sources import SPLITS
 from resnet.records.text import printable, write_table
 
 __all__ = ["BuildSettings", "Summary", "build"]
@@ -37,32 +40,82 @@ class Summary:
     rejected: int
     class_num: int
     rejects_file: Path
+    left_out: int = 0  # of a split, since a held-out one has their copies or groups
 
     def __str__(self) -> str:
         written = sum(self.records.values())
         places = ", ".join(f"{count} in {folder}" for folder, count in self.records.items())
         rejects = f" (see {self.rejects_file})" if self.rejected else ""
         outcome = f"{written} written ({places}), {self.rejected} rejected{rejects}"
+        outcome += f", {self.left_out} left out as held out elsewhere" if self.left_out else ""
         return f"{self.listed} images of {self.class_num} classes: {outcome}"
 
 
 def build(settings: BuildSettings, world: World | None = None) -> Summary:
     """Collective over `world`, whose ranks must all see the input and the output."""
     world = world or World()
-    scratch = Path(settings.output) / f".plan-{settings.start_index}"
     workers = settings.workers or own_cores(world)
-    with contextlib.ExitStack() as held:
-        world.on_root(lambda: held.enter_context(output.scratch_folder(scratch)))
-        plan = world.on_root(lambda: _prepare(settings, scratch))
+    with _planned(settings, world) as plan:
+        if built := world.on_root(lambda: _built_before_catalogs(plan, settings)):
+            return built
+        plan = world.on_root(lambda: _prepare(plan, settings))
         reused = sum(world.allgather(world.together(lambda: _write_share(plan, settings, workers, world))))
         if reused:
             log.info("Kept %d of %d shards from an interrupted build", reused, len(plan.shards))
-        return world.on_root(lambda: _finish(plan, settings))
+        summary = world.on_root(lambda: _check_rejects(plan, settings))
+        deal, catalog = world.together(lambda: _settle(plan, settings) if world.is_root else (None, Catalog()))
+        dealt = world.broadcast(deal)
+        assert dealt is not None
+        finished = dealing.deal_records(dealt, plan, settings, world)
+        return world.on_root(lambda: _finish(summary, dealt, finished, catalog, plan, settings))
 
 
-def _prepare(settings: BuildSettings, scratch: Path) -> BuildPlan:
+def was_built_from(settings: BuildSettings, world: World) -> bool | None:
+    """Collective. Whether the finished records in the output came from this input. None if there are none."""
+    if not (manifests := world.on_root(lambda: _manifests(settings))):
+        return None
+    first = next(iter(manifests.values()))
+    if first.labels is None:
+        log.info("Using the records in %s as they are; the label files are not read again", settings.output)
+        return True
+    with _planned(settings, world) as plan:
+        return first.build == plan.identity
+
+
+@contextlib.contextmanager
+def _planned(settings: BuildSettings, world: World) -> Iterator[BuildPlan]:
+    scratch = Path(settings.output) / f".plan-{settings.start_index}"
+
+    def plan() -> BuildPlan:
+        with output.disk_errors(settings.output):
+            return make_plan(settings, scratch)
+
+    with contextlib.ExitStack() as held:
+        world.on_root(lambda: held.enter_context(output.scratch_folder(scratch)))
+        yield world.on_root(plan)
+
+
+def _manifests(settings: BuildSettings) -> dict[Path, Manifest]:
+    """Of the output's folders, unless a build is unfinished there."""
+    folders = [folder for name in ("", *SPLITS) if (folder := Path(settings.output, name)).is_dir()]
+    if any(receipts_folder(folder, settings).exists() for folder in folders):
+        return {}
+    return {folder: manifest for folder in folders if (manifest := read_manifest(folder))}
+
+
+def _built_before_catalogs(plan: BuildPlan, settings: BuildSettings) -> Summary | None:
+    """A run may need such records as they are, and building them again would leave their copies out."""
+    found = {folder: each for folder, each in _manifests(settings).items() if each.build == plan.labels}
+    if settings.overwrite or settings.indexs or found.keys() != set(plan.folders):
+        return None
+    log.info("An earlier release built these records from the same labels, so they stay; --overwrite builds them anew")
+    records = {folder: sum(shard.records for shard in each.shards) for folder, each in found.items()}
+    return Summary(plan.listed, records, plan.listed - sum(records.values()), plan.class_num, _rejects_file(settings))
+
+
+def _prepare(plan: BuildPlan, settings: BuildSettings) -> BuildPlan:
     with output.disk_errors(settings.output):
-        plan = make_plan(settings, scratch)
+        check_images(plan, settings)
         plan = dataclasses.replace(plan, rendering=choose_rendering(plan, settings))
         output.make_room(plan, settings)
     return plan
@@ -76,24 +129,54 @@ def _write_share(plan: BuildPlan, settings: BuildSettings, workers: int, world: 
         return write_shards(own, plan, settings, pool)
 
 
-def _finish(plan: BuildPlan, settings: BuildSettings) -> Summary:
-    rejects_file = Path(settings.output) / f"rejects{f'-{settings.start_index}' if settings.start_index else ''}.csv"
+def _rejects_file(settings: BuildSettings) -> Path:
+    return Path(settings.output) / f"rejects{f'-{settings.start_index}' if settings.start_index else ''}.csv"
+
+
+def _check_rejects(plan: BuildPlan, settings: BuildSettings) -> Summary:
     with output.disk_errors(settings.output):
-        rejected = _report(_rejects(plan, settings), rejects_file)
+        rejected = _report(_rejects(plan, settings), _rejects_file(settings))
         _warn_of_doubts(plan, settings)
-        tallies = {folder: output.tally(folder, plan, settings) for folder in plan.folders}
-        records = {folder: tally.records for folder, tally in tallies.items()}
-        summary = Summary(plan.listed, records, rejected, plan.class_num, rejects_file)
+        records: collections.Counter[Path] = collections.Counter()
+        for shard in plan.shards:
+            records[shard.folder] += len(read_receipt(shard, settings).lengths)
+        summary = Summary(plan.listed, dict(records), rejected, plan.class_num, _rejects_file(settings))
         if failure := _failure(summary, settings):
             output.mark_failed(plan, settings, failure)
             raise UserError(failure)
-        for folder, tally in tallies.items():
-            output.finish(folder, tally, plan, settings)
+    return summary
+
+
+def _settle(plan: BuildPlan, settings: BuildSettings) -> tuple[dealing.Deal | None, Catalog]:
+    with output.disk_errors(settings.output):
+        try:
+            return dealing.settle(plan, settings)
+        except UserError as error:
+            output.mark_failed(plan, settings, str(error))
+            raise
+
+
+def _finish(
+    summary: Summary,
+    deal: dealing.Deal,
+    finished: Sequence[output.FinishedShard],
+    catalog: Catalog,
+    plan: BuildPlan,
+    settings: BuildSettings,
+) -> Summary:
+    tallies = {}
+    with output.disk_errors(settings.output):
+        for folder in sorted(plan.folders, key=lambda folder: (folder.name == "test", folder.name == "val")):
+            own = catalog.take(dealing.numbers_in([each for each in deal.last if each.folder == folder], plan.scratch))
+            tallies[folder] = output.finish(
+                folder, [each for each in finished if each.folder == folder], own, plan, settings
+            )
         for folder in plan.folders:
             shutil.rmtree(receipts_folder(folder, settings))
     for doubt in checks.label_doubts({str(folder): tally for folder, tally in tallies.items()}, plan.class_names):
         log.warning("WARNING: %s", doubt)
-    return summary
+    records = {folder: tally.records for folder, tally in tallies.items()}
+    return dataclasses.replace(summary, records=records, left_out=deal.left_out)
 
 
 def _failure(summary: Summary, settings: BuildSettings) -> str | None:

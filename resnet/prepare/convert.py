@@ -5,12 +5,12 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from resnet.comm.pool import own_cores, start_pool
 from resnet.comm.world import World
 from resnet.config.inspection import ConvertSettings
 from resnet.errors import UserError
 from resnet.files import atomic_writer
 from resnet.prepare.output import disk_errors
-from resnet.comm.pool import own_cores, start_pool
 from resnet.progress import ProgressBar
 from resnet.records import framing, sidecars
 from resnet.records.manifest import UNFINISHED_PREFIX

@@ -1,21 +1,26 @@
 """The output folder of a build: making room in it, and finishing it."""
 
 import contextlib
+import dataclasses
 import fcntl
 import re
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
 from resnet.files import PARTIAL_SUFFIX, write_atomically
+from resnet.prepare.earlier import read_earlier
 from resnet.prepare.plan import BuildPlan
-from resnet.prepare.shards import read_receipt, receipts_folder
-from resnet.records import folds
+from resnet.prepare.shards import earlier_file, receipts_folder
+from resnet.records import folds, framing
+from resnet.records.arrays import write_arrays
+from resnet.records.catalog import CATALOG_NAME, Catalog
 from resnet.records.checks import Tally
 from resnet.records.manifest import FAILURE_NAME, INDEX_NAME, MANIFEST_NAME, Manifest, Shard, read_manifest, write_index
 from resnet.records.schema import Layout
@@ -24,6 +29,13 @@ from resnet.records.text import printable
 
 _OUR_SHARD = re.compile(rf"({folds.PREFIX})?shard-\d{{5,}}-of-\d{{5,}}\.tfrecords")
 _PARTIAL = re.compile(rf"\.(.+)\.\w+{PARTIAL_SUFFIX}")
+
+
+class FinishedShard(NamedTuple):
+    folder: Path
+    name: str
+    lengths: np.ndarray
+    digest: int
 
 
 @contextlib.contextmanager
@@ -71,9 +83,12 @@ def make_room(plan: BuildPlan, settings: BuildSettings) -> None:
     splits = [output / split for split in SPLITS if split != "test" or has_own_test]
     folders = [folder for folder in (output, *splits) if folder.is_dir()]
     stale = [path for folder in folders for path in _in_the_way(folder, plan, settings)]
+    earlier = read_earlier(plan.draw, settings)
     for folder in plan.folders:
         receipts_folder(folder, settings).mkdir(parents=True, exist_ok=True)
         (receipts_folder(folder, settings) / FAILURE_NAME).unlink(missing_ok=True)
+    if earlier:
+        write_arrays(earlier_file(plan, settings), **earlier)
     for path in stale:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     for folder in folders[1:]:
@@ -96,8 +111,8 @@ def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[
         for path in folder.glob(f".*{PARTIAL_SUFFIX}")
         if (found := _PARTIAL.fullmatch(path.name)) and (found[1] in planned or _OUR_SHARD.fullmatch(found[1]))
     ]
-    described = [folder / MANIFEST_NAME, folder / INDEX_NAME] if manifest else []
-    if manifest is None and planned and (folder / MANIFEST_NAME).exists():
+    described = [folder / MANIFEST_NAME, folder / INDEX_NAME, folder / CATALOG_NAME] if manifest else []
+    if manifest is None and folder in plan.folders and (folder / MANIFEST_NAME).exists():
         raise UserError(f"{folder / MANIFEST_NAME} belongs to another program; choose another --output")
     ours = set(filter(_OUR_SHARD.fullmatch, present))
     if settings.indexs and not ours:  # the original's way: each run adds numbered shards to the folder
@@ -109,17 +124,8 @@ def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[
         raise UserError(
             f"{folder} holds a data set built from other input; choose another --output, or add --overwrite"
         )
-    abandoned = [] if planned else [receipts_folder(folder, settings)]
+    abandoned = [] if folder in plan.folders else [receipts_folder(folder, settings)]
     return described + partials + abandoned + [folder / name for name in present - planned]
-
-
-def tally(folder: Path, plan: BuildPlan, settings: BuildSettings) -> Tally:
-    records, counts = 0, np.zeros(plan.class_num, np.int64)
-    for receipt in (read_receipt(shard, settings) for shard in plan.shards if shard.folder == folder):
-        records += len(receipt.lengths)
-        pairs = np.array(receipt.label_counts, np.int64).reshape(-1, 2)
-        counts[pairs[:, 0]] += pairs[:, 1]
-    return Tally(records, counts, values=plan.values)
 
 
 def mark_failed(plan: BuildPlan, settings: BuildSettings, reason: str) -> None:
@@ -128,14 +134,21 @@ def mark_failed(plan: BuildPlan, settings: BuildSettings, reason: str) -> None:
         write_atomically(receipts_folder(folder, settings) / FAILURE_NAME, printable(reason))
 
 
-def finish(folder: Path, labels: Tally, plan: BuildPlan, settings: BuildSettings) -> None:
-    """Write the index and the manifest."""
-    shards, lengths = [], []
-    for shard in (shard for shard in plan.shards if shard.folder == folder):
-        receipt = read_receipt(shard, settings)
-        shards.append(Shard(shard.name, len(receipt.lengths), receipt.size, f"{receipt.digest:016x}"))
-        lengths.append(np.array(receipt.lengths, np.uint32))
-    if len(shard_names(folder)) == len(shards) and not settings.start_index:  # else other runs write here too
-        index = write_index(folder, lengths)
-        is_single, counts = plan.layout is Layout.SINGLE, labels.positives.tolist()
-        Manifest(plan.class_num, plan.class_names, is_single, counts, shards, index, plan.identity).write(folder)
+def finish(
+    folder: Path, finished: Sequence[FinishedShard], catalog: Catalog, plan: BuildPlan, settings: BuildSettings
+) -> Tally:
+    """Write the catalog, the index and the manifest."""
+    labels = Tally(len(catalog.rows), np.bincount(catalog.classes, minlength=plan.class_num), values=plan.values)
+    if len(shard_names(folder)) != len(finished) or settings.start_index:  # other runs write here too
+        return labels
+    about = {"build": plan.identity, "draw": dataclasses.asdict(plan.draw), "grouped_by": plan.grouped_by}
+    about |= {"keeps_copies": settings.keep_copies, "shards": [(each.digest, len(each.lengths)) for each in finished]}
+    dataclasses.replace(catalog, about=about).write(folder / CATALOG_NAME)
+    index = write_index(folder, (each.lengths for each in finished))
+    shards = [
+        Shard(name, len(lengths), int(lengths.sum()) + framing.OVERHEAD * len(lengths), f"{digest:016x}")
+        for _, name, lengths, digest in finished
+    ]
+    described = plan.class_num, plan.class_names, plan.layout is Layout.SINGLE, labels.positives.tolist(), shards, index
+    Manifest(*described, plan.identity, labels=plan.labels, grouped_by=plan.grouped_by).write(folder)
+    return labels

@@ -1,6 +1,7 @@
-"""Reading the labels once, and deciding which image goes where."""
+"""Reading the labels once, and shuffling the images into the shards that are written first."""
 
 import dataclasses
+import hashlib
 import itertools
 import json
 import logging
@@ -10,28 +11,43 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from resnet.config.build import BuildSettings
 from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.errors import UserError
 from resnet.images.paths import find_image
+from resnet.prepare.earlier import choose_draw
+from resnet.prepare.groups import find_groups
 from resnet.prepare.importers import read_splits
 from resnet.prepare.importers.rows import Annotations
 from resnet.prepare.labels import Classes, choose_classes
-from resnet.prepare.ordering import Span, write_order
-from resnet.prepare.spool import ENTRIES, REJECTS, Reject, SeveralClasses, Spool, read_entries, read_rejects
+from resnet.prepare.spool import (
+    ENTRIES,
+    ORDER,
+    REJECTS,
+    Reject,
+    SeveralClasses,
+    Shuffled,
+    Spool,
+    read_entries,
+    read_rejects,
+)
 from resnet.records import folds
 from resnet.records.dictionary import read_dictionary
 from resnet.records.schema import Layout
-from resnet.records.sources import SPLITS
 from resnet.records.text import printable
+from resnet.splits.drawing import Draw, Part, check_enough
 
 log = logging.getLogger(__name__)
+GROUPS = "groups.npy"  # the key of each entry's group, in the shuffled order
 _TRIED_IMAGES = 256
 
 
 class PlannedShard(NamedTuple):
     folder: Path
     name: str
+    source: str  # the split of the input that it comes from
     images: str  # the folder that its image paths start from
     start: int  # positions in the shuffled order
     stop: int
@@ -40,7 +56,11 @@ class PlannedShard(NamedTuple):
 @dataclass(frozen=True)
 class BuildPlan:
     scratch: Path
-    identity: str  # of everything but the image files that decides the shards' bytes
+    output: Path
+    labels: str  # identifies everything but the image files that decides the first shards' bytes
+    identity: str  # the same, with all that decides the splits
+    draw: Draw
+    grouped_by: str | None
     class_num: int
     class_names: list[str] | None
     layout: Layout
@@ -48,11 +68,15 @@ class BuildPlan:
     files: list[str]
     listed: int
     values: frozenset[float]  # the confidences in the labels, with 0 for an absent class
+    advice: dict[str, str]  # for each split of the input, where else its images may be
     rendering: Rendering = AS_FILES_SAY
 
     @property
     def folders(self) -> list[Path]:
-        return list(dict.fromkeys(shard.folder for shard in self.shards))
+        return list(dict.fromkeys([*(shard.folder for shard in self.shards), *map(self.folder_of, self.draw.parts)]))
+
+    def folder_of(self, part: Part) -> Path:
+        return self.shards[0].folder if part.split == "train" else self.output / part.split
 
     def rejects(self) -> Iterator[Reject]:
         """Rows whose labels were bad."""
@@ -75,23 +99,64 @@ def make_plan(settings: BuildSettings, scratch: Path) -> BuildPlan:
 
 
 def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSettings, scratch: Path) -> BuildPlan:
+    how, output = choose_draw(settings), Path(settings.output)
+    if both := [part.split for part in how.parts if part.split != "train" and part.split in splits]:
+        raise UserError(f"--splits_from draws a {both[0]} set, but you give one of your own; drop one")
     with (scratch / ENTRIES).open("w+b") as entries, (scratch / REJECTS).open("wb") as rejects:
         spool = Spool(entries, rejects, classes, settings.seed)
-        bounds = [0, *(spool.add(split) for split in splits.values())]
-        spans = write_order(spool, bounds, splits, settings, scratch)
-    _show(spool)
+        sources = _shuffle(spool, splits, settings, scratch)
+        _show(spool)
+        groups = find_groups(spool, sources, splits, settings)
+    np.save(scratch / GROUPS, keys := np.concatenate(groups.keys))
     if not all(split.class_num for split in splits.values()):  # a vector has no offset
         classes.check_offset(settings)
-    shards = _shards(spans, splits, settings)
-    for source, split in splits.items():
-        own = [span for span in spans if span.source == source]
-        _check_images(split, own[0].start, own[-1].stop, settings, scratch)
-    cuts = [(shard.name, shard.start) for shard in shards]
-    names = classes.names
+    if len(how.parts) > 1:
+        check_enough(
+            how, len(np.unique(np.where(groups.keys[0], groups.keys[0], sources[0].keys))), bool(groups.source)
+        )
+    shards = list(_first_shards(sources, splits, settings, len(splits) + len(how.parts) > 2))
+    cuts, names = [(shard.name, shard.start) for shard in shards], classes.names
     choices = [classes.count, names, classes.layout.name, cuts, settings.seed, settings.max_side, settings.lossless]
     spool.content.update((json.dumps(choices) + settings.rendering.flags()).encode())
-    identity, files, values = spool.content.hexdigest()[:16], list(spool.files), frozenset(spool.values)
-    return BuildPlan(scratch, identity, classes.count, names, classes.layout, shards, files, spool.listed, values)
+    labels = spool.content.hexdigest()[:16]
+    identity = hashlib.sha256(f"{labels} {how!r} {settings.keep_copies}".encode() + keys.data).hexdigest()[:16]
+    advice = {source: split.advice for source, split in splits.items()}
+    about = classes.count, names, classes.layout, shards, list(spool.files), spool.listed, frozenset(spool.values)
+    return BuildPlan(scratch, output, labels, identity, how, groups.source, *about, advice)
+
+
+def _shuffle(spool: Spool, splits: Mapping[str, Annotations], settings: BuildSettings, scratch: Path) -> list[Shuffled]:
+    """Each split of the input, or with -idx each list."""
+    names, bounds = list(splits), [0, *(spool.add(split) for split in splits.values())]
+    if settings.indexs:
+        names, bounds = ["train"] * len(spool.file_starts), [*spool.file_starts, len(spool.keys)]
+    spans = zip(names, itertools.pairwise(bounds), strict=True)
+    sources = [Shuffled(name, *spool.shuffled(start, stop, not settings.keep_repeats)) for name, (start, stop) in spans]
+    with (scratch / ORDER).open("wb") as order:
+        order.writelines(each.offsets.data for each in sources)
+    return sources
+
+
+def _first_shards(
+    sources: Sequence[Shuffled], splits: Mapping[str, Annotations], settings: BuildSettings, has_parts: bool
+) -> Iterator[PlannedShard]:
+    output, stop = Path(settings.output), 0
+    for number, each in enumerate(sources, settings.start_index):
+        start, stop, images = stop, stop + len(each.keys), str(splits[each.source].images)
+        if settings.indexs:
+            yield PlannedShard(output, f"{number}.tfrecords", each.source, images, start, stop)
+            continue
+        shards = cut_shards(Part(each.source), start, stop, output / each.source if has_parts else output, settings)
+        yield from (shard._replace(images=images) for shard in shards)
+
+
+def cut_shards(part: Part, start: int, stop: int, folder: Path, settings: BuildSettings) -> list[PlannedShard]:
+    asked = math.ceil((settings.shards or 0) / (1 if part.fold is None else settings.folds or 1))
+    total = stop - start
+    count = min(asked * (part.split == "train") or math.ceil(total / settings.shard_size), total)
+    edges = itertools.pairwise(start + total * shard // count for shard in range(count + 1))
+    name = f"{folds.prefix_of(part.fold)}shard-{{:05}}-of-{count:05}.tfrecords"
+    return [PlannedShard(folder, name.format(shard), part.split, "", *span) for shard, span in enumerate(edges)]
 
 
 def _show(spool: Spool) -> None:
@@ -111,31 +176,15 @@ def _show(spool: Spool) -> None:
         )
 
 
-def _check_images(split: Annotations, start: int, stop: int, settings: BuildSettings, scratch: Path) -> None:
+def check_images(plan: BuildPlan, settings: BuildSettings) -> None:
     """A wrong folder shows at once, and before --overwrite has removed anything."""
-    tried = read_entries(scratch, start, min(stop, start + _TRIED_IMAGES))
-    is_hopeless = len(tried) == stop - start or settings.max_rejects < 0.9
-    if is_hopeless and not any(find_image(split.images, entry.image) for entry in tried):
-        raise UserError(
-            f"the images are missing: {split.images} has none of the {len(tried)} tried, such as {tried[0].image!r}; "
-            + (split.advice or "check --images")
-        )
-
-
-def _shards(spans: Sequence[Span], splits: Mapping[str, Annotations], settings: BuildSettings) -> list[PlannedShard]:
-    output = Path(settings.output)
-    if settings.indexs:
-        return [
-            PlannedShard(output, f"{number}.tfrecords", str(splits["train"].images), span.start, span.stop)
-            for number, span in enumerate(spans, settings.start_index)
-        ]
-    shards = []
-    for span in sorted(spans, key=lambda span: SPLITS.index(span.part.split)):
-        folder, total = output / span.part.split if len(spans) > 1 else output, span.stop - span.start
-        asked = math.ceil((settings.shards or 0) / (settings.folds or 1)) if span.part.split == "train" else 0
-        count = min(asked or math.ceil(total / settings.shard_size), total)
-        edges = [span.start + total * shard // count for shard in range(count + 1)]
-        for shard, (start, stop) in enumerate(itertools.pairwise(edges)):
-            name = f"{folds.prefix_of(span.part.fold)}shard-{shard:05}-of-{count:05}.tfrecords"
-            shards.append(PlannedShard(folder, name, str(splits[span.source].images), start, stop))
-    return shards
+    for source, advice in plan.advice.items():
+        own = [shard for shard in plan.shards if shard.source == source]
+        start, stop, images = own[0].start, own[-1].stop, own[0].images
+        tried = read_entries(plan.scratch, start, min(stop, start + _TRIED_IMAGES))
+        is_hopeless = len(tried) == stop - start or settings.max_rejects < 0.9
+        if is_hopeless and not any(find_image(images, entry.image) for entry in tried):
+            raise UserError(
+                f"the images are missing: {images} has none of the {len(tried)} tried, such as {tried[0].image!r}; "
+                + (advice or "check --images")
+            )

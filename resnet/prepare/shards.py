@@ -1,11 +1,11 @@
 """Writing one rank's shards. Each leaves a receipt, from which an interrupted build resumes."""
 
-import collections
 import dataclasses
 import functools
 import hashlib
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.comm.pool import Pool
 from resnet.config.build import BuildSettings
-from resnet.config.labels import PRESENT_FROM, is_present
+from resnet.config.labels import is_present
 from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.files import atomic_writer, write_atomically
 from resnet.images import BadImage
@@ -23,10 +24,10 @@ from resnet.images.faults import Doubt, OnDoubt
 from resnet.images.paths import find_image, read_file
 from resnet.images.storing import for_storage
 from resnet.prepare.plan import BuildPlan, PlannedShard
-from resnet.comm.pool import Pool
 from resnet.prepare.spool import Entry, read_entries
 from resnet.progress import ProgressBar
 from resnet.records import framing
+from resnet.records.catalog import Catalog, Described
 from resnet.records.manifest import UNFINISHED_PREFIX
 from resnet.records.schema import Layout, Record, write_record
 
@@ -39,7 +40,6 @@ class Receipt:
     stamp: str = ""  # of the entries' lines, and the sizes and times of their images
     digest: int = 0
     lengths: list[int] = field(default_factory=list)
-    label_counts: list[tuple[int, int]] = field(default_factory=list)
     rejects: list[tuple[int, int, str, str]] = field(default_factory=list)  # file, line, image, reason
     doubts: dict[str, int] = field(default_factory=dict)  # pictures, by the name of the Doubt
 
@@ -67,12 +67,34 @@ class _Outcome(NamedTuple):
     doubts: list[Doubt]
 
 
+class _Converted(NamedTuple):
+    outcomes: list[_Outcome]
+    catalog: Catalog  # with a row for each entry, rejected or not
+
+
 def receipts_folder(folder: Path, settings: BuildSettings) -> Path:
     return folder / f"{UNFINISHED_PREFIX}-{settings.start_index}"
 
 
 def read_receipt(shard: PlannedShard, settings: BuildSettings) -> Receipt:
     return Receipt(**json.loads(_receipt_path(shard, settings).read_bytes()))
+
+
+def read_catalog(shard: PlannedShard, settings: BuildSettings) -> Catalog:
+    """Raises ValueError if it is missing or damaged."""
+    if not (catalog := Catalog.read(path := _receipt_path(shard, settings).with_suffix(".npz"))):
+        raise ValueError(f"{path} cannot be read")
+    return catalog
+
+
+def remove_shard(shard: PlannedShard, settings: BuildSettings) -> None:
+    _receipt_path(shard, settings).unlink()
+    (shard.folder / shard.name).unlink()
+
+
+def earlier_file(plan: BuildPlan, settings: BuildSettings) -> Path:
+    """Among the receipts, so that it outlasts an interruption."""
+    return receipts_folder(plan.shards[0].folder, settings) / "earlier-splits.npz"
 
 
 def write_shards(shards: list[PlannedShard], plan: BuildPlan, settings: BuildSettings, pool: Pool) -> int:
@@ -87,10 +109,11 @@ def write_shards(shards: list[PlannedShard], plan: BuildPlan, settings: BuildSet
                 to_do.append(shard)
         # One stream through all shards, so that the workers go on while a shard is synced.
         chunks = pool.map(functools.partial(_convert, recipe), (chunk for shard in to_do for chunk in _chunks(shard)))
-        outcomes = itertools.chain.from_iterable(chunks)
         for shard in to_do:
             _receipt_path(shard, settings).unlink(missing_ok=True)
-            receipt = _write(shard, itertools.islice(outcomes, shard.stop - shard.start), _identity(plan), progress)
+            own = itertools.islice(chunks, math.ceil((shard.stop - shard.start) / _CHUNK))
+            receipt, catalog = _write(shard, own, _identity(plan), progress)
+            catalog.write(_receipt_path(shard, settings).with_suffix(".npz"))
             write_atomically(_receipt_path(shard, settings), json.dumps(dataclasses.asdict(receipt)))
     return len(shards) - len(to_do)
 
@@ -100,9 +123,8 @@ def _receipt_path(shard: PlannedShard, settings: BuildSettings) -> Path:
 
 
 def _identity(plan: BuildPlan) -> str:
-    """A change to any picture can change the scale of all, and a receipt's counts of soft labels depend on the rule."""
-    rule = f" {PRESENT_FROM}" if plan.values - {-1, 0, 1} else ""
-    return plan.identity + rule + ("" if plan.rendering == AS_FILES_SAY else json.dumps(plan.rendering))
+    """A change to any picture can change the scale of all."""
+    return plan.labels + ("" if plan.rendering == AS_FILES_SAY else json.dumps(plan.rendering))
 
 
 def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:
@@ -112,7 +134,7 @@ def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:
 
 def _is_finished(shard: PlannedShard, plan: BuildPlan, settings: BuildSettings, pool: Pool) -> bool:
     try:
-        receipt = read_receipt(shard, settings)
+        receipt, _ = read_receipt(shard, settings), read_catalog(shard, settings)
         if receipt.identity != _identity(plan) or receipt.size != (shard.folder / shard.name).stat().st_size:
             return False
     except (OSError, ValueError, TypeError):
@@ -121,25 +143,26 @@ def _is_finished(shard: PlannedShard, plan: BuildPlan, settings: BuildSettings, 
     return receipt.stamp == hashlib.sha256(b"".join(stamps)).hexdigest()
 
 
-def _write(shard: PlannedShard, outcomes: Iterable[_Outcome], identity: str, progress: ProgressBar) -> Receipt:
-    receipt, stamp, checksums = Receipt(identity), hashlib.sha256(), []
-    counts: collections.Counter[int] = collections.Counter()
+def _write(
+    shard: PlannedShard, chunks: Iterable[_Converted], identity: str, progress: ProgressBar
+) -> tuple[Receipt, Catalog]:
+    receipt, stamp, checksums, catalogs = Receipt(identity), hashlib.sha256(), [], []
     with atomic_writer(shard.folder / shard.name) as file:
-        for entry, entry_stamp, result, doubts in outcomes:
-            stamp.update(entry_stamp)
-            progress.advance()
-            if isinstance(result, str):
-                receipt.rejects.append((entry.file, entry.line, entry.image, result))
-                continue
-            file.write(result)
-            for doubt in doubts:
-                receipt.doubts[doubt.name] = receipt.doubts.get(doubt.name, 0) + 1
-            receipt.lengths.append(len(result) - framing.OVERHEAD)
-            checksums.append(int.from_bytes(result[-framing.FOOTER.size :], "little"))
-            counts.update(index for index, value in entry.labels if is_present(value))
-    receipt.stamp, receipt.label_counts = stamp.hexdigest(), list(counts.items())
-    receipt.digest = framing.digest(receipt.lengths, checksums)
-    return receipt
+        for outcomes, catalog in chunks:
+            catalogs.append(catalog)
+            progress.advance(len(outcomes))
+            for entry, entry_stamp, result, doubts in outcomes:
+                stamp.update(entry_stamp)
+                if isinstance(result, str):
+                    receipt.rejects.append((entry.file, entry.line, entry.image, result))
+                    continue
+                file.write(result)
+                for doubt in doubts:
+                    receipt.doubts[doubt.name] = receipt.doubts.get(doubt.name, 0) + 1
+                receipt.lengths.append(len(result) - framing.OVERHEAD)
+                checksums.append(int.from_bytes(result[-framing.FOOTER.size :], "little"))
+    receipt.stamp, receipt.digest = stamp.hexdigest(), framing.digest(receipt.lengths, checksums)
+    return receipt, Catalog.joined(catalogs)
 
 
 def _look_up(scratch: Path, chunk: PlannedShard) -> Iterator[tuple[Entry, str | None, bytes]]:
@@ -153,22 +176,29 @@ def _stamps(scratch: Path, chunk: PlannedShard) -> bytes:
     return b"".join(stamp for _, _, stamp in _look_up(scratch, chunk))
 
 
-def _convert(recipe: _Recipe, chunk: PlannedShard) -> list[_Outcome]:
-    outcomes = []
+def _convert(recipe: _Recipe, chunk: PlannedShard) -> _Converted:
+    outcomes, described = [], []
     for entry, path, stamp in _look_up(recipe.scratch, chunk):
         doubts: list[Doubt] = []
-        result = _record(recipe, entry, path, doubts.append) if path else f"missing: no such file in {chunk.images}"
-        outcomes.append(_Outcome(entry, stamp, result, doubts))
-    return outcomes
+        try:
+            if not path:
+                raise BadImage(f"missing: no such file in {chunk.images}")
+            framed, description = _record(recipe, entry, read_file(path), doubts.append)
+            outcomes.append(_Outcome(entry, stamp, framed, doubts))
+        except BadImage as error:
+            description = Described(entry.image)
+            outcomes.append(_Outcome(entry, stamp, str(error), doubts))
+        described.append(description)
+    return _Converted(outcomes, Catalog.of(described))
 
 
-def _record(recipe: _Recipe, entry: Entry, path: str, on_doubt: OnDoubt) -> bytes | str:
-    try:
-        image, size = for_storage(read_file(path), recipe.max_side, recipe.lossless, recipe.rendering, on_doubt)
-    except BadImage as error:
-        return str(error)
+def _record(recipe: _Recipe, entry: Entry, data: bytes, on_doubt: OnDoubt) -> tuple[bytes, Described]:
+    image, size, thumbnail = for_storage(data, recipe.max_side, recipe.lossless, recipe.rendering, on_doubt)
     indices = np.array([index for index, _ in entry.labels], np.int64)
     values = np.array([value for _, value in entry.labels], np.float32)
     record = Record(image, indices, values, entry.image)
     payload = write_record(record, size, recipe.class_num, recipe.layout, recipe.rendering)
-    return framing.frame(payload) if len(payload) <= framing.MAX_PAYLOAD else "too large for a record; see --max_side"
+    if len(payload) > framing.MAX_PAYLOAD:
+        raise BadImage("too large for a record; see --max_side")
+    present = [index for index, value in entry.labels if is_present(value)]
+    return framing.frame(payload), Described.of(entry.image, data, thumbnail.pixels, present)

@@ -42,6 +42,14 @@ class Reject(NamedTuple):
         return ": ".join(filter(None, (f"{self.file}:{self.line}" if self.line else self.file, *self[2:])))
 
 
+class Shuffled(NamedTuple):
+    """The entries of one split of the input, by ascending key."""
+
+    source: str
+    keys: np.ndarray
+    offsets: np.ndarray
+
+
 class SeveralClasses(UserError):
     """The rows of one image give it several classes, in a set that was taken for single-label."""
 

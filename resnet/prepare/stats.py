@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,18 @@ from resnet.comm.world import World
 from resnet.config.inspection import StatsSettings
 from resnet.config.labels import PRESENT_FROM
 from resnet.errors import UserError
-from resnet.prepare import likeness
-from resnet.records.visiting import visit
 from resnet.records import BadRecord, Dataset, Record
 from resnet.records.dictionary import read_dictionary
 from resnet.records.opening import open_together
 from resnet.records.sources import find_all
 from resnet.records.text import printable
+from resnet.records.visiting import visit
+from resnet.splits.cataloguing import catalog_of, look_in
+from resnet.splits.copies import matches
 
 Report = dict[str, Any]
 _GROUPS_LISTED, _COPIES_LISTED, _CLASSES_SHOWN = 20, 5, 12
-_PLACEHOLDER_COPIES = 3
+_PLACEHOLDER_COPIES, _PAIRS_LISTED = 3, 1000
 
 
 def open_all(settings: StatsSettings, world: World) -> dict[str, Dataset]:
@@ -43,36 +45,33 @@ def collect(
 ) -> Report:
     """Collective. Memory is some 40 bytes a record."""
     first = next(iter(datasets.values()))
-    splits, hashes, looks, finds_near = {}, {}, {}, finds_near and len(datasets) > 1
+    splits, hashes, finds_near = {}, {}, finds_near and len(datasets) > 1
     for name, dataset in datasets.items():
-        splits[name], hashes[name], looks[name] = _count(dataset, rare, world, finds_near, threshold)
+        splits[name], hashes[name] = _count(dataset, rare, world, threshold)
     return {
         "class_num": first.class_num,
         "class_names": first.class_names,
         "splits": splits,
         "duplicates": world.on_root(lambda: _duplicates(datasets, list(hashes.values()))),
-        "near_duplicates": likeness.near_duplicates(datasets, looks, world) if finds_near else None,
+        "near_duplicates": _near_duplicates(datasets, world) if finds_near else None,
     }
 
 
-def _count(
-    dataset: Dataset, rare: int, world: World, decodes: bool, threshold: float
-) -> tuple[Report, np.ndarray, np.ndarray]:
-    """Also each record's hash of its file, and of its looks."""
+def _count(dataset: Dataset, rare: int, world: World, threshold: float) -> tuple[Report, np.ndarray]:
+    """Also each record's hash of its file."""
 
-    def essentials(record: Record) -> tuple[int, int, int, Record]:
+    def essentials(record: Record) -> tuple[int, int, Record]:
         picture = int.from_bytes(hashlib.sha256(record.image).digest()[:8], "little", signed=True)
-        look = likeness.perceptual_hash(likeness.thumbnail(record.image, dataset)) if decodes else 0
-        return picture, look, len(record.image), record._replace(image=b"")
+        return picture, len(record.image), record._replace(image=b"")
 
-    hashes, looks = np.zeros(len(dataset), np.int64), np.zeros(len(dataset), np.uint64)  # 0 for a bad record
+    hashes = np.zeros(len(dataset), np.int64)  # 0 for a bad record
     per_class, per_image = np.zeros(dataset.class_num, np.int64), np.zeros(dataset.class_num + 1, np.int64)
     totals: collections.Counter[str] = collections.Counter()
     for number, result in visit(dataset, essentials, world):
         if isinstance(result, BadRecord):
             totals["bad_records"] += 1
             continue
-        hashes[number], looks[number], size, record = result
+        hashes[number], size, record = result
         present = np.unique(record.present(threshold))
         per_class[present] += 1
         per_image[len(present)] += 1
@@ -94,7 +93,22 @@ def _count(
         "rare_classes": np.flatnonzero((per_class > 0) & (per_class < rare)).tolist(),
         "empty_classes": np.flatnonzero(per_class == 0).tolist(),
     }
-    return report, world.sum(hashes), world.sum(looks)
+    return report, world.sum(hashes)
+
+
+def _near_duplicates(datasets: dict[str, Dataset], world: World) -> Report:
+    """Collective. For each record, its copy in each earlier split, unless that is the very same file."""
+    rows = {name: catalog_of(dataset, world).rows for name, dataset in datasets.items()}
+
+    def pairs() -> Iterator[Report]:
+        for first, second in itertools.combinations(datasets, 2):
+            found = matches(rows[second], rows[first], look_in(datasets[second]), look_in(datasets[first]))
+            for number in np.flatnonzero((found >= 0) & (rows[first]["file"][found] != rows[second]["file"])).tolist():
+                names = [datasets[first].name_of(found[number]), datasets[second].name_of(number)]
+                yield {"splits": [first, second], "records": names}
+
+    found = world.on_root(lambda: sorted(pairs(), key=str))
+    return {"count": len(found), "pairs": found[:_PAIRS_LISTED]}
 
 
 def _duplicates(datasets: dict[str, Dataset], hashes: Sequence[np.ndarray]) -> Report:

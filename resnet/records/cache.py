@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import logging
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
-from resnet.files import atomic_writer, cache_folder
+from resnet.files import cache_folder
+from resnet.records.arrays import read_arrays, write_arrays
 
 log = logging.getLogger(__name__)
 _VERSION = 1
@@ -20,21 +20,16 @@ def key(*parts: object) -> str:
 
 def load(name: str, stamp: str) -> dict[str, np.ndarray] | None:
     """Return what was saved under `name`, if that was for the same `stamp` and is whole."""
-    with (
-        contextlib.suppress(OSError, RuntimeError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
-        _path(name).open("rb") as file,
-        np.load(file) as saved,
-    ):
-        if saved["stamp"] == stamp:
-            return dict(saved)
+    with contextlib.suppress(RuntimeError):  # there is no home folder
+        if (saved := read_arrays(_path(name))) and saved.get("stamp") == stamp:
+            return saved
     return None
 
 
 def save(name: str, stamp: str, **arrays: np.ndarray) -> None:
     try:
         _path(name).parent.mkdir(parents=True, exist_ok=True)
-        with atomic_writer(_path(name)) as file:
-            np.savez(file, stamp=stamp, **arrays)  # type: ignore[arg-type]
+        write_arrays(_path(name), stamp=stamp, **arrays)
     except (OSError, RuntimeError) as error:
         log.warning("Cannot cache the index (%s); set RESNET_CACHE_DIR to a folder that you can write", error)
 

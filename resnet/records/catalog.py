@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import google_crc32c
 import numpy as np
 
-from resnet.files import atomic_writer, retry
 from resnet.images.perceptual import WORDS, perceptual_hashes
+from resnet.records.arrays import read_arrays, write_arrays
 
 CATALOG_NAME = "catalog.npz"
 ROW = np.dtype(
@@ -33,9 +32,16 @@ class Described(NamedTuple):
     """A record, as the thread that decoded it saw it."""
 
     name: str
-    file: bytes = b""
+    file: int = 0
+    size: int = 0
     thumbnail: np.ndarray | None = None
     classes: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, name: str, data: bytes, thumbnail: np.ndarray | None, classes: Sequence[int]) -> Self:
+        """The key is of two checksums, since a cryptographic hash of every file would slow a build by a tenth."""
+        checksums = google_crc32c.value(data[: len(data) // 2]), google_crc32c.value(data[len(data) // 2 :])
+        return cls(name, key_of(b"%d %d %d" % (len(data), *checksums)), len(data), thumbnail, classes)
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,8 @@ class Catalog:
     def of(cls, records: Sequence[Described]) -> Self:
         rows = np.zeros(len(records), ROW)
         rows["name"] = [key_of(each.name.encode(errors="surrogateescape")) for each in records]
-        rows["bytes"] = [len(each.file) for each in records]
-        rows["file"] = np.where(rows["bytes"], np.array([_file_key(each.file) for each in records], "<u8"), rows["name"])
+        rows["bytes"] = [each.size for each in records]
+        rows["file"] = np.where(rows["bytes"], np.array([each.file for each in records], "<u8"), rows["name"])
         rows["labels"] = [len(each.classes) for each in records]
         if shown := {place: each.thumbnail for place, each in enumerate(records) if each.thumbnail is not None}:
             rows["hash"][list(shown)] = perceptual_hashes(np.array(list(shown.values())))
@@ -69,8 +75,7 @@ class Catalog:
         return dataclasses.replace(self, rows=self.rows[numbers], classes=np.concatenate(classes))
 
     def write(self, path: Path) -> None:
-        with atomic_writer(path) as file:
-            np.savez(file, rows=self.rows, classes=self.classes, about=json.dumps(self.about))
+        write_arrays(path, rows=self.rows, classes=self.classes, about=json.dumps(self.about))
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -79,23 +84,5 @@ class Catalog:
         return cls(saved["rows"], saved["classes"], json.loads(saved["about"].item())) if saved else None
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
-    """Those of an .npz file, or None if it is missing or damaged."""
-
-    def read() -> dict[str, np.ndarray]:
-        with path.open("rb") as file, np.load(file) as saved:
-            return dict(saved)
-
-    try:
-        return retry(read, f"read {path}")
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-        return None
-
-
 def key_of(text: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
-
-
-def _file_key(data: bytes) -> int:
-    """Two checksums, since a cryptographic hash of every file would slow a build by a tenth."""
-    return key_of(b"%d %d %d" % (len(data), google_crc32c.value(data), google_crc32c.value(data[len(data) // 2 :])))

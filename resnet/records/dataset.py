@@ -52,6 +52,14 @@ class Dataset:
     def locate(self, number: int) -> str:
         return self._reader.locate(int(number))
 
+    def name_of(self, number: int) -> str:
+        with contextlib.suppress(framing.BadRecord):
+            return self.read(number).name or self.locate(number)
+        return self.locate(number)
+
+    def shard_digests(self) -> list[int]:
+        return self._reader.index.digests
+
     def label_counts(self, threshold: float = PRESENT_FROM, most: int = _COUNTED_RECORDS) -> np.ndarray:
         """Images that have each class. Unless the manifest has counted so, estimated from `most` records."""
         manifest = self._manifest

@@ -39,6 +39,8 @@ class Manifest:
     index_sha256: str
     build: str  # identifies the builder's input and settings
     counted_from: float = PRESENT_FROM  # the confidence from which a label is in `label_counts`
+    labels: str | None = None  # identifies the input alone, however it was split
+    grouped_by: str | None = None  # the column or the part of the paths that the catalog's groups come from
 
     def write(self, folder: Path) -> None:
         records = sum(shard.records for shard in self.shards)
@@ -58,7 +60,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     if FORMAT.encode() not in text and (text or not (folder / INDEX_NAME).exists()):
         return None
     try:
-        content = {"counted_from": ABOVE_ZERO} | json.loads(text)
+        content = {"counted_from": ABOVE_ZERO, "labels": None, "grouped_by": None} | json.loads(text)
         if content["version"] > VERSION:
             raise UserError(f"{path} has format version {content['version']}; upgrade resnet-horovod to read it")
         known = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}

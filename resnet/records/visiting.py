@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from resnet.comm.world import World
 from resnet.comm.pool import own_cores, start_pool
+from resnet.comm.world import World
 from resnet.progress import ProgressBar
 from resnet.records.dataset import Dataset
 from resnet.records.framing import BadRecord

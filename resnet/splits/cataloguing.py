@@ -7,7 +7,6 @@ import logging
 import numpy as np
 
 from resnet.comm.world import World
-from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.images import BadImage, perceptual
 from resnet.inputs.selection import Subset
@@ -74,11 +73,10 @@ def _cache_key(dataset: Dataset) -> tuple[str, str]:
 
 def _own_share(dataset: Dataset, world: World) -> Catalog:
     def describe(record: Record) -> Described:
-        found = Described(record.name, record.image, None, record.indices[is_present(record.values)].tolist())
+        pixels, classes = None, record.present().tolist()
         with contextlib.suppress(BadImage):  # whoever reads it will say so
-            small = perceptual.thumbnail(record.image, perceptual.HASHED_SIDE, dataset.pending_rendering)
-            return found._replace(thumbnail=small.pixels)
-        return found
+            pixels = perceptual.thumbnail(record.image, perceptual.HASHED_SIDE, dataset.pending_rendering).pixels
+        return Described.of(record.name, record.image, pixels, classes)
 
     described = (
         Described(f"{dataset.fingerprint} {number}") if isinstance(each, BadRecord) else each

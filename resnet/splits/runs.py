@@ -47,7 +47,9 @@ class Origin:
             for checkpoint in newest_first if weights else ():
                 with contextlib.suppress(UserError, KeyError):
                     state = file.read_state(checkpoint) if file.is_checkpoint(checkpoint) else {}
-                    return cls(checkpoint.parent, as_found(state["settings"], checkpoint.parent), state["data_fingerprint"])
+                    return cls(
+                        checkpoint.parent, as_found(state["settings"], checkpoint.parent), state["data_fingerprint"]
+                    )
         return None
 
     def stored_seen(self) -> Seen | None:
@@ -60,11 +62,11 @@ def as_found(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
     """A run's settings. If its folder was moved or copied with its records, `data_dir` is where they are now."""
     found = {name: as_system_text(value) if isinstance(value, str) else value for name, value in settings.items()}
     if data_dir := found.get("data_dir"):
-        parts, was, now = Path(data_dir).parts, Path(found.get("model_dir") or "").parts, run.absolute()
-        # fit keeps the records in the model folder, and may keep a run one folder below them.
-        inside = [top / parts[-1] for top, name in zip((now, now.parent), was[::-1], strict=False) if name in parts[-2:-1]]
-        tails = [top.joinpath(*parts[-n:]) for n in (3, 2, 1) for top in (now, *now.parents[:2]) if n < len(parts)]
-        found["data_dir"] = str(next((each for each in (*inside, Path(data_dir), *tails) if each.exists()), data_dir))
+        was, now = Path(data_dir), run.absolute()
+        # fit keeps the records in the model folder, and may keep a run one folder below that.
+        tops = zip((now, now.parent), Path(found.get("model_dir") or "").parts[::-1], strict=False)
+        inside = (top / was.name for top, name in tops if name == was.parent.name)
+        found["data_dir"] = str(next(filter(Path.exists, inside), was))
     return found
 
 
@@ -84,19 +86,19 @@ def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: Wo
     began_with = model.trained_on if model and (own or config.val_fraction) else None
     datasets = divide(opened, vars(config), world, began_with)
     train, val = datasets["train"], datasets.get("val")
-    if own and not world.on_root(lambda: own.stored_seen() is not None):
+    if own and not world.on_root(lambda: bool(own.stored_seen())):
         return Chosen(datasets, None)
     seen = seen_by(model, world) if model else Seen()
-    if val and model:
-        left_out = _seen_in(val, seen, model, world, config.keep_copies)
+    left_out = Seen().left_out
+    if val and model and not config.keep_copies:
+        left_out = _seen_in(val, seen, model, world)
         what = f"validation pictures were among those that {model.folder} was trained on"
         datasets["val"] = _without(val, left_out, what, world)
-        seen = dataclasses.replace(seen, left_out=left_out)
     is_at_hand = parent or len(train) <= _QUICK_TO_CATALOG or world.on_root(lambda: bool(stored_catalog(train)))
     if own or not is_at_hand:  # the first `evaluate` can find it out from the records
         return Chosen(datasets, None)
     used = at_most(train, config.max_train_records)
-    seen = dataclasses.replace(seen, validation=val.fingerprint if val else "", left_out=seen.left_out[: len(val or ())])
+    seen = dataclasses.replace(seen, validation=val.fingerprint if val else "", left_out=left_out)
     return Chosen(datasets, seen.with_training_set(catalog_of(used, world), used.fingerprint))
 
 
@@ -108,7 +110,9 @@ def divide(
     # Runs up to release 7b828c4 held out by position, and kept every copy.
     kept = len(whole) - max(1, round(fraction * len(whole))) if fraction else 0
     if began_with:
-        before = {"train": Sample(whole, range(kept)), "val": Sample(whole, range(kept, len(whole)))} if kept else opened
+        before = (
+            {"train": Sample(whole, range(kept)), "val": Sample(whole, range(kept, len(whole)))} if kept else opened
+        )
         if at_most(before["train"], settings.get("max_train_records")).fingerprint == began_with:
             return dict(before)
     if fraction:
@@ -132,12 +136,12 @@ def divide(
     return {"train": _without(whole, world.on_root(shared), what, world), "val": val}
 
 
-def unseen(dataset: Dataset, weights: str, world: World, keeps_copies: bool) -> Dataset:
+def unseen(dataset: Dataset, weights: str, world: World) -> Dataset:
     """Collective. Without the pictures that these weights were trained on."""
     model = world.on_root(lambda: Origin.of(weights))
-    if not model or keeps_copies:
+    if not model:
         return dataset
-    left_out = _seen_in(dataset, seen_by(model, world), model, world, keeps_copies=False)
+    left_out = _seen_in(dataset, seen_by(model, world), model, world)
     what = f"pictures of {dataset.source} were among those that the model was trained on"
     return _without(dataset, left_out, what, world, "give held-out pictures, or --split=train to score these")
 
@@ -160,9 +164,7 @@ def seen_by(model: Origin, world: World, depth: int = 0) -> Seen:
     return dataclasses.replace(seen, validation="")
 
 
-def _seen_in(dataset: Dataset, seen: Seen, model: Origin, world: World, keeps_copies: bool) -> np.ndarray:
-    if keeps_copies:
-        return np.empty(0, np.int64)
+def _seen_in(dataset: Dataset, seen: Seen, model: Origin, world: World) -> np.ndarray:
     if world.broadcast(seen.validation == dataset.fingerprint):
         return world.broadcast(seen.left_out)
     catalog = catalog_of(dataset, world)

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from resnet.files import atomic_writer
 from resnet.images.perceptual import WORDS
-from resnet.records.catalog import Catalog, read_arrays
+from resnet.records.arrays import read_arrays, write_arrays
+from resnet.records.catalog import Catalog
 from resnet.splits.copies import NEAR, Look, matches, near_pairs
 
 SEEN_NAME = "seen.npz"
@@ -38,8 +38,7 @@ class Seen:
         return np.flatnonzero(matches(catalog.rows, self.pictures, look, look_at_seen, self.radius) >= 0)
 
     def write(self, folder: Path) -> None:
-        with atomic_writer(folder / SEEN_NAME) as file:
-            np.savez(file, **vars(self))
+        write_arrays(folder / SEEN_NAME, **vars(self))
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

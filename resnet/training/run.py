@@ -1,6 +1,7 @@
 """`train`: from the settings as asked, to a resolved run, to the loop."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.files import StorageError, check_writable, retry
 from resnet.inputs.sampling import sample_order
-from resnet.inputs.selection import at_most, hold_out
+from resnet.inputs.selection import at_most
 from resnet.parts.plugins import refuse_inside_plugin
 from resnet.records import Dataset, open_splits
+from resnet.splits.runs import Chosen, choose_records
+from resnet.splits.seen import Seen
 from resnet.training.callbacks import Callbacks
 from resnet.training.control.stopping import STOP_FILE, catching_signals
 from resnet.training.setup.interrupts import (
@@ -62,7 +65,8 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
         try:
             interruptible = InterruptibleWorld(world, signalled)
             watchdog.enter("indexing the records", _INDEXING_SECONDS)
-            datasets = _open_data(config, interruptible, stack)
+            datasets, seen = _open_data(config, interruptible, stack)
+            datasets = limited(config, datasets)
             watchdog.enter("loading", _LOADING_SECONDS)
             interruptible.on_root(lambda: _claim_folders(config, stack))
             runtime = _start_device(config, world)
@@ -73,6 +77,8 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
                 log.info("The settings and the data are sound")
                 return TrainResult(start.state.step, None, None, {})
             watchdog.enter("reading the labels", _INDEXING_SECONDS)
+            interruptible.on_root(functools.partial(_store, seen, Path(config.model_dir)))
+            del seen
             order = sample_order(datasets["train"], start.run.inputs, interruptible)
             watchdog.enter("loading", _LOADING_SECONDS)
         except Interrupted:
@@ -103,7 +109,7 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
         return TrainResult(state.step, stopped_by, checkpoint, loop.evaluator.scores)
 
 
-def _open_data(config: TrainConfig, world: World, stack: contextlib.ExitStack) -> dict[str, Dataset]:
+def _open_data(config: TrainConfig, world: World, stack: contextlib.ExitStack) -> Chosen:
     def check_settings() -> str:
         if not config.data_dir:
             raise UserError("--data_dir is needed: the folder that holds train/ and val/; `resnet demo` needs none")
@@ -114,16 +120,17 @@ def _open_data(config: TrainConfig, world: World, stack: contextlib.ExitStack) -
     opened = open_splits(world.together(check_settings), config, world, config.fold, has_begun)
     splits = zip(("train", "val"), opened, strict=True)
     whole = {name: stack.enter_context(contextlib.closing(dataset)) for name, dataset in splits if dataset is not None}
-    return world.together(lambda: select_records(config, whole))
+    return choose_records(config, whole, world)
 
 
-def select_records(config: TrainConfig, datasets: dict[str, Dataset]) -> dict[str, Dataset]:
-    if config.val_fraction:
-        if "val" in datasets:
-            raise UserError(f"{config.data_dir} has a val/ of its own; drop --val_fraction")
-        datasets = dict(zip(("train", "val"), hold_out(datasets["train"], config.val_fraction), strict=True))
+def limited(config: TrainConfig, datasets: Mapping[str, Dataset]) -> dict[str, Dataset]:
     limits = {"train": config.max_train_records, "val": config.max_val_records}
     return {name: at_most(dataset, limits[name]) for name, dataset in datasets.items()}
+
+
+def _store(seen: Seen | None, model_dir: Path) -> None:
+    if seen:
+        write_in(model_dir, lambda: seen.write(model_dir))
 
 
 def _claim_folders(config: TrainConfig, stack: contextlib.ExitStack) -> None:

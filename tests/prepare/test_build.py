@@ -8,12 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
+from resnet.comm.pool import own_cores
 from resnet.comm.world import World
 from resnet.errors import UserError
 from resnet.prepare import shards
 from resnet.prepare.build import BuildSettings, build
 from resnet.prepare.output import scratch_folder
-from resnet.comm.pool import own_cores
 from resnet.records import framing
 from tests.data_support import built, files_in, labels_of, numbered_list, opened, picture, write_shard
 from tests.support import TINY_MODEL, environment, read_metrics, run_resnet, shared_data

@@ -2,11 +2,12 @@
 
 import collections
 import dataclasses
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from resnet.config.build import BuildSettings
+from resnet.config.build import NONE, BuildSettings
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name, normalized
 from resnet.prepare.importers import (
@@ -26,11 +27,13 @@ from resnet.prepare.importers.grids import Grid
 from resnet.prepare.importers.literals import plain
 from resnet.prepare.importers.places import Place, locate
 from resnet.prepare.importers.rows import Annotations
+from resnet.records.checks import listing
 from resnet.records.dictionary import Dictionary
 from resnet.records.framing import first_bytes
 from resnet.records.sources import SPLITS, natural_order
 from resnet.records.text import read_pieces
 
+log = logging.getLogger(__name__)
 _NOT_LISTS = re.compile(r"\..*|.*~|(readme|licen[cs]e).*|.*\.(md|bak|orig|log|jpe?g|png|db|ini)", re.IGNORECASE)
 _TABLES = ("csv", "openimages", "json", "excel", "parquet")
 
@@ -45,13 +48,11 @@ def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch:
     for path in filter(None, (images, val_images, settings.test_images)):
         if not Path(path).is_dir():
             raise UserError(f"{path} is not a folder of images; give label files with --list")
-    reader = _Reader(settings, dictionary, scratch)
+    reader = _Reader(dataclasses.replace(settings, split_column=None), dictionary, scratch)
     if not labels or settings.format == "folders":
         splits = folders.read_splits(Path(labels or images or ""), settings, dictionary)
     else:
-        splits = {"train": reader.read(Path(labels), images, settings.sheet)}
-    if settings.split_column:
-        splits = _divided(splits["train"], settings)
+        splits = _marked_splits(Path(labels), settings, dictionary, scratch)
     if val_labels and settings.format != "folders":
         splits["val"] = reader.read(Path(val_labels), val_images or images, settings.val_sheet or settings.sheet)
     if settings.test_list and settings.format != "folders":
@@ -59,16 +60,42 @@ def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch:
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def _divided(whole: Annotations, settings: BuildSettings) -> dict[str, Annotations]:
+def _marked_splits(
+    labels: Path, settings: BuildSettings, dictionary: Dictionary | None, scratch: Path
+) -> dict[str, Annotations]:
+    """The one table of --list, divided by the column that marks its splits if it has one."""
+    whole = _Reader(settings, dictionary, scratch).read(labels, settings.images, settings.sheet)
+    if settings.split_column:
+        return {"train": whole} if settings.split_column == NONE else _divided(whole, settings)
+    cells = whole.column
+    marks = [each for each in whole.marks if not cells or len({text.casefold() for _, text in cells(each, "")}) > 1]
+    if len(marks) > 1:
+        raise UserError(
+            f"{labels}: {listing(marks)} all mark splits; choose one with --split_column, or give it as none"
+        )
+    if not marks:
+        return {"train": whole}
+    log.info("The column %r marks the splits; --split_column=none would train on all rows", marks[0])
+    settings = dataclasses.replace(settings, split_column=marks[0])
+    return _divided(
+        _Reader(settings, dictionary, scratch).read(labels, settings.images, settings.sheet), settings, True
+    )
+
+
+def _divided(whole: Annotations, settings: BuildSettings, is_detected: bool = False) -> dict[str, Annotations]:
     def part(split: str) -> Annotations:
         return dataclasses.replace(whole, rows=lambda: (row for row in whole.rows() if row.split == split))
 
-    counts = collections.Counter(row.split for row in whole.rows())
+    counts, flag = collections.Counter(row.split for row in whole.rows()), f"--split_column={settings.split_column}"
     if not counts["train"]:
-        raise UserError(f"--split_column={settings.split_column} puts no image in the training set; check the flag")
-    for flag, split in {"val_fraction": "val", "folds": "val", "test_fraction": "test", "test_list": "test"}.items():
-        if counts[split] and getattr(settings, flag):
-            raise UserError(f"--{flag} and the {split} set of --split_column exclude each other; drop one")
+        raise UserError(f"{flag} puts no image in the training set; give another column, or --split_column=none")
+    if is_detected and counts["val"] > counts["train"]:  # `valid` may mean that an image is sound
+        raise UserError(f"most images would be for validation by {flag}; give that flag, or --split_column=none")
+    for name in ("val_fraction", "folds", "val_list", "val_sheet", "test_fraction", "test_list"):
+        if counts[split := "test" if name.startswith("test") else "val"] and getattr(settings, name):
+            raise UserError(
+                f"--{name} and the {split} set of {flag} exclude each other; drop it, or give --split_column=none"
+            )
     return {split: part(split) for split in SPLITS if counts[split]}
 
 
@@ -95,7 +122,7 @@ class _Reader:
             place = locate(lambda: (file.stem for file in files), files[0], usual, root)
             return _placed(voc.read_voc(files, place.folder, encoding), place)
         if kind == "cvat":
-            found = cvat.read_cvat(path, base, encoding, bool(self.settings.split_column))
+            found = cvat.read_cvat(path, base, encoding, self.settings.split_column not in (None, NONE))
             return _placed(found, locate(lambda: (row.image for row in found.rows()), path, [base], root))
         if kind == "coco":
             split = path.stem.partition("_")[2] or path.stem  # instances_train2017.json describes train2017/

@@ -5,12 +5,12 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-from resnet.config.build import TableSettings
+from resnet.config.build import NONE, TableSettings
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name
 from resnet.prepare.importers.literals import CONFIDENCE_FIELDS, DIFFICULT_FIELDS, is_structured, plain
 from resnet.prepare.importers.rows import MISSING, SIGNS, is_class_value, is_number
-from resnet.prepare.importers.tables import TAG_HEADINGS, Table, cell
+from resnet.prepare.importers.tables import SUBJECT_HEADINGS, TAG_HEADINGS, Table, cell
 from resnet.records.checks import listing, split_of
 from resnet.records.dictionary import Dictionary
 
@@ -37,18 +37,19 @@ class Roles:
     difficult: int | None = None
     split: int | None = None
     left_out: list[int] = field(default_factory=list)
+    marks: list[int] = field(default_factory=list)  # left out, but they seem to tell the splits
 
 
 def assign_roles(table: Table, settings: TableSettings, dictionary: Dictionary | None, tags: int | None) -> Roles:
     """`tags` is the column of tags, where the format fixes it."""
     columns = _Columns(table, dictionary)
     roles = Roles(tags=table.named_columns(settings.tag_column, "tag_column") or ([] if tags is None else [tags]))
-    if settings.split_column:
+    if settings.split_column and settings.split_column != NONE:
         roles.split = table.named_column(settings.split_column, "split_column")
     if settings.confidence_column:
         roles.confidence = table.named_column(settings.confidence_column, "confidence_column")
     skipped = table.named_columns(settings.skip_columns, "skip_columns")
-    if settings.group_column:
+    if settings.group_column and settings.group_column != NONE:
         skipped.append(table.named_column(settings.group_column, "group_column"))
     taken = {table.image_column, roles.split, roles.confidence, *roles.tags, *skipped}
     free = [column for column in range(columns.width) if column not in taken and not columns.is_filler(column)]
@@ -73,13 +74,7 @@ def assign_roles(table: Table, settings: TableSettings, dictionary: Dictionary |
         roles.classes = columns.of_classes(rest, settings.skip_columns)
     used = {table.image_column, roles.split, roles.confidence, roles.difficult, *roles.tags, *roles.classes}
     roles.left_out = [column for column in sorted({*free, *skipped}) if column not in used]
-    for column in splits if roles.split is None else ():
-        log.warning(
-            "%s: %r is taken for a split, not a class, and all rows are used; %s would divide them by it",
-            table.file,
-            table.title(column),
-            shlex.quote(f"--split_column={cell(table.header or [], column) or column + 1}"),
-        )
+    roles.marks = [column for column in splits if column not in used]
     return roles
 
 
@@ -128,6 +123,8 @@ class _Columns:
             return all(map(str.isdecimal, filled)) or heading == "id"
         if "annotationid" in map(self.heading, range(self.width)):  # Label Studio
             return bool(_BOOKKEEPING.fullmatch(heading))
+        if SUBJECT_HEADINGS.fullmatch(heading) and not are_values and len(set(filled)) > 5:
+            return True
         is_id = re.search(r"[\W_](?i:id)$|[a-z]I[dD]$", self.table.title(column))  # not "orchid"
         is_named = _BOOKKEEPING.fullmatch(heading) and (is_id or not heading.endswith("id"))
         return bool(is_named and (is_id or not are_values) and not _LIKE_TAGS.fullmatch(heading))

@@ -37,11 +37,10 @@ def read_cvat(file: Path, images: Path, encoding: str | None, by_subset: bool) -
         for image in root.iterfind("image")
     ]
     subsets = sorted({image.get("subset", "") for image in root.iterfind("image")})
-    unused = (
-        f" and the subsets {', '.join(subsets)} (see --split_column=subset)" if subsets[1:] and not by_subset else ""
-    )
+    marks = ("subset",) if len(set(map(split_of, subsets))) > 1 else ()
+    unused = f" and the subsets {', '.join(subsets)}" if subsets[1:] and not by_subset else ""
     understood = f"{file}: CVAT for images; the labels of all tags and shapes; left out: attributes{unused}"
-    return Annotations(lambda: iter(rows), images, understood, names or None)
+    return Annotations(lambda: iter(rows), images, understood, names or None, marks=marks)
 
 
 def _labels(image: Element) -> Iterator[Label]:
@@ -52,5 +51,7 @@ def _labels(image: Element) -> Iterator[Label]:
 
 def _subset(image: Element, is_wanted: bool) -> str | None:
     if is_wanted and not split_of(image.get("subset", "")):
-        raise UserError(f"--split_column: the subset of {image.get('name')} is not train, val or test; drop the flag")
+        raise UserError(
+            f"the subset of {image.get('name')} is not train, val or test; rename it, or give --split_column=none"
+        )
     return split_of(image.get("subset", "")) if is_wanted else None

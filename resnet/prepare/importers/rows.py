@@ -50,6 +50,8 @@ class Annotations:
     is_partial: bool = False  # a class that an image's rows do not mention is unknown
     advice: str = ""  # where else the images may be
     column: Callable[[str, str], Iterator[tuple[str, str]]] | None = None  # (heading, flag) to each image and its cell
+    left_out: tuple[str, ...] = ()  # the headings of the columns that hold no labels
+    marks: tuple[str, ...] = ()  # those of them that seem to mark the splits
 
 
 def is_number(text: str) -> bool:

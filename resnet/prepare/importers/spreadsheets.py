@@ -8,7 +8,7 @@ import json
 import logging
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from resnet.config.build import BuildSettings
 from resnet.config.labels import is_present
@@ -68,8 +68,28 @@ def _read_labels(table: Table, settings: BuildSettings, dictionary: Dictionary |
         label_name = table.named_column("LabelName", "format=openimages")
     _note_comments(table)
     roles = assign_roles(table, settings, dictionary, label_name)
-    if roles.classes:
-        return _read_class_columns(table, roles, settings)
+    found = (
+        _read_class_columns(table, roles, settings)
+        if roles.classes
+        else _read_named(table, roles, label_name, settings, dictionary)
+    )
+
+    def headings(columns: Iterable[int]) -> tuple[str, ...]:
+        return tuple(cell(table.header or [], column) or str(column + 1) for column in columns)
+
+    marks = headings(column for column in roles.marks if _marks_splits(table, column))
+    return dataclasses.replace(found, left_out=headings(roles.left_out), marks=marks)
+
+
+def _marks_splits(table: Table, column: int) -> bool:
+    """Unlike a column of fold numbers, or a scan's `phase`."""
+    heading, texts = table.title(column), (cell(cells, column) for cells in table.sample())
+    return bool(re.search("split|partition", plain(heading))) or any(_split_in(heading, text) for text in texts)
+
+
+def _read_named(
+    table: Table, roles: Roles, label_name: int | None, settings: BuildSettings, dictionary: Dictionary | None
+) -> Annotations:
     if label_name is None:
         return _read_tags(table, roles, settings, dictionary)
 
@@ -238,12 +258,18 @@ def _rows(table: Table, roles: Roles, labels: ReadLabels) -> Iterator[Row]:
 
 
 def _split(table: Table, column: int, number: int, text: str) -> str:
-    heading = table.title(column)
+    if found := _split_in(heading := table.title(column), text):
+        return found
+    raise UserError(
+        f"{table.file}:{number}: the column {heading!r} marks the splits, but holds {text[:40]!r}; "
+        "write train, val or test, or give --split_column=none"
+    )
+
+
+def _split_in(heading: str, text: str) -> str | None:
     if (marked := split_of(heading)) and is_class_value(text) and class_value(text) in (0, 1):
         return marked if class_value(text) else "val" if marked == "train" else "train"
-    if found := split_of(text) or (plain(heading) == "partition" and _CELEBA_PARTITIONS.get(text)):
-        return found
-    raise UserError(f"{table.file}:{number}: --split_column holds {text[:40]!r}; write train, val or test")
+    return split_of(text) or (_CELEBA_PARTITIONS.get(text) if plain(heading) == "partition" else None)
 
 
 def _joined_rows(

@@ -16,6 +16,8 @@ from resnet.prepare.importers.rows import is_class_value
 Rename = Callable[[str], str]
 IMAGE_HEADINGS = re.compile(r"(image|img|picture|photo|file)s?(id|name|path|file|filename|index)?|path|name|id")
 TAG_HEADINGS = re.compile(r"(finding|class)?(tag|label|class|classe|category|categorie|target|attributeid)s?(name)?")
+SUBJECTS = "patient|subject|participant|case|study|exam|visit|lesion|specimen|slide|video|clip|session|series|sequence"
+SUBJECT_HEADINGS = re.compile(rf"({SUBJECTS})(id|uid|uuid|no|nr|num|number|#|name|code|key|file|instanceuid)?|mrn|pid")
 _SAMPLE_ROWS = 1000
 
 
