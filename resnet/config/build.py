@@ -96,7 +96,7 @@ class TableSettings(Settings):
     confidence_column: str | None = setting(None, "Column that gives each row's tags a confidence. Default: detected.")
     split_column: str | None = setting(
         None,
-        "Column that puts each image in train, val or test, such as split or is_valid; or none. Default: detected.",
+        "Column that puts each image in train, val or test, such as is_valid; or none. Default: detected.",
     )
     group_column: str | None = setting(
         None,
@@ -147,9 +147,8 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
         if not (self.list or self.indexs or self.images):
             raise UserError("give --list=LABELS, or --images=DIR with a folder per class")
         own_val, own_test = self.val_list or self.val_images or self.val_sheet, self.test_list or self.test_images
-        if self.indexs and (
-            self.list or self.val_list or self.val_images or own_test or self.draws or self.splits_from or self.shards
-        ):
+        has_splits = self.val_list or self.val_images or own_test or self.draws or self.splits_from
+        if self.indexs and (self.list or has_splits or self.shards):
             raise UserError("-idx makes one shard of each list; use --list=DIR to split or to choose the shards")
         if self.start_index and not self.indexs:
             raise UserError("-sidx numbers the shards of -idx; drop it, or give -idx")

@@ -14,6 +14,7 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 
 _LEAST_BUDGET, _VAL_FRACTION = 30, 0.15
+_VAL_FLAGS = ("val_list", "val_images", "val_sheet", "split_column", "folds", "splits_from")
 _VIEW_FLAGS = {"image_size", "view", "interpolation", "eval_crop", "eval_size", "eval_flips"}
 # These matter only to gradient steps, so whoever gives one wants some.
 STEP_FLAGS = {
@@ -69,10 +70,7 @@ class FitRequest:
         else:
             settings = {name: given.pop(name) for name in for_build}
             settings["output"] = settings.get("output") or str(model_dir / "records")
-            has_val = any(
-                map(settings.get, ("val_list", "val_images", "val_sheet", "split_column", "folds", "splits_from"))
-            )
-            if settings.get("stratify") and not has_val:
+            if settings.get("stratify") and not any(map(settings.get, _VAL_FLAGS)):
                 settings.setdefault("val_fraction", _VAL_FRACTION)  # the trainer's own split is not stratified
             build = BuildSettings(**settings)
             given["data_dir"] = build.output

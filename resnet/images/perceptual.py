@@ -20,7 +20,7 @@ from resnet.images.jpeg import plain_jpeg_size
 
 WORDS = 8
 HASHED_SIDE, COMPARED_SIDE = 16, 128
-_BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES = 8, 4  # JPEG keeps colour at half the resolution
+_BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES = 8, 6  # JPEG keeps colour at half the resolution
 _TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 # The limits between two copies. docs/splits.md tells how they were chosen.
 _MOST_BRIGHTNESS, _MOST_COLOUR, _MOST_GRAIN = 1.7, 14, 1.05
@@ -84,7 +84,7 @@ def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
     half_a, half_b = (cv2.resize(each, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA) for each in (a, b))
     # Resampling errs most at edges, so more is allowed there.
     edges = cv2.morphologyEx(blurred((half_a + half_b)[..., 0] / 2, 1), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
-    allowed = _MOST_BRIGHTNESS * (6 + (0.1 if one.size == other.size else 0.4) * edges)
+    allowed = _MOST_BRIGHTNESS * (6 + (0.1 if one.size == other.size else 0.6) * edges)
     difference = half_a - half_b
     if (np.abs(blurred(difference[..., 0], 1)) > allowed).any():
         return False
@@ -97,7 +97,7 @@ def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
 
 @functools.cache
 def _projections() -> tuple[np.ndarray, np.ndarray]:
-    """From pixels to frequencies, and from those to bits. High frequencies are faint, so they are weighted up."""
+    """From pixels to frequencies, and from those to bits. High frequencies are faint, so they gain weight."""
     cosines = np.cos(np.pi / HASHED_SIDE * np.outer(np.arange(_BRIGHTNESS_FREQUENCIES), np.arange(HASHED_SIDE) + 0.5))
     counts = _BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES, _COLOUR_FREQUENCIES
     waves = np.stack(

@@ -31,7 +31,7 @@ class Split:
         """Collective."""
         if not self.val_fraction:
             return dataset
-        trained_on = world.on_root(lambda: (origin := Origin.of(weights)) and origin.trained_on)
+        trained_on = world.on_root(lambda: origin.trained_on if (origin := Origin.of(weights)) else None)
         parts = divide({"train": dataset}, saved, world, trained_on)
         world.together(lambda: self._check(parts["train"], saved, trained_on))
         log.info("Of these records, %d are the run's %s split", len(parts[self.name]), self.name)

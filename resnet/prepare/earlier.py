@@ -58,9 +58,7 @@ def earlier_places(catalog: Catalog, how: Draw, settings: BuildSettings, path: P
     saved = read_arrays(path)
     if not saved or saved["draw"] != repr(how):
         if how.stratify:
-            log.info(
-                "To keep these splits when labels change, build here again, or give --splits_from=%s", settings.output
-            )
+            log.info("To keep these splits as labels change, build here again, or give this folder as --splits_from")
         return None
     by_file, by_name = (places_in(saved[f"{key}s"], catalog.rows[key]) for key in ("file", "name"))
     known = np.where(by_file >= 0, by_file, by_name)

@@ -1,4 +1,4 @@
-"""The patient or scene of each image: from --group_column, or from an identifier that repeats in a table or in paths."""
+"""The patient or scene of each image: from --group_column, or from an identifier that repeats in the input."""
 
 import collections
 import functools
@@ -176,8 +176,8 @@ def _beside_own_splits(found: Groups, doubt: int, settings: BuildSettings) -> Gr
         return found._replace(keys=[keys * np.uint64(2 * place + 1) for place, keys in enumerate(found.keys)])
     if is_shared.mean() > 0.5 or np.isin(held_out, train).all():
         raise UserError(
-            f"by {found.source}, {is_shared.sum()} of the {len(train)} training images share a group with held-out ones, "
-            "which would flatter the scores; draw the splits with --val_fraction instead, give --group_column=none "
-            "if these are no groups, or keep your splits as they are with --keep_copies"
+            f"by {found.source}, {is_shared.sum()} of the {len(train)} training images share a group with held-out "
+            "ones, which would flatter the scores; draw the splits with --val_fraction instead, give "
+            "--group_column=none if these are no groups, or keep your splits as they are with --keep_copies"
         )
     return found

@@ -8,7 +8,7 @@ import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -141,7 +141,8 @@ def finish(
     labels = Tally(len(catalog.rows), np.bincount(catalog.classes, minlength=plan.class_num), values=plan.values)
     if len(shard_names(folder)) != len(finished) or settings.start_index:  # other runs write here too
         return labels
-    about = {"build": plan.identity, "draw": dataclasses.asdict(plan.draw), "grouped_by": plan.grouped_by}
+    about: dict[str, Any] = {"build": plan.identity}
+    about |= {"draw": dataclasses.asdict(plan.draw), "grouped_by": plan.grouped_by}
     about |= {"keeps_copies": settings.keep_copies, "shards": [(each.digest, len(each.lengths)) for each in finished]}
     dataclasses.replace(catalog, about=about).write(folder / CATALOG_NAME)
     index = write_index(folder, (each.lengths for each in finished))

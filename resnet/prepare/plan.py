@@ -111,9 +111,8 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
     if not all(split.class_num for split in splits.values()):  # a vector has no offset
         classes.check_offset(settings)
     if len(how.parts) > 1:
-        check_enough(
-            how, len(np.unique(np.where(groups.keys[0], groups.keys[0], sources[0].keys))), bool(groups.source)
-        )
+        units = np.where(groups.keys[0], groups.keys[0], sources[0].keys)
+        check_enough(how, len(np.unique(units)), bool(groups.source))
     shards = list(_first_shards(sources, splits, settings, len(splits) + len(how.parts) > 2))
     cuts, names = [(shard.name, shard.start) for shard in shards], classes.names
     choices = [classes.count, names, classes.layout.name, cuts, settings.seed, settings.max_side, settings.lossless]

@@ -15,7 +15,7 @@ _CHUNK = 32
 
 
 def visit(dataset: Dataset, action: Callable[[Record], T], world: World) -> Iterator[tuple[int, T | BadRecord]]:
-    """Collective. Give (number, what `action` made of the record, or its fault) for this rank's share."""
+    """The call is collective. Give (number, what `action` made of the record, or its fault) for this rank's share."""
 
     def one(number: int) -> T | BadRecord:
         try:
@@ -27,7 +27,11 @@ def visit(dataset: Dataset, action: Callable[[Record], T], world: World) -> Iter
 
     share = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
     chunks = (share[start : start + _CHUNK] for start in range(0, len(share), _CHUNK))
-    with start_pool(own_cores(world)) as pool, ProgressBar(str(dataset.source), "records", len(share)) as progress:
-        for results in pool.map(lambda chunk: [(number, one(number)) for number in chunk], chunks):
-            yield from results
-            progress.advance(len(results))
+
+    def results(cores: int) -> Iterator[tuple[int, T | BadRecord]]:
+        with start_pool(cores) as pool, ProgressBar(str(dataset.source), "records", len(share)) as progress:
+            for some in pool.map(lambda chunk: [(number, one(number)) for number in chunk], chunks):
+                yield from some
+                progress.advance(len(some))
+
+    return results(own_cores(world))

@@ -31,9 +31,12 @@ def catalog_of(dataset: Dataset, world: World) -> Catalog:
     if len(dataset) >= _WORTH_TELLING:
         log.info("Looking for copies among the %d records of %s; the result is cached", len(dataset), dataset.source)
     catalog = Catalog.joined(world.gather(_own_share(dataset, world)))
-    if world.is_root:
+
+    def link() -> None:
         catalog.rows["unit"] = catalog.rows["file"][originals(catalog.rows, look_in(dataset))]
         cache.save(*_cache_key(dataset), rows=catalog.rows, classes=catalog.classes)
+
+    world.on_root(link)
     return catalog
 
 
@@ -82,4 +85,5 @@ def _own_share(dataset: Dataset, world: World) -> Catalog:
         Described(f"{dataset.fingerprint} {number}") if isinstance(each, BadRecord) else each
         for number, each in visit(dataset, describe, world)
     )
-    return Catalog.joined(map(Catalog.of, iter(lambda: list(itertools.islice(described, _CHUNK)), [])))
+    chunks = iter(lambda: list(itertools.islice(described, _CHUNK)), [])
+    return world.together(lambda: Catalog.joined(map(Catalog.of, chunks)))

@@ -110,11 +110,11 @@ def divide(
     # Runs up to release 7b828c4 held out by position, and kept every copy.
     kept = len(whole) - max(1, round(fraction * len(whole))) if fraction else 0
     if began_with:
-        before = (
-            {"train": Sample(whole, range(kept)), "val": Sample(whole, range(kept, len(whole)))} if kept else opened
-        )
+        before = dict(opened)
+        if kept:
+            before = {"train": Sample(whole, range(kept)), "val": Sample(whole, range(kept, len(whole)))}
         if at_most(before["train"], settings.get("max_train_records")).fingerprint == began_with:
-            return dict(before)
+            return before
     if fraction:
         catalog = catalog_of(whole, world)
         is_val = world.on_root(lambda: draw(catalog, Draw(fraction, seed=_SEED)) == 0)
@@ -155,7 +155,7 @@ def seen_by(model: Origin, world: World, depth: int = 0) -> Seen:
     seen = seen_by(parent, world, depth + 1) if parent and parent != model and depth < 10 else Seen()
     if not (train := _training_set(model, world)):
         log.warning(
-            "WARNING: neither seen.npz nor the training records of %s are there, so its training pictures are not known",
+            "WARNING: %s has no seen.npz and its records are gone, so the pictures that it has seen are not known",
             model.folder,
         )
         return seen

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from resnet.splits.copies import NEAR, Look, matches, near_pairs
 
 SEEN_NAME = "seen.npz"
 _PICTURE = np.dtype([("file", "<u8"), ("hash", "<u4", WORDS)])
-_SAMPLE, _RADIUS_SHARE = 20_000, 0.6
+_SAMPLE, _RADIUS_SHARE = 20_000, 0.7
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Seen:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        saved = read_arrays(folder / SEEN_NAME)
+        saved: dict[str, Any] | None = read_arrays(folder / SEEN_NAME)
         return cls(**{name: each if each.ndim else each.item() for name, each in saved.items()}) if saved else None
 
 
@@ -50,4 +50,4 @@ def _radius_for(rows: np.ndarray) -> int:
     """Well inside the distance at which this set's different pictures begin to look alike, as X-rays do."""
     pairs = near_pairs(rows["hash"])
     apart = pairs.bits[rows["unit"][pairs.first] != rows["unit"][pairs.second]]
-    return int(_RADIUS_SHARE * (apart[len(rows) // 1000] if len(apart) > len(rows) // 1000 else NEAR))
+    return int(_RADIUS_SHARE * (apart[len(rows) // 200] if len(apart) > len(rows) // 200 else NEAR))

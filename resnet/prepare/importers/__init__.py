@@ -70,16 +70,13 @@ def _marked_splits(
     cells = whole.column
     marks = [each for each in whole.marks if not cells or len({text.casefold() for _, text in cells(each, "")}) > 1]
     if len(marks) > 1:
-        raise UserError(
-            f"{labels}: {listing(marks)} all mark splits; choose one with --split_column, or give it as none"
-        )
+        raise UserError(f"{labels}: {listing(marks)} all mark splits; name one, or none, as --split_column")
     if not marks:
         return {"train": whole}
     log.info("The column %r marks the splits; --split_column=none would train on all rows", marks[0])
     settings = dataclasses.replace(settings, split_column=marks[0])
-    return _divided(
-        _Reader(settings, dictionary, scratch).read(labels, settings.images, settings.sheet), settings, True
-    )
+    whole = _Reader(settings, dictionary, scratch).read(labels, settings.images, settings.sheet)
+    return _divided(whole, settings, is_detected=True)
 
 
 def _divided(whole: Annotations, settings: BuildSettings, is_detected: bool = False) -> dict[str, Annotations]:

@@ -68,11 +68,10 @@ def _read_labels(table: Table, settings: BuildSettings, dictionary: Dictionary |
         label_name = table.named_column("LabelName", "format=openimages")
     _note_comments(table)
     roles = assign_roles(table, settings, dictionary, label_name)
-    found = (
-        _read_class_columns(table, roles, settings)
-        if roles.classes
-        else _read_named(table, roles, label_name, settings, dictionary)
-    )
+    if roles.classes:
+        found = _read_class_columns(table, roles, settings)
+    else:
+        found = _read_named(table, roles, label_name, settings, dictionary)
 
     def headings(columns: Iterable[int]) -> tuple[str, ...]:
         return tuple(cell(table.header or [], column) or str(column + 1) for column in columns)
