@@ -78,8 +78,10 @@ def check_first_class(found: dict[str, Classes]) -> None:
 
 
 def counts_from_one(numbers: Set[int]) -> bool:
-    """Whether class numbers look as if they did. A small part of ImageNet may lack 1, but has no room for 1000."""
-    return 0 not in numbers and len(numbers) > 1 and (1 in numbers or max(numbers) == _IMAGENET_CLASSES)
+    """Whether these class numbers seem to. Where few of the classes occur, only ImageNet's highest number tells."""
+    if 0 in numbers or len(numbers) < 2:
+        return False
+    return max(numbers) == _IMAGENET_CLASSES or (1 in numbers and 10 * len(numbers) >= max(numbers))
 
 
 def settle(found: dict[str, Classes], class_num: int | None) -> tuple[int, tuple[str, ...] | None]:

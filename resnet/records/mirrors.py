@@ -29,8 +29,9 @@ def mirror_pairs(names: Sequence[str], opposites: Mapping[str, str] = LEFT_RIGHT
     for words, name in in_order.items():
         mirrored = tuple(opposites.get(word, word) for word in words)
         other = in_order.get(mirrored) or in_any_order.get(tuple(sorted(mirrored)), name)
-        is_alphabet = any(tuple("q" if word == letter else word for word in words) in in_order for letter in "lr")
-        if mirrored != words and other != name and not (is_alphabet and {"l", "r"} & set(words)):
+        with_q = tuple("q" if word in ("l", "r") else word for word in words)
+        is_alphabet = with_q != words and with_q in in_order
+        if other != name and not is_alphabet:
             yield name, other
 
 

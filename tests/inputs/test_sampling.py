@@ -103,7 +103,7 @@ LABELS = st.none() | st.dictionaries(st.integers(0, 5), st.sampled_from([-1.0, 0
 
 @given(st.lists(LABELS, min_size=1, max_size=30), st.integers(1, 4))
 def test_any_ranks_find_each_pictures_rarest_class(labels, ranks):
-    present = [[index for index, value in (each or {}).items() if value > 0] for each in labels]
+    present = [[index for index, value in (each or {}).items() if value >= 0.7] for each in labels]
     counts = np.array([sum(index in each for each in present) for index in range(6)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rarity, "_CHUNK", 4)
