@@ -35,5 +35,5 @@ for split in train val; do
     fi
 done
 
-build --list="$source_dir/lists/train" --val_list="$source_dir/lists/val" --images="$source_dir" \
+build --label_offset=0 --list="$source_dir/lists/train" --val_list="$source_dir/lists/val" --images="$source_dir" \
     --dictionary="$source_dir/dictionary_and_semantic_hierarchy.txt"

@@ -15,6 +15,7 @@ from tests.support import read_metrics, run_resnet, shared_data
 
 pytestmark = pytest.mark.slow
 SETTINGS = {"sync_bn": True, "image_size": 48, "lr": 0.001, "warmup": 0, "max_iter": 7, "neg_select": 0.5}
+SETTINGS |= {"loss": "mlimages", "view": "crop", "rotate": True, "color_jitter": True}  # most for ranks to agree on
 
 
 @pytest.fixture(scope="module")

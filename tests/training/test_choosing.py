@@ -64,7 +64,7 @@ def test_a_best_step_without_a_checkpoint_is_told(stopped, tmp_path, caplog):
 def test_the_mean_loss_compares_with_validations_and_shows_early(shapes, tmp_path, caplog):
     caplog.set_level(logging.INFO, "resnet")
     settings = {"lr": 0, "max_iter": 11, "log_interval": 100, "weight_decay": 10, "class_weights": "balanced"}
-    train_here(shapes / "val", tmp_path, val_fraction=0.5, cache_features=True, **settings)
+    train_here(shapes / "val", tmp_path, val_fraction=0.5, cache_features=True, loss="mlimages", **settings)
     [line], [scores] = read_metrics(tmp_path), read_metrics(tmp_path, "val/loss")
     assert line["loss"] > 5 * line["cost"] and line["mean_loss"] == pytest.approx(scores["val/loss"], rel=0.3)
     assert line["cost"] != pytest.approx(scores["val/loss"], rel=0.3)

@@ -11,13 +11,18 @@ from resnet.records.mirrors import UP_DOWN, mirror_pairs
 
 
 def check_flips(asked: TrainConfig, data: DataFacts) -> None:
-    """Of a new run. Only the horizontal flip is on by default, and a flag or a recipe that names it is obeyed."""
-    is_default = asked.flip_horizontal is None and asked.max_iter != 0 and not asked.cache_features
-    if is_default and (pair := next(mirror_pairs(data.class_names), None)):
+    """Of a new run."""
+    if pair := _flipped_unasked(asked, data):
         raise UserError(
             f"the classes {pair[0]!r} and {pair[1]!r} are named like mirror images, and a flip would turn one into "
             "the other; give --flip_horizontal=false, or --flip_horizontal=true if a mirrored picture keeps its labels"
         )
+
+
+def _flipped_unasked(asked: TrainConfig, data: DataFacts) -> tuple[str, str] | None:
+    """Only the horizontal flip is on by default, and a flag or a recipe that names it is obeyed."""
+    is_default = asked.flip_horizontal is None and asked.max_iter != 0 and not asked.cache_features
+    return next(mirror_pairs(data.class_names), None) if is_default else None
 
 
 def check_unlisted(asked: TrainConfig, data: DataFacts) -> None:
@@ -58,6 +63,8 @@ def input_cautions(asked: TrainConfig, run: Run) -> Iterator[str]:
     ):
         if not is_used and getattr(asked, flag) != getattr(TrainConfig, flag):
             yield f"--{flag} has no effect without {switch}"
+    if run.settings["flip_horizontal"] and (pair := _flipped_unasked(asked, run.data)):
+        yield f"this run began with flips, which may swap {pair[0]!r} and {pair[1]!r}; see --flip_horizontal"
     if asked.cache_features:
         for flag in ("randaugment", "augmentations", "mosaic", "start_size"):
             if getattr(asked, flag):
