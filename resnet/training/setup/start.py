@@ -13,6 +13,7 @@ from resnet.checkpoints.file import MODEL, Checkpoint
 from resnet.checkpoints.history import METRICS_FILE, read_history
 from resnet.comm.runtime import Runtime
 from resnet.comm.world import World
+from resnet.config.defaults import ML_IMAGES
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
@@ -47,7 +48,7 @@ def find_start(
         data = dataclasses.replace(data, rendering=resume.kept_rendering(asked, data.rendering, checkpoint))
         saved = checkpoint.state["settings"]
         if asked.pretrain_ckpt:  # the run has what it took from those weights, which may be gone by now
-            asked = _with_view_of(checkpoint.spec, asked)
+            asked = _with_view_of(checkpoint.spec, asked, ML_IMAGES)  # `resolve` keeps those
         if asked.recompute_bn is None:  # a run from a release without the setting ends as it would have there
             asked = dataclasses.replace(asked, recompute_bn=saved.get("recompute_bn", 0))
         run = resolve(asked, data, ranks, runtime, checkpoint.spec, saved, label_counts)
