@@ -20,7 +20,7 @@ from resnet.config.build import BuildSettings
 from resnet.errors import UserError
 from resnet.files import atomic_writer
 from resnet.images import BadImage, perceptual
-from resnet.prepare.earlier import earlier_places
+from resnet.prepare.earlier import draw_as_before
 from resnet.prepare.output import FinishedShard, disk_errors
 from resnet.prepare.plan import GROUPS, BuildPlan, PlannedShard, cut_shards
 from resnet.prepare.shards import earlier_file, read_catalog, read_receipt, receipts_folder, remove_shard
@@ -28,7 +28,6 @@ from resnet.progress import ProgressBar
 from resnet.records import example, framing
 from resnet.records.catalog import Catalog
 from resnet.splits.copies import originals, unit_keys
-from resnet.splits.drawing import draw
 
 log = logging.getLogger(__name__)
 _LENGTHS, _DEALT = "lengths.npy", "dealt.npy"
@@ -89,7 +88,8 @@ def settle(plan: BuildPlan, settings: BuildSettings) -> tuple[Deal, Catalog]:
     for source, numbers in kept.items():
         if source == "train" and len(plan.draw.parts) > 1:
             own = catalog.take(numbers) if len(numbers) < len(rows) else catalog
-            places = draw(own, plan.draw, earlier_places(own, plan.draw, settings, earlier_file(plan, settings)))
+            task = Path(first[0].images).resolve(), plan.class_names or plan.class_num
+            places = draw_as_before(own, plan.draw, settings, earlier_file(plan, settings), task)
             parts = {part: numbers[places == place] for place, part in enumerate(plan.draw.parts)}
             for part, members in parts.items():
                 last += cut_shards(part, position, position := position + len(members), plan.folder_of(part), settings)

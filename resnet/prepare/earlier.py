@@ -1,4 +1,7 @@
-"""The splits of an earlier build, which a new one keeps: that of --splits_from, or the one in its own folder."""
+"""The splits of an earlier build, which a new one keeps: that of --splits_from, or the one in its own folder.
+
+Stratified splits depend on the labels, so they would move with each correction. The user's cache remembers those too.
+"""
 
 import contextlib
 import logging
@@ -11,13 +14,13 @@ from resnet.comm.world import World
 from resnet.config.build import BuildSettings
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
-from resnet.records import folds, open_dataset
+from resnet.records import cache, folds, open_dataset
 from resnet.records.arrays import read_arrays
 from resnet.records.catalog import CATALOG_NAME, Catalog
 from resnet.records.sources import find_all
 from resnet.splits.cataloguing import catalog_of
 from resnet.splits.copies import places_in
-from resnet.splits.drawing import FREE, Draw
+from resnet.splits.drawing import FREE, Draw, draw
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ def choose_draw(settings: BuildSettings) -> Draw:
 
 
 def read_earlier(how: Draw, settings: BuildSettings) -> dict[str, Any] | None:
-    """What `earlier_places` needs. Call it before the new build removes anything."""
+    """Call it before the new build removes anything."""
     records = Path(settings.splits_from or settings.output)
     if len(how.parts) == 1 or not (settings.splits_from or _draw_of(records) == how):
         return None
@@ -53,20 +56,37 @@ def read_earlier(how: Draw, settings: BuildSettings) -> dict[str, Any] | None:
     return {"files": rows["file"], "names": rows["name"], "places": places, "draw": repr(how)}
 
 
-def earlier_places(catalog: Catalog, how: Draw, settings: BuildSettings, path: Path) -> np.ndarray | None:
-    """Each row's earlier place in `how.parts`. An image is known by its bytes, or else by its path."""
-    saved = read_arrays(path)
+def draw_as_before(catalog: Catalog, how: Draw, settings: BuildSettings, path: Path, task: object) -> np.ndarray:
+    """Each row's place in `how.parts`. `path` has what `read_earlier` found, and `task` tells one set from another."""
+    saved, name, rows = read_arrays(path), cache.key("splits", how, task), catalog.rows
+    where = settings.splits_from or "the build before"
     if not saved or saved["draw"] != repr(how):
-        if how.stratify:
-            log.info("To keep these splits as labels change, build here again, or give this folder as --splits_from")
-        return None
-    by_file, by_name = (places_in(saved[f"{key}s"], catalog.rows[key]) for key in ("file", "name"))
+        saved, where = cache.load(name, name) if how.stratify else None, "your last build of them; --seed draws anew"
+    places = draw(catalog, how, _earlier_places(rows, saved, where, settings) if saved else None)
+    if how.stratify:
+        own = {"files": rows["file"], "names": rows["name"], "places": places}
+        if saved:  # a build of some images must not forget the others
+            is_other = ~np.isin(saved["files"], rows["file"])
+            own = {key: np.append(each, saved[key][is_other]) for key, each in own.items()}
+        cache.save(name, name, **own)
+    return places
+
+
+def _earlier_places(rows: np.ndarray, saved: dict[str, Any], where: str, settings: BuildSettings) -> np.ndarray | None:
+    """An image is known by its bytes, or else by its path."""
+    by_file, by_name = (places_in(saved[f"{key}s"], rows[key]) for key in ("file", "name"))
     known = np.where(by_file >= 0, by_file, by_name)
     if settings.splits_from and (known < 0).all():
         raise UserError(f"none of these images is in {settings.splits_from}; check --splits_from")
-    where = settings.splits_from or "the build before"
+    places = np.where(known >= 0, saved["places"][known], FREE)
+    units = rows["unit"][known >= 0]
+    if len(np.unique(units + places[known >= 0].astype(np.uint64))) > 1.05 * len(np.unique(units)):
+        if settings.splits_from:
+            raise UserError(f"the splits of {where} divide groups or copies, which flatters scores; drop --splits_from")
+        log.info("The earlier splits divide what belongs together now, so they are drawn anew")
+        return None
     log.info("%d of the %d images keep their split from %s", np.count_nonzero(known >= 0), len(known), where)
-    return np.where(known >= 0, saved["places"][known], FREE)
+    return places
 
 
 def _draw_of(records: Path) -> Draw | None:

@@ -31,7 +31,7 @@ def save(name: str, stamp: str, **arrays: np.ndarray) -> None:
         _path(name).parent.mkdir(parents=True, exist_ok=True)
         write_arrays(_path(name), stamp=stamp, **arrays)
     except (OSError, RuntimeError) as error:
-        log.warning("Cannot cache the index (%s); set RESNET_CACHE_DIR to a folder that you can write", error)
+        log.warning("Cannot write to the cache (%s); set RESNET_CACHE_DIR to a folder that you can write", error)
 
 
 def _path(name: str) -> Path:

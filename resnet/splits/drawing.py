@@ -150,8 +150,8 @@ def _balance(units: _Units, chosen: np.ndarray, parts: np.ndarray, is_free: np.n
             classes, counts = units.classes_of(chosen[place])
             classes, counts = np.append(classes, size), np.append(counts, sizes[place])
             held[parts[place], classes] -= counts
-            ahead = (held[:, classes] + counts / 2) @ (counts / totals[classes]) / shares
-            if ahead.min() < ahead[parts[place]] - 1e-9:
+            ahead = (held[:, classes] + counts / 2) @ (counts / totals[classes] ** 1.5) / shares
+            if ahead.min() < ahead[parts[place]] * (1 - 1e-9):
                 parts[place] = ahead.argmin()
             held[parts[place], classes] += counts
         if (parts == before).all():

@@ -12,13 +12,15 @@ import pytest
 from PIL import Image
 from sklearn.metrics import average_precision_score
 
+from resnet.comm.world import World
 from resnet.config.export import ExportConfig
 from resnet.errors import UserError
 from resnet.inference.export.int8 import comparison
 from resnet.inference.export.int8.records import open_records
-from resnet.inputs.selection import hold_out
 from resnet.inputs.viewing import evaluation_view
 from resnet.prepare.build import BuildSettings, build
+from resnet.splits.runs import divide
+from tests.data_support import opened
 from tests.weights import write_records
 
 INT8 = "--output=m.onnx", "--quantize=int8"
@@ -88,7 +90,7 @@ def test_int8_stands_in_for_the_float_file(flags, command, model_dir, shapes, va
 def test_calibration_leaves_out_the_fraction_that_the_run_held_out(run_on, shapes, model):
     config = ExportConfig(model_dir=str(run_on(shapes / "train", val_fraction=0.25)), output="m.onnx", quantize="int8")
     records = open_records(config, model.spec)
-    trained_on, held_out = hold_out(records.calibration.whole, 0.25)
+    trained_on, held_out = divide({"train": opened(shapes / "train")}, {"val_fraction": 0.25}, World()).values()
     assert (names(records.calibration), names(records.validation)) == (names(trained_on), names(held_out))
 
 

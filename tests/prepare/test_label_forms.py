@@ -250,6 +250,7 @@ NEED_NAMES += ("imaterialist.json",)
 def test_files_of_tools_and_public_sets(read, name):
     content, settings = FILES[name]
     text = content if isinstance(content, str) else json.dumps(content, indent=len(name) % 2 or None)
+    settings = {"split_column": "none"} | settings
     assert named_labels(read(text, name, **settings)) == RIGHT
     if name not in NEED_NAMES:
         assert named_labels(read(text, name, known=False, **settings)) == RIGHT

@@ -96,8 +96,8 @@ def test_ids_that_were_taken_for_labels_are_noticed(tmp_path, caplog):
 def test_validation_is_compared_with_training(read, tmp_path, caplog):
     (tmp_path / "set/val.csv").write_text("image,tags\nb.jpg,dog\nc.jpg,owl\n")
     read("image,tags\na.jpg,cat\nb.jpg,dog\n", val_list=tmp_path / "set/val.csv")
-    assert "has the classes 'owl', which" in caplog.text
-    assert "1 validation images are in the training set too" in caplog.text
+    assert "has the classes 'dog', 'owl', which" in caplog.text
+    assert "Of the 2 training images, 1 are copies of validation images" in caplog.text
 
 
 COCO = {
@@ -141,12 +141,12 @@ def test_joining_repeats_keeps_the_split(tmp_path):
 
 
 @pytest.mark.parametrize(("heading", "values"), [("is_valid", "False False True"), ("Split", "train Training valid")])
-def test_a_column_of_splits_divides_the_rows_on_request(read, tmp_path, caplog, heading, values):
+def test_a_column_of_splits_divides_the_rows_unless_declined(read, tmp_path, heading, values):
     rows = map(",".join, zip(("a.jpg,1,0", "b.jpg,0,1", "c.jpg,1,1"), values.split(), strict=True))
     text = "\n".join([f"image,cat,dog,{heading}", *rows])
-    whole = read(text, known=False)
+    whole = read(text, known=False, split_column="none")
     assert (len(whole), whole.class_names) == (3, ("cat", "dog"))
-    assert f"--split_column={heading}" in caplog.text
+    assert set(named_labels(read(text, known=False))) == {"a", "b"}
     assert set(named_labels(read(text, known=False, split_column=heading))) == {"a", "b"}
     assert named_labels(opened(tmp_path / "out/val")) == {"c": {"cat": 1, "dog": 1}}
 
@@ -179,13 +179,15 @@ def test_folders_of_splits_are_not_classes(tmp_path, train, val):
     assert named_labels(opened(tmp_path / "out/val")) == {"c": {"cat": 1}}
 
 
-def test_a_picture_in_two_class_folders_is_told(tmp_path, caplog):
+def test_a_picture_in_two_class_folders_has_both_or_stops_the_build(tmp_path):
     save_pictures(tmp_path / "in", ["cat/1.jpg", "dog/1.jpg", "cat/2.jpg"])
-    built(None, tmp_path / "one", images=tmp_path / "in")
-    assert "one picture" not in caplog.text
+    assert built(None, tmp_path / "one", images=tmp_path / "in").single_label
     (tmp_path / "in/dog/2.jpg").write_bytes((tmp_path / "in/cat/2.jpg").read_bytes())
-    built(None, tmp_path / "two", images=tmp_path / "in")
-    assert "dog/2.jpg are one picture" in caplog.text
+    with pytest.raises(UserError, match=r"dog/2\.jpg are one picture.*--nosingle_label"):
+        built(None, tmp_path / "two", images=tmp_path / "in")
+    joined = built(None, tmp_path / "two", images=tmp_path / "in", single_label=False)
+    assert labels_of(joined) == {"cat/1.jpg": {0: 1}, "dog/1.jpg": {1: 1}, "cat/2.jpg": {0: 1, 1: 1}}
+    assert len(built(None, tmp_path / "three", images=tmp_path / "in", single_label=True)) == 4
 
 
 def test_a_test_folder_is_left_out_aloud(tmp_path, caplog):

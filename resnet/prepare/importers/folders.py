@@ -22,6 +22,7 @@ from resnet.records.schema import is_image_file
 
 log = logging.getLogger(__name__)
 _MOST_LEVELS, _MOST_COMPARED = 4, 100_000
+_MOST_STRAYS = 0.02  # the share of copies in other classes that is taken for slips
 _LABEL_FILES = ("metadata.jsonl", "metadata.csv", "_classes.csv", "_annotations.*")  # of Hugging Face and Roboflow
 
 
@@ -29,7 +30,7 @@ def read_splits(root: Path, settings: BuildSettings, dictionary: Dictionary | No
     tree = _Tree(Path(settings.output).resolve(), dictionary.has if dictionary else lambda _: False)
     roots = tree.splits(root)
     given = {"val": (settings.val_images, settings.val_list), "test": (settings.test_images, settings.test_list)}
-    splits = {"train": _read(tree.unwrapped(roots["train"]), tree)}
+    splits = {"train": _read(tree.unwrapped(roots["train"]), tree, settings.single_label)}
     tree = dataclasses.replace(tree, is_class=(splits["train"].names or []).__contains__)
     for split, (images, labels) in given.items():
         own = images or (labels if settings.format == "folders" else None)
@@ -39,7 +40,7 @@ def read_splits(root: Path, settings: BuildSettings, dictionary: Dictionary | No
         if folder and is_unused and not any(_is_within(folder, each) for pair in given.values() for each in pair):
             log.warning("Leaving out %s; to use it, give it as --test_images or --val_images", folder)
         if chosen := Path(own) if own and not (labels and settings.format != "folders") else not is_unused and folder:
-            splits[split] = _read(tree.unwrapped(chosen), tree)
+            splits[split] = _read(tree.unwrapped(chosen), tree, settings.single_label)
     return splits
 
 
@@ -110,7 +111,7 @@ class _Tree:
         return found
 
 
-def _read(root: Path, tree: _Tree) -> Annotations:
+def _read(root: Path, tree: _Tree, single_label: bool | None) -> Annotations:
     classes = [folder.name for folder in tree.folders(root)]
     tables = sorted(path for pattern in _LABEL_FILES for path in (*root.glob(pattern), *root.glob(f"*/{pattern}")))
     if not classes:
@@ -129,7 +130,7 @@ def _read(root: Path, tree: _Tree) -> Annotations:
             listing(shared),
         )
 
-    _warn_of_copies([root / name for name in classes])
+    originals = {} if single_label else _copies([root / name for name in classes], is_wanted=single_label is False)
 
     def rows() -> Iterator[Row]:
         others = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
@@ -139,7 +140,8 @@ def _read(root: Path, tree: _Tree) -> Annotations:
         for folder in classes:
             for path in _files_below(root / folder):
                 if _is_image(path):
-                    yield Row(str(root), 0, normalized(str(path.relative_to(root))), [(_class_name(folder), 1.0)])
+                    image = normalized(str(originals.get(path, path).relative_to(root)))
+                    yield Row(str(root), 0, image, [(_class_name(folder), 1.0)])
                 else:
                     skipped.append(path)
         if skipped:
@@ -149,20 +151,27 @@ def _read(root: Path, tree: _Tree) -> Annotations:
     return Annotations(rows, root, f"{root}: a folder for each class", names, single_label=True)
 
 
-def _warn_of_copies(classes: list[Path]) -> None:
-    """People give a picture two classes by copying it into both folders."""
-    first_of: dict[str, tuple[Path, Path]] = {}
+def _copies(classes: list[Path], is_wanted: bool) -> dict[Path, Path]:
+    """People give a picture two classes by copying it into both folders. For each such copy, the first."""
+    first_of: dict[str, list[tuple[Path, Path]]] = collections.defaultdict(list)
     files = ((folder, path) for folder in classes for path in _files_below(folder) if is_image_name(path.name))
-    with contextlib.suppress(OSError):  # the build names what cannot be read
-        for folder, path in itertools.islice(files, _MOST_COMPARED):
-            other_folder, other = first_of.setdefault(path.name, (folder, path))
-            if other_folder != folder and filecmp.cmp(other, path, shallow=False):
-                log.warning(
-                    "WARNING: %s and %s are one picture, but each copy becomes a record of one class; "
-                    "for pictures of several classes, give a table with --list",
-                    *(other, path),
-                )
-                return
+    originals, count = {}, 0
+    for folder, path in itertools.islice(files, None if is_wanted else _MOST_COMPARED):
+        count += 1
+        with contextlib.suppress(OSError):  # the build names what cannot be read
+            alike = first_of[f"{path.stat().st_size} {path.name}"]
+            same = (other for its, other in alike if its != folder and filecmp.cmp(other, path, shallow=False))
+            if first := next(same, None):
+                originals[path] = first
+            else:
+                alike.append((folder, path))
+    if not is_wanted and len(originals) > _MOST_STRAYS * count:
+        copy, first = next(iter(originals.items()))
+        raise UserError(
+            f"{first} and {copy} are one picture in two classes ({len(originals)} files are such copies); give "
+            "--nosingle_label if a picture has all the classes that it lies in, or --single_label to keep each copy"
+        )
+    return originals if is_wanted else {}
 
 
 def _subfolders(root: Path) -> list[str]:

@@ -259,6 +259,8 @@ def _rows(table: Table, roles: Roles, labels: ReadLabels) -> Iterator[Row]:
 def _split(table: Table, column: int, number: int, text: str) -> str:
     if found := _split_in(heading := table.title(column), text):
         return found
+    if text.lower() == "unassigned":  # as Google's Vertex AI writes it
+        return "train"
     raise UserError(
         f"{table.file}:{number}: the column {heading!r} marks the splits, but holds {text[:40]!r}; "
         "write train, val or test, or give --split_column=none"
