@@ -3,23 +3,31 @@
     python benchmarks/data_build.py speed [--images=DIR]     beside decoding the same photographs alone
     python benchmarks/data_build.py memory [--lines=N]       a whole build of N / 10 and of N lines
     python benchmarks/data_build.py memory --plan_only       only the stage whose memory grows with the list
+    python benchmarks/data_build.py copies --against=CLONE   with a drawn split, beside a release that finds no copies
 
 The photographs default to $RESNET_TEST_DATA/voc-coco-fullsize.
 """
 
 import argparse
+import collections
+import functools
 import multiprocessing
 import os
 import random
+import re
 import resource
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
+import numpy as np
 from PIL import Image
 
 from resnet.comm.pool import own_cores
@@ -100,18 +108,51 @@ def memory(scratch: Path, most_lines: int, plan_only: bool) -> None:
         print(f"{lines:12,} lines: peak {peak:.0f} MB, {cpu:.0f} CPU seconds", flush=True)
 
 
+def draw_picture(folder: Path, side: int, number: int) -> None:
+    """Every hundredth picture is a mirrored, smaller copy of the one before."""
+    is_copy = number % 100 == 99
+    generator = np.random.default_rng(number - is_copy)
+    layers = (cv2.resize(generator.random((n, n, 3), np.float32), (side, side * 3 // 4)) for n in (4, 12, side // 3))
+    pixels = (sum(layers) * 85).astype(np.uint8)
+    pixels = cv2.resize(pixels[:, ::-1], None, fx=0.75, fy=0.75, interpolation=cv2.INTER_AREA) if is_copy else pixels
+    cv2.imwrite(str(folder / f"{number}.jpg"), pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])
+
+
+def copies(scratch: Path, count: int, side: int, rounds: int, against: Path) -> None:
+    with ProcessPoolExecutor(own_cores(World())) as pool:
+        collections.deque(pool.map(functools.partial(draw_picture, scratch, side), range(count), chunksize=500), 0)
+    write_list(scratch / "list.txt", [f"{number}.jpg" for number in range(count)], count)
+    flags = [f"--list={scratch}/list.txt", f"--output={scratch}/out", f"--class_num={CLASSES}", "--val_fraction=0.1"]
+    results = collections.defaultdict(list)
+    for tree in [against, Path(__file__).parents[1]] * rounds:
+        os.sync()
+        command, started = [sys.executable, "-m", "resnet", "data", "build", *flags], time.perf_counter()
+        with subprocess.Popen(command, cwd=tree, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+            output, usage = run.stdout.read(), os.wait4(run.pid, 0)[2]
+        results[tree].append((time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
+        shutil.rmtree(scratch / "out")
+    before, now = (np.median(each, axis=0) for each in results.values())
+    print(*re.findall(r"\d+ images are copies", output), f"of {count:,} at {side} px; {count // 100} were planted")
+    for column, unit in enumerate(("seconds", "CPU seconds", "MB")):
+        print(f"{unit}: {before[column]:.1f} before, {now[column]:.1f} now; ratio {now[column] / before[column]:.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("speed", "memory"))
+    parser.add_argument("what", choices=("speed", "memory", "copies"))
     parser.add_argument("--images", type=Path, default=Path(os.getenv("RESNET_TEST_DATA", ""), "voc-coco-fullsize"))
     parser.add_argument("--count", type=int, default=3000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--lines", type=int, default=17_600_000)
     parser.add_argument("--plan_only", action="store_true")
+    parser.add_argument("--against", type=Path, help="a clone of release 7b828c4")
+    parser.add_argument("--side", type=int, default=500)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "speed":
             speed(options.images, Path(scratch), options.count, options.rounds)
+        elif options.what == "copies":
+            copies(Path(scratch), options.count, options.side, options.rounds, options.against)
         else:
             memory(Path(scratch), options.lines, options.plan_only)
 

@@ -7,10 +7,8 @@ Records and model folders store hashes, so nothing that shapes them may change.
 
 import functools
 import hashlib
-import math
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 from PIL import Image
 
@@ -33,18 +31,22 @@ class Thumbnail(NamedTuple):
 
 def thumbnail(data: bytes, side: int, rendering: Rendering = AS_FILES_SAY) -> Thumbnail:
     """Raises BadImage. The whole file is decoded, but a JPEG at a small scale, which costs far less."""
-    if not (size := plain_jpeg_size(data)):
+    if rendering.changes_jpegs or not (size := plain_jpeg_size(data)):
         return thumbnail_of(pictures.load(data, 512, rendering), side)
-    picture = pictures.load(data, max(side, 32), rendering)
-    # A reduced JPEG's last row and column are only partly filled.
-    scale = 2 ** round(math.log2(max(size) / max(picture.size)))
-    box = 0, 0, min(size[1] / scale, picture.width), min(size[0] / scale, picture.height)
-    return Thumbnail(np.asarray(picture.resize((side, side), Image.Resampling.BILINEAR, box)), (min(size), max(size)))
+    scale = next(scale for scale in (8, 4, 2, 1) if min(size) >= scale * max(side, 24) or scale == 1)
+    # The last row and column of a reduced JPEG are only partly filled.
+    box = 0, 0, size[1] / scale, size[0] / scale
+    small = pictures.reduced_jpeg(data, size, scale).resize((side, side), Image.Resampling.BILINEAR, box)
+    return Thumbnail(_pixels(small), (min(size), max(size)))
 
 
 def thumbnail_of(picture: Image.Image, side: int) -> Thumbnail:
     small = picture.resize((side, side), Image.Resampling.BILINEAR, reducing_gap=4)
-    return Thumbnail(np.asarray(small), (min(picture.size), max(picture.size)))
+    return Thumbnail(_pixels(small), (min(picture.size), max(picture.size)))
+
+
+def _pixels(small: Image.Image) -> np.ndarray:
+    return np.frombuffer(small.tobytes(), np.uint8).reshape(*small.size, 3)
 
 
 def perceptual_hashes(pixels: np.ndarray) -> np.ndarray:
@@ -73,6 +75,8 @@ def word_orders() -> np.ndarray:
 
 def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
     """Whether two thumbnails of COMPARED_SIDE differ by no more than resizing, mirroring and JPEG explain."""
+    import cv2  # slow to import, and many sets have no similar pictures
+
     a, b = (each.pixels.astype(np.float32) @ _TO_YCBCR.T for each in (one, other))
     own = np.ascontiguousarray(a[::2, ::2, 0])
     b = np.ascontiguousarray(min(turns(b), key=lambda turned: np.square(turned[::2, ::2, 0] - own).sum()))
@@ -98,22 +102,16 @@ def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
 @functools.cache
 def _projections() -> tuple[np.ndarray, np.ndarray]:
     """From pixels to frequencies, and from those to bits. High frequencies are faint, so they gain weight."""
-    cosines = np.cos(np.pi / HASHED_SIDE * np.outer(np.arange(_BRIGHTNESS_FREQUENCIES), np.arange(HASHED_SIDE) + 0.5))
-    counts = _BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES, _COLOUR_FREQUENCIES
-    waves = np.stack(
-        [
-            math.hypot(down, across) * np.einsum("y,x,c->yxc", cosines[down], cosines[across], channel)
-            for channel, count in zip(_TO_YCBCR, counts, strict=True)
-            for down, across in np.ndindex(count, count)
-            if down or across
-        ],
-        axis=-1,
-    )
-    flat = waves.reshape(-1, waves.shape[-1])
-    # Not NumPy's random numbers, which may change between its releases.
-    weights = np.frombuffer(hashlib.shake_256(b"perceptual hash").digest(32 * flat.shape[1]), np.int8).reshape(-1, 32)
-    # A turned wave is another wave or its negative, and the waves are orthogonal.
-    unit = flat / np.linalg.norm(flat, axis=0)
-    overlaps = [unit.T @ each.reshape(flat.shape) / np.linalg.norm(flat, axis=0) for each in turns(waves)]
-    to_bits = np.hstack([np.trunc(1.001 * overlap) @ (weights + 0.5) for overlap in overlaps])
-    return flat.astype(np.float32), to_bits.astype(np.float32)
+    waves, weights = [], []
+    for channel, count in enumerate((_BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES, _COLOUR_FREQUENCIES)):
+        down, across = np.indices((count, count, 1))[:2]
+        rows, columns = (np.cos(np.pi / HASHED_SIDE * each * (np.arange(HASHED_SIDE) + 0.5)) for each in (down, across))
+        waves.append(np.einsum("ijy,ijx,c->yxcij", rows * np.hypot(down, across), columns, _TO_YCBCR[channel]))
+        # Not NumPy's random numbers, which may change between its releases.
+        random = np.frombuffer(hashlib.shake_256(bytes([channel])).digest(count * count * 32), np.int8) + 0.5
+        square = random.reshape(count, count, 32)
+        # In the order of `turns`. Mirroring negates the odd frequencies.
+        both = square, square.swapaxes(0, 1)
+        weights.append(np.dstack([each * y**down * x**across for each in both for y in (1, -1) for x in (1, -1)]))
+    to_frequencies = np.hstack([each.reshape(HASHED_SIDE**2 * 3, -1) for each in waves], dtype=np.float32)
+    return to_frequencies, np.vstack([each.reshape(-1, 32 * WORDS) for each in weights], dtype=np.float32)

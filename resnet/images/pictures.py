@@ -58,6 +58,18 @@ def check(data: bytes) -> str:
         return name
 
 
+def reduced_jpeg(data: bytes, size: tuple[int, int], scale: int) -> Image.Image:
+    """A plain JPEG of this (height, width) in RGB, at 1/`scale`. Pillow's parser would cost more than a small one."""
+    with _as_bad_image(data):
+        try:
+            return Image.frombytes(
+                "RGB", (-(-size[1] // scale), -(-size[0] // scale)), data, "jpeg", "RGB", "", scale, 0
+            )
+        except ValueError:
+            check(data)  # which says what is wrong
+            raise
+
+
 def measure(data: bytes, bands: tuple[int, ...]) -> Extent | None:
     """The values of a deep picture. None for any other."""
     with _as_bad_image(data):

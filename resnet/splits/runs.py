@@ -17,7 +17,6 @@ from resnet.config.records import RECORD_FLAGS, RecordSettings
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.files import as_system_text
-from resnet.images.perceptual import Thumbnail
 from resnet.inputs.selection import Sample, Subset, at_most
 from resnet.records import Dataset, open_splits
 from resnet.splits.cataloguing import catalog_of, look_in, stored_catalog
@@ -51,6 +50,13 @@ class Origin:
                         checkpoint.parent, as_found(state["settings"], checkpoint.parent), state["data_fingerprint"]
                     )
         return None
+
+    def lineage(self) -> list[Self]:
+        """This run, the one that it started from, and so on, as far as their weights are still there."""
+        runs = [self]
+        while (parent := self.of(runs[-1].settings.get("pretrain_ckpt"))) and parent not in runs:
+            runs.append(parent)
+        return runs
 
     def stored_seen(self) -> Seen | None:
         """A checkpoint that was copied by itself still names its run's folder."""
@@ -146,22 +152,24 @@ def unseen(dataset: Dataset, weights: str, world: World) -> Dataset:
     return _without(dataset, left_out, what, world, "give held-out pictures, or --split=train to score these")
 
 
-def seen_by(model: Origin, world: World, depth: int = 0) -> Seen:
-    """Collective, and empty but on rank 0. Where the run stored none, its records tell."""
-    stored = world.together(lambda: model.stored_seen() if world.is_root else None)
-    if world.broadcast(stored is not None):
-        return stored or Seen()
-    parent = world.on_root(lambda: Origin.of(model.settings.get("pretrain_ckpt")))
-    seen = seen_by(parent, world, depth + 1) if parent and parent != model and depth < 10 else Seen()
-    if not (train := _training_set(model, world)):
-        log.warning(
-            "WARNING: %s has no seen.npz and its records are gone, so the pictures that it has seen are not known",
-            model.folder,
-        )
-        return seen
-    with contextlib.closing(train):
-        seen = seen.with_training_set(catalog_of(train, world), train.fingerprint)
-    return dataclasses.replace(seen, validation="")
+def seen_by(model: Origin, world: World) -> Seen:
+    """Collective, and empty but on rank 0. Where a run stored none, its records tell."""
+    seen, unknown = Seen(), []
+    for each in world.on_root(model.lineage):
+        stored = world.together(each.stored_seen if world.is_root else lambda: None)
+        if world.broadcast(stored is not None):
+            seen = stored or seen
+            break
+        unknown.append(each)
+    for each in unknown:
+        seen = dataclasses.replace(seen, validation="")
+        if train := _training_set(each, world):
+            seen = seen.with_training_set(catalog_of(train, world), train.fingerprint)
+        else:
+            log.warning(
+                "WARNING: %s has no seen.npz and its records are gone, so what it saw is not known", each.folder
+            )
+    return seen
 
 
 def _seen_in(dataset: Dataset, seen: Seen, model: Origin, world: World) -> np.ndarray:
@@ -174,26 +182,22 @@ def _seen_in(dataset: Dataset, seen: Seen, model: Origin, world: World) -> np.nd
 
 
 def _look_at(seen: Seen, model: Origin) -> Look:
-    """The seen pictures themselves, if the run's records are still there. They are opened on the first need."""
+    """The seen pictures themselves, where their records are still there. Those are opened on the first need."""
 
     @functools.cache
-    def records() -> tuple[Look, np.ndarray] | None:
-        train = _training_set(model, World())
-        catalog = stored_catalog(train) if train else None
-        return (look_in(train), places_in(catalog.rows["file"], seen.pictures["file"])) if train and catalog else None
+    def sets() -> list[tuple[Look, np.ndarray]]:
+        datasets = filter(None, (_training_set(each, World()) for each in model.lineage()))
+        catalogs = ((each, stored_catalog(each)) for each in datasets)
+        return [(look_in(each), places_in(own.rows["file"], seen.pictures["file"])) for each, own in catalogs if own]
 
-    def look(number: int) -> Thumbnail | None:
-        found = records()
-        return found[0](int(found[1][number])) if found and found[1][number] >= 0 else None
-
-    return look
+    return lambda number: next((look(places[number]) for look, places in sets() if places[number] >= 0), None)
 
 
 def _training_set(model: Origin, world: World) -> Dataset | None:
     saved = model.settings
     with contextlib.suppress(UserError):
-        settings = RecordSettings(**{name: saved.get(name) for name in RECORD_FLAGS})
-        train, val = open_splits(saved.get("data_dir") or model.folder, settings, world, saved.get("fold"))
+        settings = RecordSettings(**{name: saved.get(name) for name in (*RECORD_FLAGS, "class_num")})
+        train, val = open_splits(saved.get("data_dir") or model.folder, settings, world, saved.get("fold"), True)
         divided = divide({"train": train} | ({"val": val} if val else {}), saved, world, model.trained_on)
         used = at_most(divided["train"], saved.get("max_train_records"))
         return used if used.fingerprint == model.trained_on else None

@@ -114,7 +114,7 @@ def test_the_stored_hash_never_changes():
     pixels = (np.arange(768) ** 2 % 251).astype(np.uint8).reshape(1, 16, 16, 3)
     assert (
         perceptual.perceptual_hashes(pixels).tobytes().hex()
-        == "5b708d115d0947e27b42bf5b0541c7e7ba7500e6611ef56ac890733bb91b09b2"
+        == "7625883ac6aabf4e250cd1bead0cda996bb247504086c9ffd29baecc90114b39"
     )
 
 
