@@ -113,7 +113,7 @@ def draw_picture(folder: Path, side: int, number: int) -> None:
     is_copy = number % 100 == 99
     generator = np.random.default_rng(number - is_copy)
     layers = (cv2.resize(generator.random((n, n, 3), np.float32), (side, side * 3 // 4)) for n in (4, 12, side // 3))
-    pixels = (sum(layers) * 85).astype(np.uint8)
+    pixels = (np.sum(list(layers), axis=0) * 85).astype(np.uint8)
     pixels = cv2.resize(pixels[:, ::-1], None, fx=0.75, fy=0.75, interpolation=cv2.INTER_AREA) if is_copy else pixels
     cv2.imwrite(str(folder / f"{number}.jpg"), pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])
 
@@ -128,7 +128,7 @@ def copies(scratch: Path, count: int, side: int, rounds: int, against: Path) -> 
         os.sync()
         command, started = [sys.executable, "-m", "resnet", "data", "build", *flags], time.perf_counter()
         with subprocess.Popen(command, cwd=tree, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
-            output, usage = run.stdout.read(), os.wait4(run.pid, 0)[2]
+            output, usage = "".join(run.stdout or ()), os.wait4(run.pid, 0)[2]
         results[tree].append((time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
         shutil.rmtree(scratch / "out")
     before, now = (np.median(each, axis=0) for each in results.values())
