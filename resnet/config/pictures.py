@@ -10,6 +10,7 @@ from resnet.config.declare import OnResume, Settings, setting
 Range = tuple[float, float]  # the values that are black and white
 ANY_TYPE = "any"
 FIRST_THREE = (1, 2, 3)
+RGBA = (1, 2, 3, 4)  # --bands=rgba: the user vouches for the colours and the alpha that each file states
 _MOST_BANDS = 65535
 
 
@@ -20,8 +21,13 @@ class Rendering(NamedTuple):
     ranges: tuple[tuple[str, Range], ...] = ()  # by type of sample, such as uint16 or float
 
     @property
+    def picked_bands(self) -> tuple[int, ...]:
+        """Those that take the place of the file's own colours."""
+        return () if self.bands == RGBA else self.bands
+
+    @property
     def changes_jpegs(self) -> bool:
-        return self.bands not in ((), FIRST_THREE)
+        return self.picked_bands not in ((), FIRST_THREE)
 
     def range_of(self, sample_type: str) -> Range | None:
         ranges = dict(self.ranges)
@@ -33,7 +39,7 @@ class Rendering(NamedTuple):
 
     def contradiction(self, done: "Rendering") -> tuple[str, str] | None:
         """The flag that this stands for and the one that `done` does, where pictures made by `done` would not do."""
-        if self.bands and self.bands != (done.bands or FIRST_THREE):
+        if self.bands and self.bands[:3] != (done.bands[:3] or FIRST_THREE):
             return bands_flag(self.bands), bands_flag(done.bands or FIRST_THREE)
         for sample_type, _ in (*self.ranges, *done.ranges):
             own, theirs = self.range_of(sample_type), done.range_of(sample_type)
@@ -48,15 +54,19 @@ class Rendering(NamedTuple):
     def from_json(cls, value: Any) -> "Rendering":
         bands, ranges = value
         spans = ((str(sample_type), _range(f"{black},{white}")) for sample_type, (black, white) in ranges)
-        return cls(_bands(bands) if bands else (), tuple(spans))
+        return cls(_bands(_bands_text(tuple(bands))) if bands else (), tuple(spans))
 
 
 def bands_flag(bands: tuple[int, ...]) -> str:
-    return f"--bands={_joined(bands)}"
+    return f"--bands={_bands_text(bands)}"
 
 
 def range_flag(span: Range) -> str:
     return f"--pixel_range={_joined(span)}"
+
+
+def _bands_text(bands: tuple[int, ...]) -> str:
+    return "rgba" if bands == RGBA else _joined(bands)
 
 
 def _joined(numbers: tuple[float, ...]) -> str:
@@ -69,6 +79,8 @@ def _words(value: Any) -> list[str]:
 
 def _bands(value: Any) -> tuple[int, ...]:
     words = _words(value)
+    if words == ["rgba"]:
+        return RGBA
     if len(words) not in (1, 3) or not all(re.fullmatch(r"[0-9]{1,5}", word) for word in words):
         raise ValueError("use three numbers for red, green and blue, such as 4,3,2, or one for grey")
     if not all(1 <= int(word) <= _MOST_BANDS for word in words):
@@ -95,9 +107,9 @@ class PictureSettings(Settings):
     # A resume compares these with the checkpoint's model, since the records may have set them.
     bands: str | None = setting(
         None,
-        "Bands to show as red, green and blue, counted from 1, or one band as grey. Default: as in the records or "
-        "the model, else the file's colours.",
-        parse=lambda value: _joined(_bands(value)),
+        "Bands to show as red, green and blue, counted from 1, or one band as grey; rgba confirms that a fourth "
+        "band is transparency. Default: as in the records or the model, else the file's colours.",
+        parse=lambda value: _bands_text(_bands(value)),
         on_resume=OnResume.IGNORE,
     )
     pixel_range: str | None = setting(

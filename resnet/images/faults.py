@@ -17,18 +17,28 @@ class NeedsSetting(BadImage):
 
 
 class Doubt(enum.Enum):
-    """Each value is what such pictures have, then the cure."""
+    """Each value is what such pictures have, then the cure. `raster.render` refuses most of them."""
 
     BANDS = "more bands or pages than are shown; choose three, or one, with --bands"
     ALPHA = (
         "an alpha band that is hardly anywhere opaque, which makes them pale; "
-        "if it is infrared or other data, give --bands=1,2,3"
+        "give --bands=1,2,3 if it is infrared or other data, or --bands=rgba if it is transparency"
     )
     CLIPPED = "many values beyond the range from black to white; give a wider --pixel_range"
-    FAINT = "values that fill little of their type's range, and come out nearly black or flat; give --pixel_range"
+    FAINT = (
+        "values that fill little of the range from black to white, as with 12 bits among 16, and would come out dark "
+        "or flat; give the true --pixel_range, or convert pictures of several depths to one"
+    )
 
 
 OnDoubt = Callable[[Doubt], object]
+
+
+class Ambiguous(NeedsSetting):
+    """A picture that would probably come out wrong, and for which no flag has said what is right."""
+
+    def __init__(self, doubt: Doubt, now: str = "") -> None:
+        super().__init__(f"the image has {doubt.value}{now and f' (it would be read with {now})'}")
 
 
 def check_size(width: int, height: int) -> None:

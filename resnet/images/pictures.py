@@ -37,14 +37,16 @@ def load(
 ) -> Image.Image:
     """Return the picture in RGB. A JPEG may come at a smaller scale that still covers `short_side`."""
     with _as_bad_image(data):
-        _, picture = _open(data, rendering.bands)
+        _, picture = _open(data, rendering.picked_bands)
         if isinstance(picture, Raster):
             return _turned(Image.fromarray(render(picture, rendering, on_doubt)), picture.orientation)
         if short_side and picture.format != "HEIF":  # which would give its thumbnail
             picture.draft(None, (short_side, short_side))
         picture.load()
         picture = _turned(picture, _orientation(picture, data))
-        return _chosen_bands(picture, rendering) if rendering.bands else _as_rgb(picture, on_doubt)
+        if rendering.picked_bands:
+            return _chosen_bands(picture, rendering)
+        return _as_rgb(picture, None if rendering.bands else on_doubt)
 
 
 def check(data: bytes) -> str:

@@ -1,7 +1,7 @@
 """Which values are black and white in deep pictures: those that are signed, floating-point or over 8 bits."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from resnet.config.pictures import Range
 
 FLOAT = "float"
 _WHITES = (255, 1023, 4095, 16383, 65535)  # of the depths that cameras and scanners have
+DEPTHS = _WHITES[1:-1]  # those that are stored in 16 bits without filling them
 _OVERSHOOT = 1.5  # resampling and calibration leave floats somewhat above their white
 _UNDERSHOOT = 0.1  # and any signed values below 0, by this share of the highest
 _LEAST_FLOAT_TOP = 0.1
@@ -42,6 +43,26 @@ def range_alone(extent: Extent) -> Range:
     if _is_negative(extent.bottom, extent.top):
         return _around_zero(extent.sample_type, extent.bottom, extent.top)
     return 0.0, float(white or max(_WHITES[-1], extent.top))
+
+
+def seems_shallower(top: Any, peak: Any, sample_type: str, span: Range) -> Any:
+    """Whether a picture seems to have fewer bits than `span` allows for. `top` and `peak` may be TensorFlow's tensors.
+
+    One sign is that it is nearly black and fits a lesser depth. The other is that it saturates at such a depth's white.
+    """
+    black, white = span
+    darkest = white / 16 if white >= DEPTHS[-1] else _OVERSHOOT if sample_type == FLOAT and white > 32 else 0
+    found = (peak > 0) & (peak <= darkest)
+    for lesser in _WHITES:
+        if 2 * lesser < white:
+            found |= (top >= 0.99 * lesser) & (peak <= lesser)
+    return found & (black == 0)
+
+
+def set_range_for(span: Range, stated: Range | None) -> Range:
+    """A depth that a file's tags state is certain, so it goes before one that was worked out for the set."""
+    is_depth = stated is not None and stated[0] == span[0] == 0 and stated[1] in DEPTHS and span[1] in _WHITES
+    return stated if stated and is_depth else span
 
 
 def stated_range(extents: Sequence[Extent]) -> Range | None:

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resnet.config.pictures import ANY_TYPE, FIRST_THREE, Range, Rendering, bands_flag
+from resnet.config.pictures import ANY_TYPE, FIRST_THREE, Range, Rendering, bands_flag, range_flag
 from resnet.images import ranges
-from resnet.images.faults import Doubt, NeedsSetting, OnDoubt
+from resnet.images.faults import Ambiguous, Doubt, NeedsSetting, OnDoubt
 
 HUGE = 1e30  # beyond this a float marks missing data, as -3.4e38 does in many maps
 NEARLY_BLACK = 20  # of 255
 _USUAL_FILLS = (-9999, -32768)  # stand for missing data even where no tag says so
-_MEASURED_PIXELS = 1 << 16
-_MOST_CLIPPED, _MOST_CLIPPED_ON_PURPOSE = 0.05, 0.75
+MEASURED_PIXELS = 1 << 16
+MOST_CLIPPED, _MOST_CLIPPED_ON_PURPOSE = 0.05, 0.75
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Raster:
     stated: Range | None = None
     nodata: float | None = None
     mask: np.ndarray | None = None  # False where there is no data
-    hides_bands: bool = False
+    hides_bands: bool = False  # nothing in the file says that the shown ones are the picture
+    may_mislabel_alpha: bool = False  # writers of TIFF mark any fourth band as alpha
     orientation: int = 1
 
     @classmethod
@@ -63,7 +64,7 @@ class Raster:
 
     def measured(self) -> np.ndarray:
         """The shown values that are data, from a grid of the pixels."""
-        step = math.ceil(math.sqrt(self.planes[0].size / _MEASURED_PIXELS))
+        step = math.ceil(math.sqrt(self.planes[0].size / MEASURED_PIXELS))
         grid = np.s_[::step, ::step]
         values = np.stack([self.planes[index][grid] for index in self.shown]).astype(np.float64)
         is_data = ~self.missing(values) & ~np.isin(values, _USUAL_FILLS)
@@ -86,36 +87,47 @@ def planes_of(samples: np.ndarray) -> list[np.ndarray]:
 
 
 def render(raster: Raster, rendering: Rendering, on_doubt: OnDoubt | None = None) -> np.ndarray:
-    """uint8 [height, width, 3], not yet turned: white where it is transparent, and black where there is no data."""
-    raster = raster.with_bands(rendering.bands)
-    span = _range_for(raster, rendering)
+    """uint8 [height, width, 3], not yet turned: white where it is transparent, and black where there is no data.
+
+    A picture that would probably come out wrong raises Ambiguous, unless a flag has said how to read it.
+    """
+    raster = raster.with_bands(rendering.picked_bands)
+    extent = raster.extent() if raster.is_deep else None
+    span = _range_for(raster.sample_type, extent, rendering)
     with np.errstate(all="ignore"):
         opacity = _opacity(raster, span)
+        if not rendering.bands:
+            _check_bands(raster, opacity, on_doubt)
+        if extent:
+            _check_range(raster, extent, span, rendering, on_doubt)
         planes = [_eight_bits(raster, raster.planes[index], span, opacity) for index in raster.shown]
     pixels = np.stack(planes * (3 // len(planes)), axis=-1)
     if raster.nodata is not None and not raster.is_deep:  # with so few values, one band often has it by chance
         pixels[np.all([raster.missing(raster.planes[index]) for index in raster.shown], axis=0)] = 0
     if raster.mask is not None:
         pixels[~raster.mask] = 0
-    if on_doubt:
-        for doubt in _doubts(raster, rendering, span, opacity):
-            on_doubt(doubt)
     return pixels
 
 
 def seems_no_alpha(opacity: np.ndarray, opaque: float) -> bool:
-    """Many programs mark any fourth band as alpha. Real alpha is mostly either clear or opaque."""
+    """Real alpha is mostly either clear or opaque, and lies between the two only at edges."""
     solid = int(np.count_nonzero(opacity >= opaque))
-    return int(np.count_nonzero(opacity)) - solid > max(9 * solid, opacity.size // 4)
+    return int(np.count_nonzero(opacity)) - solid > max(solid // 2, opacity.size // 8)
 
 
-def _range_for(raster: Raster, rendering: Rendering) -> Range:
-    if raster.is_deep:
-        if span := rendering.range_of(raster.sample_type):
-            return span
-        if extent := raster.extent():
-            return ranges.range_alone(extent)
-    return ranges.full_range(raster.sample_type)
+def is_too_dark(extent: ranges.Extent, rendering: Rendering) -> bool:
+    """For the range that it would get without --pixel_range."""
+    span = _range_for(extent.sample_type, extent, rendering)
+    is_certain = span == extent.stated and span[1] in ranges.DEPTHS
+    return not is_certain and ranges.seems_shallower(extent.top, extent.peak, extent.sample_type, span)
+
+
+def _range_for(sample_type: str, extent: ranges.Extent | None, rendering: Rendering) -> Range:
+    if extent is None:
+        return ranges.full_range(sample_type)
+    if span := rendering.range_of(sample_type):
+        return span if rendering.range_of(ANY_TYPE) else ranges.set_range_for(span, extent.stated)
+    return ranges.range_alone(extent)
 
 
 def _opacity(raster: Raster, span: Range) -> np.ndarray | None:
@@ -145,12 +157,28 @@ def _eight_bits(raster: Raster, plane: np.ndarray, span: Range, opacity: np.ndar
     return np.nan_to_num(values, copy=False).round().astype(np.uint8)
 
 
-def _doubts(raster: Raster, rendering: Rendering, span: Range, opacity: np.ndarray | None) -> list[Doubt]:
-    found = {Doubt.BANDS: raster.hides_bands, Doubt.ALPHA: opacity is not None and seems_no_alpha(opacity, 1)}
-    if raster.is_deep and (values := raster.measured()).size:
-        levels = (values - span[0]) * (255 / (span[1] - span[0]))
-        most = _MOST_CLIPPED_ON_PURPOSE if rendering.range_of(ANY_TYPE) else _MOST_CLIPPED
-        found[Doubt.CLIPPED] = bool(np.mean((levels < -NEARLY_BLACK) | (levels > 255 + NEARLY_BLACK)) > most)
-        is_faint = levels.max() <= NEARLY_BLACK or 0 < np.ptp(levels) <= NEARLY_BLACK
-        found[Doubt.FAINT] = bool(is_faint and values.any() and not rendering.range_of(raster.sample_type))
-    return [doubt for doubt, applies in found.items() if applies]
+def _check_bands(raster: Raster, opacity: np.ndarray | None, on_doubt: OnDoubt | None) -> None:
+    if raster.hides_bands:
+        raise Ambiguous(Doubt.BANDS)
+    if opacity is not None and seems_no_alpha(opacity, 1):
+        if raster.may_mislabel_alpha:
+            raise Ambiguous(Doubt.ALPHA)
+        if on_doubt:
+            on_doubt(Doubt.ALPHA)
+
+
+def _check_range(
+    raster: Raster, extent: ranges.Extent, span: Range, rendering: Rendering, on_doubt: OnDoubt | None
+) -> None:
+    levels = (raster.measured() - span[0]) * (255 / (span[1] - span[0]))
+    clipped = np.mean((levels < -NEARLY_BLACK) | (levels > 255 + NEARLY_BLACK))
+    if rendering.range_of(ANY_TYPE):
+        if on_doubt and clipped > _MOST_CLIPPED_ON_PURPOSE:
+            on_doubt(Doubt.CLIPPED)
+        return
+    if clipped > MOST_CLIPPED:
+        raise Ambiguous(Doubt.CLIPPED, range_flag(span))
+    # Without a set's range to go by, nothing says that a picture without contrast is meant to be so.
+    is_flat = not rendering.range_of(raster.sample_type) and 0 < np.ptp(levels) <= NEARLY_BLACK
+    if is_flat or is_too_dark(extent, rendering):
+        raise Ambiguous(Doubt.FAINT, range_flag(span))

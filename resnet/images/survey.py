@@ -10,31 +10,42 @@ import numpy as np
 from resnet.config.pictures import ANY_TYPE, Range, Rendering, range_flag
 from resnet.errors import UserError
 from resnet.images import pictures, ranges
-from resnet.images.faults import BadImage, Doubt, NeedsSetting
-from resnet.images.raster import NEARLY_BLACK
+from resnet.images.faults import Ambiguous, BadImage, Doubt, NeedsSetting
+from resnet.images.raster import NEARLY_BLACK, is_too_dark
 
 log = logging.getLogger(__name__)
 SAMPLE = 512
 _SAMPLE_WITHOUT_DEEP, _SAMPLE_BYTES = 64, 1 << 30
 _VIEWED, _VIEWED_BYTES, _VIEWED_SIDE = 16, 64 << 20, 64
 _DARK_SHARE = 0.75
+_STRAY_SHARE = 0.02  # so few ambiguous pictures are rejected one by one, where they are used
 
 
 def survey(
     files: Iterable[bytes], settled: Rendering, where: str, *, may_choose: bool = True, tells_doubts: bool = True
 ) -> Rendering:
-    """`files` come in a random order. The result adds a range for each type of sample that `settled` leaves open."""
-    extents, viewed = _measure(files, settled.bands)
+    """`files` come in a random order. The result adds a range for each type of sample that `settled` leaves open.
+
+    A set that would probably come out wrong is refused, with the flag that settles it.
+    """
+    extents, viewed, tried = _measure(files, settled.picked_bands)
     rendering = settled
     for sample_type, found in sorted(extents.items()):
         if may_choose and not settled.range_of(sample_type):
             rendering = rendering.filled_from(Rendering(ranges=((sample_type, _choose(found, where)),)))
     if may_choose and viewed and not extents and settled.range_of(ANY_TYPE):
         log.warning("WARNING: --pixel_range changes none of the pictures tried in %s, which have 8 bits", where)
+    deep, is_told = list(itertools.chain(*extents.values())), bool(settled.range_of(ANY_TYPE))
+    if not is_told:
+        _check_depths(deep, tried, rendering, where)
     doubts: collections.Counter[Doubt] = collections.Counter()
     tones = _view(viewed, rendering, doubts, where)
-    if tones:
-        _warn_of_tones(np.array(tones), list(itertools.chain(*extents.values())), where)
+    if doubts[Doubt.ALPHA] > len(tones) / 2:
+        raise UserError(f"most pictures tried in {where} have {Doubt.ALPHA.value}")
+    if tones and (fault := _fault_of_tones(np.array(tones), deep)):
+        if deep and may_choose and not is_told:
+            raise UserError(f"the pictures of {where} would come out {fault}")
+        log.warning("WARNING: the pictures of %s come out %s", where, fault)
     if tells_doubts:
         warn_of_doubts(doubts, f"{len(tones)} pictures tried in {where}")
     return rendering
@@ -45,10 +56,10 @@ def warn_of_doubts(counts: Mapping[Doubt, int], among: str) -> None:
         log.warning("WARNING: %d of the %s have %s", count, among, doubt.value)
 
 
-def _measure(files: Iterable[bytes], bands: tuple[int, ...]) -> tuple[dict[str, list[ranges.Extent]], list[bytes]]:
-    """The deep pictures' values by type, and the first few files."""
+def _measure(files: Iterable[bytes], bands: tuple[int, ...]) -> tuple[dict[str, list[ranges.Extent]], list[bytes], int]:
+    """The deep pictures' values by type, the first few files, and the number of files that were tried."""
     extents: dict[str, list[ranges.Extent]] = {}
-    first, size = [], 0
+    first, size, count = [], 0, 0
     for count, data in enumerate(files, 1):
         if count <= _VIEWED and size < _VIEWED_BYTES:
             first.append(data)
@@ -60,7 +71,7 @@ def _measure(files: Iterable[bytes], bands: tuple[int, ...]) -> tuple[dict[str, 
             pass  # it is reported where it is used
         if size > _SAMPLE_BYTES or (not extents and (count >= _SAMPLE_WITHOUT_DEEP or size > _VIEWED_BYTES)):
             break
-    return extents, first
+    return extents, first, count
 
 
 def _choose(extents: Sequence[ranges.Extent], where: str) -> Range:
@@ -83,6 +94,21 @@ def _choose(extents: Sequence[ranges.Extent], where: str) -> Range:
     return span
 
 
+def _check_depths(extents: Sequence[ranges.Extent], tried: int, rendering: Rendering, where: str) -> None:
+    dark = [extent for extent in extents if is_too_dark(extent, rendering)]
+    if len(dark) <= _STRAY_SHARE * tried:
+        return
+    sample_type, peak = dark[0].sample_type, max(extent.peak for extent in dark)
+    span = rendering.range_of(sample_type) or ranges.range_alone(dark[0])
+    cure = "if they have fewer bits than the others, convert all to one depth"
+    if len(dark) == len(extents):
+        cure = f"if they have fewer bits, give {range_flag(ranges.fitting_range(dark))}"
+    raise UserError(
+        f"{len(dark)} of the {tried} pictures tried in {where} have no value above {peak:g}, where white is "
+        f"{span[1]:g}, and would come out dark; {cure}, and if they are dark scenes, give {range_flag(span)}"
+    )
+
+
 def _view(
     files: Sequence[bytes], rendering: Rendering, doubts: collections.Counter[Doubt], where: str
 ) -> list[np.ndarray]:
@@ -100,18 +126,20 @@ def _view(
             tones.append(np.searchsorted(counts, counts[-1] * np.array([0.001, 0.999])))
     if needs and not tones:
         raise UserError(f"no picture tried in {where} can be read: {needs[0]}")
+    if len(ambiguous := [error for error in needs if isinstance(error, Ambiguous)]) > 1:
+        raise UserError(f"{len(ambiguous)} of the {len(files)} pictures tried in {where} need a flag: {ambiguous[0]}")
     return tones
 
 
-def _warn_of_tones(tones: np.ndarray, extents: Sequence[ranges.Extent], where: str) -> None:
+def _fault_of_tones(tones: np.ndarray, extents: Sequence[ranges.Extent]) -> str | None:
     if np.mean(tones[:, 1] <= NEARLY_BLACK) > _DARK_SHARE:
         fault = f"nearly black, the brightest tone of a typical one being {np.median(tones[:, 1]):.0f} of 255"
     elif extents and np.ptp(tones) <= NEARLY_BLACK:
         fault = f"nearly flat, with tones from {tones.min()} to {tones.max()} of 255"
     else:
-        return
+        return None
     cure = "if they were made from deeper pictures, build from those"
     if extents:
         bottom, top = np.quantile([(extent.bottom, extent.top) for extent in extents], [0.1, 0.9], axis=0).diagonal()
         cure = f"to spread their values, give {range_flag(ranges.rounded(float(bottom), float(top)))}"
-    log.warning("WARNING: the pictures of %s come out %s; %s", where, fault, cure)
+    return f"{fault}; {cure}"

@@ -93,7 +93,9 @@ def _of_bands(page: TiffPage) -> Raster:
     }
     alpha = min(alphas, default=None)
     others = [index for index in range(len(planes)) if index != alpha]
-    shown = _named_colours(page, others) or tuple(others[: 3 if len(others) >= 3 else 1])
+    named = _named_colours(page, others)
+    shown = named or tuple(others[: 3 if len(others) >= 3 else 1])
+    names_colours = bool(named) or page.photometric not in _GREYS
     raster = Raster(
         planes,
         page.bitspersample if isinstance(page.bitspersample, int) else 8,  # tifffile widens 5-6-5 bits
@@ -102,7 +104,8 @@ def _of_bands(page: TiffPage) -> Raster:
         is_premultiplied=alpha is not None and alphas[alpha] == EXTRASAMPLE.ASSOCALPHA,
         is_inverted=page.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE,
         nodata=_nodata(page, planes[0].dtype),
-        hides_bands=len(others) > len(shown) or page.imagedepth > 1,
+        hides_bands=(len(others) > len(shown) and not names_colours) or page.imagedepth > 1,
+        may_mislabel_alpha=True,
     )
     return dataclasses.replace(raster, stated=_stated_range(page, raster))
 

@@ -14,7 +14,7 @@ def description(model: Pretrained) -> dict[str, Any]:
         "version": 1,
         "class_names": class_names(spec),
         "activation": spec.activation,
-        "bands": spec.rendering.bands or None,
+        "bands": spec.rendering.picked_bands or None,
         "pixel_ranges": {name: spec.rendering.range_of(name) or full_range(name) for name in sample_types},
         "image_size": spec.eval_size or spec.image_size,
         "view": spec.view,
