@@ -1,5 +1,7 @@
 """The part of a picture that a trained model sees."""
 
+import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +17,12 @@ from resnet.parts.views import VIEWS
 PADDING = 128  # a grey that every network's normalisation takes to about zero
 # For each value of --eval_flips, the axes of height (0) and width (1) that each mirror image reverses.
 MIRRORS = {"none": ((),), "horizontal": ((), (1,)), "both": ((), (1,), (0,), (0, 1))}
+# For the views of models that know one shape only, the axis that is the longer in pictures of the other shape.
+ODD_AXIS = {"squash-landscape": 0, "squash-portrait": 1}
+# Such a picture may be upright or lie on either side. These are np.rot90's quarter turns, with the weight of each in
+# the mean of logits and features. Upright is the likelier; docs/inputs.md has the measurements.
+TURN_WEIGHTS = {0: 0.5, 1: 0.25, -1: 0.25}
+_LEAST_ASPECT = 1.1  # a picture that is nearly square has neither shape
 _RESIZED, _CROPPED = 256, 224
 _TRIAL_SIDES = np.array([(300, 400), (500, 120), (64, 64)], np.float32)
 _EACH_ROW = SimpleNamespace(
@@ -51,6 +59,28 @@ def window_of(spec: ModelSpec, sides: Any, ops: Any) -> Window:
     ratio = ops.reduce_max(ops.where(ops.reduce_min(cut // size) >= ratios, ratios, 1.0))
     blocks, before = cut // ratio, (shape - size) // 2
     return Window((sides - blocks * ratio) // 2, blocks, ratio, size, before, shape - size - before)
+
+
+def may_lie_on_side(view: str, sides: Any) -> Any:
+    """Whether a picture has the shape that the model does not know. `sides` is its height and width, perhaps tensors."""
+    if view not in ODD_AXIS:
+        return False
+    return sides[ODD_AXIS[view]] >= sides[1 - ODD_AXIS[view]] * np.float32(_LEAST_ASPECT)
+
+
+def squash_for(sizes: Sequence[Sequence[int]]) -> str:
+    """The view for a set whose pictures have these heights and widths."""
+    sides = np.array(sizes, np.float32).T
+    portrait, landscape = (np.mean(may_lie_on_side(view, sides)) for view in ODD_AXIS)
+    if landscape > 0.5 and not portrait:
+        return "squash-landscape"
+    return "squash-portrait" if portrait > 0.5 and not landscape else "squash"
+
+
+def on_side(spec: ModelSpec) -> ModelSpec:
+    """Its view has the model's own shape after a quarter turn."""
+    height, width = spec.eval_shape
+    return dataclasses.replace(spec, eval_size=f"{height}x{width}")
 
 
 def fit_each(view: Choice, sides: Any, shapes: Any) -> tuple[np.ndarray, np.ndarray]:

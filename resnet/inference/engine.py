@@ -15,10 +15,10 @@ import tensorflow as tf
 from resnet.config.execution import InferenceSettings
 from resnet.images import BadImage
 from resnet.images.faults import Doubt
-from resnet.images.views import original_view
+from resnet.images.views import TURN_WEIGHTS, may_lie_on_side, on_side, original_view
 from resnet.inference.selection import Label
 from resnet.inputs.decoding import decode_image
-from resnet.inputs.viewing import evaluation_view
+from resnet.inputs.viewing import evaluation_view, over_turns
 from resnet.model.heat import Heat, on_picture
 from resnet.model.network import Network
 from resnet.model.predictor import Predictor
@@ -33,6 +33,11 @@ class Outputs(NamedTuple, Generic[T]):
     items: list[T]
     features: np.ndarray
     logits: np.ndarray
+
+
+class _Views(NamedTuple):
+    upright: np.ndarray
+    sideways: np.ndarray | None = None  # as `over_turns` takes it
 
 
 class Engine:
@@ -59,27 +64,35 @@ class Engine:
     ) -> Iterator[Outputs[T]]:
         """An item whose picture cannot be read goes to `on_bad` with the reason, and is left out."""
         for batch in self._decode_ahead(iter(items), picture_of, batch_size):
-            good, views = [], []
-            for item, view in batch:
+            good, seen = [], []
+            for item, views in batch:
                 try:
-                    views.append(view.result())
+                    seen.append(views.result())
                     good.append(item)
                 except BadImage as error:
                     on_bad(item, str(error))
             if good:
-                yield Outputs(good, *self._predictor.infer(np.stack(views)))
+                upright = np.stack([views.upright for views in seen])
+                sideways = {row: views.sideways for row, views in enumerate(seen) if views.sideways is not None}
+                yield Outputs(good, *over_turns(self._predictor.infer, upright, sideways))
 
     def explain(
         self, picture: object, choose: Callable[[np.ndarray], list[Label]]
     ) -> tuple[np.ndarray, list[tuple[Label, np.ndarray]]]:
         """The picture's pixels, and a heat map of their size for each label that `choose` takes from the logits."""
         pixels = self._pixels(picture)
-        heat = Heat(self._network, self._view(pixels))
-        labels = choose(heat.logits)
-        grids = heat.grids([label.index for label in labels])
-        return pixels, list(
-            zip(labels, (on_picture(grid, self._spec, pixels.shape[:2]) for grid in grids), strict=True)
-        )
+        upright, sideways = self._views(pixels)
+        heats = {0: Heat(self._network, upright)}
+        if sideways is not None:
+            heats |= {turns: Heat(self._network, np.rot90(sideways, turns)) for turns in TURN_WEIGHTS if turns}
+        weights = [TURN_WEIGHTS[turns] for turns in heats]
+        labels = choose(np.average([heat.logits for heat in heats.values()], 0, np.array(weights, np.float32)))
+        maps = np.zeros((len(labels), *pixels.shape[:2]), np.float32)
+        for turns, heat in heats.items():
+            for total, grid in zip(maps, heat.grids([label.index for label in labels]), strict=True):
+                turned = np.rot90(total, turns)
+                turned += TURN_WEIGHTS[turns] * on_picture(grid, self._spec, turned.shape)
+        return pixels, [(label, total / (total.max() or 1)) for label, total in zip(labels, maps, strict=True)]
 
     @functools.cached_property
     def _network(self) -> Network:
@@ -88,23 +101,27 @@ class Engine:
 
     def _decode_ahead(
         self, items: Iterator[T], picture_of: Callable[[T], object], batch_size: int
-    ) -> Iterator[list[tuple[T, Future[np.ndarray]]]]:
+    ) -> Iterator[list[tuple[T, Future[_Views]]]]:
         with ThreadPoolExecutor(self._threads) as pool:
 
-            def start() -> list[tuple[T, Future[np.ndarray]]]:
-                return [(one, pool.submit(self._view, picture_of(one))) for one in itertools.islice(items, batch_size)]
+            def start() -> list[tuple[T, Future[_Views]]]:
+                return [(one, pool.submit(self._views, picture_of(one))) for one in itertools.islice(items, batch_size)]
 
             ahead = start()
             while ahead:
                 current, ahead = ahead, start()
                 yield current
 
-    def _view(self, picture: object) -> np.ndarray:
+    def _views(self, picture: object) -> _Views:
         pixels = self._pixels(picture)
         if self._as_original:
-            return original_view(pixels, self._spec.eval_shape[0])
+            return _Views(original_view(pixels, self._spec.eval_shape[0]))
         with tf.device("CPU"):
-            return self._evaluation_view(tf.constant(pixels)).numpy()
+            image = tf.constant(pixels)
+            upright = self._evaluation_view(image).numpy()
+            if may_lie_on_side(self._spec.view, np.array(pixels.shape, np.float32)):
+                return _Views(upright, evaluation_view(image, on_side(self._spec)).numpy())
+        return _Views(upright)
 
     def _pixels(self, picture: object) -> np.ndarray:
         name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else None

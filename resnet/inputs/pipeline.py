@@ -9,9 +9,9 @@ import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ import tensorflow as tf
 from resnet.comm.world import World
 from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
+from resnet.images import BadImage
+from resnet.images.views import may_lie_on_side, on_side
 from resnet.inputs import decoding, mosaic
 from resnet.inputs.augmentation import augment, batched_draws
 from resnet.inputs.crops import draw_crops
@@ -27,7 +29,7 @@ from resnet.inputs.picture_cache import PictureCache
 from resnet.inputs.reading import Prepare, Read, Samples, read_or_skip, read_or_substitute, read_picture
 from resnet.inputs.sampling import Order, sample_order
 from resnet.inputs.viewing import evaluation_view
-from resnet.records import Dataset
+from resnet.records import BadRecord, Dataset
 
 READY_BATCHES = 3  # beyond one for each thread. Meanwhile some wait for the disk, or for their copy to a GPU.
 _GROUP_SAMPLES = 4096  # shuffling so many at once takes hardly longer than one
@@ -41,6 +43,7 @@ class Batch:
     bad: dict[int, str]  # records met on the way that could not be read, and why
     position: int = 0  # of the first sample in the training stream
     draws: np.ndarray | None = None  # for the augmentations that are left to the step
+    sideways: dict[int, np.ndarray] = field(default_factory=dict)  # for `over_turns`, in evaluation
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,10 @@ def evaluation_batches(
             image = tf.TensorSpec([*spec.eval_shape, 3], tf.uint8)
             return tf.map_fn(view, rows, parallel_iterations=1, fn_output_signature=image)
 
+    def view_on_side(picture: decoding.Picture) -> np.ndarray:
+        with tf.device("CPU"):
+            return evaluation_view(decoding.decode_whole(*picture), on_side(spec)).numpy()
+
     @tf.autograph.experimental.do_not_convert
     def load(number: tf.Tensor) -> tf.Tensor:
         return render(*tf.numpy_function(read, [number], types))
@@ -162,7 +169,19 @@ def evaluation_batches(
         except tf.errors.OpError:
             images = render(*read(number, decoding.prepare_verified))
         found = waiting.pop(number)
-        yield Batch(images.numpy(), found.labels, found.records, found.bad)
+        sideways = {
+            row: view_on_side(picture)
+            for row, picture in enumerate(found.pictures)
+            if may_lie_on_side(spec.view, np.array(picture.size, np.float32))
+        }
+        yield Batch(images.numpy(), found.labels, found.records, found.bad, sideways=sideways)
+
+
+def picture_sizes(dataset: Dataset, numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Height and width, of those that can be read. Of a plain JPEG, only the header is decoded."""
+    for number in numbers:
+        with contextlib.suppress(BadRecord, BadImage):
+            yield read_picture(dataset, number, decoding.prepare).picture.size
 
 
 def preview(dataset: Dataset, count: int, config: InputConfig) -> tuple[np.ndarray, np.ndarray]:

@@ -1,9 +1,12 @@
 """A model's view of a whole picture, in TensorFlow's ops."""
 
+from collections.abc import Callable, Mapping
+
+import numpy as np
 import tensorflow as tf
 
 from resnet.config.model import ModelSpec
-from resnet.images.views import PADDING, window_of
+from resnet.images.views import PADDING, TURN_WEIGHTS, window_of
 
 
 def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
@@ -23,3 +26,16 @@ def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
     margins = tf.concat([tf.stack([before, after], axis=1), [[0, 0]]], axis=0)
     padded = tf.pad(resized, margins, constant_values=PADDING)
     return tf.ensure_shape(tf.cast(padded + 0.5, tf.uint8), [*spec.eval_shape, 3])
+
+
+def over_turns(
+    infer: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], views: np.ndarray, sideways: Mapping[int, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Features and logits. `sideways` has, by row, the view `on_side` of each picture that may lie on its side."""
+    features, logits = map(np.array, infer(views))
+    if rows := list(sideways):
+        unturned = np.stack(list(sideways.values()))
+        turned = [infer(np.rot90(unturned, turns, (1, 2))) for turns in TURN_WEIGHTS if turns]
+        for result, *others in zip((features, logits), *turned, strict=True):
+            result[rows] = np.average([result[rows], *others], 0, list(TURN_WEIGHTS.values()))
+    return features, logits

@@ -8,10 +8,10 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.images.views import MIRRORS
+from resnet.images.views import MIRRORS, ODD_AXIS
 from resnet.inference.export.description import description
 from resnet.inference.export.onnx_layers import Graph
-from resnet.inference.export.onnx_view import as_float_planes, evaluation_view
+from resnet.inference.export.onnx_view import as_float_planes, evaluation_view, reversed_planes, with_turns
 from resnet.model.architectures import describe_network, run_backbone, run_head
 from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
@@ -44,15 +44,19 @@ def build_onnx(model: Pretrained, resize: bool, backbone: Backbone | None = None
     check_exportable(model.spec)
     spec, graph, inventory = model.spec, Graph(model), inventory_of(model.spec)
     pixels = evaluation_view(graph, "images", spec) if resize else as_float_planes(graph, "images")
+    pixels, weights = with_turns(graph, "images", pixels, spec) if resize and spec.view in ODD_AXIS else (pixels, None)
     mean, std = map(graph.constant, normalisation(spec))
     images, mirrors = graph.node("Div", graph.node("Sub", pixels, mean), std), MIRRORS[spec.eval_flips]
     if len(mirrors) > 1:
-        images = graph.node("Concat", *(_reversed(graph, images, axes) for axes in mirrors), axis=0)
+        images = graph.node("Concat", *(reversed_planes(graph, images, axes) for axes in mirrors), axis=0)
     maps = graph.include(backbone.onnx, images, backbone.shape) if backbone else run_backbone(spec, graph, images)
     features, logits = graph.mean(maps), run_head(spec, graph, maps)
     if len(mirrors) > 1:
         features = _mean_of_parts(graph, features, len(mirrors), inventory.feature_count)
         logits = _mean_of_parts(graph, logits, len(mirrors), spec.class_num)
+    if weights:
+        features = _weighted_parts(graph, features, weights, inventory.feature_count)
+        logits = _weighted_parts(graph, logits, weights, spec.class_num)
     graph.node("Identity", features, output="features")
     graph.node("Identity", logits, output="logits")
     graph.node(spec.activation.capitalize(), logits, output="scores")
@@ -89,11 +93,10 @@ def _as_model(graph: Graph, spec: ModelSpec, inputs: list[ValueInfoProto], outpu
     )
 
 
-def _reversed(graph: Graph, planes: str, axes: tuple[int, ...]) -> str:
-    for axis in axes:
-        bounds = -1, np.iinfo(np.int64).min, 2 + axis, -1  # start, end, axis and step
-        planes = graph.node("Slice", planes, *(graph.constant([bound], np.int64) for bound in bounds))
-    return planes
+def _weighted_parts(graph: Graph, rows: str, weights: str, width: int) -> str:
+    shape = graph.node("Concat", graph.node("Shape", weights), graph.constant([-1], np.int64), axis=0)
+    total = graph.node("MatMul", weights, graph.node("Reshape", rows, shape))
+    return graph.node("Reshape", total, graph.constant([-1, width], np.int64))
 
 
 def _mean_of_parts(graph: Graph, rows: str, parts: int, width: int) -> str:

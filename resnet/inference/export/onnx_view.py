@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from resnet.config.model import ModelSpec
-from resnet.images.views import PADDING, Window, window_of
+from resnet.images.views import PADDING, TURN_WEIGHTS, Window, may_lie_on_side, on_side, window_of
 from resnet.inference.export.onnx_layers import Graph
 
 _OPERATORS = {
@@ -76,6 +76,28 @@ def evaluation_view(graph: Graph, images: str, spec: ModelSpec) -> str:
     margins = ops.joined([0, 0], window.before, [0, 0], window.after)
     padded = ops.apply("Pad", ops.apply("Floor", resized + 0.5), margins, PADDING)
     return ops.apply("Reshape", padded, ops.whole(-1, 3, *spec.eval_shape)).name  # runtimes plan by known shapes
+
+
+def with_turns(graph: Graph, images: str, planes: str, spec: ModelSpec) -> tuple[str, str]:
+    """`planes`, followed by both their quarter turns if the pictures may lie on their side, and each part's weight."""
+    ops = _Arithmetic(graph)
+    shape = ops.apply("Cast", ops.apply("Shape", _Value(ops, images)), to=TensorProto.FLOAT)
+    is_odd = may_lie_on_side(spec.view, (shape.pick(1), shape.pick(2)))
+    transposed = graph.node("Transpose", evaluation_view(graph, images, on_side(spec)), perm=[0, 1, 3, 2])
+    every = graph.node("Concat", planes, *(reversed_planes(graph, transposed, (axis,)) for axis in (0, 1)), axis=0)
+    parts = ops.apply("Where", is_odd, [len(TURN_WEIGHTS)], [1])
+    weights = ops.apply("Where", is_odd, list(TURN_WEIGHTS.values()), [1])
+    return (
+        ops.apply("Slice", _Value(ops, every), ops.whole(0), ops.joined(parts * shape.pick(0))).name,
+        ops.apply("Slice", weights, ops.whole(0), ops.joined(parts)).name,
+    )
+
+
+def reversed_planes(graph: Graph, planes: str, axes: tuple[int, ...]) -> str:
+    for axis in axes:
+        bounds = -1, np.iinfo(np.int64).min, 2 + axis, -1  # start, end, axis and step
+        planes = graph.node("Slice", planes, *(graph.constant([bound], np.int64) for bound in bounds))
+    return planes
 
 
 def _bilinear(cut: _Value, window: Window, batch: _Value) -> _Value:

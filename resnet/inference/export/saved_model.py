@@ -1,11 +1,13 @@
 """A SavedModel from encoded image bytes to scores."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import tensorflow as tf
 
 from resnet.errors import UserError
+from resnet.images.views import ODD_AXIS, TURN_WEIGHTS, may_lie_on_side, on_side
 from resnet.inference.export.description import description
 from resnet.inference.export.folder import DESCRIPTION
 from resnet.inference.export.graph_decoding import decode_upright
@@ -25,12 +27,7 @@ def write_saved_model(model: Pretrained, folder: Path) -> None:
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "images")], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        pixels = tf.map_fn(
-            lambda data: evaluation_view(decode_upright(data, spec.rendering), spec),
-            images,
-            fn_output_signature=tf.TensorSpec([*spec.eval_shape, 3], tf.uint8),
-        )
-        features, logits = network.predict(pixels)
+        features, logits = _features_and_logits(network, images)
         scores = tf.nn.softmax(logits) if spec.activation == "softmax" else tf.sigmoid(logits)
         top = tf.math.top_k(logits, min(DEFAULT_TOP_K, spec.class_num)).indices
         return {
@@ -51,3 +48,29 @@ def write_saved_model(model: Pretrained, folder: Path) -> None:
         raise UserError(f"cannot write the SavedModel ({error.message.splitlines()[0]}); check the disk") from None
     (folder / DESCRIPTION).parent.mkdir(exist_ok=True)
     (folder / DESCRIPTION).write_text(json.dumps(description(model)))
+
+
+def _features_and_logits(network: Network, files: tf.Tensor) -> Sequence[tf.Tensor]:
+    spec = network.spec
+    upright, sideways = (tf.TensorSpec([*each.eval_shape, 3], tf.uint8) for each in (spec, on_side(spec)))
+
+    def view(data: tf.Tensor) -> tf.Tensor:
+        return evaluation_view(decode_upright(data, spec.rendering), spec)
+
+    if spec.view not in ODD_AXIS:
+        return network.predict(tf.map_fn(view, files, fn_output_signature=upright))
+
+    def views(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        image = decode_upright(data, spec.rendering)
+        is_odd = may_lie_on_side(spec.view, tf.cast(tf.shape(image), tf.float32))
+        other = tf.cond(is_odd, lambda: evaluation_view(image, on_side(spec)), lambda: tf.zeros(sideways.shape, "uint8"))
+        return evaluation_view(image, spec), other, is_odd
+
+    kinds = upright, sideways, tf.TensorSpec([], tf.bool)
+    pixels, others, are_odd = tf.map_fn(views, files, fn_output_signature=kinds)
+    count, odd = tf.size(files), tf.cast(tf.where(are_odd)[:, 0], tf.int32)
+    transposed = tf.transpose(tf.cast(tf.gather(others, odd), tf.float32), [0, 2, 1, 3])
+    batch = tf.concat([tf.cast(pixels, tf.float32), tf.reverse(transposed, [1]), tf.reverse(transposed, [2])], 0)
+    rows = tf.concat([tf.range(count), odd, odd], 0)
+    weights = tf.concat([tf.where(are_odd, TURN_WEIGHTS[0], 1.0), tf.fill([2 * tf.size(odd)], TURN_WEIGHTS[1])], 0)
+    return [tf.math.unsorted_segment_sum(each * weights[:, None], rows, count) for each in network.predict(batch)]

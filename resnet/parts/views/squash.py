@@ -1,4 +1,7 @@
-"""The whole picture, stretched to the input's proportions."""
+"""The whole picture, stretched to the input's proportions.
+
+The two longer names are for a model that knows pictures of one shape only: see `may_lie_on_side` in `images.views`.
+"""
 
 from typing import Any
 
@@ -8,5 +11,7 @@ from resnet.parts.views import register_view
 
 
 @register_view("squash")
+@register_view("squash-landscape")
+@register_view("squash-portrait")
 def squash(ops: Any, sides: Any, shape: np.ndarray) -> tuple[Any, Any]:
     return sides, shape
