@@ -9,6 +9,7 @@ from resnet.comm.world import World
 from resnet.evaluation.cache.features import Features
 from resnet.evaluation.metrics import Scorer, Scores
 from resnet.inputs.pipeline import Batch, evaluation_batches
+from resnet.inputs.viewing import over_turns
 from resnet.model.network import Network
 from resnet.model.predictor import Predictor
 from resnet.records import Dataset
@@ -44,7 +45,9 @@ def evaluate(
         batches = evaluation_batches(dataset, world, spec, batch_size, threads)
     for batch in batches:
         bad |= batch.bad
-        logits = network.infer(batch.images)[1] if len(batch.records) else np.empty((0, spec.class_num), np.float32)
+        logits = np.empty((0, spec.class_num), np.float32)
+        if len(batch.records):
+            logits = over_turns(network.infer, batch.images, batch.sideways)[1]
         scorer.add(logits, batch.labels)
         if on_batch and on_batch(logits, batch):
             break
