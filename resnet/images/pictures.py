@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import re
+import struct
 import warnings
 from collections.abc import Iterator
 
@@ -129,8 +130,12 @@ def _heif_format() -> list[str]:
 
 def _orientation(image: Image.Image, data: bytes) -> int:
     # The same reading of the header as on the fast path, so that the two cannot disagree.
-    header = jpeg.read_header(data)
-    return header.orientation if header else image.getexif().get(exif.ORIENTATION_TAG, 1)
+    if header := jpeg.read_header(data):
+        return header.orientation
+    try:
+        return image.getexif().get(exif.ORIENTATION_TAG, 1)
+    except (SyntaxError, ValueError, struct.error):  # viewers show a picture with damaged EXIF data as it is stored
+        return 1
 
 
 def _turned(image: Image.Image, orientation: int) -> Image.Image:

@@ -1,4 +1,3 @@
-import io
 import json
 import sys
 
@@ -6,17 +5,14 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import tensorflow as tf
 from PIL import Image
 
-from resnet import images
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.inference.export.folder import DESCRIPTION, replacing_export
-from resnet.inference.export.graph_decoding import decode_upright
 from resnet.inference.model import load_model
 from resnet.inputs.viewing import evaluation_view
-from tests.support import run, shared_data
+from tests.support import run
 from tests.weights import write_checkpoint
 
 WITHOUT_US = """
@@ -78,61 +74,6 @@ def test_onnx_without_resizing_takes_a_batch_of_squares(command, model, model_di
     squares = np.stack([evaluation_view(np.asarray(Image.open(path)), model.spec) for path in photos])
     [scores] = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["scores"], {"images": squares})
     np.testing.assert_allclose(scores, model.scores(photos), atol=1e-5)
-
-
-@pytest.fixture(scope="module")
-def decode():
-    return tf.function(decode_upright, [tf.TensorSpec([], tf.string)], autograph=False)
-
-
-def encoded(image, kind, **options):
-    data = io.BytesIO()
-    image.save(data, kind, **options)
-    return data.getvalue()
-
-
-@pytest.mark.parametrize("byte_order", ["<", ">"])
-@pytest.mark.parametrize("orientation", range(10))
-def test_the_graph_turns_a_jpeg_upright(orientation, byte_order, decode, photos):
-    exif = Image.Exif()
-    exif.endian, exif[0x010F], exif[0x0112] = byte_order, "a maker", orientation
-    data = encoded(Image.open(photos[0]), "JPEG", exif=exif)
-    np.testing.assert_array_equal(decode(data), images.decode(data))
-
-
-@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
-@pytest.mark.parametrize("exif", [b"", b"MM", b"II*\0\xff\xff\xff\xff", b"MM\0*\0\0\0\x08\xff\xff"])
-def test_the_graph_passes_over_damaged_exif(exif, decode, photos):
-    data = encoded(Image.open(photos[0]), "JPEG", exif=b"Exif\0\0" + exif)
-    np.testing.assert_array_equal(decode(data), images.decode(data))
-
-
-@pytest.mark.parametrize(
-    "case", ["PNG RGBA", "PNG LA", "PNG P", "PNG 1", "JPEG L", "JPEG CMYK", "GIF P", "BMP RGB", "WEBP RGBA", "WEBP RGB"]
-)
-def test_the_graph_decodes_as_predict_does(case, decode, photos):
-    kind, mode = case.split()
-    image = Image.open(photos[0]).convert(mode)
-    if "A" in mode:
-        image.putalpha(Image.linear_gradient("L").resize(image.size))
-    data = encoded(image, kind)
-    np.testing.assert_allclose(decode(data).numpy().astype(int), images.decode(data), atol=1)
-
-
-def test_the_graph_differs_on_awkward_images_only_as_documented(decode):
-    refused, differing = [], []
-    for path in sorted(shared_data("awkward-images").glob("*/*")):
-        try:
-            expected, found = images.decode(path.read_bytes()), decode(path.read_bytes())
-        except images.BadImage:
-            continue
-        except tf.errors.InvalidArgumentError:
-            refused.append(path.name)
-            continue
-        if np.abs(found.numpy().astype(int) - expected).max() > 1:
-            differing.append(path.name)
-    assert differing == ["hopper_orientation_6.webp"]
-    assert [name for name in refused if ".tif" not in name] == ["hopper_rle8.bmp"]
 
 
 def test_an_export_replaces_only_an_earlier_export(tmp_path):

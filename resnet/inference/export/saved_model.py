@@ -63,7 +63,9 @@ def _features_and_logits(network: Network, files: tf.Tensor) -> Sequence[tf.Tens
     def views(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         image = decode_upright(data, spec.rendering)
         is_odd = may_lie_on_side(spec.view, tf.cast(tf.shape(image), tf.float32))
-        other = tf.cond(is_odd, lambda: evaluation_view(image, on_side(spec)), lambda: tf.zeros(sideways.shape, "uint8"))
+        other = tf.cond(
+            is_odd, lambda: evaluation_view(image, on_side(spec)), lambda: tf.zeros(sideways.shape, "uint8")
+        )
         return evaluation_view(image, spec), other, is_odd
 
     kinds = upright, sideways, tf.TensorSpec([], tf.bool)
