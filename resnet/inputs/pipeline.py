@@ -21,7 +21,7 @@ from resnet.comm.world import World
 from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
 from resnet.images import BadImage
-from resnet.images.views import may_lie_on_side, on_side
+from resnet.images.views import ODD_AXIS, may_lie_on_side, on_side
 from resnet.inputs import decoding, mosaic
 from resnet.inputs.augmentation import augment, batched_draws
 from resnet.inputs.crops import draw_crops
@@ -182,6 +182,12 @@ def picture_sizes(dataset: Dataset, numbers: Iterable[int]) -> Iterator[tuple[in
     for number in numbers:
         with contextlib.suppress(BadRecord, BadImage):
             yield read_picture(dataset, number, decoding.prepare).picture.size
+
+
+def has_sideways(dataset: Dataset, view: str) -> bool:
+    """Whether evaluation would also turn some picture. Cached features hold the upright view only."""
+    sizes = picture_sizes(dataset, range(len(dataset) if view in ODD_AXIS else 0))
+    return any(may_lie_on_side(view, np.array(size, np.float32)) for size in sizes)
 
 
 def preview(dataset: Dataset, count: int, config: InputConfig) -> tuple[np.ndarray, np.ndarray]:
