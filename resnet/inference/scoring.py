@@ -176,6 +176,7 @@ def _analysed(task: Task, scores: Scores, table: ScoreTable, unreadable: int) ->
 def _cached_features(task: Task, world: World) -> "Features | None":
     """Only pooled ones, since whole maps are kept in half precision."""
     from resnet.evaluation.cache import filling
+    from resnet.inputs.pipeline import has_sideways
 
     spec = task.model.spec
     if not task.cache_in or not inventory_of(spec).head_only_pools:
@@ -183,7 +184,8 @@ def _cached_features(task: Task, world: World) -> "Features | None":
     if len(task.dataset) > min(world.allgather(filling.most_records(spec, world))) // 2:
         return None
     features, _ = filling.load(task.cache_in, task.dataset, spec, task.model.weights, world)
-    return features if features.is_complete else None
+    is_enough = features.is_complete and not world.on_root(lambda: has_sideways(task.dataset, spec.view))
+    return features if is_enough else None
 
 
 def _open_for(spec: ModelSpec, source: Source, settings: RecordSettings, world: World) -> Dataset:
