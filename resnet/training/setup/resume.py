@@ -63,6 +63,8 @@ def kept_rendering(asked: TrainConfig, found: Rendering, checkpoint: Checkpoint)
             f"cannot resume the run in {asked.model_dir} with {given.flags()}, since it began with {before}; "
             f"undo that, or start a new run in another --model_dir, perhaps with --pretrain_ckpt={asked.model_dir}"
         )
+    if found == given.filled_from(saved):  # a flag may confirm what the run began with, for a picture that needs one
+        return found
     if found != saved:
         log.warning("WARNING: the run began with %s, and keeps to that", before)
     return saved
