@@ -14,12 +14,14 @@ from resnet.errors import UserError
 from resnet.evaluation.cache.filling import batch_size
 from resnet.fit.survey import Extractor, Survey, cell_of, oldest_gpu
 from resnet.images import BadImage
+from resnet.images.views import squash_for
 from resnet.inputs.decoding import decode_image
+from resnet.inputs.pipeline import picture_sizes
 from resnet.model.frozen import BackboneNetwork
 from resnet.model.variables import initial_weights
 from resnet.records import BadRecord, Dataset
 
-_PICTURES, _SECONDS_TO_MEASURE = 64, 1.0
+_PICTURES, _SHAPES, _SECONDS_TO_MEASURE = 64, 200, 1.0
 _REFERENCE_SIDE, _MATRIX_SIDE = 160, 800
 
 
@@ -31,6 +33,7 @@ def survey(
     side = cell_of(spec) * round(_REFERENCE_SIDE / cell_of(spec))
     network = _time_backbone(replace(spec, image_size=side, eval_size=None, eval_flips="none", head="linear"))
     decoding, network = map(float, np.max(world.allgather((decoding / threads, network)), axis=0))
+    shaped = np.random.default_rng(1).choice(len(train), min(_SHAPES, len(train)), replace=False)
     heights, widths = np.log(sizes).T
     found = Survey(
         spec=spec,
@@ -42,6 +45,7 @@ def survey(
         ranks=world.size,
         budget=budget,
         gpu_architecture=oldest_gpu(world),
+        view=world.on_root(lambda: squash_for([*sizes, *picture_sizes(train, shaped)])),
     ).with_timing(Extractor(weights, side, "none"), 1, decoding, decoding + network)
     return world.on_root(lambda: with_host_timing(found))
 

@@ -29,6 +29,7 @@ _STEP_COMPILING_SECONDS, _PASS_COMPILING_SECONDS = 95, 20
 _BFLOAT16_SPEEDUP = 3  # over the features' float32, which goes without tensor cores
 _MOST_GPU_BATCH, _LEAST_STEPS_PER_EPOCH = 128, 16
 _FEW_PICTURES = 500
+_MOST_SQUARED = 1.6  # up to this aspect ratio a square scores as well, and far better on pictures of the other shape
 
 
 def keeps_frozen(given: Mapping[str, Any]) -> bool:
@@ -90,6 +91,8 @@ def choose_frozen_run(
     """
     train, val = records(choices, survey)
     _choose_loss(choices, survey)
+    if survey.view != "squash":
+        choices.choose("the whole picture; one of the other shape is also seen on either side", view=survey.view)
     extractors = list(dict.fromkeys(_extractors(choices, given, survey)))
     share = 0.8 * capacity(extractors[0]) / (train + val)
     reason = "all, as far as the time lasts" if share >= 1 else f"only {share:.0%} fit in the memory"
@@ -340,7 +343,8 @@ def _batches(usual: int, count: int, survey: Survey) -> Iterator[tuple[int, str]
 def _extractors(choices: Choices, given: Mapping[str, Any], survey: Survey) -> Iterator[Extractor]:
     """Size up to the usual one, then a mirror image, then more size. Then the larger backbone from the usual size."""
     cell, settings = cell_of(survey.spec), choices.settings
-    stretch = 1 if settings.get("quarter_turns") else math.sqrt(min(max(survey.aspect, 0.25), 4))
+    is_square = settings.get("quarter_turns") or 1 / _MOST_SQUARED < survey.aspect < _MOST_SQUARED
+    stretch = 1 if is_square else math.sqrt(min(max(survey.aspect, 0.25), 4))
 
     def size(side: int) -> Size:
         width = max(1, round(side * stretch / cell))

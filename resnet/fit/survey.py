@@ -41,6 +41,7 @@ class Survey:
     seconds_per_work: float = 0  # of the backbone on a rank
     inverse_seconds: float = math.inf  # to invert a matrix, over the cube of its side
     load: float = 1  # how many times slower other processes make the host
+    view: str = "squash"  # the one that suits the pictures' shapes
 
     @property
     def has_gpu(self) -> bool:

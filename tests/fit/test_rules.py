@@ -125,6 +125,12 @@ def test_the_size_has_the_pictures_shape():
     assert width / height == pytest.approx(2, abs=0.25)
 
 
+def test_photographs_are_seen_as_squares_and_in_the_view_for_their_shapes():
+    frozen = plan(aspect=1.5, view="squash-landscape")[0]
+    height, width = shape_of(frozen["image_size"])
+    assert (frozen["view"], width) == ("squash-landscape", pytest.approx(height, abs=14))
+
+
 def test_flags_override_and_those_of_steps_bring_steps():
     frozen, unfrozen, _ = plan(flags={"image_size": 56, "view": "pad", "lr": 0.5, "loss": "asl"})
     assert [unfrozen[name] for name in ("image_size", "view", "lr", "loss")] == [56, "pad", 0.5, "asl"]
