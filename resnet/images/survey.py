@@ -134,7 +134,7 @@ def _view(
 def _fault_of_tones(tones: np.ndarray, extents: Sequence[ranges.Extent]) -> str | None:
     if np.mean(tones[:, 1] <= NEARLY_BLACK) > _DARK_SHARE:
         fault = f"nearly black, the brightest tone of a typical one being {np.median(tones[:, 1]):.0f} of 255"
-    elif extents and np.ptp(tones) <= NEARLY_BLACK:
+    elif np.ptp(tones) <= NEARLY_BLACK and len({value for each in extents for value in (each.bottom, each.top)}) > 1:
         fault = f"nearly flat, with tones from {tones.min()} to {tones.max()} of 255"
     else:
         return None

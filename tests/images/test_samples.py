@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from resnet.config.pictures import PictureSettings
+from resnet.config.pictures import AS_FILES_SAY, PictureSettings, Rendering
 from resnet.errors import UserError
 from resnet.images import BadImage, decode, pictures
-from resnet.images.faults import Doubt
+from resnet.images.faults import Ambiguous, Doubt
 from resnet.images.storing import for_storage
 from tests.data_support import encoded, picture
 from tests.deep_pictures import RAMP, bands_tiff, filled, png, ramp, retagged, tiff
@@ -33,6 +33,14 @@ GDAL_BGR = "".join(
 def read(data, **flags):
     doubts = []
     return decode(data, PictureSettings(**flags).rendering, doubts.append).astype(int), doubts
+
+
+def refusal(data, rendering=AS_FILES_SAY):
+    try:
+        decode(data, rendering)
+    except Ambiguous as error:
+        return str(error)
+    return ""
 
 
 def packed_12_bits():
@@ -87,12 +95,38 @@ def test_a_ramp_goes_from_black_to_white(kind):
     assert doubts == []
 
 
-def test_a_dark_picture_alone_stays_dark_with_a_doubt():
+def test_a_dark_picture_alone_needs_a_range():
     for data in (png(ramp(4095)), png(ramp(255) << 4, sBIT=b"\x0c")):
-        pixels, doubts = read(data)
-        assert (pixels.max(), doubts) == (16, [Doubt.FAINT])
+        assert "give the true --pixel_range" in refusal(data)
         assert read(data, pixel_range="12bit")[0].max() >= 254
+        assert read(data, pixel_range="16bit")[0].max() == 16
     assert read(png(ramp(4095)), pixel_range="0,255")[1] == [Doubt.CLIPPED]
+
+
+@pytest.mark.parametrize(
+    ("data", "white", "outcome"),
+    [
+        (png(ramp(3000)), 65535, "12 bits among 16"),
+        (png(ramp(1000)), 16383, "12 bits among 16"),
+        (png(ramp(20000).clip(0, 16383)), 65535, "12 bits among 16"),
+        (png(ramp(300).clip(0, 255)), 4095, "12 bits among 16"),
+        (tiff(ramp(1, "f4")), 255, "12 bits among 16"),
+        (png(ramp(65535)), 4095, "wider --pixel_range"),
+        (png(ramp(0)), 65535, 0),
+        (png(ramp(6425)), 65535, 25),
+        (png(ramp(193)), 4095, 12),
+        (png(ramp(4095), sBIT=b"\x0c"), 65535, 255),
+        (tiff(ramp(819), [(MAX, "H", 4095)]), 65535, 51),
+        (RAMPS["Netpbm"](), 4095, 255),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_a_picture_of_another_depth_than_its_set_goes_by_its_tags_or_is_refused(data, white, outcome):
+    of_set = Rendering(ranges=(("uint16", (0, white)), ("float", (0, white))))
+    if isinstance(outcome, str):
+        assert outcome in refusal(data, of_set)
+    else:
+        assert decode(data, of_set).max() == outcome
 
 
 @pytest.mark.parametrize("odd", [1.02, 900, -0.03, np.nan, np.inf, -3.4e38, -9999])
@@ -129,9 +163,9 @@ def palette(step):
 @pytest.mark.parametrize(
     ("data", "shown", "doubts"),
     [
-        (rgb(INFRARED, ["unspecified"]), (20, 50, 80), [Doubt.BANDS]),
-        (rgb(INFRARED.astype("u2") * 257, ["unspecified"]), (20, 50, 80), [Doubt.BANDS]),
-        (rgb(np.moveaxis(INFRARED, 2, 0), ["unspecified"], planarconfig="separate"), (20, 50, 80), [Doubt.BANDS]),
+        (rgb(INFRARED, ["unspecified"]), (20, 50, 80), []),
+        (rgb(INFRARED.astype("u2") * 257, ["unspecified"]), (20, 50, 80), []),
+        (rgb(np.moveaxis(INFRARED, 2, 0), ["unspecified"], planarconfig="separate"), (20, 50, 80), []),
         (bands_tiff(INFRARED), (20, 50, 80), [Doubt.BANDS]),
         (bands_tiff(INFRARED[..., :3]), (20, 50, 80), []),
         (bands_tiff(INFRARED[..., :2]), (20, 20, 20), [Doubt.BANDS]),
@@ -140,7 +174,7 @@ def palette(step):
         (png(INFRARED), (241, 243, 245), [Doubt.ALPHA]),
         (rgb(filled((20, 50, 80, 102)), ["assocalpha"]), (173, 203, 233), [Doubt.ALPHA]),
         (rgb(filled((20, 50, 80, 255)), ["unassalpha"]), (20, 50, 80), []),
-        (rgb(filled((20, 50, 80, 255, 0)), ["unspecified", "unassalpha"]), (255, 255, 255), [Doubt.BANDS]),
+        (rgb(filled((20, 50, 80, 255, 0)), ["unspecified", "unassalpha"]), (255, 255, 255), []),
         (rgb(filled((0.2, 0.4, 1, 1), "f4"), ["assocalpha"]), (51, 102, 255), []),
         (rgb(filled((819, 0, 0, 4095), "u2"), ["unassalpha"], tags=[(MAX, "H", 4095)]), (51, 0, 0), []),
         (bands_tiff(filled((9, 0)), extrasamples=["unassalpha"]), (255, 255, 255), []),
@@ -157,9 +191,23 @@ def palette(step):
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_bands_alpha_and_colours(data, shown, doubts):
-    pixels, found = read(data)
-    assert np.abs(pixels - shown).max() <= 1
-    assert found == doubts
+    if doubts and not data.startswith(b"\x89PNG"):  # a PNG's fourth band is alpha by its standard
+        assert doubts[0].value in refusal(data)
+    else:
+        pixels, found = read(data)
+        assert np.abs(pixels - shown).max() <= 1
+        assert found == doubts
+    confirmed, found = read(data, bands="rgba")
+    assert np.abs(confirmed - shown).max() <= 1
+    assert found == []
+
+
+def test_infrared_that_saturates_is_told_from_the_soft_edge_of_a_mask():
+    samples = np.full((40, 40, 4), 255, "u1")
+    samples[:10, :, 3], samples[10:12, :, 3] = 0, 128
+    assert not refusal(rgb(samples, ["unassalpha"]))
+    samples[:20, :, 3] = 128
+    assert "--bands=1,2,3" in refusal(rgb(samples, ["unassalpha"]))
 
 
 MANY = np.broadcast_to(np.arange(1, 14, dtype="u1"), (40, 50, 13))
@@ -177,7 +225,7 @@ MANY = np.broadcast_to(np.arange(1, 14, dtype="u1"), (40, 50, 13))
     ids=["interleaved", "planar", "ImageJ", "OME", "a page for each row"],
 )
 def test_bands_picks_three_of_many_or_one(data):
-    assert read(data)[1] == [Doubt.BANDS]
+    assert "with --bands" in refusal(data)
     for bands, shown in (("13,3,2", (13, 3, 2)), (8, (8, 8, 8))):
         pixels, doubts = read(data, bands=bands)
         assert (pixels.shape, doubts) == ((40, 50, 3), [])
@@ -244,7 +292,7 @@ def test_real_files_agree_with_pillow():
         image = Image.open(path)
         image = Image.fromarray((np.asarray(image) >> 8).astype("u1")) if image.mode == "I;16" else image
         expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        assert np.abs(read(path.read_bytes())[0] - np.asarray(expected)[..., :3]).max() <= 2, path.name
+        assert np.abs(read(path.read_bytes(), pixel_range="16bit")[0] - np.asarray(expected)[..., :3]).max() <= 2, path.name
 
 
 def test_heic_is_read_upright_or_names_its_extra(monkeypatch):

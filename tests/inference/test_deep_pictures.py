@@ -83,10 +83,12 @@ def test_a_build_has_one_scale_which_the_next_split_takes(tmp_path):
         open_splits(tmp_path / "out", RecordSettings(), World())
 
 
-def test_a_build_counts_its_doubts_and_applies_bands_once(tmp_path, caplog):
+def test_a_build_asks_for_bands_and_applies_them_once(tmp_path):
     labels = listed(tmp_path / "in", [tiff(filled((20, 50, 80, 15)), photometric="rgb")] * 3)
-    built(labels, tmp_path / "pale")
-    assert re.search("3 of the 3 pictures have an alpha band.*--bands=1,2,3", caplog.text)
+    with pytest.raises(UserError, match="an alpha band.*--bands=1,2,3"):
+        built(labels, tmp_path / "pale")
+    pale = built(labels, tmp_path / "pale", bands="rgba")
+    assert (stored(pale)[0][0, 0].tolist(), pale.rendering.flags()) == ([241, 243, 245], "--bands=rgba")
 
     assert stored(built(labels, tmp_path / "out", bands="4,1,2"))[0][0, 0].tolist() == [15, 20, 50]
     assert stored(opened(tmp_path / "out", bands="4,1,2"))[0][0, 0].tolist() == [15, 20, 50]
@@ -107,11 +109,24 @@ def test_other_peoples_records_train_as_their_rendered_pictures_do(tmp_path):
     assert folder.read_newest(tmp_path / "expected").spec.rendering == AS_FILES_SAY
 
 
+def test_a_run_that_began_with_ambiguous_pictures_resumes_once_a_flag_confirms_them(tmp_path, monkeypatch):
+    records = foreign(tmp_path / "records", [bands_tiff(decode(picture(n))[..., [0, 1, 2, 0]]) for n in range(8)])
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("resnet.images.raster._check_bands", lambda *_: None)
+        train_here(records, tmp_path / "expected", max_iter=2, recompute_bn=0)
+        train_here(records, tmp_path / "run", max_iter=1, recompute_bn=0)
+    with pytest.raises(UserError, match="--bands"):
+        train_here(records, tmp_path / "run", max_iter=2, recompute_bn=0)
+    train_here(records, tmp_path / "run", max_iter=2, recompute_bn=0, bands="1,2,3")
+    assert_same_checkpoint(tmp_path / "run", tmp_path / "expected")
+
+
 def test_prediction_sees_what_training_saw(satellite_dir, model, command, tmp_path):
     data, shown = scene(1)
     expected = model.scores(shown)
     np.testing.assert_array_equal(resnet.load_model(satellite_dir).scores(data), expected)
-    assert np.abs(model.scores(data) - expected).max() > 0.05
+    with pytest.raises(UserError, match="more bands or pages.*--bands"):
+        model.scores(data)
 
     (tmp_path / "a.tif").write_bytes(data)
     answer = command("predict", f"--model_dir={satellite_dir}", "--format=jsonl", "--bands=2,3,4", "a.tif")
@@ -121,8 +136,10 @@ def test_prediction_sees_what_training_saw(satellite_dir, model, command, tmp_pa
 
 def test_evaluation_takes_the_models_scale_and_not_the_sets(satellite_dir, model_dir, command, tmp_path):
     dim = [bands_tiff(np.full((40, 40, 4), 803, "u2"))] * 2
-    for source, level in ((satellite_dir, 50), (model_dir, 3)):
-        config = EvaluateConfig(model_dir=source, data_dir=foreign(tmp_path / "dim", dim))
+    with pytest.raises(UserError, match="would come out dark.*--pixel_range=0,1023"):
+        command("evaluate", f"--model_dir={model_dir}", f"--data_dir={foreign(tmp_path / 'dim', dim)}", "--output=out")
+    for source, flags, level in ((satellite_dir, {}, 50), (model_dir, {"bands": "1", "pixel_range": "16bit"}, 3)):
+        config = EvaluateConfig(model_dir=source, data_dir=tmp_path / "dim", **flags)
         task = scoring.prepare(config, {}, splits.find_split(config, {}), World())
         [batch] = evaluation_batches(task.dataset, World(), task.model.spec, 2)
         assert (batch.images == level).all()
@@ -132,7 +149,7 @@ def test_evaluation_takes_the_models_scale_and_not_the_sets(satellite_dir, model
         command("evaluate", f"--model_dir={satellite_dir}", "--data_dir=own", "--output=results")
 
 
-@pytest.mark.parametrize("flags", [{"pixel_range": "100,3000"}, {"pixel_range": "12bit", "bands": "3,1,1"}, {}])
+@pytest.mark.parametrize("flags", [{"pixel_range": "100,3000"}, {"pixel_range": "12bit", "bands": "3,1,1"}])
 def test_the_saved_models_decoder_agrees(flags):
     rendering, colour = PictureSettings(**flags).rendering, np.dstack([ramp(4095), ramp(900), ramp(2000)])
     files = [png(colour), png(np.dstack([colour, ramp(65535)])), png(filled((20, 50, 80, 15)))]
@@ -146,7 +163,7 @@ def test_the_docs_onnx_example_shows_what_predict_does(flags, model_dir, command
     command("export", f"--model_dir={model_dir}", "--output=model.onnx", *flags)
     example = re.search(r"## ONNX\s+```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1]
     rendering = PictureSettings(pixel_range="12bit" if flags else None).rendering
-    for data in (png(ramp(3000)), tiff(ramp(1, "f4")), png(filled((20, 50, 80, 15))), picture()):
+    for data in (png(ramp(4200 if flags else 60000)), tiff(ramp(1, "f4")), png(filled((20, 50, 80, 15))), picture()):
         (tmp_path / "a.jpg").write_bytes(data)
         exec(example, names := {"json": json, "numpy": np, "onnxruntime": onnxruntime, "PIL": PIL})
         assert np.abs(names["pixels"].astype(int) - decode(data, rendering)).max() <= 1
