@@ -64,7 +64,7 @@ def open_together(
     class_num, names = world.together(lambda: settle(found, settings.class_num))
     datasets = [Dataset(one.reader, one.schema, class_num, names, one.manifest) for one in opened]
     sets, asked = [(one.reader, one.schema.image_key) for one in opened], trained or settings.rendering
-    rendering, are_rendered = world.on_root(lambda: settle_rendering(sets, asked, trained is not None))
+    rendering, are_rendered = world.on_root(lambda: settle_rendering(sets, asked, trained is not None, has_begun))
     for dataset, is_rendered in zip(datasets, are_rendered, strict=True):
         dataset.rendering, dataset.is_rendered = rendering, is_rendered
     world.on_root(lambda: _review(datasets, opened))

@@ -20,11 +20,12 @@ _NOTES_READ = 32
 
 
 def settle_rendering(
-    sets: Sequence[tuple[Reader, str]], asked: Rendering, is_models: bool
+    sets: Sequence[tuple[Reader, str]], asked: Rendering, is_models: bool, has_begun: bool = False
 ) -> tuple[Rendering, list[bool]]:
     """One rendering for all `sets`, each with its image key, and for each whether its pictures have had it already.
 
-    If what is `asked` is a trained model's, no scale is added to it.
+    If what is `asked` is a trained model's, no scale is added to it. A run that `has_begun` has its own bands and
+    scale, so a set is not refused for lack of those flags.
     """
     rendering, origin = asked, "the model has" if is_models else "the flags say"
     is_built, are_rendered = False, []
@@ -46,7 +47,7 @@ def settle_rendering(
         are_rendered.append(bool(notes))
     for (reader, image_key), is_rendered in zip(sets, are_rendered, strict=True):
         if not is_rendered:
-            with reading(reader.source.folder):
+            with reading(reader.source.folder), contextlib.suppress(*[UserError] * has_begun):
                 rendering = survey(_files(reader, image_key), rendering, str(reader.source), may_choose=not is_models)
     return rendering, are_rendered
 
