@@ -17,7 +17,7 @@ class NeedsSetting(BadImage):
 
 
 class Doubt(enum.Enum):
-    """Each value is what such pictures have, then the cure. `raster.render` refuses most of them."""
+    """Each value is what such pictures have, then the cure. `raster.render` refuses most such pictures."""
 
     BANDS = "more bands or pages than are shown; choose three, or one, with --bands"
     ALPHA = (

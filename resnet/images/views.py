@@ -19,9 +19,9 @@ PADDING = 128  # a grey that every network's normalisation takes to about zero
 MIRRORS = {"none": ((),), "horizontal": ((), (1,)), "both": ((), (1,), (0,), (0, 1))}
 # For the views of models that know one shape only, the axis that is the longer in pictures of the other shape.
 ODD_AXIS = {"squash-landscape": 0, "squash-portrait": 1}
-# Such a picture may be upright or lie on either side. These are np.rot90's quarter turns, with the weight of each in
-# the mean of logits and features. Upright is the likelier; docs/inputs.md has the measurements.
-TURN_WEIGHTS = {0: 0.5, 1: 0.25, -1: 0.25}
+# Such a picture may be upright or lie on either side, so each class takes its highest logit of the three. A mean would
+# pull true labels below their thresholds. Upright is the likelier, so a turned view must win by a margin.
+QUARTER_TURNS, TURN_MARGIN = (1, -1), 0.5  # the turns are np.rot90's
 _LEAST_ASPECT = 1.1  # a picture that is nearly square has neither shape
 _RESIZED, _CROPPED = 256, 224
 _TRIAL_SIDES = np.array([(300, 400), (500, 120), (64, 64)], np.float32)
@@ -62,7 +62,7 @@ def window_of(spec: ModelSpec, sides: Any, ops: Any) -> Window:
 
 
 def may_lie_on_side(view: str, sides: Any) -> Any:
-    """Whether a picture has the shape that the model does not know. `sides` is its height and width, perhaps tensors."""
+    """Whether a picture has the shape that the model does not know. Its height and width may be tensors."""
     if view not in ODD_AXIS:
         return False
     return sides[ODD_AXIS[view]] >= sides[1 - ODD_AXIS[view]] * np.float32(_LEAST_ASPECT)

@@ -15,7 +15,7 @@ import tensorflow as tf
 from resnet.config.execution import InferenceSettings
 from resnet.images import BadImage
 from resnet.images.faults import Doubt
-from resnet.images.views import TURN_WEIGHTS, may_lie_on_side, on_side, original_view
+from resnet.images.views import QUARTER_TURNS, TURN_MARGIN, may_lie_on_side, on_side, original_view
 from resnet.inference.selection import Label
 from resnet.inputs.decoding import decode_image
 from resnet.inputs.viewing import evaluation_view, over_turns
@@ -84,15 +84,14 @@ class Engine:
         upright, sideways = self._views(pixels)
         heats = {0: Heat(self._network, upright)}
         if sideways is not None:
-            heats |= {turns: Heat(self._network, np.rot90(sideways, turns)) for turns in TURN_WEIGHTS if turns}
-        weights = [TURN_WEIGHTS[turns] for turns in heats]
-        labels = choose(np.average([heat.logits for heat in heats.values()], 0, np.array(weights, np.float32)))
-        maps = np.zeros((len(labels), *pixels.shape[:2]), np.float32)
-        for turns, heat in heats.items():
-            for total, grid in zip(maps, heat.grids([label.index for label in labels]), strict=True):
-                turned = np.rot90(total, turns)
-                turned += TURN_WEIGHTS[turns] * on_picture(grid, self._spec, turned.shape)
-        return pixels, [(label, total / (total.max() or 1)) for label, total in zip(labels, maps, strict=True)]
+            heats |= {turns: Heat(self._network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
+        logits = np.stack([heat.logits - TURN_MARGIN * bool(turns) for turns, heat in heats.items()])
+        labels, maps = choose(logits.max(axis=0)), {}
+        for row, (turns, heat) in enumerate(heats.items()):  # a class's map is from the view that gave its score
+            won = [label.index for label in labels if logits[:, label.index].argmax() == row]
+            for index, grid in zip(won, heat.grids(won), strict=True):
+                maps[index] = np.rot90(on_picture(grid, self._spec, np.rot90(pixels, turns).shape[:2]), -turns).copy()
+        return pixels, [(label, maps[label.index]) for label in labels]
 
     @functools.cached_property
     def _network(self) -> Network:

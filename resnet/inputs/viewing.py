@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from resnet.config.model import ModelSpec
-from resnet.images.views import PADDING, TURN_WEIGHTS, window_of
+from resnet.images.views import PADDING, QUARTER_TURNS, TURN_MARGIN, window_of
 
 
 def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
@@ -31,11 +31,13 @@ def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
 def over_turns(
     infer: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], views: np.ndarray, sideways: Mapping[int, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Features and logits. `sideways` has, by row, the view `on_side` of each picture that may lie on its side."""
-    features, logits = map(np.array, infer(views))
+    """Features and logits. `sideways` has, by row, the view `on_side` of each picture that may lie on its side.
+
+    The features are always those of the picture as it is, like cached ones.
+    """
+    features, logits = infer(views)
     if rows := list(sideways):
-        unturned = np.stack(list(sideways.values()))
-        turned = [infer(np.rot90(unturned, turns, (1, 2))) for turns in TURN_WEIGHTS if turns]
-        for result, *others in zip((features, logits), *turned, strict=True):
-            result[rows] = np.average([result[rows], *others], 0, list(TURN_WEIGHTS.values()))
+        logits, unturned = logits.copy(), np.stack(list(sideways.values()))
+        for turns in QUARTER_TURNS:
+            logits[rows] = np.maximum(logits[rows], infer(np.rot90(unturned, turns, (1, 2)))[1] - TURN_MARGIN)
     return features, logits

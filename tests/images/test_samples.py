@@ -292,7 +292,9 @@ def test_real_files_agree_with_pillow():
         image = Image.open(path)
         image = Image.fromarray((np.asarray(image) >> 8).astype("u1")) if image.mode == "I;16" else image
         expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        assert np.abs(read(path.read_bytes(), pixel_range="16bit")[0] - np.asarray(expected)[..., :3]).max() <= 2, path.name
+        assert np.abs(read(path.read_bytes(), pixel_range="16bit")[0] - np.asarray(expected)[..., :3]).max() <= 2, (
+            path.name
+        )
 
 
 def test_heic_is_read_upright_or_names_its_extra(monkeypatch):

@@ -35,10 +35,23 @@ def folders(request, tmp_path_factory, model_dir):
 
 def test_only_a_picture_of_the_other_shape_is_also_turned(folders):
     model, plain = map(load_model, folders)
-    for pixels, found, is_odd in zip(PICTURES, model.features(PICTURES), ARE_ODD[model.spec.view], strict=True):
-        upright, left, right = plain.features([np.rot90(pixels, turns) for turns in (0, 1, -1)])
-        mean = (2 * upright + left + right) / 4
-        assert np.abs(found - (mean if is_odd else upright)).max() < np.abs(mean - upright).max() / 20
+    np.testing.assert_allclose(model.features(PICTURES), plain.features(PICTURES), atol=1e-5)
+    for pixels, found, is_odd in zip(PICTURES, model.scores(PICTURES), ARE_ODD[model.spec.view], strict=True):
+        each = plain.scores([np.rot90(pixels, turns) for turns in (0, 1, -1)]).astype(float)
+        best = tf.sigmoid((np.log(each / (1 - each)) - [[0], [0.5], [0.5]]).max(axis=0)).numpy()
+        assert np.abs(best - each[0]).max() > 0.02 or not is_odd
+        np.testing.assert_allclose(found, best if is_odd else each[0], atol=0.004)
+
+
+def test_a_heat_map_is_from_the_view_that_gave_the_score(folders):
+    model, plain = map(load_model, folders)
+    pixels, classes, winners = PICTURES[ARE_ODD[model.spec.view].index(True)], range(model.spec.class_num), set()
+    each = {turns: plain.explain(np.rot90(pixels, turns), classes=classes)[0] for turns in (0, 1, -1)}
+    for place, found in enumerate(model.explain(pixels, classes=classes)[0]):
+        is_turned = found.score > each[0][place].score + 1e-5
+        winners.add(turns := max((1, -1), key=lambda turns: each[turns][place].score) if is_turned else 0)
+        np.testing.assert_allclose(np.rot90(found.heat, turns), each[turns][place].heat, atol=0.05)
+    assert len(winners) > 1
 
 
 def test_evaluate_explain_and_both_exports_agree_with_predict(folders, command, tmp_path):
@@ -64,6 +77,8 @@ def test_evaluate_explain_and_both_exports_agree_with_predict(folders, command, 
     session = onnxruntime.InferenceSession("m.onnx")
     found = [session.run(["scores"], {"images": np.stack([~pixels, pixels])})[0][1] for pixels in PICTURES]
     np.testing.assert_allclose(found, expected, atol=5e-3)
+    for features in (saved(files)["features"][1], session.run(["features"], {"images": PICTURES[1][None]})[0][0]):
+        np.testing.assert_allclose(features, model.features(files[1])[0], atol=0.02)
 
 
 @pytest.mark.parametrize(

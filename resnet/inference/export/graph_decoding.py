@@ -59,9 +59,9 @@ def _jpeg(data: Tensor, bands: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     channels = _number(data, frame + 9, 1)
     # Decoders disagree on whether CMYK without Adobe's mark is inverted.
     is_plain = _holds(data, exif, b"\xff") & ((channels < 4) | _holds(data, adobe + 4, b"Adobe"))
-    with _requiring(is_plain, "the JPEG has a damaged header, or CMYK of a rare kind" + _AS_PNG):
-        with _requiring_colour(channels > 1, bands):
-            image = tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")
+    fault = "the JPEG has a damaged header, or CMYK of a rare kind" + _AS_PNG
+    with _requiring(is_plain, fault), _requiring_colour(channels > 1, bands):
+        image = tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")
     return image, _orientation(tf.where(_holds(data, exif + 4, JPEG_PREFIX), _slice(data, exif + 4, 1 << 16), ""))
 
 
@@ -88,9 +88,9 @@ def _png(data: Tensor, rendering: Rendering) -> tuple[Tensor, Tensor]:
     is_hidden = (hides_exif & tf.equal(exif, "")) | (hides_xmp & tf.equal(_orientation(exif), 0))
     # Asked for four channels, TensorFlow makes an opaque picture of under eight bits almost transparent.
     has_alpha = (kind >= 4) | (tf.not_equal(chunk(b"tRNS"), "") & (not rendering.picked_bands))
-    with _requiring(~is_hidden, "the PNG may hide an orientation in encoded text; save it upright, without metadata"):
-        with _requiring_colour(tf.not_equal(kind % 4, 0), rendering.picked_bands):
-            return tf.cond(has_alpha, lambda: decode(4), lambda: decode(3)), _exif_or_xmp(exif, data)
+    fault = "the PNG may hide an orientation in encoded text; save it upright, without metadata"
+    with _requiring(~is_hidden, fault), _requiring_colour(tf.not_equal(kind % 4, 0), rendering.picked_bands):
+        return tf.cond(has_alpha, lambda: decode(4), lambda: decode(3)), _exif_or_xmp(exif, data)
 
 
 def _eight_bits(samples: Tensor, channels: int, significant: Tensor, rendering: Rendering) -> Tensor:
@@ -116,9 +116,9 @@ def _eight_bits(samples: Tensor, channels: int, significant: Tensor, rendering: 
     stated = 2 ** tf.cast(tf.reduce_max(_octets(significant, 0, 3)), tf.float32) - 1
     has_own_depth = (peak > 0) & (peak <= stated) & (stated < 65535) & tf.not_equal(stated, white)
     is_faint = is_flat | has_own_depth | seems_shallower(top, peak, "uint16", (black, white))
-    with _requiring(clipped <= MOST_CLIPPED, f"the image has {Doubt.CLIPPED.value} (a flag of `resnet export`)"):
-        with _requiring(~is_faint, f"the image has {Doubt.FAINT.value} (the flag is one of `resnet export`)"):
-            return tf.cast(tf.round(levels), tf.uint8)
+    fault = "the image has {0.value} (the flag goes to `resnet export`)".format
+    with _requiring(clipped <= MOST_CLIPPED, fault(Doubt.CLIPPED)), _requiring(~is_faint, fault(Doubt.FAINT)):
+        return tf.cast(tf.round(levels), tf.uint8)
 
 
 def _webp(data: Tensor) -> tuple[Tensor, Tensor]:

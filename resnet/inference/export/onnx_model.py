@@ -44,7 +44,7 @@ def build_onnx(model: Pretrained, resize: bool, backbone: Backbone | None = None
     check_exportable(model.spec)
     spec, graph, inventory = model.spec, Graph(model), inventory_of(model.spec)
     pixels = evaluation_view(graph, "images", spec) if resize else as_float_planes(graph, "images")
-    pixels, weights = with_turns(graph, "images", pixels, spec) if resize and spec.view in ODD_AXIS else (pixels, None)
+    pixels, margins = with_turns(graph, "images", pixels, spec) if resize and spec.view in ODD_AXIS else (pixels, None)
     mean, std = map(graph.constant, normalisation(spec))
     images, mirrors = graph.node("Div", graph.node("Sub", pixels, mean), std), MIRRORS[spec.eval_flips]
     if len(mirrors) > 1:
@@ -54,9 +54,8 @@ def build_onnx(model: Pretrained, resize: bool, backbone: Backbone | None = None
     if len(mirrors) > 1:
         features = _mean_of_parts(graph, features, len(mirrors), inventory.feature_count)
         logits = _mean_of_parts(graph, logits, len(mirrors), spec.class_num)
-    if weights:
-        features = _weighted_parts(graph, features, weights, inventory.feature_count)
-        logits = _weighted_parts(graph, logits, weights, spec.class_num)
+    if margins:
+        features, logits = _over_turns(graph, features, logits, margins, spec)
     graph.node("Identity", features, output="features")
     graph.node("Identity", logits, output="logits")
     graph.node(spec.activation.capitalize(), logits, output="scores")
@@ -93,10 +92,17 @@ def _as_model(graph: Graph, spec: ModelSpec, inputs: list[ValueInfoProto], outpu
     )
 
 
-def _weighted_parts(graph: Graph, rows: str, weights: str, width: int) -> str:
-    shape = graph.node("Concat", graph.node("Shape", weights), graph.constant([-1], np.int64), axis=0)
-    total = graph.node("MatMul", weights, graph.node("Reshape", rows, shape))
-    return graph.node("Reshape", total, graph.constant([-1, width], np.int64))
+def _over_turns(graph: Graph, features: str, logits: str, margins: str, spec: ModelSpec) -> tuple[str, str]:
+    """As `viewing.over_turns`. The rows are in as many parts as there are `margins`."""
+
+    def in_parts(rows: str, width: int) -> str:
+        shape = graph.node("Concat", graph.node("Shape", margins), graph.constant([-1, width], np.int64), axis=0)
+        return graph.node("Reshape", rows, shape)
+
+    upright = graph.node("Gather", in_parts(features, inventory_of(spec).feature_count), graph.constant(0, np.int64))
+    margin_of_part = graph.node("Reshape", margins, graph.constant([-1, 1, 1], np.int64))
+    lowered = graph.node("Sub", in_parts(logits, spec.class_num), margin_of_part)
+    return upright, graph.node("ReduceMax", lowered, axes=[0], keepdims=0)
 
 
 def _mean_of_parts(graph: Graph, rows: str, parts: int, width: int) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from resnet.config.model import ModelSpec
-from resnet.images.views import PADDING, TURN_WEIGHTS, Window, may_lie_on_side, on_side, window_of
+from resnet.images.views import PADDING, TURN_MARGIN, Window, may_lie_on_side, on_side, window_of
 from resnet.inference.export.onnx_layers import Graph
 
 _OPERATORS = {
@@ -79,17 +79,16 @@ def evaluation_view(graph: Graph, images: str, spec: ModelSpec) -> str:
 
 
 def with_turns(graph: Graph, images: str, planes: str, spec: ModelSpec) -> tuple[str, str]:
-    """`planes`, followed by both their quarter turns if the pictures may lie on their side, and each part's weight."""
+    """`planes`, followed by both their quarter turns if the pictures may lie on their side, and each part's margin."""
     ops = _Arithmetic(graph)
     shape = ops.apply("Cast", ops.apply("Shape", _Value(ops, images)), to=TensorProto.FLOAT)
     is_odd = may_lie_on_side(spec.view, (shape.pick(1), shape.pick(2)))
     transposed = graph.node("Transpose", evaluation_view(graph, images, on_side(spec)), perm=[0, 1, 3, 2])
     every = graph.node("Concat", planes, *(reversed_planes(graph, transposed, (axis,)) for axis in (0, 1)), axis=0)
-    parts = ops.apply("Where", is_odd, [len(TURN_WEIGHTS)], [1])
-    weights = ops.apply("Where", is_odd, list(TURN_WEIGHTS.values()), [1])
+    parts = ops.apply("Where", is_odd, [3], [1])
     return (
         ops.apply("Slice", _Value(ops, every), ops.whole(0), ops.joined(parts * shape.pick(0))).name,
-        ops.apply("Slice", weights, ops.whole(0), ops.joined(parts)).name,
+        ops.apply("Slice", [0, TURN_MARGIN, TURN_MARGIN], ops.whole(0), ops.joined(parts)).name,
     )
 
 

@@ -1,13 +1,12 @@
 """A SavedModel from encoded image bytes to scores."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import tensorflow as tf
 
 from resnet.errors import UserError
-from resnet.images.views import ODD_AXIS, TURN_WEIGHTS, may_lie_on_side, on_side
+from resnet.images.views import ODD_AXIS, TURN_MARGIN, may_lie_on_side, on_side
 from resnet.inference.export.description import description
 from resnet.inference.export.folder import DESCRIPTION
 from resnet.inference.export.graph_decoding import decode_upright
@@ -50,7 +49,7 @@ def write_saved_model(model: Pretrained, folder: Path) -> None:
     (folder / DESCRIPTION).write_text(json.dumps(description(model)))
 
 
-def _features_and_logits(network: Network, files: tf.Tensor) -> Sequence[tf.Tensor]:
+def _features_and_logits(network: Network, files: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     spec = network.spec
     upright, sideways = (tf.TensorSpec([*each.eval_shape, 3], tf.uint8) for each in (spec, on_side(spec)))
 
@@ -73,6 +72,6 @@ def _features_and_logits(network: Network, files: tf.Tensor) -> Sequence[tf.Tens
     count, odd = tf.size(files), tf.cast(tf.where(are_odd)[:, 0], tf.int32)
     transposed = tf.transpose(tf.cast(tf.gather(others, odd), tf.float32), [0, 2, 1, 3])
     batch = tf.concat([tf.cast(pixels, tf.float32), tf.reverse(transposed, [1]), tf.reverse(transposed, [2])], 0)
-    rows = tf.concat([tf.range(count), odd, odd], 0)
-    weights = tf.concat([tf.where(are_odd, TURN_WEIGHTS[0], 1.0), tf.fill([2 * tf.size(odd)], TURN_WEIGHTS[1])], 0)
-    return [tf.math.unsorted_segment_sum(each * weights[:, None], rows, count) for each in network.predict(batch)]
+    features, logits = network.predict(batch)
+    turned = logits[count:] - TURN_MARGIN
+    return features[:count], tf.tensor_scatter_nd_max(logits[:count], tf.concat([odd, odd], 0)[:, None], turned)
