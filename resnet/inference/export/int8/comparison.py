@@ -1,14 +1,19 @@
 """Score the float and the int8 model on the same pictures, and say what was lost."""
 
+import functools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from resnet.comm.world import World
 from resnet.evaluation.metrics import Scorer
 from resnet.inference.export.int8.calibration import open_session
 from resnet.inference.export.onnx_model import Backbone, build_onnx
 from resnet.inputs.pipeline import Batch
+from resnet.inputs.viewing import over_turns
 from resnet.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
@@ -35,12 +40,16 @@ def compare(
     scorers = [Scorer(spec.class_num, spec.activation, positive_from) for _ in sessions]
     for batch in batches:
         for session, scorer in zip(sessions, scorers, strict=True):
-            scorer.add(session.run(["logits"], {"images": batch.images})[0], batch.labels)
+            scorer.add(over_turns(functools.partial(_infer, session), batch.images, batch.sideways)[1], batch.labels)
     exact, rounded = (scorer.finish(World()) for scorer in scorers)
     if not exact.positives.any():
         log.warning("WARNING: no validation picture has a label, so the mAP that int8 loses is not measured")
         return None
     return Comparison(int(exact.summary["images"]), exact.summary["mAP"], rounded.summary["mAP"])
+
+
+def _infer(session: Any, views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return session.run(["features", "logits"], {"images": np.ascontiguousarray(views)})
 
 
 def report(found: Comparison) -> None:
