@@ -190,7 +190,8 @@ def test_a_turned_photograph_is_seen_upright(model, photos):
 def test_awkward_images_are_seen_as_a_viewer_shows_them(command, model, model_dir):
     folder = shared_data("awkward-images")
     lines = json_lines(command("predict", f"--model_dir={model_dir}", "--format=jsonl", "--top_k=8", folder))
-    assert len(lines) == sum(path.suffix != ".md" for path in folder.glob("*/*") if "LICEN" not in path.name)
+    unread = {path.name for path in folder.glob("*/*.*")} - {line["path"].split("/")[-1] for line in lines}
+    assert unread == {"16bit.cropped.tif"}  # so dark that it needs --pixel_range
     found = [[one["score"] for one in sorted(line["predictions"], key=lambda one: one["index"])] for line in lines]
     shown = (images.decode((folder / line["path"]).read_bytes()) for line in lines)
     np.testing.assert_allclose(found, model.scores(shown), atol=1e-3)
