@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Scores:
     best_f1: np.ndarray  # *
     thresholds: np.ndarray  # * the probability from which to predict a class, to reach best_f1
     threshold_logits: np.ndarray  # * the same, but never rounded to 1
+    digests: dict[str, str] = field(default_factory=dict)  # of the pictures and labels
 
 
 class Scorer:

@@ -1,13 +1,15 @@
 """Score a network on a data set, with the records shared among the ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from resnet.comm.world import World
 from resnet.evaluation.cache.features import Features
+from resnet.evaluation.digests import Digester
 from resnet.evaluation.metrics import Scorer, Scores
+from resnet.evaluation.table import label_codes
 from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.model.network import Network
 from resnet.model.predictor import Predictor
@@ -30,13 +32,16 @@ def evaluate(
     on_batch: Callable[[np.ndarray, Batch], bool | None] | None = None,
     features: Features | None = None,
     cuts: np.ndarray | None = None,
+    digests: dict[str, str] | None = None,
 ) -> Evaluation:
     """Collective. `on_batch(logits, batch)` sees each local batch, and may return True to end this rank's share.
 
-    With the data set's `features`, the network is a HeadNetwork.
+    With the data set's `features`, the network is a HeadNetwork. The `digests` of an earlier call save reading each
+    record a second time.
     """
     spec = network.spec
     scorer = Scorer(spec.class_num, spec.activation, positive_from, cuts)
+    digester = Digester(dataset)
     bad: dict[int, str] = {}
     if features:
         batches = features.evaluation_batches(world, batch_size)
@@ -46,7 +51,10 @@ def evaluate(
         bad |= batch.bad
         logits = network.infer(batch.images)[1] if len(batch.records) else np.empty((0, spec.class_num), np.float32)
         scorer.add(logits, batch.labels)
+        if not digests:
+            digester.add(batch.records, label_codes(batch.labels, positive_from))
         if on_batch and on_batch(logits, batch):
             break
     everyones_bad = sorted(item for part in world.allgather(bad) for item in part.items())
-    return Evaluation(scorer.finish(world), dict(everyones_bad))
+    scores = replace(scorer.finish(world), digests=digests or digester.finish(world))
+    return Evaluation(scores, dict(everyones_bad))

@@ -47,11 +47,15 @@ class ScoreTable:
                 yield Column(index, known, scores[known], labels[known] == PRESENT)
 
 
+def label_codes(labels: np.ndarray, positive_from: float) -> np.ndarray:
+    return np.where(labels < 0, IGNORED, labels >= np.float32(positive_from)).astype(np.int8)
+
+
 class TableMaker:
     """The other ranks keep their rows in a temporary file until the end, since ranks do not score in step."""
 
     def __init__(self, shape: tuple[int, int], activation: str, positive_from: float, world: World) -> None:
-        self._activation, self._positive_from, self._world = activation, np.float32(positive_from), world
+        self._activation, self._positive_from, self._world = activation, positive_from, world
         self._waiting, self._batches = tempfile.SpooledTemporaryFile(4 * BLOCK_SCORES), 0  # noqa: SIM115
         self._table = None
         if world.is_root:
@@ -59,8 +63,7 @@ class TableMaker:
             self._table.labels[:] = IGNORED
 
     def add(self, records: np.ndarray, names: Sequence[str], logits: np.ndarray, labels: np.ndarray) -> None:
-        codes = np.where(labels < 0, IGNORED, labels >= self._positive_from).astype(np.int8)
-        rows = records, names, ranking_scores(logits, self._activation), codes
+        rows = records, names, ranking_scores(logits, self._activation), label_codes(labels, self._positive_from)
         if self._table:
             self._put(rows)
             return

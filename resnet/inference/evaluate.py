@@ -43,7 +43,7 @@ def evaluate_model(config: EvaluateConfig, world: World) -> None:
 def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcome, folder: Path) -> None:
     model, table, tuned = task.model, outcome.table, outcome.tuned
     about = {"unreadable": outcome.unreadable, "step": model.step, "records": str(task.split.source)}
-    about |= {"split": task.split.name, "thresholds": config.thresholds}
+    about |= {"split": task.split.name, "thresholds": config.thresholds} | outcome.scores.digests
     metrics = outcome.summary | _interval(table, outcome.summary["mAP"], config.bootstrap) | about
     rows = class_rows(outcome.scores, class_names(model.spec), outcome.thresholds, outcome.auc)
     if len(rows) <= _MOST_SHOWN:

@@ -93,3 +93,12 @@ def test_compare_joins_folds_and_shows_what_differs(command, runs, tmp_path):
     assert len(command("compare", *names, "--ignore=lr,lr_warmup").splitlines()) == 2
     with pytest.raises(resnet.UserError, match="does not exist"):
         command("compare", runs / "a-0", runs / "c")
+
+
+def test_folds_are_one_set_unless_they_come_from_different_records(command, runs, tmp_path, caplog):
+    command("compare", *(runs / name for name in ("a-0", "a-1", "<b>")))
+    assert "WARNING" not in caplog.text
+    path = shutil.copytree(runs / "a-1", tmp_path / "elsewhere") / "settings.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"data_dir": "other"}))
+    command("compare", runs / "a-0", "elsewhere")
+    assert "The validation sets differ" in caplog.text

@@ -8,7 +8,8 @@ from pathlib import Path
 from resnet.config.inference import CompareConfig
 from resnet.errors import UserError
 from resnet.inference.compare.groups import group_runs, table_of
-from resnet.inference.compare.runs import read_run
+from resnet.inference.compare.runs import SPLITS, read_run
+from resnet.inference.compare.sets import set_warnings, sets_of
 from resnet.inference.outputs import aligned, open_output
 from resnet.inference.report import charts, html
 
@@ -23,15 +24,21 @@ def compare(config: CompareConfig, folders: Sequence[str]) -> None:
     if not runs:
         raise UserError("none of these has a settings.json; give the --model_dir of each run")
     groups = group_runs(runs, config.ignored)
-    header, *rows = table = table_of(groups, config.ignored)
+    sets = {split: sets_of(runs, split, config.ignored) for split in SPLITS}
+    warnings = [warning for split in SPLITS for warning in set_warnings(sets[split], split)]
+    header, *rows = table = table_of(groups, sets, config.ignored)
     note = f"Validation scores are those of each run's {config.checkpoint} evaluation. ± is the standard deviation."
     print(aligned(table), flush=True)
     log.info("%s", note)
+    for warning in warnings:
+        log.warning("WARNING: %s", warning)
     drawn = charts.comparison_charts(
         {row[0]: [run.history for run in group] for row, group in zip(rows, groups, strict=True)}
     )
     members = [[row[0], ", ".join(run.name for run in group)] for row, group in zip(rows, groups, strict=True)]
-    parts = [f"<h1>{len(runs)} runs compared</h1><p>{escape(note)}</p>", html.table(header, rows), html.figures(drawn)]
+    parts = [f"<h1>{len(runs)} runs compared</h1><p>{escape(note)}</p>"]
+    parts += [f"<p><b>{escape(warning)}</b></p>" for warning in warnings]
+    parts += [html.table(header, rows), html.figures(drawn)]
     parts.append(
         f"<details><summary>The runs of each row</summary>{html.table(['', ''], members, 'settings')}</details>"
     )

@@ -3,10 +3,11 @@
 import math
 import os
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from resnet.inference.compare.runs import FIGURES, Run
+from resnet.inference.compare.runs import FIGURES, SPLITS, Run
+from resnet.inference.compare.sets import Sets, set_column
 
 _REPEATS = ("random_seed", "fold")
 # These change where a run's files are, how it is watched or how fast it goes.
@@ -53,21 +54,26 @@ def _repeats(one: Run, other: Run, ignored: Collection[str]) -> bool:
     return True
 
 
-def table_of(groups: Sequence[Sequence[Run]], ignored: Collection[str]) -> list[list[str]]:
+def table_of(groups: Sequence[Sequence[Run]], sets: Mapping[str, Sets], ignored: Collection[str]) -> list[list[str]]:
     """The header, and a row for each group."""
     runs = [run for group in groups for run in group]
     names = [name for name in runs[0].settings if name not in {*_INCIDENTAL, *ignored}]
     cells = {name: [_values([run.settings.get(name) for run in group]) for group in groups] for name in names}
     varying = [name for name in _REPEATS if len({run.settings[name] for run in runs}) > 1]
     shown = [name for name in names if len(set(cells[name])) > 1 or name in varying]
-    figures = [f"{split}/{figure}" for split in ("val", "test") for figure in FIGURES]
-    figures = [figure for figure in figures if any(figure in run.scores for run in runs)]
+    figures = {}
+    for split in SPLITS:
+        if len(sets[split]) > 1:
+            figures[f"{split}/set"] = set_column(groups, sets[split])
+        for figure in (f"{split}/{name}" for name in FIGURES):
+            if any(figure in run.scores for run in runs):
+                figures[figure] = [_spread(group, figure) for group in groups]
     titles = [_title(group) for group in groups]
     rows = [
         [
             title if titles.count(title) == 1 else f"{title} ({place + 1})",
             str(len(group)),
-            *(_spread(group, figure) for figure in figures),
+            *(column[place] for column in figures.values()),
             *(cells[name][place] for name in shown),
         ]
         for place, (title, group) in enumerate(zip(titles, groups, strict=True))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,22 +10,34 @@ from typing import Any
 
 from resnet.checkpoints.history import METRICS_FILE, History, read_history
 from resnet.config.declare import declarations
-from resnet.config.fit import STEP_FLAGS
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
+from resnet.evaluation.digests import DIGESTS
 from resnet.files import read_json
+from resnet.inference.report.settings import effective
 from resnet.inference.scoring import saved_settings
 
 log = logging.getLogger(__name__)
 FIGURES = ("mAP", "top1", "micro_f1", "macro_f1")
+SPLITS = {"val": "validation", "test": "test"}
 
 
 @dataclass(frozen=True)
+class ScoredSet:
+    images: int
+    source: str
+    fold: int | None
+    pictures: str | None  # the digests, which the results of earlier releases lack
+    labels: str | None
+
+
+@dataclass(frozen=True, eq=False)
 class Run:
     name: str
     settings: dict[str, Any]
     history: History
     scores: dict[str, float]  # such as "val/mAP"
+    sets: dict[str, ScoredSet]  # by split
 
 
 def read_run(name: str, checkpoint: str) -> Run | None:
@@ -37,8 +50,6 @@ def read_run(name: str, checkpoint: str) -> Run | None:
     history = read_history(folder / METRICS_FILE)
     # A release that lacked a setting behaved as its default does.
     settings = {key: each.default for key, each in declarations(TrainConfig).items()} | saved
-    if settings["max_iter"] == 0:
-        settings |= dict.fromkeys({*STEP_FLAGS, "batch_size", "global_batch_size", "test_interval"} - {"max_iter"})
     by_step = dict(zip(*history.series("val/mAP"), strict=True))
     step = (max(by_step, key=by_step.__getitem__) if checkpoint == "best" else max(by_step)) if by_step else None
     scores = {
@@ -50,14 +61,33 @@ def read_run(name: str, checkpoint: str) -> Run | None:
     reached = max((line["step"] for line in (*history.training, *history.validation)), default=0)
     if reached < settings["max_iter"] and not settings["early_stopping"]:
         log.warning("WARNING: %s has made only %d of its %d steps", name, reached, settings["max_iter"])
-    return Run(name, settings, history, scores | _test_scores(folder, step))
+    sets = {} if step is None else {"val": _validation_set(folder, settings, history, step)}
+    if test := _evaluated(folder, "test"):
+        if step not in (None, test["step"]):
+            log.warning("WARNING: %s has test scores of step %s, but validation's of %d", name, test["step"], step)
+        scores |= {f"test/{figure}": float(test[figure]) for figure in FIGURES if figure in test}
+        sets["test"] = ScoredSet(test.get("images", 0), test.get("records", "?"), None, *map(test.get, DIGESTS))
+    return Run(name, dict.fromkeys(settings) | effective(settings), history, scores, sets)
 
 
-def _test_scores(folder: Path, step: int | None) -> dict[str, float]:
-    for path in (folder / "evaluation/test/metrics.json", folder / "evaluation/metrics.json"):
+def _validation_set(folder: Path, settings: dict[str, Any], history: History, step: int) -> ScoredSet:
+    line = next(line for line in history.validation if line["step"] == step)
+    digests = [line.get(key) for key in DIGESTS]
+    again = _evaluated(folder, "val")
+    if (
+        not any(digests)
+        and again
+        and again["step"] == step
+        and math.isclose(again["mAP"], line["val/mAP"], rel_tol=1e-4)
+    ):
+        digests = [again.get(key) for key in DIGESTS]
+    return ScoredSet(line.get("val/images", 0), settings["data_dir"], settings["fold"], *digests)
+
+
+def _evaluated(folder: Path, split: str) -> dict[str, Any]:
+    """What `resnet evaluate` wrote, if it has."""
+    for path in (folder / "evaluation" / split / "metrics.json", folder / "evaluation/metrics.json"):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if (found := read_json(path))["split"] == "test":
-                if step not in (None, found["step"]):
-                    log.warning("WARNING: %s is of step %s, but the validation score of %d", path, found["step"], step)
-                return {f"test/{figure}": float(found[figure]) for figure in FIGURES if figure in found}
+            if (found := read_json(path))["split"] == split:
+                return {**found, "step": found["step"], "mAP": float(found["mAP"])}
     return {}

@@ -11,6 +11,7 @@ from resnet.checkpoints.history import History
 from resnet.inference.report import charts, html
 from resnet.inference.report.findings import Findings
 from resnet.inference.report.mistakes import Mistake
+from resnet.inference.report.settings import effective
 from resnet.inference.results import ClassRow
 from resnet.inference.weights import class_names, describe
 from resnet.model.pretrained import Pretrained
@@ -42,7 +43,8 @@ def render(title: str, history: History, settings: Mapping[str, Any], scored: Sc
     else:
         parts.append(f"<p>AP per class and mistakes are left out: {escape(why_unscored)}.</p>")
     if settings:
-        parts.append(f"<details><summary>Settings</summary>{html.table((), settings.items(), 'settings')}</details>")
+        table = html.table((), effective(settings).items(), "settings")
+        parts.append(f"<details><summary>Settings that took effect</summary>{table}</details>")
     return html.document(f"{title}: run report", parts)
 
 
