@@ -79,7 +79,7 @@ class Loop:
             return False
         scores, unreadable = self.evaluator.evaluate()
         if scores:
-            self.reporter.note_evaluation(scores)
+            self.reporter.note_evaluation(scores, self.evaluator.digests)
             self.callbacks.on_evaluation(self.state.step, scores)
             self.saver.note_score(scores["mAP"])
         self.bad_records.count("val", unreadable)

@@ -29,6 +29,7 @@ class Evaluator:
     activities: Activities
     features: Features | None = None  # of the data set
     scores: dict[str, float] = field(default_factory=dict)  # the latest
+    digests: dict[str, str] = field(default_factory=dict)  # of the pictures and labels, once all have been scored
     interrupted_by: str | None = None  # why the latest evaluation was given up
 
     def __post_init__(self) -> None:
@@ -62,11 +63,13 @@ class Evaluator:
         reading = config.batch_size, config.loss.mask_thres, config.num_preprocess_threads
         with self.learner.using_measured_statistics():
             network = self._network.for_inference()
-            result = evaluate(network, self.dataset, self.world, *reading, on_batch, self.features)
+            result = evaluate(
+                network, self.dataset, self.world, *reading, on_batch, self.features, digests=self.digests
+            )
         self.interrupted_by = next(filter(None, self.world.allgather(stop)), None)
         if self.interrupted_by:
             return None, result.bad
-        summary = result.scores.summary
+        summary, self.digests = result.scores.summary, result.scores.digests
         self.scores = {**summary, "loss": float(self.world.sum(total_loss)[0]) / max(summary["images"], 1)}
         self.learner.state.count_evaluation(summary["mAP"])
         return self.scores, result.bad

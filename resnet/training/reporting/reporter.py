@@ -67,9 +67,9 @@ class Reporter:
             self._steps, self._seconds, self._input_seconds = 0, 0.0, 0.0
         return metrics
 
-    def note_evaluation(self, scores: Mapping[str, float]) -> None:
+    def note_evaluation(self, scores: Mapping[str, float], digests: Mapping[str, str]) -> None:
         if self._logger:
-            self._logger.record(self._state.step, {f"val/{name}": value for name, value in scores.items()})
+            self._logger.record(self._state.step, {f"val/{name}": value for name, value in scores.items()}, **digests)
             shown = ", ".join(
                 f"{name} {scores[name]:.4f}" for name in ("mAP", "loss", "top1", "top5") if name in scores
             )

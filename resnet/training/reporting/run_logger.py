@@ -37,9 +37,10 @@ class RunLogger:
         self._events.append(Event(step=state.step + 1, session_log=SessionLog(status=SessionLog.START)))
         self._trackers = open_trackers(list(config.trackers), model_dir, dict(settings))
 
-    def record(self, step: int, values: Mapping[str, float]) -> None:
+    def record(self, step: int, values: Mapping[str, float], **texts: str) -> None:
+        """The `texts` go to metrics.jsonl alone."""
         line = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
-        self._metrics.append(json.dumps({"step": step, **line}) + "\n")
+        self._metrics.append(json.dumps({"step": step, **line, **texts}) + "\n")
         event = Event(step=step)
         for name, value in values.items():
             event.summary.value.add(tag=name, simple_value=value)
