@@ -106,9 +106,9 @@ class EvaluateConfig(ScoringSettings):
         "File of each image's scores. Default: csv, for up to five million scores.",
         choices=("csv", "npz", "none"),
     )
-    bootstrap: int | None = setting(
-        None,
-        "Resamples for the 95% interval of mAP; 0 is off. Default: up to 1000, as far as some seconds allow.",
+    bootstrap: int = setting(
+        200,
+        "Most resamples for the 95% interval of mAP, of which 1000 are enough; 0 is off.",
         at_least=0,
         at_most=100_000,
     )

@@ -10,12 +10,11 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.inference import EvaluateConfig
-from resnet.evaluation import curves, disagreements
-from resnet.evaluation.table import ScoreTable
+from resnet.evaluation import disagreements
 from resnet.files import write_atomically
 from resnet.inference import scoring, splits
 from resnet.inference.outputs import aligned, check_output_folder, default_place, writing
-from resnet.inference.results import SCORE_FILES, ClassRow, Results, class_rows, score_of
+from resnet.inference.results import SCORE_FILES, ClassRow, Results, class_rows, interval_of, interval_text, score_of
 from resnet.inference.selection import thresholds_as_json
 from resnet.inference.weights import class_names
 from resnet.records.checks import listing
@@ -44,11 +43,13 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
     model, table, tuned = task.model, outcome.table, outcome.tuned
     about = {"unreadable": outcome.unreadable, "step": model.step, "records": str(task.split.source)}
     about |= {"split": task.split.name, "thresholds": config.thresholds} | outcome.scores.digests
-    metrics = outcome.summary | _interval(table, outcome.summary["mAP"], config.bootstrap) | about
+    metrics = outcome.summary | interval_of(table, config.bootstrap) | about
     rows = class_rows(outcome.scores, class_names(model.spec), outcome.thresholds, outcome.auc)
     if len(rows) <= _MOST_SHOWN:
         log.info("%s", _as_table(rows))
     log.info("%s", task.counting())
+    if text := interval_text(metrics):
+        log.info("%s", text)
     if absent := [row.name for row in rows if not row.positives]:
         log.info("Without a positive image here, so left out of mAP: %s", listing(absent))
     print(json.dumps(_worth_printing(metrics, len(rows)), indent=2), flush=True)
@@ -68,16 +69,6 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
             write_atomically(folder / "thresholds.json", text)
             written.append("thresholds.json")
     log.info("Wrote %s in %s", ", ".join(written), folder)
-
-
-def _interval(table: ScoreTable, estimate: float, asked: int | None) -> dict[str, float]:
-    resamples = curves.affordable_resamples(table) if asked is None else asked
-    if not resamples:
-        if asked is None:
-            log.info("An interval for mAP would take long on this set; --bootstrap=200 asks for one")
-        return {}
-    low, high = curves.interval(estimate, curves.bootstrap_map(table, resamples))
-    return {"mAP_low": low, "mAP_high": high, "bootstrap": resamples}
 
 
 def _worth_printing(metrics: Mapping[str, Any], class_num: int) -> dict[str, Any]:

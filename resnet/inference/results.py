@@ -12,6 +12,7 @@ import numpy as np
 
 from resnet.evaluation.activation import to_probability
 from resnet.evaluation.disagreements import Suspect
+from resnet.evaluation.intervals import USUAL_RESAMPLES, jackknife
 from resnet.evaluation.metrics import Scores
 from resnet.evaluation.table import ScoreTable
 from resnet.files import atomic_writer, write_atomically
@@ -55,6 +56,25 @@ def class_rows(scores: Scores, names: Sequence[str], logits: np.ndarray, auc: np
         ClassRow(index, name, int(scores.positives[index]), *(float(column[index]) for column in columns))
         for index, name in enumerate(names)
     ]
+
+
+def interval_of(table: ScoreTable, resamples: int = USUAL_RESAMPLES) -> dict[str, float]:
+    if not resamples:
+        return {}
+    found = jackknife(table, resamples)
+    low, high = found.interval()
+    return {"mAP_low": low, "mAP_high": high, "bootstrap": found.deviations.shape[1]}
+
+
+def interval_text(metrics: Mapping[str, Any]) -> str:
+    if "mAP_low" not in metrics:
+        return ""
+    text = (
+        f"The 95% interval of mAP on many more such pictures is {metrics['mAP_low']:.3f} to {metrics['mAP_high']:.3f}."
+    )
+    if metrics["mAP"] > metrics["mAP_high"]:
+        text += " It lies below the mAP of these, since a class with few positives gets too high an AP."
+    return text
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from sklearn import metrics as reference
 
 from resnet.comm.world import World
 from resnet.evaluation import curves, disagreements, table, thresholds
+from resnet.evaluation.intervals import jackknife
 from resnet.evaluation.metrics import Scorer
 
 
@@ -25,7 +26,7 @@ def model_like(seed, images, classes, shift=0.0):
 
 
 @given(st.integers(0, 1000))
-def test_auc_curves_and_bootstrap_agree_with_scikit_learn(seed):
+def test_auc_and_curves_agree_with_scikit_learn(seed):
     random = np.random.default_rng(seed)
     logits, labels = random.integers(-3, 3, (14, 3)).astype("f"), random.choice([-1, 0, 0, 1], (14, 3)).astype("f")
     scores = table_of(logits, labels)
@@ -36,30 +37,14 @@ def test_auc_curves_and_bootstrap_agree_with_scikit_learn(seed):
             assert set(zip(*curves.precision_recall(column), strict=True)) <= theirs
         else:
             assert np.isnan(curves.roc_auc(column))
-    for number, found in enumerate(curves.bootstrap_map(scores, 2)):
-        rows = curves.resample(np.arange(14), number)
-        pairs = [(y[y >= 0], x[y >= 0]) for x, y in zip(logits[rows].T, labels[rows].T, strict=True) if y.max() > 0]
-        assert found == pytest.approx(np.mean([reference.average_precision_score(*pair) for pair in pairs] or 0))
-
-
-def test_the_interval_holds_the_score_and_is_as_wide_as_other_samples_vary():
-    def estimate(logits, labels):
-        return reference.average_precision_score(labels[:, labels.any(axis=0)], logits[:, labels.any(axis=0)])
-
-    data = model_like(0, 1500, 10)
-    low, high = curves.interval(estimate(*data), curves.bootstrap_map(table_of(*data), 400))
-    others = [estimate(*model_like(seed, 1500, 10)) for seed in range(1, 40)]
-    assert low < estimate(*data) < high
-    assert high - low == pytest.approx(4 * np.std(others), rel=0.4)
 
 
 def test_a_table_on_disk_gives_the_same(monkeypatch):
     data = model_like(0, 50, 7)
-    expected = curves.bootstrap_map(table_of(*data), 5)
+    expected = jackknife(table_of(*data)).interval()
     monkeypatch.setattr(table, "BLOCK_SCORES", 120)
-    monkeypatch.setattr(curves, "_MOST_WEIGHTS", 120)
     assert isinstance((on_disk := table_of(*data)).scores, np.memmap)
-    assert curves.bootstrap_map(on_disk, 5) == pytest.approx(expected)
+    assert jackknife(on_disk).interval() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("shift", [0, 100])

@@ -15,6 +15,7 @@ from resnet.inference.outputs import check_output_folder, default_place, open_ou
 from resnet.inference.report.findings import find
 from resnet.inference.report.mistakes import MistakeFinder
 from resnet.inference.report.page import Scored, render
+from resnet.inference.results import interval_of
 from resnet.inference.splits import Split, find_split, subfolder
 
 log = logging.getLogger(__name__)
@@ -78,4 +79,5 @@ def _score(config: ReportConfig, saved: Mapping[str, Any], split: Split, world: 
     if not outcome:
         return None
     findings, records = find(task, outcome, mistakes, config.mistakes), f"{split.source}, the {split.name} split"
-    return Scored(task.model, records, outcome.summary, outcome.unreadable, task.counting(), findings)
+    summary = outcome.summary | interval_of(outcome.table)
+    return Scored(task.model, records, summary, outcome.unreadable, task.counting(), findings)

@@ -12,7 +12,7 @@ from resnet.inference.report import charts, html
 from resnet.inference.report.findings import Findings
 from resnet.inference.report.mistakes import Mistake
 from resnet.inference.report.settings import effective
-from resnet.inference.results import ClassRow
+from resnet.inference.results import ClassRow, interval_text
 from resnet.inference.weights import class_names, describe
 from resnet.model.pretrained import Pretrained
 
@@ -62,7 +62,7 @@ def _headlines(history: History, scored: Scored | None) -> str:
     if history.training:
         figures |= {"Steps": f"{history.training[-1]['step']:,}", "Restarts": str(len(history.restarts))}
     cells = "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items())
-    return f'<p>{escape(about)}</p><dl class="figures">{cells}</dl>'
+    return f'<p>{escape(about)}</p><dl class="figures">{cells}</dl><p>{interval_text(summary)}</p>'
 
 
 def _curves(history: History) -> str:
