@@ -89,7 +89,7 @@ DESIGNS = {
 
 
 def coverage(population: Population, trials: int) -> float:
-    random, covered = np.random.default_rng(23), []
+    random, covered = np.random.default_rng(1), []
     for _ in range(trials):
         found = jackknife(population.draw(random))
         if found.groups.any():

@@ -12,9 +12,9 @@ from resnet.evaluation.table import Column, ScoreTable
 
 USUAL_RESAMPLES, _MOST_RESAMPLES = 200, 1000
 _MOST_CELLS = 1 << 21  # resamples x cuts of one class
-_BIAS_FACTOR = 1.15  # AP's bias falls more slowly than 1 / positives, so the jackknife finds only most of it
+_UNSEEN_BIAS = 0.3  # times 1 - mAP; the bias falls more slowly than 1 / positives, so the jackknife misses some
 _BIAS_ERROR = 0.35  # the share of the bias that depends on the scores' distribution, which few positives cannot show
-_BIAS_NOISE = 2.5  # the variance that correcting a class adds, in squares of its bias
+_BIAS_NOISE = 2.2  # the variance that correcting a class adds, in squares of its bias
 _RARE_VARIANCE = 0.5  # what resampling misses in a class of one positive, as a share of AP (1 - AP)
 _UNSEEN_MISSES = 1.5  # groups, which keep the interval open when every positive is ranked first
 
@@ -36,7 +36,8 @@ class Jackknife:
         count, resamples = len(rows), self.deviations.shape[1]
         if not count or resamples < 2:
             return 0.0, 1.0
-        score, bias = self.average_precision[rows].mean(), _BIAS_FACTOR * self.bias[rows].mean()
+        score = self.average_precision[rows].mean()
+        bias = (1 + _UNSEEN_BIAS * (1 - score)) * self.bias[rows].mean()
         centre = np.clip(score - bias, 0, 1)
         variance = np.square(self.deviations[rows].mean(axis=0)).sum() + (_BIAS_ERROR * bias) ** 2
         variance += _BIAS_NOISE * np.square(self.bias[rows] / count).sum()

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Scores:
     best_f1: np.ndarray  # *
     thresholds: np.ndarray  # * the probability from which to predict a class, to reach best_f1
     threshold_logits: np.ndarray  # * the same, but never rounded to 1
-    digests: dict[str, str] = field(default_factory=dict)  # of the pictures and labels
+    digests: dict[str, str]  # of the pictures and labels; `evaluate` fills them in
 
 
 class Scorer:
@@ -99,6 +99,7 @@ class Scorer:
             best_f1=ranking.best_f1,
             thresholds=np.where(occurs, to_probability(np.nan_to_num(ranking.best_cut), self._activation), np.nan),
             threshold_logits=ranking.best_cut,
+            digests={},
             **per_class,
         )
 

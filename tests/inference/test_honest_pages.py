@@ -98,9 +98,9 @@ def test_results_without_digests_are_not_taken_for_the_same(command, runs, caplo
     for name, run in (("a", "first"), ("b", "first"), ("c", "others")):
         path = shutil.copytree(runs / run, tmp_path / name) / "metrics.jsonl"
         path.write_text(re.sub(r', "\w+_digest": "\w+"', "", path.read_text()))
-    assert "sets differ" in compared(command, caplog, "a", "c")[1]
+    assert "sets may differ" in compared(command, caplog, "a", "c")[1]
     warned = compared(command, caplog, "a", "b")[1]
-    assert "have no digest" in warned and "sets differ" not in warned
+    assert "have no digest" in warned and "differ" not in warned
     command("evaluate", "--model_dir=a", "--split=val")
     assert not compared(command, caplog, "a", runs / "reordered")[1]
 

@@ -47,11 +47,12 @@ def set_column(groups: Sequence[Sequence[Run]], sets: Sets) -> list[str]:
 def set_warnings(sets: Sets, split: str) -> Iterator[str]:
     if len(sets) > 1:
         first = sets[0][0].sets[split]
-        described = (
+        described = [
             f"#{number} ({_names(members)}) has {_described(members[0].sets[split], first)}"
             for number, members in enumerate(sets, 1)
-        )
-        yield f"The {SPLITS[split]} sets differ, so their scores cannot be compared: {'; '.join(described)}."
+        ]
+        verdict = "differ, so their scores cannot be compared" if _surely_differ(sets, split) else "may differ"
+        yield f"The {SPLITS[split]} sets {verdict}: {some(described, _MOST_NAMED, '; ')}."
     runs = [run for members in sets for run in members]
     folds = [run.sets[split].fold for run in runs]
     if unknown := [run for run in runs if not run.sets[split].pictures and folds.count(run.sets[split].fold) > 1]:
@@ -59,6 +60,12 @@ def set_warnings(sets: Sets, split: str) -> Iterator[str]:
             f"The {SPLITS[split]} scores of {_names(unknown)} have no digest of their pictures and labels, so only "
             f"the records' path and number were checked; `resnet evaluate --split={split}` records one."
         )
+
+
+def _surely_differ(sets: Sets, split: str) -> bool:
+    """Without digests, records in two places may be copies."""
+    found = [members[0].sets[split] for members in sets]
+    return sum(bool(one.pictures) for one in found) > 1 or len({(one.images, one.fold) for one in found}) > 1
 
 
 def _described(one: ScoredSet, first: ScoredSet) -> str:
