@@ -63,9 +63,7 @@ class Evaluator:
         reading = config.batch_size, config.loss.mask_thres, config.num_preprocess_threads
         with self.learner.using_measured_statistics():
             network = self._network.for_inference()
-            result = evaluate(
-                network, self.dataset, self.world, *reading, on_batch, self.features, digests=self.digests
-            )
+            result = evaluate(network, self.dataset, self.world, *reading, on_batch, self.features, None, self.digests)
         self.interrupted_by = next(filter(None, self.world.allgather(stop)), None)
         if self.interrupted_by:
             return None, result.bad
