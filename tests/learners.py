@@ -54,9 +54,9 @@ class Clones(SingleRank):
 
 
 def update_config(**settings):
-    """With the layout as asked for, even on a CPU."""
+    """With the defaults of ML-Images, and the layout as asked for, even on a CPU."""
     settings = {"xla": False, "compression": "none", **settings}
-    return resolve(TrainConfig(**settings), DataFacts(100, 5), 1, Runtime(1, "GPU:0")).update
+    return resolve(TrainConfig(**settings), DataFacts(100, 11166), 1, Runtime(1, "GPU:0")).update
 
 
 def make_learner(class_num=5, state=None, ranks=None, **settings):

@@ -11,6 +11,7 @@ ML_IMAGES: Mapping[str, Any] = {
     "eval_crop": 0.875,
     "random_crop": True,
     "crop_min_area": 0.7,
+    "zoom_out": False,
     "flip_horizontal": True,
     "rotate": True,
     "color_jitter": True,
@@ -27,6 +28,7 @@ def data_defaults(asked: Mapping[str, Any], class_num: int, is_softmax: bool) ->
         view = asked["view"] or ("crop" if asked["eval_crop"] else "squash")
         crops = view == "crop" or asked["crop_min_area"] is not None
         defaults |= {"loss": "bce", "view": view, "random_crop": crops, "rotate": False, "color_jitter": False}
+        defaults["zoom_out"] = asked["random_crop"] is None and not crops
     if is_softmax:
         defaults |= {"loss": "softmax", "crop_min_area": _SOFTMAX_MIN_AREA}
     return filled(asked, defaults)

@@ -23,6 +23,7 @@ from resnet.parts.views import VIEWS
 _FIXED, _LENGTH = OnResume.REFUSE, OnResume.KEEP_STEPS
 INTERPOLATIONS, EVAL_FLIPS = ("bilinear", "bicubic"), ("none", "horizontal", "both")
 _SWITCHES = {  # our augmentations in their order, and the flags that turn each on
+    "zoom_out": ("zoom_out",),
     "flips": ("flip_horizontal", "flip_vertical", "quarter_turns"),
     "rotate": ("rotate",),
     "color_jitter": ("color_jitter",),
@@ -59,6 +60,11 @@ class AugmentSettings(Settings):
     )
     crop_min_area: float | None = setting(
         None, "Least share of the picture in a crop. Default: 0.7, or 0.05 with softmax.", above=0, at_most=1
+    )
+    zoom_out: bool | None = setting(
+        None,
+        "Shrink each image by up to a fifth and move it about, which cuts nothing off. "
+        "Default: where --random_crop is left open and is off.",
     )
     flip_horizontal: bool | None = setting(
         None,

@@ -73,7 +73,7 @@ def test_damaged_features_are_computed_again(shapes, finished, tmp_path, compute
     assert_same_checkpoint(tmp_path, finished)
 
 
-@pytest.mark.parametrize("change", [{"view": "squash"}, {"random_seed": 5}])
+@pytest.mark.parametrize("change", [{"view": "crop"}, {"random_seed": 5}])
 def test_features_of_another_view_or_other_weights_are_not_used(shapes, finished, tmp_path, computed, change):
     shutil.copytree(finished / "features", tmp_path / "features")
     train_here(shapes, tmp_path, **SETTINGS | change | {"max_iter": 0})

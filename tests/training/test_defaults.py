@@ -52,14 +52,31 @@ def test_defaults_follow_the_classes_and_yield_to_flags_and_recipes(classes, is_
 
 def test_the_contact_sheet_of_a_small_set_shows_whole_pictures_in_their_own_colours(tmp_path):
     pixels = np.full((120, 160, 3), (200, 30, 30), np.uint8)
-    pixels[:10, :20] = pixels[-10:, -20:] = (30, 30, 200)
+    pixels[:4, :4] = pixels[-4:, -4:] = (30, 30, 200)
     Image.fromarray(pixels).save(tmp_path / "a.png")
     (tmp_path / "l.txt").write_text("a.png 0:1 2:1\n" * 12)
     built(tmp_path / "l.txt", tmp_path / "records", keep_repeats=True)
     stats.main([str(tmp_path / "records"), f"--contact_sheet={tmp_path}/sheet.png", "--image_size=160"])
     sheet = np.array(Image.open(tmp_path / "sheet.png")).astype(int)
-    red, blue = ((abs(sheet - colour).max(axis=2) < 80).sum() for colour in ((200, 30, 30), (30, 30, 200)))
-    assert (red + blue, blue) == pytest.approx((12 * 160 * 160, 12 * 2 * 13.3 * 20), rel=0.04)
+    tiles = [sheet[6 + n // 5 * 210 :, 6 + n % 5 * 166 :][:160, :160] for n in range(12)]
+    assert len({tile.tobytes() for tile in tiles}) > 6
+    for tile in tiles:
+        assert sorted(tile[::159, ::159].reshape(4, 3).tolist()) == [[30, 30, 200]] * 2 + [[200, 30, 30]] * 2
+        assert tile[80, 80].tolist() == [200, 30, 30]
+
+
+@pytest.mark.parametrize(
+    ("settings", "begun", "chain"),
+    [
+        ({}, None, ["zoom_out", "flips"]),
+        ({"random_crop": False}, None, ["flips"]),
+        ({"config": "ucmerced-scratch"}, None, ["flips"]),
+        ({}, {"rotate": False, "color_jitter": False}, ["flips"]),
+    ],
+)
+def test_zooming_out_stands_in_only_for_a_new_runs_default_crop(settings, begun, chain):
+    run = resolve(TrainConfig(**settings), DataFacts(99, 3), 1, begun=begun)
+    assert [each.name for each in run.inputs.augmentations] == chain
 
 
 def test_a_run_resumes_with_the_defaults_that_it_began_with(shapes, tmp_path):
