@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from resnet.config.declare import setting
 
 PRESENT_FROM = 0.7
@@ -9,8 +11,8 @@ ABOVE_ZERO = 1e-37  # the threshold of the counts in manifests and runs up to re
 
 
 def is_present(confidence: Any, threshold: float = PRESENT_FROM) -> Any:
-    """The one rule by which labels are counted, for a number or an array. It allows for float32's rounding."""
-    return confidence >= threshold * (1 - 1e-7)
+    """The one rule by which labels are counted, for a number or an array. Records hold float32."""
+    return np.float32(confidence) >= np.float32(threshold)
 
 
 def mask_thres_setting() -> Any:

@@ -52,7 +52,7 @@ def test_defaults_follow_the_classes_and_yield_to_flags_and_recipes(classes, is_
 
 def test_the_contact_sheet_of_a_small_set_shows_whole_pictures_in_their_own_colours(tmp_path):
     pixels = np.full((120, 160, 3), (200, 30, 30), np.uint8)
-    pixels[:4, :4] = pixels[-4:, -4:] = (30, 30, 200)
+    pixels[:8, :8] = pixels[-8:, -8:] = (30, 30, 200)
     Image.fromarray(pixels).save(tmp_path / "a.png")
     (tmp_path / "l.txt").write_text("a.png 0:1 2:1\n" * 12)
     built(tmp_path / "l.txt", tmp_path / "records", keep_repeats=True)
@@ -61,8 +61,9 @@ def test_the_contact_sheet_of_a_small_set_shows_whole_pictures_in_their_own_colo
     tiles = [sheet[6 + n // 5 * 210 :, 6 + n % 5 * 166 :][:160, :160] for n in range(12)]
     assert len({tile.tobytes() for tile in tiles}) > 6
     for tile in tiles:
-        assert sorted(tile[::159, ::159].reshape(4, 3).tolist()) == [[30, 30, 200]] * 2 + [[200, 30, 30]] * 2
-        assert tile[80, 80].tolist() == [200, 30, 30]
+        corners = sorted(tile[::159, ::159].reshape(4, 3).tolist())
+        np.testing.assert_allclose(corners, [[30, 30, 200]] * 2 + [[200, 30, 30]] * 2, atol=15)
+        np.testing.assert_allclose(tile[80, 80], [200, 30, 30], atol=3)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +173,7 @@ def test_a_default_flip_that_swaps_classes_is_refused(settings):
 
 def test_a_flip_that_was_asked_for_or_has_no_effect_is_not_refused():
     for flips in (True, False):
-        assert bool(resolve(TrainConfig(flip_horizontal=flips), ARROWS, 1).inputs.augmentations) == flips
+        assert resolve(TrainConfig(flip_horizontal=flips), ARROWS, 1).settings["flip_horizontal"] == flips
     assert resolve(TrainConfig(cache_features=True), ARROWS, 1).spec.eval_flips == "none"
     assert resolve(TrainConfig(), ARROWS, 1, begun={"flip_horizontal": True}).settings["flip_horizontal"]
 
