@@ -63,7 +63,7 @@ def resolve(
     asked = _with_defaults(asked, data, begun)
     spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation)
     fine_tunes = spec.activation == "softmax"  # the original's fine-tuning has defaults of its own
-    settings = dataclasses.asdict(asked) | {
+    settings: dict[str, Any] = dataclasses.asdict(asked) | {
         "class_num": spec.class_num,
         "architecture": spec.architecture,
         "head": spec.head,
