@@ -100,8 +100,8 @@ def test_damage_gives_a_picture_or_bad_image(position, junk, length):
 
 def test_plain_jpegs_are_stored_untouched_and_large_ones_shrunk():
     data = picture(size=(600, 300))
-    assert for_storage(data) == for_storage(data, max_side=600) == (data, (300, 600))
-    small, size = for_storage(data, max_side=200)
+    assert for_storage(data)[:2] == for_storage(data, max_side=600)[:2] == (data, (300, 600))
+    small, size, _ = for_storage(data, max_side=200)
     assert size == plain_jpeg_size(small) == (100, 200)
     assert distance(decode(small), decode(picture(size=(200, 100)))) < 3
 

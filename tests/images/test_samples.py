@@ -239,7 +239,7 @@ def test_named_bands_are_no_alpha_and_hold_for_every_format():
         assert read(data, bands="1,2,3")[0][0, 0].tolist() == [20, 50, 80]
         assert read(data, bands="4,1,2")[0][0, 0].tolist() == [15, 20, 50]
     assert read(png(ramp(255, "u1")), bands="1,2,3")[0].max() == 255
-    stored, _ = for_storage(picture(), rendering=PictureSettings(bands="3,2,1").rendering)
+    stored, *_ = for_storage(picture(), rendering=PictureSettings(bands="3,2,1").rendering)
     np.testing.assert_array_equal(decode(stored), decode(picture())[..., ::-1])
 
 
