@@ -24,7 +24,7 @@ from resnet.model.architectures import last_stage
 from resnet.objective.imbalance import positive_weights
 from resnet.objective.schedules import learning_rate
 from resnet.parts.backbones import BACKBONES
-from resnet.parts.heads.kernel import KERNEL
+from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, usual_prototypes
 from resnet.parts.losses import LOSSES, MASK
 from resnet.parts.optimizers import OPTIMIZERS
 from resnet.parts.samplers import UNIFORM
@@ -36,7 +36,7 @@ _FINAL_BATCH_NORM_DECAY = 0.997
 _LEAST_EVALUATION_BATCH = 16
 _LONGEST_SHORT_RUN = 1000  # steps
 _MOST_BATCHES_TO_MEASURE = 32
-_MOST_PROTOTYPES = 5000
+_MOST_TO_INVERT = 8192
 _ONE_CPU = Runtime(threads=1)
 
 
@@ -61,7 +61,7 @@ def resolve(
         check_flips(asked, data)
         check_unlisted(asked, data)
     asked = _with_defaults(asked, data, begun)
-    spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation)
+    spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation, resumes=begun is not None)
     fine_tunes = spec.activation == "softmax"  # the original's fine-tuning has defaults of its own
     settings = dataclasses.asdict(asked) | {
         "class_num": spec.class_num,
@@ -117,13 +117,19 @@ def _paths(settings: Mapping[str, Any], runtime: Runtime) -> FastPaths:
 
 
 def model_spec(
-    asked: TrainConfig, data: DataFacts, weights: ModelSpec | None = None, activation: str = "sigmoid"
+    asked: TrainConfig,
+    data: DataFacts,
+    weights: ModelSpec | None = None,
+    activation: str = "sigmoid",
+    resumes: bool = False,
 ) -> ModelSpec:
     base, shown = weights or ModelSpec(class_num=data.class_num), data_defaults(vars(asked), data.class_num, False)
     architecture = asked.architecture or base.architecture
     own = weights if weights and weights.architecture == architecture else BACKBONES[architecture]
     head = asked.head or base.head
-    prototypes = asked.prototypes or base.prototypes or min(data.count, _MOST_PROTOTYPES)
+    prototypes = asked.prototypes or base.prototypes or usual_prototypes(data.count, _MOST_TO_INVERT)
+    if not (resumes and prototypes == base.prototypes):
+        prototypes = max(prototypes, LEAST_PROTOTYPES)
     return ModelSpec(
         architecture=architecture,
         head=head,
