@@ -10,8 +10,10 @@ import logging
 import math
 import sys
 import threading
+from collections.abc import Mapping
 
 from resnet.checkpoints import folder as checkpoints
+from resnet.checkpoints.file import MODEL
 from resnet.comm.runtime import Runtime
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
@@ -21,20 +23,23 @@ from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation.cache import filling, store
+from resnet.evaluation.cache.features import Features
 from resnet.fit import measuring, rules
 from resnet.fit.choices import RECIPE_FILE, Choices
 from resnet.fit.folders import FROZEN, UNFROZEN, saved_unfrozen
 from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey
-from resnet.records import find_splits, folds, open_splits
+from resnet.model.frozen import pooled
+from resnet.records import Dataset, find_splits, folds, open_splits
 from resnet.splits.runs import choose_records
 from resnet.training.control.stopping import STOP_FILE, StopRequests
 from resnet.training.run import limited
 from resnet.training.setup.features import cache_features
 from resnet.training.setup.interrupts import InterruptibleWorld
 from resnet.training.setup.resolve import facts_of, model_spec, resolve
-from resnet.training.setup.start import broadcast_start, find_start
+from resnet.training.setup.start import Start, broadcast_start, find_start
 from resnet.training.setup.weights import read_pretrained
+from resnet.training.solving.mirrors import judge_mirrors
 from resnet.training.update import footprint
 
 log = logging.getLogger(__name__)
@@ -85,9 +90,8 @@ class Planner:
                 return stop
             if stop == DEADLINE and not all(found[split].is_complete for split in obeyed):
                 return "time_limit"
-            done = {split: features.done for split, features in found.items()}
+            self.frozen, is_settled = world.on_root(functools.partial(self._revise, start, datasets, found, stop))
             del start, found
-            self.frozen, is_settled = world.on_root(functools.partial(self._revise, done, stop))
             if is_settled:
                 return None
 
@@ -140,9 +144,11 @@ class Planner:
                 pace.extractors = [each for each in pace.extractors if each.weights != LARGER_WEIGHTS]
         return pace.best()  # a download takes time
 
-    def _revise(self, done: dict[str, int], stop: str | None) -> tuple[Choices, bool]:
+    def _revise(
+        self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features], stop: str | None
+    ) -> tuple[Choices, bool]:
         """The choices after a pass over the pictures, and whether they are final."""
-        pace = self._pace
+        pace, done = self._pace, {split: features.done for split, features in found.items()}
         frozen, before = pace.choices, dict(pace.choices.settings)
         pace.end_pass(sum(done.values()), is_complete=stop is None)
         best, is_settled = self._best_extractor(), stop != REVISE
@@ -151,6 +157,8 @@ class Planner:
             is_settled = False
         elif is_settled:
             rules.keep_to(done if stop else {}, frozen)
+            if frozen["eval_flips"] != "none" and len(found["train"].readable()):
+                self._judge_flips(start, datasets, found)
             if "prototypes" in frozen.settings.keys() - frozen.given.keys():
                 seconds = self._request.budget - elapsed()
                 rules.choose_prototypes(frozen, pace.given, pace.survey, seconds, measuring.time_inverse)
@@ -160,6 +168,19 @@ class Planner:
         if is_settled:
             _warn_of_few(frozen, pace.survey)
         return frozen, is_settled
+
+    def _judge_flips(self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features]) -> None:
+        """By the mirror images' features. If flips are dropped, the other half is cached as the features without."""
+        spec, train, rows = start.run.spec, found["train"], found["train"].readable()
+        verdict = judge_mirrors(pooled(train.maps)[rows], train.labels[rows], start.run.update.loss.mask_thres)
+        changed = [spec.class_names[each] if spec.class_names else str(each) for each in verdict.changed]
+        rules.choose_flips(self._pace.choices, changed, verdict.is_proven)
+        if self._pace.choices["eval_flips"] == "none":
+            plain = dataclasses.replace(spec, eval_flips="none")
+            weights = {name.removeprefix(MODEL): value for name, value in start.tensors.items()}
+            for split, features in found.items():
+                part = dataclasses.replace(features, maps=features.maps[:, :1]).rows(0, features.done)
+                store.Store(self._request.model_dir, datasets[split], plain, weights).write(0, part)
 
     def _unfrozen_stage(self) -> Stage | None:
         top, given, frozen, survey = self._request.model_dir, self._request.given, self.frozen, self._pace.survey

@@ -1,7 +1,8 @@
 """One set of rules for every data set. docs/accuracy.md has the measurements behind them."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from resnet.comm.devices import AMPERE
@@ -11,12 +12,13 @@ from resnet.errors import UserError
 from resnet.fit.choices import Choices
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, cell_of
 from resnet.model.architectures import last_stage
-from resnet.parts.heads.kernel import KERNEL
+from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, usual_prototypes
 
+log = logging.getLogger(__name__)
 WEIGHTS = {"dinov2": "hf:facebook/dinov2-small", "vit": "hf:google/vit-base-patch16-224"}
 _OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "prototypes")
 _LEAST_SIDE, _USUAL_SIDE, _MOST_SIDE = 98, 224, 448
-_LEAST_RECORDS, _LEAST_PROTOTYPES, _MOST_PROTOTYPES = 32, 256, 12_000
+_LEAST_RECORDS, _MOST_TO_INVERT, _CHANNELS = 32, 12_000, 3072
 _PLANNED_SHARE = 0.92  # of the time that is left; the rest is for a machine that slows down
 _CLEARLY = 1.25  # a smaller gain in size or in pictures is not worth starting again for
 _SOLVING_SHARE, _INVERSES = 0.08, 3
@@ -69,6 +71,7 @@ def choose_network(given: Mapping[str, Any]) -> Choices:
     else:
         choices.choose("solved in closed form, it beats trained heads and has no rate to tune", head=KERNEL)
     choices.choose("labels lie at the edges too, so the whole picture is seen", view="squash", interpolation="bicubic")
+    choices.choose("not unless mirrored pictures are seen to keep their labels", flip_horizontal=False)
     return choices
 
 
@@ -96,7 +99,7 @@ def choose_frozen_run(
     train, val = (min(count, max(_LEAST_RECORDS, int(share * count))) for count in (train, val))
     choices.choose(reason, max_train_records=train, max_val_records=val)
     if choices["head"] == KERNEL:
-        choices.choose("as many as there is time to solve for", prototypes=min(train, _MOST_PROTOTYPES))
+        choices.choose("as many as there is time to solve for", prototypes=usual_prototypes(train, _MOST_TO_INVERT))
         choices.choose("the solved head needs no steps", max_iter=0)
     else:
         _choose_schedule(choices, "a head on cached features", 1e-3, _HEAD_STEPS)
@@ -171,6 +174,21 @@ def choose_extractor(choices: Choices, extractor: Extractor, survey: Survey) -> 
     )
 
 
+def choose_flips(choices: Choices, changed: Sequence[str], is_proven: bool) -> None:
+    """`changed` names the classes that a mirrored picture may not keep.
+
+    A class that the frozen run cannot recognise loses nothing by averaged flips. But steps might learn to tell it from
+    its mirror image, so they flip only if all classes are proven.
+    """
+    if changed:
+        names = ", ".join(map(repr, changed[:3])) + (f" and {len(changed) - 3} more" if changed[3:] else "")
+        choices.choose(f"mirrored pictures were not seen to keep {names}", eval_flips="none")
+        if choices["eval_flips"] != "none":
+            log.warning("WARNING: mirrored pictures were not seen to keep %s; consider dropping --eval_flips", names)
+    elif is_proven:
+        choices.choose("every class is recognised in mirrored pictures too", flip_horizontal=True)
+
+
 def keep_to(cached: Mapping[str, int], choices: Choices) -> None:
     """Leave out the pictures that have no features."""
     for split, count in cached.items():
@@ -186,7 +204,7 @@ def choose_prototypes(
     One good timing is enough to keep all prototypes. To drop any, a tenth of the time must have gone into timings.
     """
     count, val = records(choices, survey)
-    most = min(choices["prototypes"], count)
+    most = usual_prototypes(count, _MOST_TO_INVERT)
     seconds -= closing_seconds(survey, val) + _calibrating_seconds(survey, count)
     seconds = max(min(seconds, _SOLVING_SHARE * survey.budget) if wants_unfreezing(given) else seconds, 1)
     rate, side, spent = survey.inverse_seconds, 500, 0.0
@@ -194,7 +212,7 @@ def choose_prototypes(
         took = time_inverse(side) * side**3
         rate, spent = min(rate, took / side**3) if spent else took / side**3, spent + took
         side *= 2 if 8 * took < seconds / 10 - spent else 1  # large matrices use the cores better
-    if prototypes < choices["prototypes"]:
+    if prototypes != choices["prototypes"]:
         choices.choose("as many as there was time to solve for", prototypes=prototypes)
 
 
@@ -226,8 +244,12 @@ def choose_unfrozen_run(
     if (precision := step_precision(given, survey.gpu_architecture)) != "float32":
         choices.choose("the card's tensor cores take it", precision=precision)
     choices.choose("the last third of the backbone learns", freeze_stages=_frozen_stages(survey), freeze_bn=True)
-    choices.choose("nearly the whole picture, so that its labels hold", rotate=False, color_jitter=False)
-    choices.choose("nearly the whole picture, so that its labels hold", random_crop=True)
+    crops = "crop_min_area" in given
+    choices.choose("a crop, a turn or a tint can change a label", random_crop=crops, rotate=False, color_jitter=False)
+    if frozen.settings.get("flip_horizontal"):
+        choices.choose("every class is recognised in mirrored pictures too", flip_horizontal=True)
+    else:
+        choices.choose("mirrored pictures were not seen to keep every label", flip_horizontal=False, eval_flips="none")
     reason, usual = "small steps keep what the backbone knows", 16 if survey.ranks < 4 else 8
     choices.choose(reason, layer_decay=0.8, clip_grad_norm=1.0)
     for batch, why in _batches(usual, count, survey):
@@ -285,31 +307,33 @@ def _head_seconds(choices: Choices, survey: Survey, most: float = math.inf) -> f
     if choices["head"] != KERNEL:
         return min(_HEAD_STEPS * _HEAD_STEP_SECONDS * survey.load, 0.3 * survey.budget)
     count = min(records(choices, survey)[0], most)
-    affordable = (_SOLVING_SHARE * survey.budget / _INVERSES / survey.inverse_seconds) ** (1 / 3)
-    # Solving with all pictures as prototypes can be cheaper than with most.
-    ways = (min(choices["prototypes"], count, limit) for limit in (affordable, math.inf))
-    solving = min(_solving_seconds(prototypes, count, survey.inverse_seconds) for prototypes in ways)
+    wanted = choices.given.get("prototypes") or usual_prototypes(math.ceil(count), _MOST_TO_INVERT)
+    affordable = _solvable(wanted, count, survey.inverse_seconds, 2 * _SOLVING_SHARE * survey.budget)
+    solving = _solving_seconds(affordable, count, survey.inverse_seconds)
     return min(solving, 2 * _SOLVING_SHARE * survey.budget) + _calibrating_seconds(survey, count)
 
 
 def _calibrating_seconds(survey: Survey, count: float) -> float:
-    return survey.load * _CALIBRATING_SECONDS * min(count, _MOST_PROTOTYPES) * survey.spec.class_num
+    return survey.load * _CALIBRATING_SECONDS * min(count, _MOST_TO_INVERT) * survey.spec.class_num
 
 
 def _solving_seconds(prototypes: float, count: float, inverse_seconds: float) -> float:
-    products = 0 if prototypes >= count else (count / 2 + _INVERSES * min(count, 4096)) * prototypes**2
-    return _SOLVING_MARGIN * inverse_seconds * (_INVERSES * prototypes**3 + products)
+    """The products, in float32, take about a quarter of an inverse's time for matrices of one size."""
+    side = min(prototypes, count)
+    left_out = 0 if prototypes >= count else _INVERSES * min(count, 4096) * prototypes**2
+    products = count * prototypes * (3 * _CHANNELS + side / 2) + left_out
+    return _SOLVING_MARGIN * inverse_seconds * (_INVERSES * side**3 + products / 4)
 
 
-def _solvable(prototypes: int, count: int, inverse_seconds: float, seconds: float) -> int:
-    while prototypes > _LEAST_PROTOTYPES and _solving_seconds(prototypes, count, inverse_seconds) > seconds:
-        prototypes = max(int(0.97 * prototypes), _LEAST_PROTOTYPES)
+def _solvable(prototypes: int, count: float, inverse_seconds: float, seconds: float) -> int:
+    while prototypes > LEAST_PROTOTYPES and _solving_seconds(prototypes, count, inverse_seconds) > seconds:
+        prototypes = max(int(0.97 * prototypes), LEAST_PROTOTYPES)
     return prototypes
 
 
 def _choose_loss(choices: Choices, survey: Survey) -> None:
     if survey.single_label:
-        choices.choose("each picture has one class", loss="softmax", crop_min_area=0.7)
+        choices.choose("each picture has one class", loss="softmax")
     else:
         choices.choose("a picture may have several classes", loss="bce")
 
@@ -351,8 +375,9 @@ def _extractors(choices: Choices, given: Mapping[str, Any], survey: Survey) -> I
     backbones = [(choices["pretrain_ckpt"], _LEAST_SIDE)]
     if not (given.keys() & {"pretrain_ckpt", "architecture", "resnet_size", "width"} or wants_unfreezing(given)):
         backbones.append((LARGER_WEIGHTS, _USUAL_SIDE))
+    mirrored = "none" if given.get("flip_horizontal") is False else "horizontal"
     for weights, least in backbones:
-        for flips, first, last in (("none", least, _USUAL_SIDE), ("horizontal", _USUAL_SIDE, int(most))):
+        for flips, first, last in (("none", least, _USUAL_SIDE), (mirrored, _USUAL_SIDE, int(most))):
             for side in range(first, last + 1, 7):
                 yield Extractor(weights, size(side), settings.get("eval_flips") or flips)
 

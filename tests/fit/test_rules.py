@@ -60,7 +60,7 @@ def test_any_plan_is_sound_and_fits_the_time_unless_it_is_the_cheapest(seconds, 
 
 def test_more_time_buys_size_then_unfreezing_and_no_timing_limits_the_records():
     short, usual, long = (plan(seconds) for seconds in (90, 600, 36_000))
-    assert short[0]["max_train_records"] == short[0]["prototypes"] == usual[0]["max_train_records"] == 4230
+    assert short[0]["max_train_records"] == usual[0]["max_train_records"] == 4230
     widths = [shape_of(frozen["image_size"])[1] for frozen, _, _ in (short, usual, long)]
     assert widths == sorted(set(widths))
     assert [bool(unfrozen) for _, unfrozen, _ in (short, usual, long)] == [False, False, True]
@@ -89,8 +89,9 @@ def test_prototypes_are_dropped_only_if_the_inverse_stays_slow():
         rules.choose_prototypes(frozen, {}, survey, 60, lambda side: next(later, rates[-1]))
         return frozen["prototypes"]
 
-    assert prototypes(3e-11) == prototypes(1e-8, 1e-8, 3e-11) == 4230
-    assert 1000 < prototypes(1e-9) < 2500
+    assert prototypes(3e-11) == prototypes(1e-8, 1e-8, 3e-11) == 16_384
+    assert 2048 < prototypes(3e-10) < 4000
+    assert prototypes(1e-8) == 2048
 
 
 def test_a_gpu_gets_bfloat16_and_the_largest_batch_that_fits_with_a_higher_rate():

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from sklearn.kernel_ridge import KernelRidge
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score
 
 from resnet.config.model import ModelSpec
@@ -15,25 +14,13 @@ RANDOM = np.random.default_rng(0)
 ROWS, TARGETS = RANDOM.normal(size=(30, 4)), RANDOM.normal(size=(30, 3))
 
 
-def solve(rows, targets, prototypes):
-    def kernel(some):
-        return np.exp(-0.2 * ((some[:, None] - ROWS[prototypes]) ** 2).sum(axis=-1))
-
-    return ridge.solver_for(kernel, rows, prototypes, targets)(0.3), kernel
-
-
-def test_ridge_is_scikit_learns():
-    solution, _ = solve(ROWS, TARGETS, np.arange(30))
-    reference = KernelRidge(alpha=0.3, kernel="rbf", gamma=0.2)
-    np.testing.assert_allclose(solution.coefficients, reference.fit(ROWS, TARGETS).dual_coef_, atol=1e-8)
-    np.testing.assert_allclose(solution.left_out[0], reference.fit(ROWS[1:], TARGETS[1:]).predict(ROWS[:1])[0])
-
-
-def test_with_few_prototypes_a_left_out_score_is_that_of_the_others_head(monkeypatch):
+@pytest.mark.parametrize("count", [10, 50])
+def test_ridge_is_scikit_learns_and_a_left_out_score_is_that_of_the_others_head(count, monkeypatch):
     monkeypatch.setattr(ridge, "_BLOCK", 7)
-    whole, kernel = solve(ROWS, TARGETS, np.arange(0, 30, 3))
-    others = ridge.solver_for(kernel, np.delete(ROWS, 1, 0), np.r_[0, 2:29:3], np.delete(TARGETS, 1, 0))(0.3)
-    np.testing.assert_allclose(whole.left_out[1], (kernel(ROWS[1:2]) @ others.coefficients)[0], atol=1e-8)
+    features = np.sin(ROWS @ np.random.default_rng(1).normal(size=(4, count)))
+    solution, reference = ridge.solver_for(np.array, count, features, TARGETS)(0.3), Ridge(0.3, fit_intercept=False)
+    np.testing.assert_allclose(solution.coefficients(), reference.fit(features, TARGETS).coef_.T, atol=1e-8)
+    np.testing.assert_allclose(solution.left_out[0], reference.fit(features[1:], TARGETS[1:]).predict(features[:1])[0])
 
 
 def test_calibration_is_logistic_regression_on_the_known_labels():
@@ -61,7 +48,7 @@ def rings(count, seed, mirrors=1):
     return maps, np.c_[points.prod(axis=1) > 0, points[:, 0] > 0].astype(np.float32)
 
 
-@pytest.mark.parametrize(("prototypes", "mirrors"), [(400, 1), (100, 2), (500, 1)])
+@pytest.mark.parametrize(("prototypes", "mirrors"), [(2048, 1), (300, 2)])
 def test_a_solved_head_gives_probabilities_for_what_no_line_divides(prototypes, mirrors):
     (maps, labels), (new_maps, truth) = rings(400, 0, mirrors), rings(300, 1, mirrors)
     labels[::5, 0] = -1

@@ -1,54 +1,46 @@
 """The weights of a new kernel head, in closed form from the training set's features."""
 
 import logging
+import math
 
 import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
 from resnet.evaluation.metrics import Scorer
-from resnet.parts.heads.kernel import PROTOTYPES, STANDARDISE, UNIT_NORM
+from resnet.parts.heads.kernel import EXPONENT_BIAS, PROTOTYPES, STANDARDISE, UNIT_NORM
 from resnet.parts.heads.linear import CLASSIFIER
 from resnet.training.solving import calibration, ridge
+from resnet.training.solving.features import RandomFeatures, standardise
 
 log = logging.getLogger(__name__)
-_SHARPNESS = 2.0  # the kernel is exp(sharpness x (correlation - 1))
-_PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-_FIRST_PENALTY = 0.3
-_EPSILON = 1e-6  # that of Layers.layer_norm
+_PENALTIES = (0.015, 0.05, 0.15, 0.5, 1.5, 5.0, 15.0)
+_FIRST_PENALTY = 0.5
 
 
 def solve_head(pooled: np.ndarray, labels: np.ndarray, spec: ModelSpec, positive_from: float) -> dict[str, np.ndarray]:
     """`pooled` is [pictures, mirror images, channels]."""
-    mean, deviation = pooled.mean(axis=(0, 1)), pooled.std(axis=(0, 1))
-    scale = 1 / (deviation + 0.01 * deviation.mean() + _EPSILON)  # a channel that hardly varies is not blown up
-    units = _layer_norm((pooled - mean) * scale)
-    chosen = np.linspace(0, len(units), min(spec.prototypes, len(units)), endpoint=False).astype(int)
-    prototypes = _SHARPNESS * units[chosen].mean(axis=1).T
-
-    def kernel(rows: np.ndarray) -> np.ndarray:
-        """As prediction does, this averages over the mirror images."""
-        mirrors = np.moveaxis(rows / rows.shape[-1], 1, 0)
-        return np.mean([np.exp(each @ prototypes - np.float32(_SHARPNESS)) for each in mirrors], axis=0)
-
+    units, mean, scale = standardise(pooled)
+    features = RandomFeatures(len(mean), spec.prototypes)
     is_known = labels >= 0
     frequency = np.where(is_known, labels, 0).sum(axis=0) / np.maximum(is_known.sum(axis=0), 1)
     # An unknown label counts as its class's frequency, which favours neither answer.
     targets = np.where(is_known, labels - frequency, 0)
-    solver = ridge.solver_for(kernel, units, chosen, targets)
+    solver = ridge.solver_for(features, spec.prototypes, units, targets.astype(np.float32))
     solution = _best(solver, labels, positive_from)
     scores = solution.left_out + frequency
     slope, offset = calibration.to_logits(scores, labels[: len(scores)], spec.activation)
-    unused = spec.prototypes - len(chosen)
+    coefficients = features.weigh(solution.coefficients().T).T
+    coefficients *= slope
     weights = {
         f"{STANDARDISE}/bias": -mean,
         f"{STANDARDISE}/gamma": scale,
         f"{UNIT_NORM}/gamma": np.ones_like(mean),
         f"{UNIT_NORM}/beta": np.zeros_like(mean),
-        f"{PROTOTYPES}/kernel": np.pad(prototypes, [(0, 0), (0, unused)]),
-        f"{PROTOTYPES}/bias": np.full(spec.prototypes, -_SHARPNESS),
-        f"{CLASSIFIER}/kernel": np.pad(solution.coefficients * slope, [(0, unused), (0, 0)]),
-        f"{CLASSIFIER}/bias": frequency * slope + offset,
+        f"{PROTOTYPES}/kernel": features.directions * len(mean),
+        f"{PROTOTYPES}/bias": np.full(spec.prototypes, EXPONENT_BIAS),
+        f"{CLASSIFIER}/kernel": coefficients * math.exp(-EXPONENT_BIAS),
+        f"{CLASSIFIER}/bias": frequency * slope + offset - features.mean * coefficients.sum(axis=0, dtype=np.float64),
     }
     return {name: np.ascontiguousarray(value, np.float32) for name, value in weights.items()}
 
@@ -72,9 +64,3 @@ def _best(solver: ridge.Solver, labels: np.ndarray, positive_from: float) -> rid
         best += direction
     log.info("Solved the head: a penalty of %g gives a leave-one-out mAP of %.4f", _PENALTIES[best], score(best))
     return tried[best][1]
-
-
-def _layer_norm(x: np.ndarray) -> np.ndarray:
-    x -= x.mean(axis=-1, keepdims=True)
-    x /= np.sqrt(np.einsum("...c,...c->...", x, x)[..., None] / x.shape[-1] + _EPSILON)
-    return x

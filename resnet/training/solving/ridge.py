@@ -1,54 +1,51 @@
-"""Kernel ridge regression, with each picture's leave-one-out prediction."""
+"""Ridge regression, with each picture's leave-one-out prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-Kernel = Callable[[np.ndarray], np.ndarray]  # rows of features, to their similarity with each prototype
-_BLOCK = 4096  # rows at a time, and those that are left out in turn when not all are prototypes
-_JITTER = 1e-5  # copies of one picture make the system singular
+FeatureMap = Callable[[np.ndarray], np.ndarray]
+_BLOCK = 4096  # rows at a time, and those that are left out in turn when there are more rows than features
 
 
 class Solution(NamedTuple):
-    coefficients: np.ndarray  # [prototypes, classes]
+    coefficients: Callable[[], np.ndarray]  # [features, classes]; only the best penalty's are needed
     left_out: np.ndarray  # [the first pictures, classes]
 
 
 Solver = Callable[[float], Solution]  # takes the penalty
 
 
-def solver_for(kernel: Kernel, rows: np.ndarray, prototypes: np.ndarray, targets: np.ndarray) -> Solver:
-    """`prototypes` has the numbers of the rows that the kernel compares with."""
-    if len(prototypes) == len(rows):
-        return _exact(kernel(rows), targets)
-    return _nystroem(kernel, rows, prototypes, targets)
+def solver_for(features: FeatureMap, count: int, rows: np.ndarray, targets: np.ndarray) -> Solver:
+    """Each row has `count` features. The matrix to invert has the smaller of the two sizes."""
+    blocks = (features(rows[start : start + _BLOCK]) for start in range(0, len(rows), _BLOCK))
+    return _dual(np.concatenate(list(blocks)), targets) if len(rows) <= count else _primal(blocks, targets)
 
 
-def _exact(gram: np.ndarray, targets: np.ndarray) -> Solver:
+def _dual(features: np.ndarray, targets: np.ndarray) -> Solver:
+    gram = features @ features.T
+
     def solve(penalty: float) -> Solution:
-        inverse = np.linalg.inv(gram + penalty * np.eye(len(gram)))
-        coefficients = inverse @ targets
-        return Solution(coefficients, targets - coefficients / inverse.diagonal()[:, None])
+        inverse = np.linalg.inv(gram + penalty * np.eye(len(gram), dtype=gram.dtype))
+        weights = inverse @ targets
+        return Solution(lambda: features.T @ weights, targets - weights / inverse.diagonal()[:, None])
 
     return solve
 
 
-def _nystroem(kernel: Kernel, rows: np.ndarray, prototypes: np.ndarray, targets: np.ndarray) -> Solver:
-    """Every picture's labels count, and memory grows with the prototypes alone."""
-    count = len(prototypes)
-    gram, moments = np.zeros((count, count)), np.zeros((count, targets.shape[1]))
-    for start in range(0, len(rows), _BLOCK):
-        block = kernel(rows[start : start + _BLOCK]).astype(np.float64)
+def _primal(blocks: Iterator[np.ndarray], targets: np.ndarray) -> Solver:
+    """Every picture's labels count, and memory grows with the features alone."""
+    first = next(blocks)
+    gram, moments = (first.T @ first).astype(np.float64), (first.T @ targets[:_BLOCK]).astype(np.float64)
+    for number, block in enumerate(blocks, 1):
         gram += block.T @ block
-        moments += block.T @ targets[start : start + _BLOCK]
-    among, first = kernel(rows[prototypes]), kernel(rows[:_BLOCK]).astype(np.float64)
-    norm = (among + among.T) / 2 + _JITTER * np.eye(count)
+        moments += block.T @ targets[number * _BLOCK : (number + 1) * _BLOCK]
 
     def solve(penalty: float) -> Solution:
-        inverse = np.linalg.inv(gram + penalty * norm)
-        coefficients = inverse @ moments
-        leverage = np.einsum("rp,rp->r", first @ inverse, first)[:, None]
-        return Solution(coefficients, (first @ coefficients - leverage * targets[:_BLOCK]) / (1 - leverage))
+        inverse = np.linalg.inv(gram + penalty * np.eye(len(gram)))
+        coefficients = (inverse @ moments).astype(first.dtype)
+        leverage = np.einsum("rp,rp->r", first @ inverse.astype(first.dtype), first)[:, None]
+        return Solution(lambda: coefficients, (first @ coefficients - leverage * targets[:_BLOCK]) / (1 - leverage))
 
     return solve

@@ -1,0 +1,66 @@
+"""No vector of a kernel head is one picture's, and heads that did hold pictures still predict."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from resnet.config.model import ModelSpec
+from resnet.model.frozen import HeadNetwork, pooled
+from resnet.model.variables import initial_weights
+from resnet.parts.heads.kernel import PROTOTYPES, STANDARDISE
+from resnet.parts.heads.linear import CLASSIFIER
+from resnet.training.solving import solve_head
+
+SPEC = ModelSpec(architecture="v1.5", depth=18, width=16, head="kernel", class_num=3, prototypes=2048)
+MAPS = np.random.default_rng(0).normal(size=(60, 1, 1, 2, 128)).astype(np.float32)
+SETS = {
+    "one": MAPS[:1],
+    "five": MAPS[:5],
+    "sixty": MAPS,
+    "only copies": MAPS[[0] * 9],
+    "mostly copies": MAPS[[0] * 200 + [1, 2, 3, 4]],
+    "an outlier": np.r_[MAPS[:1], MAPS[1] + MAPS[2:] / 100],
+}
+
+
+def solved(maps):
+    """The first picture is the first class's only one."""
+    labels = np.eye(3, dtype=np.float32)[[0, *(1 + np.arange(len(maps) - 1) % 2)]]
+    return solve_head(pooled(maps), labels, SPEC, 0.7)
+
+
+def centred(rows):
+    rows = rows - rows.mean(axis=-1, keepdims=True)
+    return rows / (np.linalg.norm(rows, axis=-1, keepdims=True) + 1e-20)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_no_stored_vector_is_the_first_picture_at_any_layer(name):
+    head, raw = solved(SETS[name]), pooled(SETS[name])[0, 0]
+    unit = centred((raw + head[f"{STANDARDISE}/bias"]) * head[f"{STANDARDISE}/gamma"])
+    hidden = np.exp(unit @ head[f"{PROTOTYPES}/kernel"] / np.sqrt(len(unit)))
+    stored = [each for value in head.values() for each in (np.atleast_2d(value), np.atleast_2d(value).T)]
+    for picture in (raw, unit, hidden):
+        vectors = np.concatenate([each for each in stored if each.shape[1] == len(picture)])
+        assert np.abs(centred(vectors) @ centred(picture)).max() < 0.8
+
+
+def test_the_prototypes_do_not_depend_on_the_pictures():
+    one, other = (solved(maps)[f"{PROTOTYPES}/kernel"] for maps in (MAPS[:5], MAPS[5:]))
+    np.testing.assert_array_equal(one, other)
+
+
+def test_a_class_with_one_picture_is_still_learnt():
+    logits = HeadNetwork(SPEC, initial_weights(SPEC, 0) | solved(MAPS)).infer(MAPS + np.roll(MAPS, 1, 0) / 4)[1]
+    assert logits[:, 0].argmax() == 0
+
+
+def test_a_head_of_stored_pictures_is_the_gaussian_kernel_that_it_was():
+    spec, units = dataclasses.replace(SPEC, prototypes=60), centred(pooled(MAPS)[:, 0])
+    weights = initial_weights(spec, 0) | {
+        f"{PROTOTYPES}/kernel": 2 * 16 * units.T,
+        f"{PROTOTYPES}/bias": np.full(60, -2, np.float32),
+    }
+    expected = np.exp(2 * (units @ units.T - 1)) @ weights[f"{CLASSIFIER}/kernel"]
+    np.testing.assert_allclose(HeadNetwork(spec, weights).infer(MAPS)[1], expected, atol=1e-4)
