@@ -31,6 +31,7 @@ _LATER_FIELDS = (
     "transformer",
     "head_dropout",
     "prototypes",
+    "random_features",
     "eval_size",
     "view",
     "interpolation",

@@ -44,6 +44,7 @@ class ModelSpec:
     activation: str = "sigmoid"  # or "softmax"
     head_dropout: float = 0.0
     prototypes: int = 0  # of the head "kernel"
+    random_features: bool = False  # whether those are random features; in older checkpoints they are pictures
     # Preprocessing: rendering as 8-bit RGB, the view at eval_shape, then (RGB / 255 - mean) / std.
     rendering: Rendering = AS_FILES_SAY
     image_size: Size = 224  # in training

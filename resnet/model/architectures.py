@@ -60,5 +60,6 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
         "class_num": spec.class_num,
         "head_dropout": spec.head_dropout,
         "prototypes": spec.prototypes,
+        "random_features": spec.random_features,
         "transformer": spec.transformer,
     }

@@ -33,7 +33,7 @@ class Store:
             if name not in inventory.head:
                 checksum.update(np.ascontiguousarray(weights[name]))
         without_head = dataclasses.replace(
-            spec, head="", prototypes=0, head_dropout=0.0, activation="", class_names=None
+            spec, head="", prototypes=0, random_features=False, head_dropout=0.0, activation="", class_names=None
         )
         described = f"{VERSION} {order_of(dataset)} {without_head} {kept_for(spec)} {checksum.hexdigest()!r}"
         self._folder = model_dir / FOLDER / hashlib.sha256(described.encode()).hexdigest()[:16]

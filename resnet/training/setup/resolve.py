@@ -127,13 +127,19 @@ def model_spec(
     architecture = asked.architecture or base.architecture
     own = weights if weights and weights.architecture == architecture else BACKBONES[architecture]
     head = asked.head or base.head
-    prototypes = asked.prototypes or base.prototypes or usual_prototypes(data.count, _MOST_TO_INVERT)
+    has_size = resumes or base.random_features
+    prototypes = (
+        asked.prototypes
+        or (has_size and base.prototypes)
+        or usual_prototypes(data.count, data.class_num, _MOST_TO_INVERT)
+    )
     if not (resumes and prototypes == base.prototypes):
         prototypes = max(prototypes, LEAST_PROTOTYPES)
     return ModelSpec(
         architecture=architecture,
         head=head,
         prototypes=prototypes if head == KERNEL else 0,
+        random_features=base.random_features if resumes else head == KERNEL,
         depth=asked.resnet_size or own.depth or ModelSpec.depth,
         width=asked.width or own.width or ModelSpec.width,
         transformer=base.transformer,

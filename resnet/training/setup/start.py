@@ -20,7 +20,7 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
-from resnet.parts.heads.kernel import KERNEL, PROTOTYPES
+from resnet.parts.heads.kernel import KERNEL, STANDARDISE
 from resnet.training.setup import resume
 from resnet.training.setup.input_cautions import unsuited_view
 from resnet.training.setup.resolve import resolve
@@ -64,7 +64,7 @@ def find_start(
     run = resolve(asked, data, ranks, runtime, pretrained.spec if pretrained else None, label_counts=label_counts)
     weights, theirs = first_weights(asked, run, pretrained, label_counts), pretrained.weights if pretrained else {}
     tensors = {MODEL + name: value for name, value in weights.items()}
-    solves_head = run.spec.head == KERNEL and weights[f"{PROTOTYPES}/kernel"] is not theirs.get(f"{PROTOTYPES}/kernel")
+    solves_head = run.spec.head == KERNEL and weights[f"{STANDARDISE}/bias"] is not theirs.get(f"{STANDARDISE}/bias")
     return Start(run, TrainState(loss_scale=first_loss_scale(asked.precision)), tensors, False, solves_head)
 
 

@@ -14,7 +14,7 @@ from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.variables import Weights, initial_value
 from resnet.parts.backbones import BACKBONES
-from resnet.parts.heads.kernel import KERNEL, holds_pictures
+from resnet.parts.heads.kernel import KERNEL
 from resnet.training.setup.classes import class_variables, match_classes
 from resnet.training.setup.resolve import model_spec
 
@@ -100,7 +100,7 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
         reason = f"the weights have the head {theirs.head}"
     elif spec.head == KERNEL and (asked.max_iter == 0 or (are_renamed and len(kept) < spec.class_num)):
         reason = "it is solved for these records"
-    elif spec.head == KERNEL and holds_pictures(weights):
+    elif spec.head == KERNEL and not theirs.random_features:
         reason = "theirs holds the features of its training pictures"
     elif theirs.class_num != spec.class_num and not kept:
         reason = f"the weights have {theirs.class_num} classes and the data {spec.class_num}"
