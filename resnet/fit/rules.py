@@ -12,13 +12,14 @@ from resnet.errors import UserError
 from resnet.fit.choices import Choices
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, cell_of
 from resnet.model.architectures import last_stage
-from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, usual_prototypes
+from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, WIDTH, usual_prototypes
 
 log = logging.getLogger(__name__)
 WEIGHTS = {"dinov2": "hf:facebook/dinov2-small", "vit": "hf:google/vit-base-patch16-224"}
 _OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "prototypes")
 _LEAST_SIDE, _USUAL_SIDE, _MOST_SIDE = 98, 224, 448
-_LEAST_RECORDS, _MOST_TO_INVERT, _CHANNELS = 32, 12_000, 3072
+_LEAST_RECORDS, _MOST_TO_INVERT = 32, 12_000
+_FEATURE_COST = 1500  # of making one feature of one picture, in the multiplications of a matrix product
 _PLANNED_SHARE = 0.92  # of the time that is left; the rest is for a machine that slows down
 _CLEARLY = 1.25  # a smaller gain in size or in pictures is not worth starting again for
 _SOLVING_SHARE, _INVERSES = 0.08, 3
@@ -99,7 +100,7 @@ def choose_frozen_run(
     train, val = (min(count, max(_LEAST_RECORDS, int(share * count))) for count in (train, val))
     choices.choose(reason, max_train_records=train, max_val_records=val)
     if choices["head"] == KERNEL:
-        choices.choose("as many as there is time to solve for", prototypes=usual_prototypes(train, _MOST_TO_INVERT))
+        choices.choose("as many as there is time to solve for", prototypes=_usual_prototypes(train, survey))
         choices.choose("the solved head needs no steps", max_iter=0)
     else:
         _choose_schedule(choices, "a head on cached features", 1e-3, _HEAD_STEPS)
@@ -204,7 +205,7 @@ def choose_prototypes(
     One good timing is enough to keep all prototypes. To drop any, a tenth of the time must have gone into timings.
     """
     count, val = records(choices, survey)
-    most = usual_prototypes(count, _MOST_TO_INVERT)
+    most = _usual_prototypes(count, survey)
     seconds -= closing_seconds(survey, val) + _calibrating_seconds(survey, count)
     seconds = max(min(seconds, _SOLVING_SHARE * survey.budget) if wants_unfreezing(given) else seconds, 1)
     rate, side, spent = survey.inverse_seconds, 500, 0.0
@@ -307,10 +308,14 @@ def _head_seconds(choices: Choices, survey: Survey, most: float = math.inf) -> f
     if choices["head"] != KERNEL:
         return min(_HEAD_STEPS * _HEAD_STEP_SECONDS * survey.load, 0.3 * survey.budget)
     count = min(records(choices, survey)[0], most)
-    wanted = choices.given.get("prototypes") or usual_prototypes(math.ceil(count), _MOST_TO_INVERT)
+    wanted = choices.given.get("prototypes") or _usual_prototypes(count, survey)
     affordable = _solvable(wanted, count, survey.inverse_seconds, 2 * _SOLVING_SHARE * survey.budget)
     solving = _solving_seconds(affordable, count, survey.inverse_seconds)
     return min(solving, 2 * _SOLVING_SHARE * survey.budget) + _calibrating_seconds(survey, count)
+
+
+def _usual_prototypes(count: float, survey: Survey) -> int:
+    return usual_prototypes(math.ceil(count), survey.spec.class_num, _MOST_TO_INVERT)
 
 
 def _calibrating_seconds(survey: Survey, count: float) -> float:
@@ -321,13 +326,13 @@ def _solving_seconds(prototypes: float, count: float, inverse_seconds: float) ->
     """The products, in float32, take about a quarter of an inverse's time for matrices of one size."""
     side = min(prototypes, count)
     left_out = 0 if prototypes >= count else _INVERSES * min(count, 4096) * prototypes**2
-    products = count * prototypes * (3 * _CHANNELS + side / 2) + left_out
+    products = count * prototypes * (_FEATURE_COST + side / 2) + left_out
     return _SOLVING_MARGIN * inverse_seconds * (_INVERSES * side**3 + products / 4)
 
 
 def _solvable(prototypes: int, count: float, inverse_seconds: float, seconds: float) -> int:
     while prototypes > LEAST_PROTOTYPES and _solving_seconds(prototypes, count, inverse_seconds) > seconds:
-        prototypes = max(int(0.97 * prototypes), LEAST_PROTOTYPES)
+        prototypes = max(int(0.97 * prototypes) // WIDTH * WIDTH, LEAST_PROTOTYPES)
     return prototypes
 
 

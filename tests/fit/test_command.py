@@ -17,7 +17,7 @@ from resnet.config.recipes import load_recipe
 from resnet.fit import folders, measuring, stages
 from resnet.model.frozen import BackboneNetwork
 from resnet.model.variables import initial_weights
-from resnet.parts.heads.kernel import PROTOTYPES, holds_pictures
+from resnet.parts.heads.kernel import STANDARDISE
 from resnet.training.control.stopping import STOP_FILE
 from tests.data_support import files_in
 from tests.runs import assert_same_checkpoint
@@ -145,7 +145,7 @@ def test_a_slow_first_timing_costs_nothing(given, tmp_path, computed, monkeypatc
     monkeypatch.setattr("resnet.fit.rules._MOST_EPOCHS", 0.1)
     assert fit.main([*given[1], "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     recipe = recipe_of(tmp_path / folders.FROZEN)
-    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [45, 15, 4096]
+    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [45, 15, 8192]
     assert computed[0] < computed[-1] and computed.count(computed[-1]) == 60
     assert recipe_of(tmp_path / folders.UNFROZEN)["image_size"] == recipe["image_size"]
 
@@ -160,7 +160,7 @@ def test_a_stopped_fit_resumes_and_the_deadline_keeps_the_features_so_far(given,
     monkeypatch.setattr("resnet.fit.rules._LEAST_RECORDS", 2)
     assert fit.main(flags) == 0
     recipe = recipe_of(tmp_path)
-    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [16, 15, 2048]
+    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [16, 15, 8192]
     assert len(computed) == 31 and (tmp_path / "report.html").is_file()
 
 
@@ -174,10 +174,8 @@ def test_the_one_self_check_is_in_the_precision_of_the_steps(given, tmp_path, mo
 
 
 def test_a_head_that_holds_pictures_is_not_handed_on(fitted, tmp_path):
-    ours = folder.read_newest(fitted[0])
-    spec, name = dataclasses.replace(ours.spec, prototypes=2048), f"{PROTOTYPES}/kernel"
-    weights = initial_weights(spec, 0) | {f"{PROTOTYPES}/bias": np.full(2048, -2, np.float32)}
-    flags = [f"--pretrain_ckpt={write_checkpoint(tmp_path / 'old', spec, weights)}", "--max_iter=1", "--batch_size=4"]
-    assert train.main([*flags, f"--data_dir={fitted[0]}/records", f"--model_dir={tmp_path}/new"]) == 0
-    assert not holds_pictures(new := folder.read_newest(tmp_path / "new").model_weights())
-    assert np.abs(new[name] - weights[name]).mean() > 1
+    spec = dataclasses.replace(folder.read_newest(fitted[0]).spec, prototypes=8192, random_features=False)
+    flags = [f"--pretrain_ckpt={write_checkpoint(tmp_path / 'old', spec, initial_weights(spec, 0))}", "--max_iter=1"]
+    assert train.main([*flags, "--batch_size=4", f"--data_dir={fitted[0]}/records", f"--model_dir={tmp_path}/new"]) == 0
+    new = folder.read_newest(tmp_path / "new")
+    assert new.spec.random_features and new.model_weights()[f"{STANDARDISE}/gamma"].std() > 0.1

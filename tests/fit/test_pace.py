@@ -77,7 +77,8 @@ def test_the_real_rate_decides_on_the_larger_backbone_both_ways(clock):
 def test_a_load_that_stays_ends_in_time_and_leaves_pictures_out_only_at_the_deadline(clock, load, begins):
     _, done, pace = compute(clock, load=lambda now: load if now >= begins else 1)
     ends = clock.now + rules.closing_seconds(pace.survey, 395)
-    assert ends < 120 and (done == PICTURES or ends > 110) and done > 500
+    assert ends < 120 and done > 500
+    assert done == PICTURES or ends + rules._head_seconds(pace.choices, pace.survey, done) > 110
 
 
 def test_after_a_passing_load_the_first_size_goes_on_from_its_features(clock):

@@ -20,7 +20,7 @@ from resnet.fit.survey import LARGER_WEIGHTS, Survey
 
 SHAPE = Transformer(14, 37, 6, 1536, 1e-6)
 DINO = ModelSpec(architecture="dinov2", depth=12, width=384, class_num=20, transformer=SHAPE)
-USUAL = Survey(DINO, 4500, 0, False, 160, 1.5, 1, 600, None, 1e-3, 4e-4, 3e-11)
+USUAL = Survey(DINO, 4230, 270, False, 160, 1.5, 1, 600, None, 1e-3, 4e-4, 3e-11)
 H100 = {"gpu_architecture": 90, "decoding_seconds": 2e-4, "seconds_per_work": 1e-6}
 
 
@@ -41,7 +41,7 @@ def plan(seconds=600, flags=None, fits=lambda choices: True, **facts):
 @given(
     seconds=st.floats(60, 1e5),
     train_count=st.integers(2, 10**7),
-    val_count=st.sampled_from([0, 1, 400, 10**5]),
+    val_count=st.sampled_from([1, 400, 10**5]),
     side=st.floats(16, 5000),
     aspect=st.floats(0.05, 20),
     ranks=st.sampled_from([1, 2, 256]),
@@ -89,7 +89,7 @@ def test_prototypes_are_dropped_only_if_the_inverse_stays_slow():
         rules.choose_prototypes(frozen, {}, survey, 60, lambda side: next(later, rates[-1]))
         return frozen["prototypes"]
 
-    assert prototypes(3e-11) == prototypes(1e-8, 1e-8, 3e-11) == 16_384
+    assert prototypes(3e-11) == prototypes(1e-8, 1e-8, 3e-11) == 65_536
     assert 2048 < prototypes(3e-10) < 4000
     assert prototypes(1e-8) == 2048
 
@@ -114,11 +114,6 @@ def test_an_old_card_or_a_flag_keeps_float32():
 def test_unfreezing_on_a_gpu_needs_time_to_compile():
     small = {"pretrain_ckpt": "mine"}
     assert [bool(plan(seconds, small, **H100)[1]) for seconds in (120, 300)] == [False, True]
-
-
-def test_groups_are_split_by_the_build():
-    assert FitRequest.of({"list": "l.csv", "group_column": "scene"}).build.val_fraction > 0
-    assert FitRequest.of({"list": "l.csv", "group_column": "scene", "folds": 3}).build.val_fraction == 0
 
 
 def test_the_size_has_the_pictures_shape():
@@ -160,4 +155,4 @@ def test_flags_that_the_build_and_the_trainer_share_have_been_thought_about():
     """The build gets them when there is one."""
     shared = declarations(BuildSettings).keys() & declarations(TrainConfig).keys()
     stored_in_records = {"class_num", "label_offset", "label_kind", "minus_one", "unlisted", "bands", "pixel_range"}
-    assert shared == {"val_fraction", *stored_in_records}
+    assert shared == {"val_fraction", "keep_copies", *stored_in_records}

@@ -23,7 +23,7 @@ NETWORKS = {
     "v1.5": {"depth": 18, "width": 8},
     "mlimages": {"depth": 18, "width": 8},
     "seresnextd_32x4d": {"depth": 26, "width": 4},
-    "dinov2": {"depth": 2, "width": 32, "head": "kernel", "prototypes": 4},
+    "dinov2": {"depth": 2, "width": 32, "head": "kernel", "prototypes": 768, "random_features": True},
     "vit": {"depth": 2, "width": 32},
 }
 SAMPLES = np.random.default_rng(0).normal(size=(24, 3, 32, 32)).astype(np.float32)

@@ -1,18 +1,23 @@
 """No vector of a kernel head is one picture's, and heads that did hold pictures still predict."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
 
 from resnet.config.model import ModelSpec
+from resnet.config.train import TrainConfig
 from resnet.model.frozen import HeadNetwork, pooled
 from resnet.model.variables import initial_weights
 from resnet.parts.heads.kernel import PROTOTYPES, STANDARDISE
 from resnet.parts.heads.linear import CLASSIFIER
+from resnet.training.setup.resolve import model_spec
 from resnet.training.solving import solve_head
+from resnet.training.solving.features import RandomFeatures, standardise
 
 SPEC = ModelSpec(architecture="v1.5", depth=18, width=16, head="kernel", class_num=3, prototypes=2048)
+SPEC = dataclasses.replace(SPEC, random_features=True)
 MAPS = np.random.default_rng(0).normal(size=(60, 1, 1, 2, 128)).astype(np.float32)
 SETS = {
     "one": MAPS[:1],
@@ -36,19 +41,34 @@ def centred(rows):
 
 
 @pytest.mark.parametrize("name", SETS)
-def test_no_stored_vector_is_the_first_picture_at_any_layer(name):
+def test_no_stored_vector_is_the_first_picture(name):
     head, raw = solved(SETS[name]), pooled(SETS[name])[0, 0]
     unit = centred((raw + head[f"{STANDARDISE}/bias"]) * head[f"{STANDARDISE}/gamma"])
-    hidden = np.exp(unit @ head[f"{PROTOTYPES}/kernel"] / np.sqrt(len(unit)))
     stored = [each for value in head.values() for each in (np.atleast_2d(value), np.atleast_2d(value).T)]
-    for picture in (raw, unit, hidden):
+    for picture in (raw, unit):
         vectors = np.concatenate([each for each in stored if each.shape[1] == len(picture)])
         assert np.abs(centred(vectors) @ centred(picture)).max() < 0.8
 
 
 def test_the_prototypes_do_not_depend_on_the_pictures():
-    one, other = (solved(maps)[f"{PROTOTYPES}/kernel"] for maps in (MAPS[:5], MAPS[5:]))
+    one, other = (solved(maps)[f"{PROTOTYPES}/0/kernel"] for maps in (MAPS[:5], MAPS[5:]))
     np.testing.assert_array_equal(one, other)
+
+
+def test_the_features_give_the_quadratic_kernel():
+    units = standardise(pooled(MAPS))[0]
+    correlation = units[:, 0] @ units[:, 0].T / units.shape[-1]
+    kernel = sum(part @ part.T for part in RandomFeatures(units.shape[-1], 65_536)(units))
+    assert np.std(kernel - (correlation + correlation**2) / 2) < 0.004
+
+
+def test_few_prototypes_are_raised_but_a_run_keeps_those_that_it_began_with():
+    old, data = (
+        dataclasses.replace(SPEC, prototypes=60, random_features=False),
+        types.SimpleNamespace(count=60, class_num=3, class_names=None, rendering=None),
+    )
+    resumed, new = (model_spec(TrainConfig(prototypes=60), data, old, resumes=each) for each in (True, False))
+    assert [(each.prototypes, each.random_features) for each in (resumed, new)] == [(60, False), (2048, True)]
 
 
 def test_a_class_with_one_picture_is_still_learnt():
@@ -57,7 +77,7 @@ def test_a_class_with_one_picture_is_still_learnt():
 
 
 def test_a_head_of_stored_pictures_is_the_gaussian_kernel_that_it_was():
-    spec, units = dataclasses.replace(SPEC, prototypes=60), centred(pooled(MAPS)[:, 0])
+    spec, units = dataclasses.replace(SPEC, prototypes=60, random_features=False), centred(pooled(MAPS)[:, 0])
     weights = initial_weights(spec, 0) | {
         f"{PROTOTYPES}/kernel": 2 * 16 * units.T,
         f"{PROTOTYPES}/bias": np.full(60, -2, np.float32),

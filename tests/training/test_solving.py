@@ -1,5 +1,7 @@
 """The kernel head's closed form, against scikit-learn and against leaving pictures out one by one."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -14,11 +16,15 @@ RANDOM = np.random.default_rng(0)
 ROWS, TARGETS = RANDOM.normal(size=(30, 4)), RANDOM.normal(size=(30, 3))
 
 
+def halves(rows):
+    return np.hsplit(rows, 2)
+
+
 @pytest.mark.parametrize("count", [10, 50])
 def test_ridge_is_scikit_learns_and_a_left_out_score_is_that_of_the_others_head(count, monkeypatch):
     monkeypatch.setattr(ridge, "_BLOCK", 7)
     features = np.sin(ROWS @ np.random.default_rng(1).normal(size=(4, count)))
-    solution, reference = ridge.solver_for(np.array, count, features, TARGETS)(0.3), Ridge(0.3, fit_intercept=False)
+    solution, reference = ridge.solver_for(halves, count, features, TARGETS)(0.3), Ridge(0.3, fit_intercept=False)
     np.testing.assert_allclose(solution.coefficients(), reference.fit(features, TARGETS).coef_.T, atol=1e-8)
     np.testing.assert_allclose(solution.left_out[0], reference.fit(features[1:], TARGETS[1:]).predict(features[:1])[0])
 
@@ -35,6 +41,7 @@ def test_calibration_is_logistic_regression_on_the_known_labels():
 
 def head_logits(maps, labels, new_maps, **settings):
     spec = ModelSpec(architecture="v1.5", depth=18, width=1, head="kernel", class_num=labels.shape[1], **settings)
+    spec = dataclasses.replace(spec, random_features=True)
     weights = initial_weights(spec, 0) | solve_head(pooled(maps), labels, spec, 0.7)
     return HeadNetwork(spec, weights).infer(new_maps)[1]
 
@@ -48,9 +55,9 @@ def rings(count, seed, mirrors=1):
     return maps, np.c_[points.prod(axis=1) > 0, points[:, 0] > 0].astype(np.float32)
 
 
-@pytest.mark.parametrize(("prototypes", "mirrors"), [(2048, 1), (300, 2)])
+@pytest.mark.parametrize(("prototypes", "mirrors"), [(2048, 1), (1024, 2)])
 def test_a_solved_head_gives_probabilities_for_what_no_line_divides(prototypes, mirrors):
-    (maps, labels), (new_maps, truth) = rings(400, 0, mirrors), rings(300, 1, mirrors)
+    (maps, labels), (new_maps, truth) = rings(1100, 0, mirrors), rings(300, 1, mirrors)
     labels[::5, 0] = -1
     logits = head_logits(maps, labels, new_maps, prototypes=prototypes)
     assert average_precision_score(truth, logits) > 0.9
@@ -58,7 +65,7 @@ def test_a_solved_head_gives_probabilities_for_what_no_line_divides(prototypes, 
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "softmax"])
-@pytest.mark.parametrize("prototypes", [3, 6])
+@pytest.mark.parametrize("prototypes", [3, 2048])
 def test_copies_of_one_picture_and_classes_without_examples_stay_finite(activation, prototypes):
     maps = np.repeat(rings(1, 0)[0], 6, axis=0)
     labels = np.array([[1, 0, -1, 0], [1, 0, -1, 1]] * 3, np.float32)

@@ -1,7 +1,7 @@
-"""Kernel ridge regression on random features. A new head is solved in closed form, in training/solving."""
+"""Ridge regression with a quadratic kernel, by random features. A new head is solved in training/solving."""
 
-from collections.abc import Mapping
-from typing import Any
+import itertools
+import math
 
 from resnet.parts.heads import register_head
 from resnet.parts.heads.linear import CLASSIFIER
@@ -9,24 +9,34 @@ from resnet.parts.layers import Layers, Tensor
 
 KERNEL = "kernel"
 STANDARDISE, UNIT_NORM, PROTOTYPES = "logits/standardise", "logits/unit_norm", "logits/prototypes"
-EXPONENT_BIAS = -4.0  # keeps the features' sum small, and with it what an optimiser's step does to a logit
-LEAST_PROTOTYPES = 2048  # fewer would lose part of the backbone's features
-
-
-def usual_prototypes(pictures: int, most_to_invert: int) -> int:
-    """Four a picture come close to the exact kernel. Solving inverts a matrix of the smaller of the two numbers."""
-    return min(max(4 * pictures, 4096), 16_384) if pictures <= most_to_invert else most_to_invert
-
-
-def holds_pictures(weights: Mapping[str, Any]) -> bool:
-    """The prototypes were once training pictures, with a bias of -2."""
-    return weights[f"{PROTOTYPES}/bias"].mean() > EXPONENT_BIAS + 1
+WIDTH = 256  # of a block of features
+FEATURE_SCALE = 0.01  # keeps the sum of the features small, and with it what an optimiser's step does to a logit
+LEAST_PROTOTYPES = 2048  # fewer would lose much of the backbone's features
 
 
 @register_head(KERNEL)
-def kernel(layers: Layers, features: Tensor, class_num: int, prototypes: int) -> Tensor:
+def kernel(layers: Layers, features: Tensor, class_num: int, prototypes: int, random_features: bool) -> Tensor:
     pooled = layers.concat(layers.mean(features), layers.max(features))
     unit = layers.layer_norm(UNIT_NORM, layers.scale(STANDARDISE, layers.bias(STANDARDISE, pooled)))
-    # Dividing here keeps the prototypes' values large, so that an optimiser's steps do not swamp them.
-    similarity = layers.dense(PROTOTYPES, layers.multiply(unit, 1 / layers.channels(unit)), prototypes)
-    return layers.dense(CLASSIFIER, layers.exp(similarity), class_num)
+    # Dividing here keeps the next layer's weights large, so that an optimiser's steps do not swamp them.
+    unit = layers.multiply(unit, 1 / layers.channels(unit))
+    if not random_features:  # older checkpoints have a Gaussian kernel over their training pictures
+        return layers.dense(CLASSIFIER, layers.exp(layers.dense(PROTOTYPES, unit, prototypes)), class_num)
+    count, pairs = layout(layers.channels(unit), prototypes)
+    blocks = [layers.dense(f"{PROTOTYPES}/{number}", unit, WIDTH) for number in range(count)]
+    products = [layers.multiply(blocks[one], blocks[other]) for one, other in pairs]
+    return layers.dense(CLASSIFIER, layers.multiply(layers.concat(*blocks, *products), FEATURE_SCALE), class_num)
+
+
+def layout(channels: int, features: int) -> tuple[int, list[tuple[int, int]]]:
+    """How many blocks are projections, and the pairs of them whose products are the others."""
+    blocks = math.ceil(features / WIDTH)
+    count = min(blocks, max(math.ceil(channels / WIDTH), math.ceil(math.sqrt(2 * blocks))))
+    pairs = sorted(itertools.combinations(range(count), 2), key=lambda pair: pair[1] - pair[0])
+    return count, pairs[: blocks - count]
+
+
+def usual_prototypes(pictures: int, classes: int, most_to_invert: int) -> int:
+    """Solving inverts a matrix whose side is the pictures or the features, whichever are fewer."""
+    most = min(65_536 if pictures <= most_to_invert else most_to_invert, 2**26 // classes)
+    return max(min(32 * pictures, most), 8192) // WIDTH * WIDTH

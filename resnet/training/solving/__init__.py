@@ -1,21 +1,20 @@
 """The weights of a new kernel head, in closed form from the training set's features."""
 
 import logging
-import math
 
 import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
 from resnet.evaluation.metrics import Scorer
-from resnet.parts.heads.kernel import EXPONENT_BIAS, PROTOTYPES, STANDARDISE, UNIT_NORM
+from resnet.parts.heads.kernel import FEATURE_SCALE, PROTOTYPES, STANDARDISE, UNIT_NORM, WIDTH
 from resnet.parts.heads.linear import CLASSIFIER
 from resnet.training.solving import calibration, ridge
 from resnet.training.solving.features import RandomFeatures, standardise
 
 log = logging.getLogger(__name__)
-_PENALTIES = (0.015, 0.05, 0.15, 0.5, 1.5, 5.0, 15.0)
-_FIRST_PENALTY = 0.5
+_PENALTIES = (0.007, 0.02, 0.07, 0.2, 0.7, 2.0, 7.0)
+_FIRST_PENALTY = 0.2
 
 
 def solve_head(pooled: np.ndarray, labels: np.ndarray, spec: ModelSpec, positive_from: float) -> dict[str, np.ndarray]:
@@ -26,22 +25,23 @@ def solve_head(pooled: np.ndarray, labels: np.ndarray, spec: ModelSpec, positive
     frequency = np.where(is_known, labels, 0).sum(axis=0) / np.maximum(is_known.sum(axis=0), 1)
     # An unknown label counts as its class's frequency, which favours neither answer.
     targets = np.where(is_known, labels - frequency, 0)
-    solver = ridge.solver_for(features, spec.prototypes, units, targets.astype(np.float32))
+    solver = ridge.solver_for(features, len(features.scales), units, targets.astype(np.float32))
     solution = _best(solver, labels, positive_from)
     scores = solution.left_out + frequency
     slope, offset = calibration.to_logits(scores, labels[: len(scores)], spec.activation)
-    coefficients = features.weigh(solution.coefficients().T).T
+    coefficients = solution.coefficients()
+    coefficients *= features.scales[:, None] / FEATURE_SCALE
     coefficients *= slope
     weights = {
         f"{STANDARDISE}/bias": -mean,
         f"{STANDARDISE}/gamma": scale,
         f"{UNIT_NORM}/gamma": np.ones_like(mean),
         f"{UNIT_NORM}/beta": np.zeros_like(mean),
-        f"{PROTOTYPES}/kernel": features.directions * len(mean),
-        f"{PROTOTYPES}/bias": np.full(spec.prototypes, EXPONENT_BIAS),
-        f"{CLASSIFIER}/kernel": coefficients * math.exp(-EXPONENT_BIAS),
-        f"{CLASSIFIER}/bias": frequency * slope + offset - features.mean * coefficients.sum(axis=0, dtype=np.float64),
+        f"{CLASSIFIER}/kernel": coefficients,
+        f"{CLASSIFIER}/bias": frequency * slope + offset,
     }
+    for number, block in enumerate(np.hsplit(features.directions, features.directions.shape[1] // WIDTH)):
+        weights |= {f"{PROTOTYPES}/{number}/kernel": block * len(mean), f"{PROTOTYPES}/{number}/bias": np.zeros(WIDTH)}
     return {name: np.ascontiguousarray(value, np.float32) for name, value in weights.items()}
 
 

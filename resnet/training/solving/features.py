@@ -1,14 +1,16 @@
 """From pooled features to what the kernel head's classifier sees. Nothing that is kept may be one picture's."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
+
+from resnet.parts.heads.kernel import WIDTH, layout
 
 _EPSILON = 1e-6  # that of Layers.layer_norm
 _MOST_PICTURES, _SEVERAL = 2000, 3  # for a mean and a deviation
 _COPY = 1e-5  # a squared distance, as a share of the squared length
-_SPREAD = 0.4  # of the exponents; with more, a few large features would drown the others
-_LINEAR_SHARE = 0.28  # leaves it as large as the rest, as in a Gaussian kernel
+_PAIRS_AT_A_TIME = 32
 
 
 def standardise(pooled: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -29,26 +31,27 @@ def standardise(pooled: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class RandomFeatures:
-    """Exponentials of projections that depend on the two sizes alone.
+    """Projections and their products, whose dot product is near (r + r^2) / 2 for vectors with a correlation of r.
 
-    The directions are random rows of a Hartley transform, so they are orthogonal for any number of features. The part
-    of the features that is linear in the input then lies in their span, where it can be given its own weight.
+    The directions depend on the two sizes alone. They are shuffled rows of a Hartley transform, which are orthogonal.
     """
 
-    def __init__(self, channels: int, count: int) -> None:
-        random, size = np.random.default_rng(0), max(channels, count)
-        rows, signs = random.permutation(size)[:channels], random.choice(np.float32([-1, 1]), (channels, 1))
-        wave = np.sqrt(2 / size) * np.cos(2 * np.pi * np.arange(size) / size - np.pi / 4)
-        self._basis = signs * wave.astype(np.float32)[np.outer(rows, np.arange(count)) % size]
-        self.directions = _SPREAD * math.sqrt(size / channels) * self._basis
-        self.mean = math.exp(_SPREAD**2 / 2)
-        self._scale = 1 / (_SPREAD**2 * math.sqrt(count))  # gives a picture's features a length near 1
+    def __init__(self, channels: int, features: int) -> None:
+        count, self._pairs = layout(channels, features)
+        random, size = np.random.default_rng(0), max(channels, count * WIDTH)
+        rows, columns = random.permutation(size)[:channels], random.permutation(size)[: count * WIDTH]
+        wave = np.sqrt(2 / channels) * np.cos(2 * np.pi * np.arange(size) / size - np.pi / 4)
+        signs = random.choice(np.float32([-1, 1]), (channels, 1))
+        self.directions = signs * wave.astype(np.float32)[np.outer(rows, columns) % size]
+        sizes = np.array([count, len(self._pairs)]) * WIDTH
+        self.scales = np.repeat((2 * sizes.clip(1)) ** -0.5, sizes).astype(np.float32)
 
-    def __call__(self, units: np.ndarray) -> np.ndarray:
-        """As prediction does, this averages over the mirror images."""
-        total = sum(np.exp(each @ self.directions) for each in np.moveaxis(units, 1, 0))
-        return self.weigh(total / units.shape[1] - self.mean)
-
-    def weigh(self, rows: np.ndarray) -> np.ndarray:
-        """Shrink the linear part, which would outweigh the rest. The map is symmetric, so it serves weights too."""
-        return self._scale * (rows - (1 - _LINEAR_SHARE) * (rows @ self._basis.T) @ self._basis)
+    def __call__(self, units: np.ndarray) -> Iterator[np.ndarray]:
+        """Some columns at a time. As prediction does, this averages over the mirror images."""
+        projected = (units.reshape(-1, units.shape[-1]) @ self.directions).reshape(*units.shape[:2], -1)
+        yield projected.mean(axis=1) * self.scales[0]
+        blocks = projected.reshape(*units.shape[:2], -1, WIDTH)
+        for start in range(0, len(self._pairs), _PAIRS_AT_A_TIME):
+            ones, others = zip(*self._pairs[start : start + _PAIRS_AT_A_TIME], strict=True)
+            products = np.einsum("rmbw,rmbw->rbw", blocks.take(ones, axis=2), blocks.take(others, axis=2))
+            yield products.reshape(len(units), -1) * (self.scales[-1] / units.shape[1])

@@ -1,11 +1,11 @@
 """Ridge regression, with each picture's leave-one-out prediction."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-FeatureMap = Callable[[np.ndarray], np.ndarray]
+FeatureMap = Callable[[np.ndarray], Iterable[np.ndarray]]  # gives the rows' features, some columns at a time
 _BLOCK = 4096  # rows at a time, and those that are left out in turn when there are more rows than features
 
 
@@ -19,17 +19,21 @@ Solver = Callable[[float], Solution]  # takes the penalty
 
 def solver_for(features: FeatureMap, count: int, rows: np.ndarray, targets: np.ndarray) -> Solver:
     """Each row has `count` features. The matrix to invert has the smaller of the two sizes."""
-    blocks = (features(rows[start : start + _BLOCK]) for start in range(0, len(rows), _BLOCK))
-    return _dual(np.concatenate(list(blocks)), targets) if len(rows) <= count else _primal(blocks, targets)
+    if len(rows) <= count:
+        return _dual(features, rows, targets)
+    return _primal((np.hstack([*features(rows[at : at + _BLOCK])]) for at in range(0, len(rows), _BLOCK)), targets)
 
 
-def _dual(features: np.ndarray, targets: np.ndarray) -> Solver:
-    gram = features @ features.T
+def _dual(features: FeatureMap, rows: np.ndarray, targets: np.ndarray) -> Solver:
+    gram = np.zeros((len(rows), len(rows)), targets.dtype)
+    for part in features(rows):
+        gram += part @ part.T
 
     def solve(penalty: float) -> Solution:
         inverse = np.linalg.inv(gram + penalty * np.eye(len(gram), dtype=gram.dtype))
         weights = inverse @ targets
-        return Solution(lambda: features.T @ weights, targets - weights / inverse.diagonal()[:, None])
+        left_out = targets - weights / inverse.diagonal()[:, None]
+        return Solution(lambda: np.concatenate([part.T @ weights for part in features(rows)]), left_out)
 
     return solve
 
