@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import re
+import struct
 import warnings
 from collections.abc import Iterator
 
@@ -37,14 +38,16 @@ def load(
 ) -> Image.Image:
     """Return the picture in RGB. A JPEG may come at a smaller scale that still covers `short_side`."""
     with _as_bad_image(data):
-        _, picture = _open(data, rendering.bands)
+        _, picture = _open(data, rendering.picked_bands)
         if isinstance(picture, Raster):
             return _turned(Image.fromarray(render(picture, rendering, on_doubt)), picture.orientation)
         if short_side and picture.format != "HEIF":  # which would give its thumbnail
             picture.draft(None, (short_side, short_side))
         picture.load()
         picture = _turned(picture, _orientation(picture, data))
-        return _chosen_bands(picture, rendering) if rendering.bands else _as_rgb(picture, on_doubt)
+        if rendering.picked_bands:
+            return _chosen_bands(picture, rendering)
+        return _as_rgb(picture, None if rendering.bands else on_doubt)
 
 
 def check(data: bytes) -> str:
@@ -127,8 +130,12 @@ def _heif_format() -> list[str]:
 
 def _orientation(image: Image.Image, data: bytes) -> int:
     # The same reading of the header as on the fast path, so that the two cannot disagree.
-    header = jpeg.read_header(data)
-    return header.orientation if header else image.getexif().get(exif.ORIENTATION_TAG, 1)
+    if header := jpeg.read_header(data):
+        return header.orientation
+    try:
+        return image.getexif().get(exif.ORIENTATION_TAG, 1)
+    except (SyntaxError, ValueError, struct.error):  # viewers show a picture with damaged EXIF data as it is stored
+        return 1
 
 
 def _turned(image: Image.Image, orientation: int) -> Image.Image:

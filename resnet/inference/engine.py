@@ -15,10 +15,10 @@ import tensorflow as tf
 from resnet.config.execution import InferenceSettings
 from resnet.images import BadImage
 from resnet.images.faults import Doubt
-from resnet.images.views import original_view
+from resnet.images.views import QUARTER_TURNS, TURN_MARGIN, may_lie_on_side, on_side, original_view
 from resnet.inference.selection import Label
 from resnet.inputs.decoding import decode_image
-from resnet.inputs.viewing import evaluation_view
+from resnet.inputs.viewing import evaluation_view, over_turns
 from resnet.model.heat import Heat, on_picture
 from resnet.model.network import Network
 from resnet.model.predictor import Predictor
@@ -33,6 +33,11 @@ class Outputs(NamedTuple, Generic[T]):
     items: list[T]
     features: np.ndarray
     logits: np.ndarray
+
+
+class _Views(NamedTuple):
+    upright: np.ndarray
+    sideways: np.ndarray | None = None  # as `over_turns` takes it
 
 
 class Engine:
@@ -59,27 +64,34 @@ class Engine:
     ) -> Iterator[Outputs[T]]:
         """An item whose picture cannot be read goes to `on_bad` with the reason, and is left out."""
         for batch in self._decode_ahead(iter(items), picture_of, batch_size):
-            good, views = [], []
-            for item, view in batch:
+            good, seen = [], []
+            for item, views in batch:
                 try:
-                    views.append(view.result())
+                    seen.append(views.result())
                     good.append(item)
                 except BadImage as error:
                     on_bad(item, str(error))
             if good:
-                yield Outputs(good, *self._predictor.infer(np.stack(views)))
+                upright = np.stack([views.upright for views in seen])
+                sideways = {row: views.sideways for row, views in enumerate(seen) if views.sideways is not None}
+                yield Outputs(good, *over_turns(self._predictor.infer, upright, sideways))
 
     def explain(
         self, picture: object, choose: Callable[[np.ndarray], list[Label]]
     ) -> tuple[np.ndarray, list[tuple[Label, np.ndarray]]]:
         """The picture's pixels, and a heat map of their size for each label that `choose` takes from the logits."""
         pixels = self._pixels(picture)
-        heat = Heat(self._network, self._view(pixels))
-        labels = choose(heat.logits)
-        grids = heat.grids([label.index for label in labels])
-        return pixels, list(
-            zip(labels, (on_picture(grid, self._spec, pixels.shape[:2]) for grid in grids), strict=True)
-        )
+        upright, sideways = self._views(pixels)
+        heats = {0: Heat(self._network, upright)}
+        if sideways is not None:
+            heats |= {turns: Heat(self._network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
+        logits = np.stack([heat.logits - TURN_MARGIN * bool(turns) for turns, heat in heats.items()])
+        labels, maps = choose(logits.max(axis=0)), {}
+        for row, (turns, heat) in enumerate(heats.items()):  # a class's map is from the view that gave its score
+            won = [label.index for label in labels if logits[:, label.index].argmax() == row]
+            for index, grid in zip(won, heat.grids(won), strict=True):
+                maps[index] = np.rot90(on_picture(grid, self._spec, np.rot90(pixels, turns).shape[:2]), -turns).copy()
+        return pixels, [(label, maps[label.index]) for label in labels]
 
     @functools.cached_property
     def _network(self) -> Network:
@@ -88,23 +100,27 @@ class Engine:
 
     def _decode_ahead(
         self, items: Iterator[T], picture_of: Callable[[T], object], batch_size: int
-    ) -> Iterator[list[tuple[T, Future[np.ndarray]]]]:
+    ) -> Iterator[list[tuple[T, Future[_Views]]]]:
         with ThreadPoolExecutor(self._threads) as pool:
 
-            def start() -> list[tuple[T, Future[np.ndarray]]]:
-                return [(one, pool.submit(self._view, picture_of(one))) for one in itertools.islice(items, batch_size)]
+            def start() -> list[tuple[T, Future[_Views]]]:
+                return [(one, pool.submit(self._views, picture_of(one))) for one in itertools.islice(items, batch_size)]
 
             ahead = start()
             while ahead:
                 current, ahead = ahead, start()
                 yield current
 
-    def _view(self, picture: object) -> np.ndarray:
+    def _views(self, picture: object) -> _Views:
         pixels = self._pixels(picture)
         if self._as_original:
-            return original_view(pixels, self._spec.eval_shape[0])
+            return _Views(original_view(pixels, self._spec.eval_shape[0]))
         with tf.device("CPU"):
-            return self._evaluation_view(tf.constant(pixels)).numpy()
+            image = tf.constant(pixels)
+            upright = self._evaluation_view(image).numpy()
+            if may_lie_on_side(self._spec.view, np.array(pixels.shape, np.float32)):
+                return _Views(upright, evaluation_view(image, on_side(self._spec)).numpy())
+        return _Views(upright)
 
     def _pixels(self, picture: object) -> np.ndarray:
         name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else None

@@ -1,9 +1,12 @@
 """A model's view of a whole picture, in TensorFlow's ops."""
 
+from collections.abc import Callable, Mapping
+
+import numpy as np
 import tensorflow as tf
 
 from resnet.config.model import ModelSpec
-from resnet.images.views import PADDING, window_of
+from resnet.images.views import PADDING, QUARTER_TURNS, TURN_MARGIN, window_of
 
 
 def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
@@ -23,3 +26,18 @@ def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
     margins = tf.concat([tf.stack([before, after], axis=1), [[0, 0]]], axis=0)
     padded = tf.pad(resized, margins, constant_values=PADDING)
     return tf.ensure_shape(tf.cast(padded + 0.5, tf.uint8), [*spec.eval_shape, 3])
+
+
+def over_turns(
+    infer: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], views: np.ndarray, sideways: Mapping[int, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Features and logits. `sideways` has, by row, the view `on_side` of each picture that may lie on its side.
+
+    The features are always those of the picture as it is, like cached ones.
+    """
+    features, logits = infer(views)
+    if rows := list(sideways):
+        logits, unturned = logits.copy(), np.stack(list(sideways.values()))
+        for turns in QUARTER_TURNS:
+            logits[rows] = np.maximum(logits[rows], infer(np.rot90(unturned, turns, (1, 2)))[1] - TURN_MARGIN)
+    return features, logits
