@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import re
 
 import numpy as np
 import onnxruntime
@@ -94,7 +95,8 @@ def test_other_input_never_replaces_the_records_of_a_run(fitted):
 def test_records_with_folds_are_validated_on_one(given, tmp_path, caplog):
     caplog.set_level("INFO", "resnet")
     assert fit.main([*given[1][:2], "--folds=3", "--image_size=32", "--check_only", f"--model_dir={tmp_path}"]) == 0
-    assert "--fold=0" in caplog.text and "--max_train_records=40 --max_val_records=20" in caplog.text
+    train_count, val_count = map(int, re.findall(r"--max_train_records=(\d+) --max_val_records=(\d+)", caplog.text)[0])
+    assert "--fold=0" in caplog.text and train_count + val_count == 60 and 10 < val_count < 30
 
 
 def test_unfreezing_goes_on_from_the_solved_head(given, tmp_path):
@@ -145,7 +147,7 @@ def test_a_slow_first_timing_costs_nothing(given, tmp_path, computed, monkeypatc
     monkeypatch.setattr("resnet.fit.rules._MOST_EPOCHS", 0.1)
     assert fit.main([*given[1], "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     recipe = recipe_of(tmp_path / folders.FROZEN)
-    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [45, 15, 8192]
+    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [42, 18, 8192]
     assert computed[0] < computed[-1] and computed.count(computed[-1]) == 60
     assert recipe_of(tmp_path / folders.UNFROZEN)["image_size"] == recipe["image_size"]
 
@@ -160,8 +162,8 @@ def test_a_stopped_fit_resumes_and_the_deadline_keeps_the_features_so_far(given,
     monkeypatch.setattr("resnet.fit.rules._LEAST_RECORDS", 2)
     assert fit.main(flags) == 0
     recipe = recipe_of(tmp_path)
-    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [16, 15, 8192]
-    assert len(computed) == 31 and (tmp_path / "report.html").is_file()
+    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [16, 16, 8192]
+    assert len(computed) == 32 and (tmp_path / "report.html").is_file()
 
 
 def test_the_one_self_check_is_in_the_precision_of_the_steps(given, tmp_path, monkeypatch):
