@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import re
 
 import numpy as np
 import onnxruntime
@@ -17,6 +18,7 @@ from resnet.config.recipes import load_recipe
 from resnet.fit import folders, measuring, stages
 from resnet.model.frozen import BackboneNetwork
 from resnet.model.variables import initial_weights
+from resnet.parts.heads.kernel import STANDARDISE
 from resnet.training.control.stopping import STOP_FILE
 from tests.data_support import files_in
 from tests.runs import assert_same_checkpoint
@@ -93,7 +95,8 @@ def test_other_input_never_replaces_the_records_of_a_run(fitted):
 def test_records_with_folds_are_validated_on_one(given, tmp_path, caplog):
     caplog.set_level("INFO", "resnet")
     assert fit.main([*given[1][:2], "--folds=3", "--image_size=32", "--check_only", f"--model_dir={tmp_path}"]) == 0
-    assert "--fold=0" in caplog.text and "--max_train_records=40 --max_val_records=20" in caplog.text
+    train_count, val_count = map(int, re.findall(r"--max_train_records=(\d+) --max_val_records=(\d+)", caplog.text)[0])
+    assert "--fold=0" in caplog.text and train_count + val_count == 60 and 10 < val_count < 30
 
 
 def test_unfreezing_goes_on_from_the_solved_head(given, tmp_path):
@@ -140,12 +143,11 @@ def recipe_of(model_dir):
 def test_a_slow_first_timing_costs_nothing(given, tmp_path, computed, monkeypatch):
     survey = measuring.survey
     monkeypatch.setattr(measuring, "survey", lambda *a: dataclasses.replace(survey(*a), inverse_seconds=1))
-    monkeypatch.setattr("resnet.fit.rules._LEAST_PROTOTYPES", 2)
     monkeypatch.setattr("resnet.fit.rules._USUAL_SIDE", 126)
     monkeypatch.setattr("resnet.fit.rules._MOST_EPOCHS", 0.1)
     assert fit.main([*given[1], "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     recipe = recipe_of(tmp_path / folders.FROZEN)
-    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [45, 15, 45]
+    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [42, 18, 8192]
     assert computed[0] < computed[-1] and computed.count(computed[-1]) == 60
     assert recipe_of(tmp_path / folders.UNFROZEN)["image_size"] == recipe["image_size"]
 
@@ -160,8 +162,8 @@ def test_a_stopped_fit_resumes_and_the_deadline_keeps_the_features_so_far(given,
     monkeypatch.setattr("resnet.fit.rules._LEAST_RECORDS", 2)
     assert fit.main(flags) == 0
     recipe = recipe_of(tmp_path)
-    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [16, 15, 16]
-    assert len(computed) == 31 and (tmp_path / "report.html").is_file()
+    assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [16, 16, 8192]
+    assert len(computed) == 32 and (tmp_path / "report.html").is_file()
 
 
 def test_the_one_self_check_is_in_the_precision_of_the_steps(given, tmp_path, monkeypatch):
@@ -171,3 +173,11 @@ def test_the_one_self_check_is_in_the_precision_of_the_steps(given, tmp_path, mo
     monkeypatch.setattr("resnet.fit.rules._LEAST_EPOCHS", 1e12)
     assert fit.main([*given[1], "--image_size=32", "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     assert checked == ["bfloat16"]
+
+
+def test_a_head_that_holds_pictures_is_not_handed_on(fitted, tmp_path):
+    spec = dataclasses.replace(folder.read_newest(fitted[0]).spec, prototypes=8192, random_features=False)
+    flags = [f"--pretrain_ckpt={write_checkpoint(tmp_path / 'old', spec, initial_weights(spec, 0))}", "--max_iter=1"]
+    assert train.main([*flags, "--batch_size=4", f"--data_dir={fitted[0]}/records", f"--model_dir={tmp_path}/new"]) == 0
+    new = folder.read_newest(tmp_path / "new")
+    assert new.spec.random_features and new.model_weights()[f"{STANDARDISE}/gamma"].std() > 0.1

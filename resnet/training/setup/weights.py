@@ -100,6 +100,8 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
         reason = f"the weights have the head {theirs.head}"
     elif spec.head == KERNEL and (asked.max_iter == 0 or (are_renamed and len(kept) < spec.class_num)):
         reason = "it is solved for these records"
+    elif spec.head == KERNEL and not theirs.random_features:
+        reason = "theirs holds the features of its training pictures"
     elif theirs.class_num != spec.class_num and not kept:
         reason = f"the weights have {theirs.class_num} classes and the data {spec.class_num}"
     elif are_renamed and not kept:
