@@ -22,10 +22,13 @@ for split in train val; do
     status=0
     resnet_data download --url_list="$source_dir/${split}_urls_from_openimages.txt" \
         --im_list="$downloaded" --save_dir="$source_dir/openimages" \
-        --num_threads="${NUM_THREADS:-32}" --max_retryable="${MAX_RETRYABLE:-0.05}" || status=$?
+        --num_threads="${NUM_THREADS:-32}" --max_retryable="${MAX_RETRYABLE:-0.05}" \
+        --max_rejects="${MAX_MISSING:-0.5}" || status=$?
     if ((status == 75)); then
         echo "${0##*/}: too many $split URLs are left to retry, so nothing was built; run this again later," \
-            "perhaps with fewer NUM_THREADS, or set MAX_RETRYABLE=1 to build without them" >&2
+            "perhaps with fewer NUM_THREADS, or set MAX_RETRYABLE=1 and MAX_MISSING=1 to build without them" >&2
+    elif ((status == 2)) && [[ -f $downloaded ]]; then
+        echo "${0##*/}: too many $split URLs are dead, so nothing was built; MAX_MISSING sets that limit" >&2
     fi
     ((status == 0)) || exit "$status"
     [[ -f $downloaded ]] || fail "the download ended early; run this again"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from resnet.config.declare import REQUIRED, Settings, setting
 from resnet.config.encoding import encoding_setting
+from resnet.config.rejects import max_rejects_setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class DownloadSettings(Settings):
     placeholder_copies: int = setting(
         10, "A picture served for this many URLs is a placeholder. 0 keeps all pictures.", at_least=0
     )
+    max_rejects: float = max_rejects_setting("URLs gives no image")
     max_retryable: float = setting(
         1.0, "Exit with 75 if a larger share of the live URLs is left to try again.", at_least=0, at_most=1
     )

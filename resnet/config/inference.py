@@ -13,6 +13,7 @@ from resnet.config.model import Size, parse_size
 from resnet.config.pictures import PictureSettings
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
+from resnet.config.rejects import max_rejects_setting
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError, suggestion
 from resnet.parts.views import VIEWS
@@ -84,6 +85,7 @@ class ScoringSettings(RecordSettings, BatchSettings):
         100.0, "In tuning, the threshold that all classes share counts as this many positives; 0 is off.", at_least=0
     )
     max_records: int | None = setting(None, "Score a fixed random sample of at most this many records.", at_least=1)
+    max_rejects: float = max_rejects_setting()
     mask_thres: float | None = setting(
         None,
         "A label of at least this confidence counts as present. Default: as trained, else 0.7.",
@@ -153,6 +155,7 @@ class ListingSettings(Settings):
     images: str | None = setting(
         None, "A folder of images, or the one that --list counts from. A list here selects the original's format."
     )
+    max_rejects: float = max_rejects_setting()
 
 
 @dataclass(frozen=True, kw_only=True)

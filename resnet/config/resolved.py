@@ -106,6 +106,7 @@ class Limits(Resolved):
     max_iter: int  # -1 is no end
     early_stopping: int  # 0 is never
     max_bad_records: int
+    max_rejects: float
     max_skipped_steps: int
     time_limit: float  # may be infinite
 

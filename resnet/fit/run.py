@@ -145,6 +145,7 @@ def _score(request: FitRequest, records: int, world: World) -> None:
 
     top = str(request.model_dir)
     settings = {"model_dir": top, "max_records": records, "plugins": request.given.get("plugins", "")}
+    settings["max_rejects"] = request.given.get("max_rejects", EvaluateConfig.max_rejects)
     settings["xla"] = False  # a validation set is scored sooner than a GPU's program is compiled
     evaluate_model(EvaluateConfig(**settings), world)
     write_report(ReportConfig(**settings), world)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import ExplainConfig
+from resnet.config.rejects import check_readable
 from resnet.errors import UserError
 from resnet.images import BadImage
 from resnet.inference import overlay
@@ -27,12 +28,13 @@ def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
     threads = start_tensorflow().threads
     from resnet.inference.engine import Engine
 
-    engine, stems = Engine(model, threads), set[str]()
+    engine, stems, unreadable = Engine(model, threads), set[str](), 0
     for entry in (entry for entry in entries if not entry.name.endswith(_SUFFIX)):  # the output may be in the input
         try:
             pixels, explained = engine.explain(entry.path, selector.of_image)
         except BadImage as error:
             log.warning("%s", one_line(f"{entry.place}cannot read {entry.name}: {error}"))
+            unreadable += 1
             continue
         captions = [f"{label.name}: {label.score:.3f}" for label, _ in explained]
         path = folder / f"{_unused(entry.path.stem[:_LONGEST_STEM], stems)}{_SUFFIX}"
@@ -42,6 +44,7 @@ def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
         print("\t".join(map(one_line, [entry.name, str(path), *captions])), flush=True)
     if not stems:
         raise UserError("no image could be read; check the paths")
+    check_readable(unreadable, len(stems), config.max_rejects)
 
 
 def _unused(stem: str, used: set[str]) -> str:

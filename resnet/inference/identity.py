@@ -16,12 +16,13 @@ from resnet.version import VERSION
 _JOURNAL_VERSION = 1
 # These only say where things are, and what is found there counts instead. Any other setting counts, a new one too.
 _PLACES = {"model_dir", "checkpoint", "dictionary", "thresholds", "plugins", "list", "images", "output", "result"}
+_WITHOUT_EFFECT = {"share_work", "max_rejects"}
 
 
 def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
     facts = {
         "version": [VERSION, _JOURNAL_VERSION],
-        "settings": {name: value for name, value in vars(config).items() if name not in {*_PLACES, "share_work"}},
+        "settings": {name: value for name, value in vars(config).items() if name not in _PLACES | _WITHOUT_EFFECT},
         "plugins": [_source_of(plugin) for plugin in config.plugins.split(",") if plugin],
         "model": dataclasses.asdict(model.spec),
         "format": [form.kind, form.selector and vars(form.selector)],

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
 from resnet.config.predict import FeaturesConfig, ImageSettings, PredictConfig
+from resnet.config.rejects import check_readable
 from resnet.errors import UserError
 from resnet.inference import launched, sharing
 from resnet.inference.batches import Batch, Result, in_batches, run_batches
@@ -96,6 +97,7 @@ def _run(
         world.on_root(destination.finish)
     if output not in (None, "-"):
         log.info("Wrote %s", output)
+    world.on_root(lambda: check_readable(destination.unreadable, destination.images, config.max_rejects))
 
 
 def _start_engine(config: ImageSettings, model: Pretrained, form: Format, world: World) -> "Engine":

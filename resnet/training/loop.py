@@ -78,9 +78,10 @@ class Loop:
         if not self.evaluator.is_due():
             return False
         scores, unreadable = self.evaluator.evaluate()
+        self.bad_records.count("val", unreadable)  # first, since a score without too many of them must not count
         if scores:
+            self.state.count_evaluation(scores["mAP"])
             self.reporter.note_evaluation(scores)
             self.callbacks.on_evaluation(self.state.step, scores)
             self.saver.note_score(scores["mAP"])
-        self.bad_records.count("val", unreadable)
         return True

@@ -227,7 +227,7 @@ def test_bad_records_are_named_and_counted_up_to_a_limit(shapes, tmp_path, caplo
         content[offset + 400] ^= 0xFF
         offset += struct.unpack_from("<Q", content, offset)[0] + 16
     shard.write_bytes(content)
-    with pytest.raises(UserError, match="2 records are unreadable, more than --max_bad_records=1; step .* is saved"):
+    with pytest.raises(UserError, match="2 records are unreadable, more than --max_bad_records=1.*; step .* is saved"):
         train_here(data, tmp_path / "model", max_iter=23, max_bad_records=1)
     assert f"skipping {shard}, record" in caplog.text
     train_here(data, tmp_path / "model", max_iter=23, max_bad_records=2)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from resnet.cli import flags
 from resnet.comm.world import SharedError, join, say
 from resnet.config.download import DownloadSettings
+from resnet.config.rejects import over_limit
 from resnet.errors import EXIT_RESUMABLE
 
 USAGE = """usage: resnet data download --url_list=FILE --im_list=FILE --save_dir=DIR [flags]
 
 Fetch the images of an ML-Images URL list, and write the list of those that arrived.
-The same command resumes. Under mpirun or srun the ranks share the URLs."""
+The same command resumes. Under mpirun or srun the ranks share the URLs.
+Exit status: 0 enough arrived, 75 another try may bring enough, 2 too many are dead, or a mistake."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,4 +29,8 @@ def main(argv: Sequence[str]) -> int:
         print(describe(counts, settings))
         if left:
             say(f"{left} of {arrived + left} live URLs failed for now; the same command tries them again")
-    return EXIT_RESUMABLE if is_unfinished else 0
+    total = sum(counts.values())
+    dead = total - arrived - left
+    if not is_unfinished and (excess := over_limit(dead, total, settings.max_rejects)):
+        raise SharedError(f"{dead} of {total} URLs are dead, so {settings.im_list} lists only the rest; {excess}")
+    return EXIT_RESUMABLE if is_unfinished or over_limit(dead + left, total, settings.max_rejects) else 0

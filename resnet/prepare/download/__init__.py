@@ -15,7 +15,7 @@ from resnet.errors import UserError
 from resnet.files import atomic_writer, check_writable
 from resnet.images import BadImage, pictures
 from resnet.prepare.download import journal
-from resnet.prepare.download.fetch import PASSING, Failure, Fetched, Fetcher
+from resnet.prepare.download.fetch import PASSING, Failure, Fetched, Fetcher, too_large
 from resnet.prepare.download.journal import Outcome, Outcomes
 from resnet.prepare.output import disk_errors
 from resnet.progress import ProgressBar
@@ -110,6 +110,10 @@ def _fetch_share(settings: DownloadSettings, world: World, total: int) -> None:
 
 def _is_settled(outcome: Outcome | None, settings: DownloadSettings) -> bool:
     if outcome is None or outcome.status in PASSING:
+        return False
+    if outcome.status == "too_large" and outcome.detail != too_large(settings).detail:
+        return False  # by another limit
+    if outcome.status == "placeholder" and not settings.placeholder_copies:
         return False
     if outcome.status != "ok":
         return outcome.status == "taken" or not settings.retry_failed

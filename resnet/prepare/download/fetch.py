@@ -28,6 +28,10 @@ class Failure(Exception):
         self.status, self.detail = status, detail
 
 
+def too_large(settings: DownloadSettings) -> Failure:
+    return Failure("too_large", f"over {settings.max_megabytes:g} MB")
+
+
 class Fetched(NamedTuple):
     body: bytes
     redirected_to: str  # empty without a redirect
@@ -106,9 +110,8 @@ class Fetcher:
 
     async def _body(self, response: httpx.Response) -> bytes:
         limit = self._settings.max_megabytes * 1e6
-        too_large = Failure("too_large", f"over {self._settings.max_megabytes:g} MB")
         if (stated := response.headers.get("Content-Length", "")).isdecimal() and int(stated) > limit:
-            raise too_large
+            raise too_large(self._settings)
         # One layer of these grows a thousandfold at most, which a piece of the stream can bear.
         if (coding := response.headers.get("Content-Encoding", "").lower()) in ("br", "zstd") or "," in coding:
             raise Failure("http_error", f"unwanted Content-Encoding {coding}")
@@ -116,7 +119,7 @@ class Fetcher:
         async for piece in response.aiter_bytes():
             body += piece
             if len(body) > limit:
-                raise too_large
+                raise too_large(self._settings)
         return bytes(body)
 
 

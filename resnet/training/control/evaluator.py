@@ -68,5 +68,4 @@ class Evaluator:
             return None, result.bad
         summary = result.scores.summary
         self.scores = {**summary, "loss": float(self.world.sum(total_loss)[0]) / max(summary["images"], 1)}
-        self.learner.state.count_evaluation(summary["mAP"])
         return self.scores, result.bad

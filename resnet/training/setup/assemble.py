@@ -86,7 +86,7 @@ def assemble(
     activities = Activities(watchdog, world.is_root)
     writer = closing(CheckpointWriter(run, world, logger.sync if logger else lambda: None, callbacks.note_save))
     saver = CheckpointSaver(run.checkpoints, run.limits, writer, learner, activities, requests, start.resumed)
-    bad_records = BadRecords(run.limits.max_bad_records, datasets, state, saver, world.is_root)
+    bad_records = BadRecords(run.limits, datasets, state, saver, world.is_root)
     if features:
         bad_records.count("train", features["train"].bad)
     loader = Loader(
