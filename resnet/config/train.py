@@ -14,6 +14,7 @@ from resnet.config.network import ModelSettings
 from resnet.config.objective import LossSettings, OptimizerSettings
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
+from resnet.config.rejects import max_rejects_setting
 from resnet.errors import UserError
 from resnet.parts.schedules import SCHEDULES
 
@@ -71,6 +72,7 @@ class DataSettings(Settings):
         1234, "Seed of weights, sample order and augmentation.", at_least=0, below=2**63, on_resume=_FIXED
     )
     max_bad_records: int = setting(100, "Save and stop once more records than this have proved unreadable.", at_least=0)
+    max_rejects: float = max_rejects_setting("training or validation records cannot be read")
     num_preprocess_threads: int | None = setting(None, "Input threads per rank. Default: the rank's cores.", at_least=1)
 
 
