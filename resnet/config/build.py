@@ -9,6 +9,7 @@ from resnet.config.encoding import encoding_setting
 from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
 from resnet.config.pictures import PictureSettings
 from resnet.config.records import MAX_CLASSES
+from resnet.config.rejects import max_rejects_setting
 from resnet.errors import UserError
 
 FORMATS = ("auto", "list", "folders", "csv", "openimages", "json", "excel", "parquet", "coco", "voc", "cvat")
@@ -121,7 +122,7 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
     max_side: int | None = setting(None, "Shrink images whose longer side has more pixels than this.", at_least=1)
     lossless: bool = setting(False, "Store converted or shrunk images as PNG, not as JPEG of quality 95.")
     dense: bool = setting(False, "Write the original ML-Images records, with a float for every class.")
-    max_rejects: float = setting(0.05, "Fail if a larger share of the images is rejected.", at_least=0, at_most=1)
+    max_rejects: float = max_rejects_setting("images is rejected")
     overwrite: bool = setting(False, "Replace a data set that was built in --output from other input.")
     workers: int | None = setting(
         None, "Images converted at once on each rank. Default: its cores.", at_least=1, at_most=1024

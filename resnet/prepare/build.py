@@ -12,6 +12,7 @@ from pathlib import Path
 
 from resnet.comm.world import World
 from resnet.config.build import BuildSettings
+from resnet.config.rejects import over_limit
 from resnet.errors import UserError
 from resnet.images.faults import Doubt
 from resnet.images.survey import warn_of_doubts
@@ -99,10 +100,8 @@ def _finish(plan: BuildPlan, settings: BuildSettings) -> Summary:
 def _failure(summary: Summary, settings: BuildSettings) -> str | None:
     if not all(summary.records.values()):
         return f"{summary}; a set without records is of no use: check --images"
-    if (share := summary.rejected / summary.listed) > settings.max_rejects:
-        cure = "mend the input, or raise the limit"
-        return f"{summary}; that is {share:.1%}, over --max_rejects={settings.max_rejects}: {cure}"
-    return None
+    excess = over_limit(summary.rejected, summary.listed, settings.max_rejects)
+    return excess and f"{summary}; {excess}"
 
 
 def _warn_of_doubts(plan: BuildPlan, settings: BuildSettings) -> None:
