@@ -10,6 +10,7 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.inference import EvaluateConfig
+from resnet.config.rejects import check_readable
 from resnet.evaluation import curves, disagreements
 from resnet.evaluation.table import ScoreTable
 from resnet.files import write_atomically
@@ -68,6 +69,7 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
             write_atomically(folder / "thresholds.json", text)
             written.append("thresholds.json")
     log.info("Wrote %s in %s", ", ".join(written), folder)
+    check_readable(outcome.unreadable, outcome.summary["images"], config.max_rejects)
 
 
 def _interval(table: ScoreTable, estimate: float, asked: int | None) -> dict[str, float]:

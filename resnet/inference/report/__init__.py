@@ -9,6 +9,7 @@ from resnet.checkpoints import folder as checkpoints
 from resnet.checkpoints.history import History, read_history
 from resnet.comm.world import World
 from resnet.config.inference import ReportConfig
+from resnet.config.rejects import check_readable
 from resnet.errors import UserError
 from resnet.inference import scoring
 from resnet.inference.outputs import check_output_folder, default_place, open_output, refuse_overwriting
@@ -36,6 +37,8 @@ def write_report(config: ReportConfig, world: World) -> None:
         with open_output(output) as file:
             file.write(page.encode(errors="replace"))
         print(output)
+        if scored:
+            check_readable(scored.unreadable, scored.summary["images"], config.max_rejects)
 
     world.on_root(write)
 
