@@ -3,14 +3,13 @@
 import dataclasses
 import hashlib
 import json
-import sys
-from pathlib import Path
 
 import numpy as np
 
 from resnet.config.predict import ImageSettings
 from resnet.inference.formats import Format
 from resnet.model.pretrained import Pretrained
+from resnet.parts.plugins import digests_of_plugins
 from resnet.version import VERSION
 
 _JOURNAL_VERSION = 1
@@ -23,7 +22,7 @@ def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
     facts = {
         "version": [VERSION, _JOURNAL_VERSION],
         "settings": {name: value for name, value in vars(config).items() if name not in _PLACES | _WITHOUT_EFFECT},
-        "plugins": [_source_of(plugin) for plugin in config.plugins.split(",") if plugin],
+        "plugins": digests_of_plugins(config.plugins),
         "model": dataclasses.asdict(model.spec),
         "format": [form.kind, form.selector and vars(form.selector)],
     }
@@ -36,8 +35,3 @@ def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
 
 def _plain(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray) else repr(value)
-
-
-def _source_of(plugin: str) -> bytes | str:
-    path = Path(getattr(sys.modules.get(plugin), "__file__", None) or plugin).expanduser()
-    return path.read_bytes() if path.is_file() else plugin

@@ -1,5 +1,6 @@
 """Import the files and modules that --plugins names. Importing them registers their parts."""
 
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -12,6 +13,7 @@ import traceback
 from pathlib import Path
 
 from resnet.errors import UserError
+from resnet.parts.sources import digest_of, find_module
 
 _importing: list[str] = []
 
@@ -20,6 +22,7 @@ def load_plugins(plugins: str) -> None:
     """Start TensorFlow first, since a plugin may use it at once. Each plugin is imported once in a process."""
     for plugin in filter(None, plugins.split(",")):
         path = _locate(plugin)
+        _digest_as_imported(path)
         _importing.append(plugin)
         try:
             _import_file(path) if _is_file(plugin) else importlib.import_module(plugin)
@@ -29,6 +32,10 @@ def load_plugins(plugins: str) -> None:
             raise UserError(f"--plugins={plugin} fails to import: {describe_failure(error)}") from error
         finally:
             _importing.pop()
+
+
+def digests_of_plugins(plugins: str) -> list[str]:
+    return [_digest_as_imported(_locate(plugin)) for plugin in filter(None, plugins.split(","))]
 
 
 def refuse_inside_plugin() -> None:
@@ -63,6 +70,12 @@ def describe_failure(error: Exception) -> str:
     return summary + (f" ({own[-1].filename}, line {own[-1].lineno})" if own else "")
 
 
+@functools.cache
+def _digest_as_imported(path: Path) -> str:
+    """A later edit changes the file, but not the code that this process runs."""
+    return digest_of(path)
+
+
 def _is_file(plugin: str) -> bool:
     return plugin.endswith(".py") or not all(word.isidentifier() for word in plugin.split("."))
 
@@ -76,10 +89,9 @@ def _locate(plugin: str) -> Path:
         return path
     if (here := str(Path.cwd())) not in sys.path:  # as under `python -m`, but it shadows nothing
         sys.path.append(here)
-    found = importlib.util.find_spec(plugin.partition(".")[0])
-    if not found or not (found.submodule_search_locations or found.has_location):
+    if not (found := find_module(plugin)):
         raise UserError(f"--plugins={plugin}: there is no such module here or on PYTHONPATH; or name a .py file")
-    return Path(next(iter(found.submodule_search_locations or [str(found.origin)]))).resolve()
+    return found
 
 
 def _import_file(path: Path) -> None:

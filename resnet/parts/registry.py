@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from resnet.errors import UserError, suggestion
+from resnet.parts.sources import digest_of_function
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +40,7 @@ class Registry(Generic[P]):
         self._package = package
         self._arguments = arguments
         self._parts: dict[str, P] = {}
+        self.digests: dict[str, str] = {}  # of the code of a user's parts
         self._has_imported = False
 
     def register(self, name: str, describe: Callable[[Callable[..., Any]], P]) -> Callable[[F], F]:
@@ -59,6 +61,8 @@ class Registry(Generic[P]):
             except TypeError:
                 raise UserError(f"the {self.kind} {name} must take ({', '.join(self._arguments)}) first") from None
             self._parts[name] = describe(function)
+            if not self._is_ours(function):  # now, since its file may be edited while this process runs
+                self.digests[name] = digest_of_function(function)
             return function
 
         return decorate

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Generator, Mapping
@@ -9,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 
+from resnet.comm.memory import spare_on_host
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
@@ -39,10 +40,10 @@ def batch_size(spec: ModelSpec, has_gpu: bool) -> int:
 
 
 def most_records(spec: ModelSpec, world: World) -> int:
-    """How many fit in this rank's share of the host's memory."""
+    """How many fit in this rank's share of the memory that the job may take."""
     shape, kind = kept_for(spec)
     record_bytes = math.prod(shape) * np.dtype(kind).itemsize + 4 * spec.class_num
-    return int(_SHARE_OF_MEMORY * psutil.virtual_memory().available / world.local_size / record_bytes)
+    return int(_SHARE_OF_MEMORY * spare_on_host(world.local_size) / record_bytes)
 
 
 def load(
@@ -51,7 +52,13 @@ def load(
     """Collective. What an earlier run left in `model_dir`, and on rank 0 the place for the rest."""
     features = world.together(lambda: _blank(len(dataset), spec, world))
     store = Store(model_dir, dataset, spec, weights) if world.is_root else None
-    parts = store.read() if store else iter(())
+
+    def is_current(part: Batch) -> bool:
+        """Records that could not be read then may have been mended since."""
+        retried = evaluation_batches(dataset, world, spec, _LEAST_BATCH, records=list(part.bad)) if part.bad else ()
+        return not any(len(batch.records) for batch in retried)
+
+    parts = itertools.takewhile(is_current, store.read() if store else ())
     while part := world.broadcast(next(parts, None)):
         features.add(part)
     return features, store

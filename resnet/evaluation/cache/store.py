@@ -1,4 +1,4 @@
-"""Cached features on disk, in a folder named after everything that they depend on."""
+"""Cached features on disk, in a folder named after everything that they depend on. All are computed in float32."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,10 @@ from resnet.inputs.pipeline import Batch
 from resnet.inputs.selection import order_of
 from resnet.model.frozen import kept_for
 from resnet.model.inventory import inventory_of
+from resnet.parts.backbones import BACKBONES
+from resnet.parts.sources import digest_of_package
+from resnet.parts.views import VIEWS
 from resnet.records import Dataset
-from resnet.version import VERSION
 
 log = logging.getLogger(__name__)
 FOLDER = "features"
@@ -35,7 +37,9 @@ class Store:
         without_head = dataclasses.replace(
             spec, head="", prototypes=0, head_dropout=0.0, activation="", class_names=None
         )
-        described = f"{VERSION} {order_of(dataset)} {without_head} {kept_for(spec)} {checksum.hexdigest()!r}"
+        records = order_of(dataset), dataset.schema, dataset.pending_rendering  # the labels are kept too
+        code = digest_of_package(), BACKBONES.digests.get(spec.architecture), VIEWS.digests.get(spec.view)
+        described = ascii((records, without_head, kept_for(spec), checksum.hexdigest(), code))
         self._folder = model_dir / FOLDER / hashlib.sha256(described.encode()).hexdigest()[:16]
         self._count = len(dataset)
 
