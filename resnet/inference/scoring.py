@@ -175,11 +175,11 @@ def _analysed(task: Task, scores: Scores, table: ScoreTable, unreadable: int) ->
 
 
 def _cached_features(task: Task, world: World) -> "Features | None":
-    """Only pooled ones, since whole maps are kept in half precision."""
+    """Only pooled ones, since whole maps are kept in half precision, and only for float32, which made them."""
     from resnet.evaluation.cache import filling
 
     spec = task.model.spec
-    if not task.cache_in or not inventory_of(spec).head_only_pools:
+    if not task.cache_in or task.speed.precision != "float32" or not inventory_of(spec).head_only_pools:
         return None
     if len(task.dataset) > min(world.allgather(filling.most_records(spec, world))) // 2:
         return None
