@@ -122,7 +122,7 @@ def checkpoint_cost() -> dict[str, dict[str, float]]:
         run = resolve(TrainConfig(model_dir=folder, batch_size=2, lr=0, max_to_keep=1), DataFacts(1, 11166), 1)
         weights = {MODEL + name: value for name, value in initial_weights(run.spec, 0).items()}
         learner = Learner(run.update, run.spec, weights, TrainState(), SingleRank())
-        saver = CheckpointWriter(run, World(), lambda: None, lambda *_: None)
+        saver = CheckpointWriter(run, World(), lambda: None, lambda *_: None, lambda step: run.settings)
         pixels = np.random.default_rng(0).integers(0, 256, (2, 224, 224, 3), np.uint8)
         batch = Batch(pixels, np.zeros((2, 11166), np.float32), np.arange(2), {})
 

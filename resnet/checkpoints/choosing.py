@@ -36,8 +36,10 @@ def choose(model_dir: str, which: str | None) -> str:
 
 def _best(run: Path, steps: dict[int, Path], scores: dict[int, float]) -> int:
     # A checkpoint that was saved just before its evaluation has its score only in the metrics.
-    logged = dict(zip(*read_history(run / METRICS_FILE).series("val/mAP"), strict=True))
-    scores = {step: score for step, score in logged.items() if step in steps} | scores
+    history = read_history(run / METRICS_FILE)
+    since = max([history.scored_since, *(folder.scored_since(steps[step]) for step in sorted(scores)[-1:])])
+    logged = {step: score for step, score in history.comparable_scores().items() if step >= since}
+    scores = {step: score for step, score in (logged | scores).items() if step in steps and step >= since}
     if not scores:
         raise UserError(f"no checkpoint in {run} has a validation score, so none is best; use --checkpoint=last")
     best = max(sorted(scores), key=scores.__getitem__)

@@ -1,11 +1,13 @@
 """The checkpoints of one run: their names, the newest sound one, and which to keep."""
 
+import contextlib
 import logging
 import re
 from pathlib import Path
 
 from resnet.checkpoints import file
 from resnet.checkpoints.file import Checkpoint, DamagedCheckpoint
+from resnet.checkpoints.history import SCORED_SINCE
 from resnet.errors import UserError
 from resnet.files import PARTIAL_SUFFIX, retry
 
@@ -64,15 +66,33 @@ def clean_up_after_crash(folder: Path, resumed_step: int) -> None:
 
 
 def prune(folder: Path, max_to_keep: int, keep_top_k: int) -> None:
-    """Remove our checkpoints that are neither among the newest nor among the best."""
+    """Remove our checkpoints that are neither among the newest nor among the best of those whose scores compare."""
     if not max_to_keep:
         return
     ours = [path for path in oldest_first(folder) if file.is_checkpoint(path)]
     scores = {path: score for path in ours if keep_top_k and (score := score_of(path)) is not None}
-    best = sorted(scores, key=scores.__getitem__, reverse=True)[:keep_top_k]
+    ranked: dict[int, list[Path]] = {}
+    for path in sorted(scores, key=scores.__getitem__, reverse=True):
+        ranked.setdefault(scored_since(path), []).append(path)
     for path in ours[:-max_to_keep]:
-        if path not in best:
+        if not any(path in paths[:keep_top_k] for paths in ranked.values()):
             path.unlink(missing_ok=True)
+
+
+def set_aside_best(folder: Path, since: int) -> None:
+    """Keep the best checkpoint under another name if its score does not compare with those from step `since` on."""
+    best = folder / BEST
+    if best.is_file() and scored_since(best) != since:
+        with contextlib.suppress(DamagedCheckpoint):
+            kept = best.replace(folder / f"best-{path_for(folder, file.read_state(best)['step']).name}")
+            log.info("The best checkpoint by the earlier scores is now %s", kept)
+
+
+def scored_since(path: Path) -> int:
+    try:
+        return int(file.read_state(path).get(SCORED_SINCE, 0))
+    except DamagedCheckpoint:
+        return 0
 
 
 def score_of(path: Path) -> float | None:

@@ -11,6 +11,8 @@ from resnet.errors import UserError
 
 log = logging.getLogger(__name__)
 METRICS_FILE = "metrics.jsonl"
+CHANGES = "changes"  # the key of a run's settings that tells which of them changed midway
+SCORED_SINCE = "scored_since"  # in a line and in a checkpoint: scores before this step do not compare with its own
 Line = dict[str, Any]
 
 
@@ -23,6 +25,14 @@ class History:
     def restarts(self) -> list[int]:
         lines = [*self.training, *self.validation]
         return sorted({line["resumed_from"] for line in lines if isinstance(line.get("resumed_from"), int)})
+
+    @property
+    def scored_since(self) -> int:
+        return int(self.validation[-1].get(SCORED_SINCE, 0)) if self.validation else 0
+
+    def comparable_scores(self) -> dict[int, float]:
+        """Validation mAP by step, since the validation records or the way of scoring them last changed."""
+        return {step: score for step, score in zip(*self.series("val/mAP"), strict=True) if step >= self.scored_since}
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
         """Steps and values, where the value is a finite number."""

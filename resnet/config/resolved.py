@@ -24,6 +24,7 @@ class DataFacts:
     single_label: bool = False
     fingerprint: str = ""
     rendering: Rendering = AS_FILES_SAY
+    validation: str = ""  # the fingerprint of the validation records, if there are any
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Settings with their reasons, as a table to print and as a recipe."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,14 +8,29 @@ from typing import Any, Self
 
 import yaml
 
+from resnet.checkpoints import file
+from resnet.checkpoints import folder as checkpoints
+from resnet.checkpoints.file import DamagedCheckpoint
+from resnet.checkpoints.history import CHANGES
 from resnet.checkpoints.lock import write_in
 from resnet.config import interpolation
 from resnet.config.recipes import load_recipe
+from resnet.config.train import TrainConfig
+from resnet.errors import UserError
 from resnet.files import write_atomically
+from resnet.training.setup.record import OF_FIRST_WEIGHTS
 
 RECIPE_FILE = "recipe.yaml"
 _GIVEN, _SAVED = "you gave it", "as chosen when the run began"
 _NOT_SAVED = ("time_limit", "check_only", "log_dir")  # they belong to one command
+
+
+def newest_state(folder: Path) -> Mapping[str, Any]:
+    """That of the newest sound checkpoint, if there is one."""
+    for path in reversed(checkpoints.oldest_first(folder)):
+        with contextlib.suppress(DamagedCheckpoint):
+            return file.read_state(path)
+    return {}
 
 
 @dataclass
@@ -30,8 +46,11 @@ class Choices:
 
     @classmethod
     def saved_in(cls, folder: Path, given: Mapping[str, Any]) -> Self:
-        choices = cls(given)
-        choices.choose(_SAVED, **load_recipe(str(folder / RECIPE_FILE), {}).settings)
+        choices, saved = cls(given), load_recipe(str(folder / RECIPE_FILE), {}).settings
+        for name in given.keys() & OF_FIRST_WEIGHTS if checkpoints.newest(folder) else ():
+            if given[name] != (began := saved.get(name, getattr(TrainConfig, name))):
+                raise UserError(f"{folder} began with --{name}={began}; keep to that, or use another --model_dir")
+        choices.choose(_SAVED, **saved)
         return choices
 
     def choose(self, reason: str, **settings: Any) -> None:
@@ -54,9 +73,13 @@ class Choices:
         """A recipe that already has these settings keeps its reasons."""
         path = folder / RECIPE_FILE
         kept = {name: value for name, value in self.settings.items() if name not in _NOT_SAVED and value is not None}
-        if path.is_file() and kept.items() <= load_recipe(str(path), {}).settings.items():
+        changes = newest_state(folder).get("settings", {}).get(CHANGES)
+        note = f"# It has only the last values of what changed midway: {changes}\n" if changes else ""
+        is_saved = path.is_file() and kept.items() <= load_recipe(str(path), {}).settings.items()
+        if is_saved and note.encode() in path.read_bytes():
             return
         text = f"# Written by resnet fit. To train it again: resnet train --config={RECIPE_FILE} --model_dir=NEW\n"
+        text += note
         for reason, names in self._by_reason().items():
             if group := {name: interpolation.literal(kept[name]) for name in names if name in kept}:
                 text += f"\n# {reason}\n" + yaml.safe_dump(group, sort_keys=False)

@@ -19,6 +19,7 @@ from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.fit import folders, rules
+from resnet.fit.choices import newest_state
 from resnet.fit.folders import FROZEN, UNFROZEN
 from resnet.fit.stages import DEADLINE, Stage, elapsed, run_stage
 from resnet.fit.survey import oldest_gpu
@@ -105,7 +106,8 @@ def _build(settings: BuildSettings, model_dir: Path, world: World) -> None:
 def _train(request: FitRequest, planner: "Planner", world: World, signalled: threading.Event) -> str | None:
     top, only_checks = request.model_dir, request.given.get("check_only")
     is_copied = world.on_root(lambda: checkpoints.newest(top / FROZEN))
-    if not is_copied and ((stopped_by := _run(planner.frozen_stage(), top, request.budget, world)) or only_checks):
+    is_due = not is_copied or rules.keeps_frozen(request.given)  # which the trainer refuses if the top is unfrozen
+    if is_due and ((stopped_by := _run(planner.frozen_stage(), top, request.budget, world)) or only_checks):
         return stopped_by
     if not (unfrozen := planner.unfrozen_stage()):
         stop_if_signalled(world, signalled)
@@ -124,18 +126,22 @@ def _train(request: FitRequest, planner: "Planner", world: World, signalled: thr
 
 
 def _run(stage: Stage, folder: Path, budget: float, world: World) -> str | None:
-    stopped_by = run_stage(stage, folder, budget, world)
-    if not stage.choices.given.get("check_only"):
-        world.on_root(lambda: stage.choices.save(folder))
-    return stopped_by
+    """The recipe takes new flags only if a checkpoint has them, be the command a success or not."""
+    before = newest_state(folder) if world.is_root else None
+    try:
+        return run_stage(stage, folder, budget, world)
+    finally:
+        if world.is_root and newest_state(folder) != before:
+            stage.choices.save(folder)
 
 
 def _keep_better(top: Path, is_wanted: bool) -> None:
     frozen, unfrozen = (folders.score_of(top / name) for name in (FROZEN, UNFROZEN))
+    are_comparable = len({newest_state(top / name).get("validation") for name in (FROZEN, UNFROZEN)} - {None, ""}) < 2
     at_top, last = checkpoints.newest(top), checkpoints.newest(top / UNFROZEN)
     was_kept = at_top and last and at_top.name == last.name  # an earlier command's flags may have asked for it
-    winner = UNFROZEN if is_wanted or was_kept or unfrozen > frozen else FROZEN
-    why = ", which your flags ask for" if is_wanted else ""
+    winner = UNFROZEN if is_wanted or was_kept or (are_comparable and unfrozen > frozen) else FROZEN
+    why = ", which your flags ask for" if is_wanted else "" if are_comparable else ", as those are of other records"
     log.info("Validation mAP is %.4f frozen and %.4f unfrozen. Keeping the %s run%s", frozen, unfrozen, winner, why)
     folders.promote(top, winner)
 

@@ -26,6 +26,8 @@ class TrainState:
     evaluated_step: int = -1
     best_step: int = -1  # of the highest validation mAP so far
     best_score: float = -1.0
+    validation: str = ""  # the fingerprint of the records that are scored
+    scored_since: int = 0  # scores before this step are of other records or settings
     skipped: int = 0
     skipped_in_a_row: int = 0
     loss_scale: float = 1.0
@@ -44,7 +46,7 @@ class TrainState:
 
     def has_stalled_for(self, steps: int) -> bool:
         """Known only right after an evaluation. Never for 0 steps."""
-        return 0 < steps <= self.step - self.best_step and self.evaluated_step == self.step
+        return 0 < steps <= self.step - self.best_step and self.evaluated_step == self.step and self.best_step >= 0
 
     def count_update(self, gradient_norm: float, scales_loss: bool) -> None:
         self.step += 1

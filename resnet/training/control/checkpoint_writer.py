@@ -13,6 +13,7 @@ import numpy as np
 
 from resnet.checkpoints import file, folder
 from resnet.checkpoints.file import MODEL, Checkpoint
+from resnet.checkpoints.history import SCORED_SINCE
 from resnet.checkpoints.lock import write_in
 from resnet.comm.world import World
 from resnet.config.resolved import Run
@@ -33,11 +34,12 @@ class CheckpointWriter:
         run: Run,
         world: World,
         sync_metrics: Callable[[], list[str] | None],
-        on_written: Callable[[int, Path], None],
+        on_written: Callable[[int, Path, Mapping[str, Any]], None],
+        settings_at: Callable[[int], Mapping[str, Any]],
     ) -> None:
         """`sync_metrics` returns the lines that it could not get on disk. The checkpoint then carries them."""
         self._run = run
-        self._on_written = on_written
+        self._on_written, self._settings_at = on_written, settings_at
         self._world = world
         self._folder = Path(run.checkpoints.model_dir)
         self._sync_metrics = sync_metrics
@@ -63,7 +65,7 @@ class CheckpointWriter:
         if self._world.is_root:
             saved = dataclasses.asdict(state) | {
                 folder.SCORE: score,
-                "settings": dict(self._run.settings),
+                "settings": dict(self._settings_at(state.step)),
                 "data_fingerprint": self._run.data.fingerprint,
                 "data_count": self._run.data.count,
             }
@@ -104,6 +106,8 @@ class CheckpointWriter:
         if unwritten := self._sync_metrics():
             state[UNWRITTEN_METRICS] = unwritten
         checkpoint = Checkpoint(self._run.spec, step, dict(tensors), state)
+        if state[folder.SCORE] is not None:
+            write_in(self._folder, lambda: folder.set_aside_best(self._folder, state[SCORED_SINCE]))
         write_in(self._folder, lambda: file.write(path, checkpoint, check_finite))
         if as_best:
             return
@@ -114,7 +118,7 @@ class CheckpointWriter:
         write_in(self._folder, lambda: folder.prune(self._folder, newest, config.keep_top_k))
         self.last_seconds = time.monotonic() - began
         log.info("Saved %s", path)
-        self._on_written(step, path)
+        self._on_written(step, path, state["settings"])
 
 
 def weight_digest(tensors: Mapping[str, np.ndarray]) -> int:

@@ -57,6 +57,7 @@ class StatisticsPass:
             return None
         measured = unflatten(tf.constant(means, tf.float32), shapes)
         learner.measured = {name: value.numpy() for name, value in measured.items()}
-        learner.state.evaluated_step = -1  # an earlier score of this step was of other statistics
+        # An earlier score of this step was of other statistics.
+        learner.state.evaluated_step = min(learner.state.evaluated_step, learner.state.step - 1)
         log.info("Measured batch norm's statistics over %d batch(es)", config.recompute_bn)
         return None

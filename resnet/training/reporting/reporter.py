@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from resnet.checkpoints.history import SCORED_SINCE
 from resnet.config.resolved import Run
 from resnet.training.reporting import system_use
 from resnet.training.reporting.run_logger import RunLogger
@@ -69,7 +70,8 @@ class Reporter:
 
     def note_evaluation(self, scores: Mapping[str, float]) -> None:
         if self._logger:
-            self._logger.record(self._state.step, {f"val/{name}": value for name, value in scores.items()})
+            since = {SCORED_SINCE: self._state.scored_since} if self._state.scored_since else {}
+            self._logger.record(self._state.step, {f"val/{name}": value for name, value in scores.items()} | since)
             shown = ", ".join(
                 f"{name} {scores[name]:.4f}" for name in ("mAP", "loss", "top1", "top5") if name in scores
             )

@@ -22,20 +22,31 @@ from resnet.training.state import TrainState
 log = logging.getLogger(__name__)
 SETTINGS_FILE = "settings.json"
 VERSIONS_FILE = "versions.json"
+_PLACES = ("data_dir", "model_dir", "log_dir")
 
 
 class RunLogger:
+    """Once a run has a checkpoint, its settings and versions are those of the newest, not of a later command."""
+
     def __init__(self, config: LogConfig, settings: Mapping[str, Any], state: TrainState) -> None:
-        model_dir = Path(config.model_dir)
-        write_in(model_dir, lambda: write_atomically(model_dir / SETTINGS_FILE, json.dumps(settings, indent=1) + "\n"))
-        record_version(model_dir, state.step)
+        self._model_dir = model_dir = Path(config.model_dir)
+        self._config, self._settings, self._first_step = config, settings, state.step
+        self._code = {"version": version.VERSION, "commit": version.commit()}
+        log.info("Code: resnet-horovod %s, commit %s", self._code["version"], self._code["commit"] or "unknown")
         resumed = folder.path_for(model_dir, state.step)
         saved = file.read_state(resumed) if resumed in folder.oldest_first(model_dir) else {}
+        if saved:  # folders may have moved, and `evaluate` finds the records through them
+            has_same_data = saved.get("validation") in (None, "", state.validation)
+            settings = saved["settings"] | {name: settings[name] for name in _PLACES if has_same_data}
+        else:
+            record_version(model_dir, state.step, self._code)
+        self._write_settings(settings)
         self._metrics = MetricsLog(model_dir / METRICS_FILE, state, saved.get(UNWRITTEN_METRICS, ()))
         self._events = EventLog(Path(config.log_dir))
         # TensorBoard drops what earlier tries logged from this step on.
         self._events.append(Event(step=state.step + 1, session_log=SessionLog(status=SessionLog.START)))
-        self._trackers = open_trackers(list(config.trackers), model_dir, dict(settings))
+        # On a resume they wait for the first metrics, or they would show the settings of a command that did nothing.
+        self._trackers = None if saved else open_trackers(config.trackers, model_dir, settings)
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         line = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
@@ -44,7 +55,14 @@ class RunLogger:
         for name, value in values.items():
             event.summary.value.add(tag=name, simple_value=value)
         self._events.append(event)
+        if not self._trackers:
+            self._trackers = open_trackers(self._config.trackers, self._model_dir, self._settings)
         self._trackers.log(step, values)
+
+    def note_save(self, step: int, settings: Mapping[str, Any]) -> None:
+        self._write_settings(settings)
+        if step > self._first_step:
+            record_version(self._model_dir, self._first_step, self._code)
 
     def sync(self) -> list[str]:
         """Before a checkpoint is written, so that it is never ahead of the metrics. Returns the lines not on disk."""
@@ -53,13 +71,17 @@ class RunLogger:
     def close(self) -> None:
         self._metrics.close()
         self._events.close()
-        self._trackers.close()
+        if self._trackers:
+            self._trackers.close()
+
+    def _write_settings(self, settings: Mapping[str, Any]) -> None:
+        path = self._model_dir / SETTINGS_FILE
+        write_in(self._model_dir, lambda: write_atomically(path, json.dumps(settings, indent=1) + "\n"))
 
 
-def record_version(model_dir: Path, step: int) -> None:
+def record_version(model_dir: Path, step: int, code: Mapping[str, str | None]) -> None:
     """Note which code makes the steps after `step`. A long run may be resumed by several."""
-    path, code = model_dir / VERSIONS_FILE, {"version": version.VERSION, "commit": version.commit()}
-    log.info("Code: resnet-horovod %s, commit %s", code["version"], code["commit"] or "unknown")
+    path = model_dir / VERSIONS_FILE
 
     def update() -> None:
         try:

@@ -84,7 +84,17 @@ def assemble(
         batches = closing(training_batches(datasets["train"], run.inputs, sampler, runtime.gpu and "/GPU:0", spare))
     requests = stop_requests(saved_bytes)
     activities = Activities(watchdog, world.is_root)
-    writer = closing(CheckpointWriter(run, world, logger.sync if logger else lambda: None, callbacks.note_save))
+    first_step, first_settings = state.step, start.settings_without_steps or run.settings
+
+    def settings_at(step: int) -> Mapping[str, Any]:
+        return run.settings if step > first_step else first_settings
+
+    def note_save(step: int, path: Path, settings: Mapping[str, Any]) -> None:
+        assert logger  # only rank 0 writes
+        logger.note_save(step, settings)
+        callbacks.note_save(step, path)
+
+    writer = closing(CheckpointWriter(run, world, logger.sync if logger else lambda: None, note_save, settings_at))
     saver = CheckpointSaver(run.checkpoints, run.limits, writer, learner, activities, requests, start.resumed)
     bad_records = BadRecords(run.limits, datasets, state, saver, world.is_root)
     if features:

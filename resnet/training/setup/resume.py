@@ -32,6 +32,8 @@ def changed_settings(checkpoint: Checkpoint, run: Run) -> Changes:
     # A release that lacked a setting behaved as its default does.
     defaults = {name: each.default for name, each in declarations(TrainConfig).items() if each.default is not None}
     before = defaults | {"head": checkpoint.spec.head, "fold": None} | checkpoint.state["settings"]
+    if before["cache_features"]:  # whatever the flag said
+        before["precision"] = "float32"
     return {
         name: Change(name, before[name], run.settings[name], declared.rule.on_resume)
         for name, declared in declarations(TrainConfig).items()

@@ -2,9 +2,10 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from resnet.errors import UserError
 from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
 from resnet.parts.heads.kernel import KERNEL, PROTOTYPES
-from resnet.training.setup import resume
+from resnet.training.setup import record, resume
 from resnet.training.setup.resolve import resolve
 from resnet.training.setup.weights import first_weights, read_pretrained
 from resnet.training.state import TrainState, first_loss_scale
@@ -36,11 +37,13 @@ class Start:
     tensors: Weights  # named as in a checkpoint
     resumed: bool
     solves_head: bool = False  # its tensors are still to be replaced by the closed-form solution
+    settings_without_steps: Mapping[str, Any] | None = None  # to record until a resumed run has taken a step
 
 
 def find_start(
     asked: TrainConfig, data: DataFacts, ranks: int, runtime: Runtime, label_counts: Callable[[], np.ndarray]
 ) -> Start:
+    given = asked  # a copy does not know which flags were given
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
         data = dataclasses.replace(data, rendering=resume.kept_rendering(asked, data.rendering, checkpoint))
@@ -50,7 +53,7 @@ def find_start(
         if asked.recompute_bn is None:  # a run from a release without the setting ends as it would have there
             asked = dataclasses.replace(asked, recompute_bn=saved.get("recompute_bn", 0))
         run = resolve(asked, data, ranks, runtime, checkpoint.spec, saved.get("compression"), label_counts)
-        return _resumed(asked, run, ranks, checkpoint)
+        return _resumed(given, run, ranks, checkpoint)
     if any(Path(asked.model_dir).glob("*.ckpt*.index")) and not asked.pretrain_ckpt:
         raise UserError(
             f"{asked.model_dir} holds TensorFlow 1 checkpoints, which cannot be resumed; "
@@ -63,7 +66,8 @@ def find_start(
     weights, theirs = first_weights(asked, run, pretrained, label_counts), pretrained.weights if pretrained else {}
     tensors = {MODEL + name: value for name, value in weights.items()}
     solves_head = run.spec.head == KERNEL and weights[f"{PROTOTYPES}/kernel"] is not theirs.get(f"{PROTOTYPES}/kernel")
-    return Start(run, TrainState(loss_scale=first_loss_scale(asked.precision)), tensors, False, solves_head)
+    state = TrainState(loss_scale=first_loss_scale(run.update.execution.precision), validation=data.validation)
+    return Start(run, state, tensors, False, solves_head)
 
 
 def _with_view_of(spec: ModelSpec, asked: TrainConfig) -> TrainConfig:
@@ -101,9 +105,12 @@ def _resumed(asked: TrainConfig, run: Run, ranks: int, checkpoint: Checkpoint) -
         for step, score in zip(*read_history(Path(asked.model_dir, METRICS_FILE)).series("val/mAP"), strict=True):
             if step <= state.evaluated_step and score > state.best_score:
                 state.best_step, state.best_score = step, score
+    without_steps, with_steps = record.apply_changes(changes, asked, run, checkpoint, state)
     log.info("Resuming from step %d", checkpoint.step)
     for change in resume.worth_logging(changes):
-        log.info("Changed since the checkpoint: %s", change)
-    if "precision" in changes:
-        state.loss_scale, state.steps_at_scale = first_loss_scale(asked.precision), 0
-    return Start(run, state, dict(checkpoint.tensors), resumed=True)
+        if change.name not in record.OF_FIRST_WEIGHTS:
+            log.info("Changed since the checkpoint: %s", change)
+    if "precision" in changes or run.update.cache_features:
+        state.loss_scale, state.steps_at_scale = first_loss_scale(run.update.execution.precision), 0
+    run = dataclasses.replace(run, settings=with_steps)
+    return Start(run, state, dict(checkpoint.tensors), resumed=True, settings_without_steps=without_steps)
