@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from resnet.checkpoints import folder
@@ -145,11 +145,10 @@ def _start_device(config: TrainConfig, world: World) -> Runtime:
 
 def _find_start(config: TrainConfig, world: World, runtime: Runtime, datasets: Mapping[str, Dataset]) -> Start:
     data, model_dir = datasets["train"], Path(config.model_dir)
+    facts = replace(facts_of(data), validation=datasets["val"].fingerprint if "val" in datasets else "")
 
     def on_root() -> Start:
-        start = retry(
-            lambda: find_start(config, facts_of(data), world.size, runtime, data.label_counts), f"read {model_dir}"
-        )
+        start = retry(lambda: find_start(config, facts, world.size, runtime, data.label_counts), f"read {model_dir}")
         try_parts(start.run)
         for caution in (*cautions(config, start.run, "val" in datasets), *overruled_flags(config, start.run)):
             log.warning("WARNING: %s", caution)
