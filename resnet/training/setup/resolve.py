@@ -75,6 +75,7 @@ def resolve(
             2 * asked.FixBlock2,
         ),
         "data_dir": asked.data_dir and str(Path(asked.data_dir).absolute()),
+        "precision": "float32" if asked.cache_features else asked.precision,  # of the cache and of a head on it
         "log_dir": asked.log_dir or asked.model_dir,
         "data_format": asked.data_format if runtime.gpu else "NHWC",
         "xla": _given(asked.xla, runtime.gpu is not None and not asked.sync_bn) and runtime.paths.xla,
