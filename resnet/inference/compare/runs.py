@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from resnet.checkpoints.history import METRICS_FILE, History, read_history
+from resnet.checkpoints.history import CHANGES, METRICS_FILE, History, read_history
 from resnet.config.declare import declarations
 from resnet.config.fit import STEP_FLAGS
 from resnet.config.train import TrainConfig
@@ -37,9 +37,10 @@ def read_run(name: str, checkpoint: str) -> Run | None:
     history = read_history(folder / METRICS_FILE)
     # A release that lacked a setting behaved as its default does.
     settings = {key: each.default for key, each in declarations(TrainConfig).items()} | saved
+    settings.setdefault(CHANGES, None)
     if settings["max_iter"] == 0:
         settings |= dict.fromkeys({*STEP_FLAGS, "batch_size", "global_batch_size", "test_interval"} - {"max_iter"})
-    by_step = dict(zip(*history.series("val/mAP"), strict=True))
+    by_step = history.comparable_scores()
     step = (max(by_step, key=by_step.__getitem__) if checkpoint == "best" else max(by_step)) if by_step else None
     scores = {
         f"val/{figure}": value
