@@ -37,11 +37,10 @@ def test_a_clone_tells_its_commit_and_whether_the_package_is_changed(tmp_path, m
     assert commit(package) is None
 
 
-def test_a_run_lists_each_code_whose_steps_it_kept(tmp_path, monkeypatch):
+def test_a_run_lists_each_code_whose_steps_it_kept(tmp_path):
     (tmp_path / "versions.json").write_text("[{")  # damage costs the history, not the run
     for step, head in [(0, "a"), (10, "a"), (20, "crashed before saving"), (20, "b"), (30, None)]:
-        monkeypatch.setattr("resnet.version.commit", lambda head=head: head)
-        record_version(tmp_path, step)
+        record_version(tmp_path, step, {"commit": head})
     entries = json.loads((tmp_path / "versions.json").read_text())
     assert [(entry["after_step"], entry["commit"]) for entry in entries] == [(0, "a"), (20, "b"), (30, None)]
 

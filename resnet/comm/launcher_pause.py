@@ -73,8 +73,9 @@ class LauncherPause:
         if self._guard and self._daemon and self._is_launcher:
             output = Path(f"/proc/{self._daemon.pid}/fd/2")
             with contextlib.suppress(OSError):
-                if output.is_char_device():
-                    os.write(terminal := os.open(output, os.O_WRONLY | os.O_NOCTTY), f"\nresnet: {message}\n".encode())
+                if output.is_char_device() or output.is_fifo():  # horovodrun reads it through a pipe
+                    terminal = os.open(output, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
+                    os.write(terminal, f"\nresnet: {message}\n".encode())
                     os.close(terminal)
                     return
             say(message)

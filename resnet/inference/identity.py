@@ -9,7 +9,7 @@ import numpy as np
 from resnet.config.predict import ImageSettings
 from resnet.inference.formats import Format
 from resnet.model.pretrained import Pretrained
-from resnet.parts.plugins import digests_of_plugins
+from resnet.parts.plugins import plugin_digests
 from resnet.version import VERSION
 
 _JOURNAL_VERSION = 1
@@ -22,7 +22,7 @@ def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
     facts = {
         "version": [VERSION, _JOURNAL_VERSION],
         "settings": {name: value for name, value in vars(config).items() if name not in _PLACES | _WITHOUT_EFFECT},
-        "plugins": digests_of_plugins(config.plugins),
+        "plugins": plugin_digests(),
         "model": dataclasses.asdict(model.spec),
         "format": [form.kind, form.selector and vars(form.selector)],
     }

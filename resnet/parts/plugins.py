@@ -1,6 +1,5 @@
 """Import the files and modules that --plugins names. Importing them registers their parts."""
 
-import functools
 import hashlib
 import importlib
 import importlib.util
@@ -16,13 +15,13 @@ from resnet.errors import UserError
 from resnet.parts.sources import digest_of, find_module
 
 _importing: list[str] = []
+_digests: dict[Path, str] = {}
 
 
 def load_plugins(plugins: str) -> None:
     """Start TensorFlow first, since a plugin may use it at once. Each plugin is imported once in a process."""
     for plugin in filter(None, plugins.split(",")):
         path = _locate(plugin)
-        _digest_as_imported(path)
         _importing.append(plugin)
         try:
             _import_file(path) if _is_file(plugin) else importlib.import_module(plugin)
@@ -32,10 +31,13 @@ def load_plugins(plugins: str) -> None:
             raise UserError(f"--plugins={plugin} fails to import: {describe_failure(error)}") from error
         finally:
             _importing.pop()
+        if path not in _digests:  # a later edit changes the file, but not the code that this process runs
+            _digests[path] = digest_of(path)
 
 
-def digests_of_plugins(plugins: str) -> list[str]:
-    return [_digest_as_imported(_locate(plugin)) for plugin in filter(None, plugins.split(","))]
+def plugin_digests() -> list[str]:
+    """Of the code of every plugin that has been loaded."""
+    return sorted(set(_digests.values()))
 
 
 def refuse_inside_plugin() -> None:
@@ -68,12 +70,6 @@ def describe_failure(error: Exception) -> str:
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
     summary = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}".rstrip(": ")
     return summary + (f" ({own[-1].filename}, line {own[-1].lineno})" if own else "")
-
-
-@functools.cache
-def _digest_as_imported(path: Path) -> str:
-    """A later edit changes the file, but not the code that this process runs."""
-    return digest_of(path)
 
 
 def _is_file(plugin: str) -> bool:

@@ -9,24 +9,28 @@ import inspect
 import site
 import sysconfig
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 PACKAGE = Path(__file__).resolve().parents[1]
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_INSTALLED = (PACKAGE, *(Path(folder).resolve() for folder in _LIBRARIES))
 
 
 def digest_of(path: Path) -> str:
     """Of a file or package, with all that it imports but installed libraries. Moving the files does not change it."""
     sources: dict[Path, bytes] = {}
-    waiting = [path]
+    waiting, seen = [path], set()
     while waiting:
-        place = waiting.pop()
-        for file in set(place.rglob("*.py") if place.is_dir() else [place]) - sources.keys():
+        if (place := waiting.pop()) in seen:
+            continue
+        seen.add(place)
+        for file in place.rglob("*.py") if place.is_dir() else [place]:
             with contextlib.suppress(OSError, SyntaxError, ValueError):  # a package may hold files that never run
                 sources[file] = file.read_bytes()
-                waiting += _imported_by(sources[file])
+                found = filter(None, map(find_module, _imports_of(sources[file])))
+                waiting += [each for each in found if not any(map(each.is_relative_to, _INSTALLED))]
     return hashlib.sha256(b"\0".join(sorted(sources.values()))).hexdigest()
 
 
@@ -53,10 +57,10 @@ def find_module(name: str) -> Path | None:
     return Path(next(iter(found.submodule_search_locations or [str(found.origin)]))).resolve()
 
 
-def _imported_by(source: bytes) -> Iterator[Path]:
-    for node in ast.walk(ast.parse(source)):
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        names += [str(node.module)] if isinstance(node, ast.ImportFrom) and not node.level else []
-        for path in filter(None, map(find_module, set(names) - {"__main__"})):
-            if not any(path.is_relative_to(Path(folder).resolve()) for folder in _INSTALLED):
-                yield path
+@functools.cache
+def _imports_of(source: bytes) -> set[str]:
+    """Relative ones stay within a package, which counts whole."""
+    nodes = list(ast.walk(ast.parse(source)))
+    plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    named = {str(node.module) for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
+    return (plain | named) - {"__main__"}

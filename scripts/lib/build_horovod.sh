@@ -18,6 +18,11 @@ sed -i 's/const size_type count_;/size_type count_;/' third_party/flatbuffers/in
 # Open MPI 5 wants two dashes; MPICH's launcher calls itself HYDRA.
 sed -i -E -e "s/'-(bind-to|map-by|rank-by) /'--\1 /g" \
     -e "s/elif 'MPICH' in output/elif 'MPICH' in output or 'HYDRA' in output/" horovod/runner/mpi_run.py
+# Open MPI 5's launcher exits with 0 when it loses a host, so on several hosts horovodrun stays to watch it.
+sed -i "/^        os.execve(/i\\
+        if mpi == _OMPI_IMPL and len(host_names) > 1:\\
+            os.execve(sys.executable, [sys.executable, '-Pm', 'resnet.launch.horovodrun', mpirun_command], env)" \
+    horovod/runner/mpi_run.py
 # horovodrun loads all of TensorFlow, noisily, only to learn that this build has MPI.
 sed -i -E 's/mpi_built\((verbose=verbose)?\)/True/' horovod/runner/launch.py
 

@@ -183,3 +183,11 @@ def test_doctor_too_gives_up_on_the_start_of_mpi(hosts):
     )
     assert "has been in MPI's start-up for 3 s" in done.stderr
     assert "docker0 172.17.0.1" in done.stderr
+
+
+def test_horovodrun_fails_when_it_loses_a_host(hosts, shapes, tmp_path):
+    log, model_dir = tmp_path / "log", tmp_path / "run"
+    with started([*hosts.on("h1"), *HOROVODRUN, *TRAIN, *flags(shapes, model_dir, max_iter=10**6)], log) as job:
+        wait_for(lambda: last_step(model_dir), log.read_text, 120)
+        rank_on(hosts, "h2").parent().kill()  # Open MPI's daemon, whose loss the launcher mostly notices before ssh's
+        assert job.wait(60) != 0, log.read_text()

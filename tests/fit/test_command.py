@@ -171,3 +171,27 @@ def test_the_one_self_check_is_in_the_precision_of_the_steps(given, tmp_path, mo
     monkeypatch.setattr("resnet.fit.rules._LEAST_EPOCHS", 1e12)
     assert fit.main([*given[1], "--image_size=32", "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     assert checked == ["bfloat16"]
+
+
+@pytest.mark.parametrize("length", ["--freeze_stages=all", "--max_iter=2"])
+def test_a_finished_fit_refuses_flags_that_could_not_act_and_records_none(given, tmp_path, length):
+    def records():
+        return {path: path.read_bytes() for name in ("recipe.yaml", "settings.json") for path in tmp_path.rglob(name)}
+
+    flags = [*given[1], "--image_size=32", f"--model_dir={tmp_path}"]
+    assert fit.main([*flags, length]) == 0
+    before = records()
+    changes = ["--lr=0.05", "--eval_flips=none", "--max_val_records=5", "--prototypes=7", "--pretrain_ckpt=other"]
+    for change in changes + ["--freeze_stages=all"] * (length == "--max_iter=2"):
+        with pytest.raises(resnet.UserError, match="another --model_dir"):
+            fit.main([*flags, length, change])
+    assert fit.main([*flags, length, "--log_interval=7"]) == 0
+    assert records() == before
+
+
+def test_the_recipe_of_a_fit_that_changed_midway_shows_both_values(given, tmp_path):
+    flags = [*given[1], "--image_size=32", f"--model_dir={tmp_path}"]
+    assert fit.main([*flags, "--max_iter=2", "--lr=0.001"]) == 0
+    assert fit.main([*flags, "--max_iter=3", "--lr=0.002"]) == 0
+    assert recipe_of(tmp_path)["lr"] == 0.002
+    assert "--lr from 0.001 to 0.002 after step 2" in (tmp_path / "recipe.yaml").read_text()

@@ -17,7 +17,7 @@ from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.evaluation.cache.features import Features
 from resnet.evaluation.cache.store import Store
-from resnet.inputs.pipeline import evaluation_batches
+from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.model.frozen import BackboneNetwork, kept_for
 from resnet.records import Dataset
 

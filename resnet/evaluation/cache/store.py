@@ -18,6 +18,7 @@ from resnet.inputs.selection import order_of
 from resnet.model.frozen import kept_for
 from resnet.model.inventory import inventory_of
 from resnet.parts.backbones import BACKBONES
+from resnet.parts.plugins import plugin_digests
 from resnet.parts.sources import digest_of_package
 from resnet.parts.views import VIEWS
 from resnet.records import Dataset
@@ -38,7 +39,8 @@ class Store:
             spec, head="", prototypes=0, head_dropout=0.0, activation="", class_names=None
         )
         records = order_of(dataset), dataset.schema, dataset.pending_rendering  # the labels are kept too
-        code = digest_of_package(), BACKBONES.digests.get(spec.architecture), VIEWS.digests.get(spec.view)
+        parts = BACKBONES.digests.get(spec.architecture), VIEWS.digests.get(spec.view)  # a script may register them
+        code = digest_of_package(), plugin_digests(), parts
         described = ascii((records, without_head, kept_for(spec), checksum.hexdigest(), code))
         self._folder = model_dir / FOLDER / hashlib.sha256(described.encode()).hexdigest()[:16]
         self._count = len(dataset)

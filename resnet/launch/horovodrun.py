@@ -1,0 +1,70 @@
+"""How our build of `horovodrun` runs its launcher on several hosts.
+
+Open MPI 5's launcher exits with 0 when it loses a host's daemon. It tells no rank first, so only a parent that reads
+its message can fail in its place.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+from resnet.errors import EXIT_CRASH
+
+_LOST_HOST = b"has lost communication with a remote daemon"
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.2
+
+
+def run(command: str) -> int:
+    """Return the launcher's exit status, which is never 0 after the loss of a host."""
+    launcher = subprocess.Popen(
+        f"exec {command}",
+        shell=True,
+        stderr=subprocess.PIPE,
+        close_fds=False,
+        preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # to end it with this process
+    )
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+    threading.Thread(target=_forward_signals, args=(launcher,), daemon=True).start()
+    has_lost_host = _relay_messages(launcher)
+    status = launcher.wait()
+    return 128 - status if status < 0 else status or EXIT_CRASH * has_lost_host
+
+
+def _relay_messages(launcher: subprocess.Popen[bytes]) -> bool:
+    """Until it ends, since its ranks or ssh may keep the pipe open. Returns whether it told of a lost host."""
+    assert launcher.stderr
+    pipe, recent, has_lost_host = launcher.stderr.fileno(), b"", False
+    while True:
+        has_ended = launcher.poll() is not None
+        if select.select([pipe], [], [], 0 if has_ended else _POLL_SECONDS)[0]:
+            if not (text := os.read(pipe, 1 << 16)):
+                return has_lost_host
+            recent = recent[-len(_LOST_HOST) :] + text
+            has_lost_host |= _LOST_HOST in recent
+            with contextlib.suppress(OSError):  # Ctrl-C also ends the `tee` that reads our output
+                sys.stderr.buffer.write(text)
+                sys.stderr.buffer.flush()
+        elif has_ended:
+            return has_lost_host
+
+
+def _forward_signals(launcher: subprocess.Popen[bytes]) -> None:
+    """A third signal makes the launcher kill its ranks unsaved, so one request must not reach it many times."""
+    while True:
+        received = signal.sigwaitinfo(_FORWARDED)
+        if received.si_pid:  # a terminal's signals reach the launcher by themselves
+            launcher.send_signal(received.si_signo)
+            time.sleep(_POLL_SECONDS)
+            signal.sigtimedwait([received.si_signo], 0)  # `timeout` signals both this process and its group
+
+
+if __name__ == "__main__":
+    sys.exit(run(sys.argv[1]))
