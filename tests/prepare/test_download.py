@@ -260,3 +260,19 @@ def test_a_killed_download_resumes_on_two_ranks(files, server):
     assert "16 URLs: 16 ok" in run_resnet(*flags, ranks=2, env=DIRECT).stdout
     assert stored(named) == list(map(picture_at, paths))
     assert [len(server.requests[path]) for path in paths] == [1] * 8 + [2] + [1] * 7
+
+
+@pytest.mark.parametrize(
+    ("failing", "limit", "status"), [("/404/", 0.05, 2), ("/500/", 0.05, 75), ("/404/", 0.25, 0), ("/500/", 0.25, 0)]
+)
+def test_the_status_tells_of_too_many_failures_and_the_list_is_kept(files, failing, limit, status):
+    named = files(["/ok/1", "/ok/2", "/ok/3", failing])
+    flags = [f"--{name}={path}" for name, path in named.items()]
+    run_resnet("data", "download", *flags, "--retries=0", f"--max_rejects={limit}", status=status, env=DIRECT)
+    assert len(stored(named)) == 3
+
+
+def test_a_higher_limit_fetches_what_was_too_large(files):
+    named = files(["/ok/1"])
+    assert statuses(named, max_megabytes=1e-5) == ["too_large"]
+    assert statuses(named) == ["ok"]

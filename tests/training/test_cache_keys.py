@@ -24,8 +24,8 @@ import resnet
 
 @resnet.register_backbone("mine", stages=["stem/*"])
 def mine(layers, images):
-    from sign import FLIPS
-    return layers.relu(layers.convolution(-images if FLIPS else images, "stem/conv", 8, 3))
+    from options import CLIPS
+    return layers.relu(layers.conv("stem/conv", layers.relu(images) if CLIPS else images, 8, 3))
 """
 
 
@@ -75,7 +75,7 @@ def test_a_digest_follows_imports_and_ignores_places(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_evaluate_agrees_with_the_network_after_a_change_of_precision_or_code(shapes, tmp_path):
     (tmp_path / "mine.py").write_text(BACKBONE)
-    (tmp_path / "sign.py").write_text("FLIPS = False")
+    (tmp_path / "options.py").write_text("CLIPS = False")
     options, run = {"cwd": tmp_path}, tmp_path / "run"
     settings = {"architecture": "mine", "plugins": "mine.py", "cache_features": True, "max_iter": 2, "loss": "bce"}
     run_resnet("train", *flags(shapes, run, **settings, precision="bfloat16"), **options)
@@ -87,5 +87,5 @@ def test_evaluate_agrees_with_the_network_after_a_change_of_precision_or_code(sh
 
     first = scores()
     assert scores("--precision=bfloat16") != first
-    (tmp_path / "sign.py").write_text("FLIPS = True")
+    (tmp_path / "options.py").write_text("CLIPS = True")
     assert scores() != first
