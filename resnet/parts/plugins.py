@@ -35,9 +35,10 @@ def load_plugins(plugins: str) -> None:
             _digests[path] = digest_of(path)
 
 
-def plugin_digests() -> list[str]:
-    """Of the code of every plugin that has been loaded."""
-    return sorted(set(_digests.values()))
+def plugin_digests(plugins: str | None = None) -> list[str]:
+    """Of the code of these plugins, or else of all that have been loaded."""
+    paths = _digests if plugins is None else map(_locate, filter(None, plugins.split(",")))
+    return sorted({_digests.get(path) or digest_of(path) for path in paths})
 
 
 def refuse_inside_plugin() -> None:

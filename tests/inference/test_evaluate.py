@@ -78,7 +78,8 @@ def test_any_number_of_ranks_gives_the_same_figures(command, model_dir, shapes, 
 @pytest.mark.slow
 def test_a_rank_may_have_only_a_bad_record(model_dir, photos, tmp_path):
     write_records(tmp_path / "val", [(photos[0].read_bytes(), np.eye(8)[2]), (b"no image", np.eye(8)[2])])
-    done = run_resnet("evaluate", f"--model_dir={model_dir}", "--data_dir=.", "--output=out", ranks=2, cwd=tmp_path)
+    flags = [f"--model_dir={model_dir}", "--data_dir=.", "--output=out"]
+    done = run_resnet("evaluate", *flags, ranks=2, cwd=tmp_path, status=2)
     assert {"images": 1, "unreadable": 1, "mAP": 1}.items() <= json.loads(done.stdout).items()
     assert done.stderr.count("is left out") == 1
 

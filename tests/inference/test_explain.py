@@ -62,7 +62,8 @@ def test_heat_goes_back_through_the_view(view, peak):
 
 def test_the_command_draws_the_classes_that_predict_names(command, model, model_dir, photos, tmp_path):
     (tmp_path / "1.png").write_bytes(photos[1].read_bytes())
-    lines = command("explain", f"--model_dir={model_dir}", photos[0], "1.png", "gone.jpg", "--top_k=2").splitlines()
+    flags = ["--top_k=2", "--max_rejects=0.5"]
+    lines = command("explain", f"--model_dir={model_dir}", photos[0], "1.png", "gone.jpg", *flags).splitlines()
     assert [line.split("\t")[1] for line in lines] == ["explanations/1.heat.png", "explanations/1-2.heat.png"]
     for line, labels in zip(lines, model.predict(photos[:2], top_k=2), strict=True):
         assert line.split("\t")[2:] == [f"{label.name}: {label.score:.3f}" for label in labels]

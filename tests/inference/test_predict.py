@@ -98,10 +98,10 @@ def test_unreadable_images_are_reported_and_the_rest_go_on(model_dir, photos, tm
         env=environment(),
         capture_output=True,
         text=True,
-        check=True,
     )
+    assert done.returncode == 2
     assert [line.split("\t")[0] for line in done.stdout.splitlines()] == [str(photos[0]), str(photos[1])]
-    model_line, *complaints, total = done.stderr.splitlines()
+    model_line, *complaints, total, _ = done.stderr.splitlines()
     assert "8 classes, sigmoid" in model_line
     assert [line.split(": ")[1] for line in complaints] == [f"cannot read {listed[place]}" for place in (0, 1, 3)]
     assert total.endswith("3 unreadable")
@@ -131,7 +131,7 @@ def test_a_mistake_leaves_earlier_results_whole(arguments, message, command, mod
 
 def test_features_as_text_and_numpy(command, model, model_dir, photos, tmp_path):
     expected, names = model.features(photos), list(map(str, photos))
-    common = ("features", f"--model_dir={model_dir}", photos[0], "gone.jpg", *photos[1:])
+    common = ("features", f"--model_dir={model_dir}", "--max_rejects=0.2", photos[0], "gone.jpg", *photos[1:])
     paths, numbers = zip(*(line.split("\t") for line in command(*common).splitlines()), strict=True)
     assert list(paths) == names
     np.testing.assert_array_equal(np.loadtxt(numbers, np.float32), expected)

@@ -43,7 +43,8 @@ def job(command, model, model_dir, photos, tmp_path, monkeypatch, caplog):
         caplog.clear()
         monkeypatch.setattr(Journal, "add", add_until_full)
         with pytest.raises(UserError, match="No space.*to resume") if batches else contextlib.nullcontext():
-            command(name, f"--model_dir={model_dir}", "--batch_size=2", f"--output=to/{output}", *flags, *names)
+            common = f"--model_dir={model_dir}", "--batch_size=2", "--max_rejects=0.1"
+            command(name, *common, f"--output=to/{output}", *flags, *names)
         return caplog.text
 
     return run

@@ -59,7 +59,7 @@ def test_ranks_write_what_one_process_does_or_say_which_cannot_see(lines, model_
         ["predict", "gone.jpg", "--output={}/none.txt"],
     ]
     commands.append(["predict", "--batch_size=1", *["namesake.jpg"] * 2, "--output={}/namesake.txt"])
-    commands = [[*words, "--model_dir=model", "--share_work"] for words in commands]
+    commands = [[*words, "--model_dir=model", "--share_work", "--max_rejects=0.2"] for words in commands]
     commands.append(["predict", f"--model_dir={model_dir}", str(photos[0]), f"--output={tmp_path}/own-{{rank}}.txt"])
     (tmp_path / "commands.json").write_text(json.dumps(commands))
     program = [sys.executable, ROOT / "tests/inference/on_ranks.py", tmp_path / "commands.json"]
@@ -184,7 +184,7 @@ def test_signals_end_all_ranks_and_another_number_of_them_resumes(lines, model, 
     assert not output.exists()
 
     command.append(f"--list={tmp_path / 'list.txt'}")
-    assert "from before, 103 unreadable" in run(command, env=SETTINGS).stderr
+    assert "from before, 103 unreadable" in run(command, status=2, env=SETTINGS).stderr
     best = dict(zip(map(str, photos), model.predict(photos, top_k=1), strict=True))
     paths = [path for line in lines if (path := line.split()[0]) in best]
     rows = list(csv.DictReader(io.StringIO(output.read_text())))

@@ -22,10 +22,11 @@ TINY = ModelSpec(architecture="v1.5", depth=18, width=2, class_num=3, image_size
 BACKBONE = """
 import resnet
 
-@resnet.register_backbone("mine", stages=["stem/*"])
+@resnet.register_backbone("mine", stages=["stem/*", "last/*"])
 def mine(layers, images):
     from options import CLIPS
-    return layers.relu(layers.conv("stem/conv", layers.relu(images) if CLIPS else images, 8, 3))
+    stem = layers.conv("stem/conv", layers.relu(images) if CLIPS else images, 8, 3)
+    return layers.relu(layers.conv("last/conv", stem, 8, 3))
 """
 
 

@@ -155,7 +155,7 @@ def test_a_changed_model_is_refused(shapes, copied, change, named):
 def test_changed_data_is_refused_and_moved_data_is_not(shapes, copied, tmp_path, caplog):
     with pytest.raises(UserError, match="the data set .44 records before, 8 other"):
         train_here(make_dataset(tmp_path / "other", train=8, val=0), copied, **SETTINGS)
-    train_here(shutil.copytree(shapes, tmp_path / "moved"), copied, **SETTINGS, lr=0.5)
+    train_here(shutil.copytree(shapes, tmp_path / "moved"), copied, **SETTINGS | {"max_iter": 7}, lr=0.5)
     assert "Changed since the checkpoint: --lr from 0.001 to 0.5" in caplog.text
 
 
