@@ -19,7 +19,7 @@ from resnet.errors import EXIT_CRASH
 _LOST_HOST = b"has lost communication with a remote daemon"
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG, _SI_KERNEL = 1, 0x80  # from Linux's headers
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _FORWARDING_SECONDS = 0.2, 3
 
 
 def run(command: str) -> int:
@@ -57,12 +57,12 @@ def _relay_messages(launcher: subprocess.Popen[bytes]) -> bool:
 
 
 def _forward_signals(launcher: subprocess.Popen[bytes]) -> None:
-    """A third signal makes the launcher kill its ranks unsaved, so one request must not reach it many times."""
+    """The launcher may have got the same signal, and a second would cut short its ranks' time to pause it and save."""
     while True:
         received = signal.sigwaitinfo(_FORWARDED)
         if received.si_code != _SI_KERNEL:  # a terminal's signals reach the launcher by themselves
+            time.sleep(_FORWARDING_SECONDS)
             launcher.send_signal(received.si_signo)
-            time.sleep(_POLL_SECONDS)
             signal.sigtimedwait([received.si_signo], 0)  # `timeout` signals both this process and its group
 
 
