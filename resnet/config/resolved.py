@@ -25,6 +25,7 @@ class DataFacts:
     fingerprint: str = ""
     rendering: Rendering = AS_FILES_SAY
     is_partly_labelled: bool = False  # other people's records, whose unlisted classes are unknown
+    validation: str = ""  # the fingerprint of the validation records, if there are any
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Limits(Resolved):
     max_iter: int  # -1 is no end
     early_stopping: int  # 0 is never
     max_bad_records: int
+    max_rejects: float
     max_skipped_steps: int
     time_limit: float  # may be infinite
 

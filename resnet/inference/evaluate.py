@@ -10,6 +10,7 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.inference import EvaluateConfig
+from resnet.config.rejects import check_readable
 from resnet.evaluation import disagreements
 from resnet.files import write_atomically
 from resnet.inference import scoring, splits
@@ -69,6 +70,7 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
             write_atomically(folder / "thresholds.json", text)
             written.append("thresholds.json")
     log.info("Wrote %s in %s", ", ".join(written), folder)
+    check_readable(outcome.unreadable, outcome.summary["images"], config.max_rejects)
 
 
 def _worth_printing(metrics: Mapping[str, Any], class_num: int) -> dict[str, Any]:

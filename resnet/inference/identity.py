@@ -3,26 +3,26 @@
 import dataclasses
 import hashlib
 import json
-import sys
-from pathlib import Path
 
 import numpy as np
 
 from resnet.config.predict import ImageSettings
 from resnet.inference.formats import Format
 from resnet.model.pretrained import Pretrained
+from resnet.parts.plugins import plugin_digests
 from resnet.version import VERSION
 
 _JOURNAL_VERSION = 1
 # These only say where things are, and what is found there counts instead. Any other setting counts, a new one too.
 _PLACES = {"model_dir", "checkpoint", "dictionary", "thresholds", "plugins", "list", "images", "output", "result"}
+_WITHOUT_EFFECT = {"share_work", "max_rejects"}
 
 
 def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
     facts = {
         "version": [VERSION, _JOURNAL_VERSION],
-        "settings": {name: value for name, value in vars(config).items() if name not in {*_PLACES, "share_work"}},
-        "plugins": [_source_of(plugin) for plugin in config.plugins.split(",") if plugin],
+        "settings": {name: value for name, value in vars(config).items() if name not in _PLACES | _WITHOUT_EFFECT},
+        "plugins": plugin_digests(config.plugins),
         "model": dataclasses.asdict(model.spec),
         "format": [form.kind, form.selector and vars(form.selector)],
     }
@@ -35,8 +35,3 @@ def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
 
 def _plain(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray) else repr(value)
-
-
-def _source_of(plugin: str) -> bytes | str:
-    path = Path(getattr(sys.modules.get(plugin), "__file__", None) or plugin).expanduser()
-    return path.read_bytes() if path.is_file() else plugin

@@ -12,8 +12,10 @@ import traceback
 from pathlib import Path
 
 from resnet.errors import UserError
+from resnet.parts.sources import digest_of, find_module
 
 _importing: list[str] = []
+_digests: dict[Path, str] = {}
 
 
 def load_plugins(plugins: str) -> None:
@@ -29,6 +31,14 @@ def load_plugins(plugins: str) -> None:
             raise UserError(f"--plugins={plugin} fails to import: {describe_failure(error)}") from error
         finally:
             _importing.pop()
+        if path not in _digests:  # a later edit changes the file, but not the code that this process runs
+            _digests[path] = digest_of(path)
+
+
+def plugin_digests(plugins: str | None = None) -> list[str]:
+    """Of the code of these plugins, or else of all that have been loaded."""
+    paths = _digests if plugins is None else map(_locate, filter(None, plugins.split(",")))
+    return sorted({_digests.get(path) or digest_of(path) for path in paths})
 
 
 def refuse_inside_plugin() -> None:
@@ -76,10 +86,9 @@ def _locate(plugin: str) -> Path:
         return path
     if (here := str(Path.cwd())) not in sys.path:  # as under `python -m`, but it shadows nothing
         sys.path.append(here)
-    found = importlib.util.find_spec(plugin.partition(".")[0])
-    if not found or not (found.submodule_search_locations or found.has_location):
+    if not (found := find_module(plugin)):
         raise UserError(f"--plugins={plugin}: there is no such module here or on PYTHONPATH; or name a .py file")
-    return Path(next(iter(found.submodule_search_locations or [str(found.origin)]))).resolve()
+    return found
 
 
 def _import_file(path: Path) -> None:

@@ -24,9 +24,12 @@ def halves(rows):
 def test_ridge_is_scikit_learns_and_a_left_out_score_is_that_of_the_others_head(count, monkeypatch):
     monkeypatch.setattr(ridge, "_BLOCK", 7)
     features = np.sin(ROWS @ np.random.default_rng(1).normal(size=(4, count)))
-    solution, reference = ridge.solver_for(halves, count, features, TARGETS)(0.3), Ridge(0.3, fit_intercept=False)
+    units, reference = np.append([0, 1, 1, 1], np.arange(2, 28)), Ridge(0.3, fit_intercept=False)
+    solution = ridge.solver_for(halves, count, features, TARGETS, units)(0.3)
     np.testing.assert_allclose(solution.coefficients(), reference.fit(features, TARGETS).coef_.T, atol=1e-8)
-    np.testing.assert_allclose(solution.left_out[0], reference.fit(features[1:], TARGETS[1:]).predict(features[:1])[0])
+    for unit in (0, 1):
+        own, others = np.flatnonzero(units == unit), reference.fit(features[units != unit], TARGETS[units != unit])
+        np.testing.assert_allclose(solution.left_out[own], others.predict(features[own]))
 
 
 def test_calibration_is_logistic_regression_on_the_known_labels():

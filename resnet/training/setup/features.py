@@ -13,6 +13,7 @@ from resnet.evaluation.cache.features import Features
 from resnet.model.frozen import BackboneNetwork, pooled
 from resnet.progress import ProgressBar
 from resnet.records import Dataset
+from resnet.splits.cataloguing import catalog_of
 from resnet.training.control.activities import TRACING_SECONDS
 from resnet.training.control.stopping import StopRequests
 from resnet.training.setup.interrupts import Interrupted, StoppedAtFeatures
@@ -41,7 +42,10 @@ def prepare_features(
         rows = found["train"].rows(0, found["train"].done if world.is_root else 0)
         threshold = run.update.loss.mask_thres
         try:
-            head = world.on_root(lambda: solve_head(pooled(rows.images), rows.labels, run.spec, threshold))
+            units = catalog_of(datasets["train"], world).rows["unit"]
+            head = world.on_root(
+                lambda: solve_head(pooled(rows.images), rows.labels, run.spec, threshold, units[rows.records])
+            )
         except Interrupted:
             raise StoppedAtFeatures("signal") from None
         start.tensors.update({MODEL + name: value for name, value in head.items()})

@@ -17,15 +17,19 @@ _PENALTIES = (0.007, 0.02, 0.07, 0.2, 0.7, 2.0, 7.0)
 _FIRST_PENALTY = 0.2
 
 
-def solve_head(pooled: np.ndarray, labels: np.ndarray, spec: ModelSpec, positive_from: float) -> dict[str, np.ndarray]:
-    """`pooled` is [pictures, mirror images, channels]."""
-    units, mean, scale = standardise(pooled)
+def solve_head(
+    pooled: np.ndarray, labels: np.ndarray, spec: ModelSpec, positive_from: float, units: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """`pooled` is [pictures, mirror images, channels]. Pictures of one unit would flatter each other's scores."""
+    units = np.arange(len(labels)) if units is None else units
+    order = np.argsort(units)
+    (vectors, mean, scale), labels = standardise(pooled[order]), labels[order]
     features = RandomFeatures(len(mean), spec.prototypes)
     is_known = labels >= 0
     frequency = np.where(is_known, labels, 0).sum(axis=0) / np.maximum(is_known.sum(axis=0), 1)
     # An unknown label counts as its class's frequency, which favours neither answer.
     targets = np.where(is_known, labels - frequency, 0)
-    solver = ridge.solver_for(features, len(features.scales), units, targets.astype(np.float32))
+    solver = ridge.solver_for(features, len(features.scales), vectors, targets.astype(np.float32), units[order])
     solution = _best(solver, labels, positive_from)
     scores = solution.left_out + frequency
     slope, offset = calibration.to_logits(scores, labels[: len(scores)], spec.activation)
