@@ -28,6 +28,7 @@ class Scores:
     best_f1: np.ndarray  # *
     thresholds: np.ndarray  # * the probability from which to predict a class, to reach best_f1
     threshold_logits: np.ndarray  # * the same, but never rounded to 1
+    digests: dict[str, str]  # of the pictures and labels; `evaluate` fills them in
 
 
 class Scorer:
@@ -98,6 +99,7 @@ class Scorer:
             best_f1=ranking.best_f1,
             thresholds=np.where(occurs, to_probability(np.nan_to_num(ranking.best_cut), self._activation), np.nan),
             threshold_logits=ranking.best_cut,
+            digests={},
             **per_class,
         )
 
