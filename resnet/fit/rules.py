@@ -248,8 +248,8 @@ def choose_unfrozen_run(
     if (precision := step_precision(given, survey.gpu_architecture)) != "float32":
         choices.choose("the card's tensor cores take it", precision=precision)
     choices.choose("the last third of the backbone learns", freeze_stages=_frozen_stages(survey), freeze_bn=True)
-    crops = "crop_min_area" in given
-    choices.choose("a crop, a turn or a tint can change a label", random_crop=crops, rotate=False, color_jitter=False)
+    reason, crops = "a crop, a zoom, a turn or a tint can change a label", "crop_min_area" in given
+    choices.choose(reason, random_crop=crops, zoom_out=False, rotate=False, color_jitter=False)
     if frozen.settings.get("flip_horizontal"):
         choices.choose("every class is recognised in mirrored pictures too", flip_horizontal=True)
     else:

@@ -61,7 +61,7 @@ def test_mirrored_classes_get_no_flips_and_no_second_pass(tmp_path, monkeypatch)
     frozen, unfrozen = fitted(tmp_path, 1)
     assert mirrors_seen[-1] == "horizontal"
     assert frozen["eval_flips"] == unfrozen["eval_flips"] == "none"
-    assert not any(unfrozen[name] for name in ("flip_horizontal", "random_crop", "rotate", "color_jitter"))
+    assert not any(unfrozen[name] for name in ("flip_horizontal", "random_crop", "zoom_out", "rotate", "color_jitter"))
     assert read_metrics(tmp_path / "run" / folders.FROZEN, "val/mAP")[-1]["val/mAP"] > 0.95
 
 

@@ -41,7 +41,7 @@ class RandomFeatures:
         random, size = np.random.default_rng(0), max(channels, count * WIDTH)
         rows, columns = random.permutation(size)[:channels], random.permutation(size)[: count * WIDTH]
         wave = np.sqrt(2 / channels) * np.cos(2 * np.pi * np.arange(size) / size - np.pi / 4)
-        signs = random.choice(np.float32([-1, 1]), (channels, 1))
+        signs = random.choice(np.array([-1, 1], np.float32), (channels, 1))
         self.directions = signs * wave.astype(np.float32)[np.outer(rows, columns) % size]
         sizes = np.array([count, len(self._pairs)]) * WIDTH
         self.scales = np.repeat((2 * sizes.clip(1)) ** -0.5, sizes).astype(np.float32)
