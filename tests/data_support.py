@@ -24,8 +24,8 @@ def encoded(image, kind, **options):
     return file.getvalue()
 
 
-def save_pictures(folder, names):
-    for seed, name in enumerate(names):
+def save_pictures(folder, names, first_seed=0):
+    for seed, name in enumerate(names, first_seed):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(picture(seed))
 

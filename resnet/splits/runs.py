@@ -92,8 +92,9 @@ def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: Wo
     began_with = model.trained_on if model and (own or config.val_fraction) else None
     datasets = divide(opened, vars(config), world, began_with)
     train, val = datasets["train"], datasets.get("val")
-    if own and not world.on_root(lambda: bool(own.stored_seen())):
-        return Chosen(datasets, None)
+    used = at_most(train, config.max_train_records)
+    if own and (used.fingerprint != own.trained_on or not world.on_root(lambda: bool(own.stored_seen()))):
+        return Chosen(datasets, None)  # resuming will refuse it, or it began in a release that left nothing out
     seen = seen_by(model, world) if model else Seen()
     left_out = Seen().left_out
     if val and model and not config.keep_copies:
@@ -103,7 +104,6 @@ def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: Wo
     is_at_hand = parent or len(train) <= _QUICK_TO_CATALOG or world.on_root(lambda: bool(stored_catalog(train)))
     if own or not is_at_hand:  # the first `evaluate` can find it out from the records
         return Chosen(datasets, None)
-    used = at_most(train, config.max_train_records)
     seen = dataclasses.replace(seen, validation=val.fingerprint if val else "", left_out=left_out)
     return Chosen(datasets, seen.with_training_set(catalog_of(used, world), used.fingerprint))
 

@@ -67,7 +67,7 @@ def test_voc(tmp_path, prepare):
 def test_coco(tmp_path, prepare):
     raw = tmp_path / "raw"
     for split, category in (("train", 90), ("val", 1)):
-        save_pictures(raw, [f"{split}2017/{split}.jpg"])
+        save_pictures(raw, [f"{split}2017/{split}.jpg"], category)
         instances = {
             "images": [{"id": 1, "file_name": f"{split}.jpg"}],
             "annotations": [{"image_id": 1, "category_id": category}],
@@ -98,7 +98,7 @@ def test_ml_images(tmp_path, prepare, site):
     source = tmp_path / "my $ource"
     write(source, {"dictionary_and_semantic_hierarchy.txt": "0\tn00000001\t-1\tthing\n1\tn00000002\t0\tpart\n"})
     for split in ("train", "val"):
-        save_pictures(tmp_path, [f"site/{split}.jpg", f"{source.name}/imagenet/n1/{split}.JPEG"])
+        save_pictures(tmp_path, [f"site/{split}.jpg", f"{source.name}/imagenet/n1/{split}.JPEG"], len(split))
         write(source, {f"{split}_urls_from_openimages.txt": f"{site}/{split}.jpg\t0:0.9\n{site}/gone.jpg\t0:1\n"})
         write(source, {f"{split}_image_id_from_imagenet.txt": f"n1/{split}.JPEG 1:1 0:1\n"})
     for labels in prepare("ml_images.sh"):
@@ -122,4 +122,4 @@ def test_ml_images_builds_nothing_while_throttled_and_goes_on_later(tmp_path, pr
     assert not (tmp_path / "out").exists()
     for path in [*tmp_path.glob("site/*.busy"), tmp_path / "site/1.jpg"]:  # what has arrived is not fetched again
         path.unlink()
-    assert list(map(len, prepare("ml_images.sh"))) == [20, 1]
+    assert list(map(len, prepare("ml_images.sh"))) == [19, 1]  # one is in both lists

@@ -161,4 +161,4 @@ def test_flags_that_the_build_and_the_trainer_share_have_been_thought_about():
     """The build gets them when there is one."""
     shared = declarations(BuildSettings).keys() & declarations(TrainConfig).keys()
     stored_in_records = {"class_num", "label_offset", "label_kind", "minus_one", "unlisted", "bands", "pixel_range"}
-    assert shared == {"val_fraction", "keep_copies", *stored_in_records}
+    assert shared == {"val_fraction", "keep_copies", "max_rejects", *stored_in_records}

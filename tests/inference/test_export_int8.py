@@ -101,7 +101,7 @@ def test_calibration_leaves_out_the_runs_fold_and_the_test_set(run_on, shapes, m
     config = ExportConfig(model_dir=str(run_on(tmp_path / "set", fold=1)), output="m.onnx", quantize="int8")
     records = open_records(config, model.spec)
     listed = {line.split("\t")[0] for line in lists["list"].read_text().splitlines()}
-    assert len(records.validation) == 22
+    assert len(records.validation) == 23
     assert names(records.calibration) == listed - names(records.validation)
 
 

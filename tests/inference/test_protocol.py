@@ -18,7 +18,7 @@ from tests.support import read_metrics
 def runs(shapes, tmp_path_factory):
     """Two folds at one rate, and one at another."""
     top, pictures = tmp_path_factory.mktemp("protocol"), shapes / "pictures"
-    lists = {"list": pictures / "train.txt", "test_list": pictures / "val.txt"}
+    lists = {"list": pictures / "train.txt", "test_list": pictures / "val.txt", "stratify": True}
     build(BuildSettings(**lists, dictionary=pictures / "dictionary.txt", folds=2, output=top / "records", workers=1))
     for name, fold, lr in (("a-0", 0, 0.1), ("a-1", 1, 0.1), ("<b>", 0, 0.01)):
         train_here(top / "records", top / name, fold=fold, lr=lr, max_iter=2, cache_features=True, loss="bce")

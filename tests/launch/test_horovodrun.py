@@ -19,7 +19,8 @@ def test_the_status_is_the_launchers_unless_that_hides_a_lost_host(said, own, st
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGUSR1, 128 + signal.SIGUSR1), (signal.SIGKILL, -9)])
 def test_signals_reach_the_launcher(number, status):
-    with subprocess.Popen([*WATCH, "sh -c 'echo up >&2; exec sleep 600'"], stdout=-1, stderr=-1) as job:
+    command = ["env", "--default-signal", *WATCH, "sh -c 'echo up >&2; exec sleep 99'"]  # other tests ignore signals
+    with subprocess.Popen(command, stdout=-1, stderr=-1) as job:
         job.stderr.readline()
         job.send_signal(number)
         job.communicate(timeout=60)  # the launcher holds standard output open while it lives

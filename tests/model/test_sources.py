@@ -150,7 +150,7 @@ def test_a_run_starts_from_a_backbone_without_a_head(tmp_path):
     asked = TrainConfig(pretrain_ckpt=save("dinov2", tmp_path, without="classifier"), head_bias="frequency")
     pretrained = read_pretrained(asked, data := DataFacts(9, 1))
     run = resolve(asked, data, 1, weights=pretrained.spec)
-    weights = first_weights(asked, run, pretrained, lambda: np.array([2]))
+    weights = first_weights(asked, run, pretrained, lambda threshold: np.array([2]))
     assert (run.spec.architecture, run.spec.std) == ("dinov2", (0.25,) * 3)
     assert weights.pop("logits/dense/kernel").shape == (24, 1)
     assert weights.pop("logits/dense/bias") == pytest.approx(np.log(1 / 3))

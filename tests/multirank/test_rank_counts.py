@@ -84,7 +84,7 @@ ORIGINAL_FLAGS = """--image_size=224 --class_num=11166 --resnet_size=101 --mask_
 def test_the_original_flag_line_trains_on_the_original_records(tmp_path):
     for split in ("train", "val"):
         (tmp_path / split).symlink_to(shared_data("foreign-tfrecords/ml-images"))
-    own = [f"--data_dir={tmp_path}", f"--model_dir={tmp_path / 'model'}", "--max_iter=2"]
+    own = [f"--data_dir={tmp_path}", f"--model_dir={tmp_path / 'model'}", "--max_iter=2", "--keep_copies"]
     log = train_command([*ORIGINAL_FLAGS.split(), *own]).stderr
     assert "runs as NHWC" in log
     [line] = read_metrics(tmp_path / "model")

@@ -34,9 +34,9 @@ def run(finished, shapes, tmp_path):
 
 @pytest.fixture(scope="module")
 def other_val(shapes, tmp_path_factory):
-    """The same training records, and as many validation records."""
+    """The same training records, and other validation records."""
     data_dir = shutil.copytree(shapes / "train", tmp_path_factory.mktemp("other") / "train").parent
-    shutil.copytree(make_dataset(tmp_path_factory.mktemp("more"), train=21, val=1) / "train", data_dir / "val")
+    shutil.copytree(make_dataset(tmp_path_factory.mktemp("more"), train=1, val=42) / "val", data_dir / "val")
     return data_dir
 
 
