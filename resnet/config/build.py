@@ -167,7 +167,7 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
             raise UserError("--test_images needs its labels; add --test_list")
         if self.list and self.val_images and not (self.val_list or self.val_sheet):
             raise UserError("--val_images needs its labels; add --val_list")
-        if self.split_column not in (None, NONE) and not self.list:
+        if self.split_column not in (None, NONE) and (not self.list or self.format == "folders"):
             raise UserError("--split_column divides the table of --list; give that")
         if self.unlisted == "ignore" and (self.wants_dense or self.wants_single_label):
             raise UserError("--unlisted=ignore needs sparse multi-label records; drop --dense and --single_label")

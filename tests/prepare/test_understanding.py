@@ -49,7 +49,6 @@ def test_an_odd_result_is_a_warning(read, caplog, text, doubt):
 @pytest.mark.parametrize(
     ("text", "cure"),
     [
-        ("image,label,secondary_label\na.jpg,cat,\nb.jpg,dog,owl\n", "--tag_column=label,secondary_label"),
         ("image,label,status\na.jpg,cat,accepted\nb.jpg,dog,rejected\n", "--confidence_column"),
         ('image,labels,ok\na.jpg,cat,[true]\nb.jpg,dog;owl,"[true, false]"\n', "--confidence_column"),
     ],
@@ -177,6 +176,28 @@ def test_folders_of_splits_are_not_classes(tmp_path, train, val):
     save_pictures(tmp_path / "in", [f"{train}/cat/a.jpg", f"{train}/dog/b.jpg", f"{val}/cat/c.jpg"])
     assert named_labels(built(None, tmp_path / "out", images=tmp_path / "in")) == {"a": {"cat": 1}, "b": {"dog": 1}}
     assert named_labels(opened(tmp_path / "out/val")) == {"c": {"cat": 1}}
+
+
+def test_a_second_column_of_labels_is_read_or_declined(read):
+    text = "image,label,secondary_label\na.jpg,cat,\nb.jpg,dog,owl\n"
+    with pytest.raises(UserError, match="--tag_column=label,secondary_label to read it, or --tag_column=label not"):
+        read(text)
+    assert named_labels(read(text, tag_column="label,secondary_label"))["b"] == {"dog": 1, "owl": 1}
+
+
+def test_a_table_beside_class_folders_is_not_passed_over(tmp_path):
+    save_pictures(tmp_path / "in", ["cat/1.jpg", "dog/2.jpg"])
+    (tmp_path / "in/metadata.csv").write_text("file_name,labels\ncat/1.jpg,owl\n")
+    with pytest.raises(UserError, match="give that as --list, or --format=folders"):
+        built(None, tmp_path / "out", images=tmp_path / "in")
+    assert built(None, tmp_path / "out", images=tmp_path / "in", format="folders").class_names == ("cat", "dog")
+
+
+def test_splits_inside_class_folders_are_obeyed(tmp_path):
+    save_pictures(tmp_path / "in", ["cat/train/a.jpg", "cat/Test/b.jpg", "dog/train/c.jpg", "dog/Test/d.jpg"])
+    assert named_labels(built(None, tmp_path / "out", images=tmp_path / "in")) == {"a": {"cat": 1}, "c": {"dog": 1}}
+    assert set(named_labels(opened(tmp_path / "out/test"))) == {"b", "d"}
+    assert len(built(None, tmp_path / "all", images=tmp_path / "in", split_column="none")) == 4
 
 
 def test_a_picture_in_two_class_folders_has_both_or_stops_the_build(tmp_path):

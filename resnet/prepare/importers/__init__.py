@@ -51,6 +51,8 @@ def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch:
     reader = _Reader(dataclasses.replace(settings, split_column=None), dictionary, scratch)
     if not labels or settings.format == "folders":
         splits = folders.read_splits(Path(labels or images or ""), settings, dictionary)
+        if splits["train"].marks and settings.split_column != NONE:
+            splits |= _divided(splits["train"], settings, splits["train"].marks[0])
     else:
         splits = _marked_splits(Path(labels), settings, dictionary, scratch)
     if val_labels and settings.format != "folders":
@@ -66,7 +68,11 @@ def _marked_splits(
     """The one table of --list, divided by the column that marks its splits if it has one."""
     whole = _Reader(settings, dictionary, scratch).read(labels, settings.images, settings.sheet)
     if settings.split_column:
-        return {"train": whole} if settings.split_column == NONE else _divided(whole, settings)
+        return (
+            {"train": whole}
+            if settings.split_column == NONE
+            else _divided(whole, settings, f"--split_column={settings.split_column}")
+        )
     cells = whole.column
     marks = [each for each in whole.marks if not cells or len({text.casefold() for _, text in cells(each, "")}) > 1]
     if len(marks) > 1:
@@ -76,14 +82,16 @@ def _marked_splits(
     log.info("The column %r marks the splits; --split_column=none would train on all rows", marks[0])
     settings = dataclasses.replace(settings, split_column=marks[0])
     whole = _Reader(settings, dictionary, scratch).read(labels, settings.images, settings.sheet)
-    return _divided(whole, settings, is_detected=True)
+    return _divided(whole, settings, f"--split_column={marks[0]}", is_detected=True)
 
 
-def _divided(whole: Annotations, settings: BuildSettings, is_detected: bool = False) -> dict[str, Annotations]:
+def _divided(
+    whole: Annotations, settings: BuildSettings, flag: str, is_detected: bool = False
+) -> dict[str, Annotations]:
     def part(split: str) -> Annotations:
-        return dataclasses.replace(whole, rows=lambda: (row for row in whole.rows() if row.split == split))
+        return dataclasses.replace(whole, rows=lambda: (row for row in whole.rows() if (row.split or "train") == split))
 
-    counts, flag = collections.Counter(row.split for row in whole.rows()), f"--split_column={settings.split_column}"
+    counts = collections.Counter(row.split or "train" for row in whole.rows())
     if not counts["train"]:
         raise UserError(f"{flag} puts no image in the training set; give another column, or --split_column=none")
     if is_detected and counts["val"] > counts["train"]:  # `valid` may mean that an image is sound

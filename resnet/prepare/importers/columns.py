@@ -67,7 +67,7 @@ def assign_roles(table: Table, settings: TableSettings, dictionary: Dictionary |
         others = [column for column in rest if column not in roles.tags]
         _add_qualifiers(roles, columns, others)
         if not settings.tag_column:
-            _warn_of_more_tags(roles, columns, others)
+            _refuse_more_tags(roles, columns, others)
     elif settings.confidence_column:
         raise UserError(f"--confidence_column qualifies a column of tags, and {table.file} has none; add --tag_column")
     else:
@@ -233,15 +233,14 @@ class _Columns:
         return not re.search(r"\w", rest)
 
 
-def _warn_of_more_tags(roles: Roles, columns: _Columns, others: list[int]) -> None:
+def _refuse_more_tags(roles: Roles, columns: _Columns, others: list[int]) -> None:
     table = columns.table
     for column in others:
         if _LIKE_TAGS.fullmatch(columns.heading(column)) and columns.holds_tags(column):
-            log.warning(
-                "%s: the column %r is left out; if it holds labels too, give %s",
-                table.file,
-                table.title(column),
-                shlex.quote("--tag_column=" + ",".join(map(table.title, [*roles.tags, column]))),
+            one, both = (",".join(map(table.title, each)) for each in (roles.tags, [*roles.tags, column]))
+            raise UserError(
+                f"{table.file}: the column {table.title(column)!r} may hold labels too; give "
+                f"{shlex.quote(f'--tag_column={both}')} to read it, or {shlex.quote(f'--tag_column={one}')} not to"
             )
 
 

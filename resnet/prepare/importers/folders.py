@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from resnet.config.build import BuildSettings
+from resnet.config.build import NONE, BuildSettings
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name, normalized
 from resnet.prepare.importers.rows import Annotations, Row
@@ -30,7 +30,7 @@ def read_splits(root: Path, settings: BuildSettings, dictionary: Dictionary | No
     tree = _Tree(Path(settings.output).resolve(), dictionary.has if dictionary else lambda _: False)
     roots = tree.splits(root)
     given = {"val": (settings.val_images, settings.val_list), "test": (settings.test_images, settings.test_list)}
-    splits = {"train": _read(tree.unwrapped(roots["train"]), tree, settings.single_label)}
+    splits = {"train": _read(tree.unwrapped(roots["train"]), tree, settings)}
     tree = dataclasses.replace(tree, is_class=(splits["train"].names or []).__contains__)
     for split, (images, labels) in given.items():
         own = images or (labels if settings.format == "folders" else None)
@@ -40,7 +40,7 @@ def read_splits(root: Path, settings: BuildSettings, dictionary: Dictionary | No
         if folder and is_unused and not any(_is_within(folder, each) for pair in given.values() for each in pair):
             log.warning("Leaving out %s; to use it, give it as --test_images or --val_images", folder)
         if chosen := Path(own) if own and not (labels and settings.format != "folders") else not is_unused and folder:
-            splits[split] = _read(tree.unwrapped(chosen), tree, settings.single_label)
+            splits[split] = _read(tree.unwrapped(chosen), tree, settings)
     return splits
 
 
@@ -111,25 +111,24 @@ class _Tree:
         return found
 
 
-def _read(root: Path, tree: _Tree, single_label: bool | None) -> Annotations:
+def _read(root: Path, tree: _Tree, settings: BuildSettings) -> Annotations:
     classes = [folder.name for folder in tree.folders(root)]
     tables = sorted(path for pattern in _LABEL_FILES for path in (*root.glob(pattern), *root.glob(f"*/{pattern}")))
     if not classes:
         raise UserError(
             f"{root} has no folder per class; give the labels with --list{f'={tables[0]}' if tables else ''}"
         )
-    if tables:
-        log.warning(
-            "The classes are taken from the folders of %s. For those in %s, give it as --list.", root, tables[0]
+    if tables and settings.format != "folders":
+        raise UserError(
+            f"{root} has a folder per class, and labels in {tables[0]}; give that as --list, or --format=folders"
         )
-    below = [set(_subfolders(root / name)) for name in classes[:20]]
-    if len(classes) > 1 and len(shared := sorted(set.intersection(*below))) > 1:
-        log.warning(
-            "Every folder of %s holds %s. These are taken neither for classes nor for splits; check --images.",
-            root,
-            listing(shared),
+    below = {name for folder in classes for name in _subfolders(root / folder)}
+    marks = ("the folders in each class",) if len(set(map(split_of, below)) - {None}) > 1 else ()
+    if marks and settings.split_column != NONE and not all(map(split_of, below)):
+        raise UserError(
+            f"the classes of {root} hold {listing(sorted(below))}, of which only some are splits; give --split_column=none"
         )
-
+    single_label = settings.single_label
     originals = {} if single_label else _copies([root / name for name in classes], is_wanted=single_label is False)
 
     def rows() -> Iterator[Row]:
@@ -140,15 +139,16 @@ def _read(root: Path, tree: _Tree, single_label: bool | None) -> Annotations:
         for folder in classes:
             for path in _files_below(root / folder):
                 if _is_image(path):
+                    split = split_of(path.relative_to(root).parts[1]) if marks and path.parent.name != folder else None
                     image = normalized(str(originals.get(path, path).relative_to(root)))
-                    yield Row(str(root), 0, image, [(_class_name(folder), 1.0)])
+                    yield Row(str(root), 0, image, [(_class_name(folder), 1.0)], split=split)
                 else:
                     skipped.append(path)
         if skipped:
             log.info("Passing over %d files that are not images, such as %s", len(skipped), skipped[0])
 
     names = in_class_order(set(map(_class_name, classes)))
-    return Annotations(rows, root, f"{root}: a folder for each class", names, single_label=True)
+    return Annotations(rows, root, f"{root}: a folder for each class", names, single_label=True, marks=marks)
 
 
 def _copies(classes: list[Path], is_wanted: bool) -> dict[Path, Path]:
