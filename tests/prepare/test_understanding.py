@@ -53,9 +53,9 @@ def test_an_odd_result_is_a_warning(read, caplog, text, doubt):
         ('image,labels,ok\na.jpg,cat,[true]\nb.jpg,dog;owl,"[true, false]"\n', "--confidence_column"),
     ],
 )
-def test_a_column_that_may_matter_is_left_out_with_a_warning(read, caplog, text, cure):
-    read(text)
-    assert any(cure in record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+def test_a_column_that_judges_the_labels_is_not_passed_over(read, text, cure):
+    with pytest.raises(UserError, match=cure):
+        read(text)
 
 
 def test_vectors_raise_no_doubt_of_their_offset(read, caplog):

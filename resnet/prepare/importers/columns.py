@@ -25,6 +25,7 @@ _LIKE_TAGS = re.compile(
 )
 _NUMBERED_TAGS = re.compile(r"(tag|label|class|category|genre|keyword)s?(\.?\d+)?")
 _WEIGHTS = re.compile(r"confidence|(sample|image|loss)?weights?|difficult|(is)?(excluded?|ignored?|skip(ped)?)")
+_VERDICTS = frozenset(("accepted", "rejected", "present", "absent"))
 _FLAG_LIST = re.compile(r"\[(true|false|[, ])*\]", re.IGNORECASE)
 _AROUND_SPLITS = re.compile(r"is|in|for|use|used|or|vs|set|flag|mask|idx|index|id|num|no|strat|stratified|cv|k|random")
 
@@ -280,6 +281,11 @@ def _add_qualifiers(roles: Roles, columns: _Columns, others: list[int]) -> None:
                 f"or with %, or count every label as present with {flag}"
             )
         elif roles.confidence is None and _may_qualify(filled, are_values) and not columns.is_bookkeeping(column):
+            if not are_values or _VERDICTS.intersection(map(str.lower, filled)):
+                raise UserError(
+                    f"{table.file}: the column {table.title(column)!r} seems to say whether a label holds; "
+                    "name it as --confidence_column, or else in --skip_columns"
+                )
             log.warning(
                 "%s: the column %r is left out; if it says whether a label is present, give --confidence_column",
                 table.file,

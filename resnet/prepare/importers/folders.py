@@ -126,7 +126,7 @@ def _read(root: Path, tree: _Tree, settings: BuildSettings) -> Annotations:
     marks = ("the folders in each class",) if len(set(map(split_of, below)) - {None}) > 1 else ()
     if marks and settings.split_column != NONE and not all(map(split_of, below)):
         raise UserError(
-            f"the classes of {root} hold {listing(sorted(below))}, of which only some are splits; give --split_column=none"
+            f"the classes of {root} hold {listing(sorted(below))}, not all of them splits; give --split_column=none"
         )
     single_label = settings.single_label
     originals = {} if single_label else _copies([root / name for name in classes], is_wanted=single_label is False)
