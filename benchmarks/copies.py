@@ -32,7 +32,7 @@ def originals_of(files: Sequence[bytes]) -> np.ndarray:
     described = [
         Described.of("", data, perceptual.thumbnail(data, perceptual.HASHED_SIDE).pixels, ()) for data in files
     ]
-    return originals(Catalog.of(described).rows, lambda n: perceptual.thumbnail(files[n], perceptual.COMPARED_SIDE))
+    return originals(Catalog.of(described).rows, lambda n, side: perceptual.thumbnail(files[n], side))
 
 
 def copy_of(data: bytes, kind: str) -> bytes:

@@ -12,7 +12,7 @@ from resnet.config.records import MAX_CLASSES, keep_copies_setting
 from resnet.config.rejects import max_rejects_setting
 from resnet.errors import UserError
 
-NONE = "none"  # in place of a column
+AUTO, NONE = "auto", "none"  # in place of a column
 FORMATS = ("auto", "list", "folders", "csv", "openimages", "json", "excel", "parquet", "coco", "voc", "cvat")
 
 
@@ -73,6 +73,7 @@ class SplitSettings(Settings):
     splits_from: str | None = setting(
         None, "Records of an earlier build. Its splits are drawn again, and each of its images keeps its own."
     )
+    near_copies: bool = setting(True, "Find resized, mirrored and re-encoded copies. Otherwise only equal files count.")
     keep_copies: bool = keep_copies_setting()
 
     @property
@@ -101,7 +102,7 @@ class TableSettings(Settings):
     )
     group_column: str | None = setting(
         None,
-        "Column that names each image's patient or scene, or none. A group stays within one split and fold. "
+        "Column that names each image's patient or scene; or auto, or none. A group stays within one split and fold. "
         "Default: an identifier that repeats in the table or the paths.",
     )
     sheet: str | None = setting(None, "Sheet of a workbook. Default: the one that names images.")

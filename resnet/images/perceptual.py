@@ -17,11 +17,12 @@ from resnet.images import pictures
 from resnet.images.jpeg import plain_jpeg_size
 
 WORDS = 8
-HASHED_SIDE, COMPARED_SIDE = 16, 128
+HASHED_SIDE, COMPARED_SIDE, CLOSE_SIDE = 16, 128, 512
 _BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES = 8, 6  # JPEG keeps colour at half the resolution
 _TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 # The limits between two copies. docs/splits.md tells how they were chosen.
 _MOST_BRIGHTNESS, _MOST_COLOUR, _MOST_GRAIN = 1.7, 14, 1.05
+_MOST_CLOSE_UP = 16
 
 
 class Thumbnail(NamedTuple):
@@ -77,9 +78,7 @@ def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
     """Whether two thumbnails of COMPARED_SIDE differ by no more than resizing, mirroring and JPEG explain."""
     import cv2  # slow to import, and many sets have no similar pictures
 
-    a, b = (each.pixels.astype(np.float32) @ _TO_YCBCR.T for each in (one, other))
-    own = np.ascontiguousarray(a[::2, ::2, 0])
-    b = np.ascontiguousarray(min(turns(b), key=lambda turned: np.square(turned[::2, ::2, 0] - own).sum()))
+    a, b = (each.astype(np.float32) @ _TO_YCBCR.T for each in _aligned(one.pixels, other.pixels))
     coarseness = COMPARED_SIDE / min(one.size[0], other.size[0])
 
     def blurred(pixels: np.ndarray, sigma: float) -> np.ndarray:
@@ -94,9 +93,39 @@ def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
         return False
     if np.abs(blurred(difference[..., 1:], 4)).max() > _MOST_COLOUR:
         return False
-    # Two shots of one scene each have a grain of their own, so their difference has more than either.
-    both, *each = (np.median(np.abs(x - blurred(x, 1))) for x in ((a - b)[..., 0], a[..., 0], b[..., 0]))
-    return bool(one.size != other.size or both <= _MOST_GRAIN * max(each) + 0.3)
+    return one.size != other.size or not _have_own_grain(a[..., 0], b[..., 0], max(1, coarseness / 2))
+
+
+def agree_close_up(one: Thumbnail, other: Thumbnail) -> bool:
+    """For pictures of one size, such as a fixed camera's, which may differ only in a scratch or in their noise."""
+    import cv2
+
+    a, b = _aligned(one.pixels, other.pixels)
+    greys = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY).astype(np.float32) for each in (a, b)]
+    if _have_own_grain(greys[0], greys[1], 1):
+        return False
+    a, b = (cv2.blur(each, (5, 5)) for each in (a, b))
+    edges = cv2.morphologyEx(cv2.addWeighted(a, 0.5, b, 0.5, 0), cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
+    edges = functools.reduce(cv2.max, cv2.split(edges))
+    return bool(
+        cv2.subtract(functools.reduce(cv2.max, cv2.split(cv2.absdiff(a, b))), edges // 4).max() <= _MOST_CLOSE_UP
+    )
+
+
+def _aligned(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    step = max(len(one) // 64, 1)
+    own = one[::step, ::step].astype(np.int16)
+    return one, np.ascontiguousarray(min(turns(other), key=lambda each: np.abs(each[::step, ::step] - own).sum()))
+
+
+def _have_own_grain(one: np.ndarray, other: np.ndarray, sigma: float) -> bool:
+    """Two shots of one scene each have a noise of their own, so their difference has more than either."""
+    import cv2
+
+    step = max(len(one) // 128, 1) | 1  # odd, so that it does not keep to one place in JPEG's blocks
+    a, b = ((each - cv2.GaussianBlur(each, (0, 0), sigma))[::step, ::step] for each in (one, other))
+    both, *each = (np.median(np.abs(grain)) for grain in (a - b, a, b))
+    return bool(both > _MOST_GRAIN * max(each) + 0.3)
 
 
 @functools.cache

@@ -79,6 +79,8 @@ def train_and_val(config: ScoringSettings, saved: Mapping[str, Any]) -> tuple[Sp
 
 def _data_dir(config: ScoringSettings, saved: Mapping[str, Any], purpose: str) -> str:
     data_dir = config.data_dir or saved.get("data_dir")
+    if not data_dir and not config.model_dir.startswith("hf:") and not Path(config.model_dir).expanduser().exists():
+        raise UserError(f"{config.model_dir} does not exist; check --model_dir")
     if not data_dir:
         raise UserError(f"{config.model_dir} does not tell which records to {purpose}; give --data_dir")
     if not config.data_dir and not Path(data_dir).exists():

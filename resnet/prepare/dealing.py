@@ -63,11 +63,11 @@ class _Records:
                 for start, size in zip(starts.tolist(), sizes[own - shard.start].tolist(), strict=True):
                     yield os.pread(file.fileno(), size, start)
 
-    def look(self, number: int) -> perceptual.Thumbnail | None:
+    def look(self, number: int, side: int) -> perceptual.Thumbnail | None:
         with contextlib.suppress(BadImage, framing.BadRecord):
             [framed] = self.framed(np.array([number]))
             image = example.parse(framing.unframe(framed, 0))["image"].bytes_list.value[0]
-            return perceptual.thumbnail(image, perceptual.COMPARED_SIDE)
+            return perceptual.thumbnail(image, side)
         return None
 
 
@@ -75,6 +75,7 @@ def settle(plan: BuildPlan, settings: BuildSettings) -> tuple[Deal, Catalog]:
     """Decide where each record goes. The catalog has a row for each that was written."""
     first, catalog = _written(plan, settings)
     rows = catalog.rows
+    rows["hash"] *= settings.near_copies  # a hash of 0 matches nothing, here or later
     pictures = rows["file"][originals(rows, _Records(first, plan.scratch).look)]
     if copies := len(rows) - len(np.unique(pictures)):
         log.info("%d images are copies of others: the same file, or one resized, mirrored or encoded again", copies)
@@ -88,8 +89,11 @@ def settle(plan: BuildPlan, settings: BuildSettings) -> tuple[Deal, Catalog]:
     for source, numbers in kept.items():
         if source == "train" and len(plan.draw.parts) > 1:
             own = catalog.take(numbers) if len(numbers) < len(rows) else catalog
-            task = Path(first[0].images).resolve(), plan.class_names or plan.class_num
-            places = draw_as_before(own, plan.draw, settings, earlier_file(plan, settings), task)
+            commonest = np.argsort(-np.bincount(own.classes), kind="stable")[:3].tolist()
+            tasks = [
+                (Path(first[0].images).resolve(), (plan.class_names or range(plan.class_num))[c]) for c in commonest
+            ]
+            places = draw_as_before(own, plan.draw, settings, earlier_file(plan, settings), tasks)
             parts = {part: numbers[places == place] for place, part in enumerate(plan.draw.parts)}
             for part, members in parts.items():
                 last += cut_shards(part, position, position := position + len(members), plan.folder_of(part), settings)
@@ -127,7 +131,8 @@ def _without_leaks(sources: dict[str, np.ndarray], units: np.ndarray, pictures: 
             how = " and ".join(f"{count} {words}" for words, count in counts.items() if count)
             what = f"of the {len(own)} {_IN_WORDS[source]} images, {how} {_IN_WORDS[other]} images"
             if is_shared.all():
-                raise UserError(f"{what}, which leaves none; give other images, or keep them with --keep_copies")
+                cure = "keep them with --keep_copies, or give --nonear_copies if they only look alike"
+                raise UserError(f"{what}, which leaves none; give other images, {cure}")
             log.info("%s, so they are left out; --keep_copies keeps them", what.capitalize())
             kept[source] = own[~is_shared]
     return kept

@@ -5,6 +5,7 @@ Stratified splits depend on the labels, so they would move with each correction.
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,8 @@ def choose_draw(settings: BuildSettings) -> Draw:
     earlier = _draw_of(Path(settings.splits_from))
     if earlier is None and not settings.draws:
         raise UserError(
-            f"{settings.splits_from} does not tell how its splits were drawn; "
-            "give the records of a build, and its --val_fraction, --test_fraction or --folds"
+            f"the build of {settings.splits_from} drew no split. If `fit` or `train` did, drop --splits_from: they "
+            "draw it again. For records of an earlier release, add their --val_fraction, --test_fraction or --folds"
         )
     if earlier and settings.draws and asked.parts != earlier.parts:
         raise UserError(f"{settings.splits_from} was built with {earlier}, not {asked}; drop those flags")
@@ -56,19 +57,26 @@ def read_earlier(how: Draw, settings: BuildSettings) -> dict[str, Any] | None:
     return {"files": rows["file"], "names": rows["name"], "places": places, "draw": repr(how)}
 
 
-def draw_as_before(catalog: Catalog, how: Draw, settings: BuildSettings, path: Path, task: object) -> np.ndarray:
-    """Each row's place in `how.parts`. `path` has what `read_earlier` found, and `task` tells one set from another."""
-    saved, name, rows = read_arrays(path), cache.key("splits", how, task), catalog.rows
+def draw_as_before(
+    catalog: Catalog, how: Draw, settings: BuildSettings, path: Path, tasks: Sequence[object]
+) -> np.ndarray:
+    """Each row's place in `how.parts`. `path` has what `read_earlier` found, and any of `tasks` names the set."""
+    saved, rows = read_arrays(path), catalog.rows
+    names = [cache.key("splits", how, task) for task in tasks if how.stratify]
     where = settings.splits_from or "the build before"
     if not saved or saved["draw"] != repr(how):
-        saved, where = cache.load(name, name) if how.stratify else None, "your last build of them; --seed draws anew"
+        saved, where = (
+            next(filter(None, map(cache.load, names, names)), None),
+            "your last build of them; --seed draws anew",
+        )
     places = draw(catalog, how, _earlier_places(rows, saved, where, settings) if saved else None)
     if how.stratify:
         own = {"files": rows["file"], "names": rows["name"], "places": places}
         if saved:  # a build of some images must not forget the others
             is_other = ~np.isin(saved["files"], rows["file"])
             own = {key: np.append(each, saved[key][is_other]) for key, each in own.items()}
-        cache.save(name, name, **own)
+        for name in names:
+            cache.save(name, name, **own)
     return places
 
 

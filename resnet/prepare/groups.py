@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from resnet.config.build import NONE, BuildSettings
+from resnet.config.build import AUTO, NONE, BuildSettings
 from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name
 from resnet.prepare.importers.literals import plain
 from resnet.prepare.importers.rows import MISSING, Annotations
-from resnet.prepare.importers.tables import SUBJECT_HEADINGS, SUBJECTS
+from resnet.prepare.importers.tables import PERSONS, SUBJECT_HEADINGS, SUBJECTS
 from resnet.prepare.spool import Entry, Shuffled, Spool
 from resnet.records.catalog import key_of
 
@@ -25,29 +25,32 @@ _SAMPLE = 20_000
 # How sure a name makes us: it speaks of a person, of something else that is pictured often, or of nothing.
 _PERSON, _SUBJECT, _UNNAMED = 0, 1, 2
 _LEAST_GROUPS = {_PERSON: 2, _SUBJECT: 5, _UNNAMED: 10}  # fewer are sites or kinds, and no identifiers
-_PERSONS = "patient|subject|participant|subj|sub|pat|person"
+_MOST_UNNAMED_SIZE = 50  # larger groups that the user's splits share are only folders to spread the files over
 _NO_GROUP = re.compile(r"(annot|label|class|categor|tag|rater|worker|review|updated|created|licen|project|task).*")
-_LIKE_GROUPS = re.compile(r".*id|(group|scene|individual|person|animal|plant|speaker|accession)(no|num|number|name)?")
-_IN_PATHS = {
-    _PERSON: re.compile(rf"(?<![a-z])({_PERSONS})[-_ ]?(id)?[-_ ]?[a-z]{{0,4}}\d+[a-z0-9]*"),
-    _SUBJECT: re.compile(rf"(?<![a-z])({SUBJECTS}|vid|seq|scene)[-_ ]?(id)?[-_ ]?[a-z]{{0,4}}\d+[a-z0-9]*"),
-}
-# Such as 00000013 in 00000013_005.png, p10000032 in p10000032/s5/a.jpg, and tray_07 in tray_07_b.jpg
-_UNNAMED_IN_PATHS = [
-    re.compile(pattern)
-    for pattern in (
-        r"(?<=^)[^/]*\d[^/]*(?=/)",
-        r"[^/]*\d[^/]*(?=/[^/]*/[^/]*$)",
-        r"[^/]*\d[^/]*(?=/[^/]*$)",
-        r"(?:^|(?<=/))[^/\d]*\d[a-z0-9]*(?=[-_ ][^/]*$)",
-        r"(?:^|(?<=/))[^/]*\d[^/]*(?=[-_ ][^/]*$)",
-    )
+_LIKE_GROUPS = re.compile(
+    r".*id|(group|scene|individual|person|animal|mouse|plant|speaker|accession)(no|num|number|name)?"
+)
+_NAMED = r"(?<![a-z])({})([-_ ]?id)?([-_ ][a-z]{{0,4}})?\d[a-z0-9]*"
+_FILE = r"(?:^|(?<=/))"
+_IN_PATHS = [
+    (_PERSON, _NAMED.format(f"{PERSONS}|person")),
+    (_SUBJECT, _NAMED.format(f"{SUBJECTS}|vid|seq|scene")),
+    # The first folder or one of the last two, as p1032 in p1032/s5/a.jpg
+    *(
+        (_UNNAMED, rf"{start}[^/]+(?=/{rest})")
+        for start, rest in (("^", ""), (_FILE, "[^/]*/[^/]*$"), (_FILE, "[^/]*$"))
+    ),
+    # The first words of the file's name, as 0013 in 0013_005.png, or its number, as 001 in 001R.jpg
+    *((_UNNAMED, rf"{_FILE}([^/\-_. ]*[-_. ]){{{n}}}[^/\-_. ]+(?=[-_. ][^/]*\.\w+$)") for n in range(6)),
+    (_UNNAMED, rf"{_FILE}[^/\d]*\d+(?=[a-z]{{1,5}}\.\w+$)"),
 ]
+_HASHED_NAME = re.compile(r"[0-9a-f]{20,}\.\w+$")  # its folder and its start are bits of the hash
 
 
 class Groups(NamedTuple):
     keys: list[np.ndarray]  # for each source, of each entry; 0 for none
     source: str | None = None  # in words
+    is_named: bool = True  # so that another build's groups of the same names are the same
 
 
 class _Candidate(NamedTuple):
@@ -63,20 +66,20 @@ def find_groups(
     nothing = Groups([np.zeros(len(each.keys), np.uint64) for each in sources])
     if (heading := settings.group_column) == NONE or (settings.indexs and not heading):
         return nothing
-    if heading:
+    if heading and heading != AUTO:
         found = Groups([_of_column(spool, splits, heading, each) for each in sources], f"the column {heading!r}")
     elif candidate := _detect(spool, sources[0], splits):
-        found = Groups(list(map(candidate.keys_of, sources)), candidate.source)
-        found = _beside_own_splits(found, candidate.doubt, settings)
+        keys = list(map(candidate.keys_of, sources))
+        found = Groups(keys, candidate.source, candidate.doubt != _UNNAMED)
+        if not (heading or _hold_beside_own_splits(found, settings)):
+            return nothing
     else:
         return nothing
-    keys = np.concatenate(found.keys)
+    grouped = np.concatenate([each[each != 0] for each in found.keys])
+    alone = sum(map(len, found.keys)) - len(grouped)
     log.info(
         "Grouping by %s: %d images in %d groups%s. A group stays in one split; --group_column=none declines.",
-        found.source,
-        np.count_nonzero(keys),
-        len(np.unique(keys[keys != 0])),
-        f", and {alone} in none" if (alone := np.count_nonzero(keys == 0)) else "",
+        *(found.source, len(grouped), len(np.unique(grouped)), f", and {alone} in none" if alone else ""),
     )
     return found
 
@@ -101,14 +104,27 @@ def _detect(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]) ->
     entries = list(map(spool.entry_at, train.offsets[:_SAMPLE].tolist()))
     candidates = (*_in_columns(spool, train, splits), *_in_paths(spool, entries, len(train.keys)))
     likely = [each for each in candidates if _is_identifier(each, entries)]
-    return min(likely, key=lambda each: (each.doubt, len(np.unique(each.sample))), default=None)
+    likely.sort(key=lambda each: (each.doubt, 2 * np.count_nonzero(each.sample) < len(entries), len(set(each.sample))))
+    if len(likely) < 2 or not (likely[1].sample[likely[0].sample == 0]).any():
+        return likely[0] if likely else None
+    best, other = likely[:2]
+
+    def keys_of(entries: Shuffled) -> np.ndarray:
+        return np.where(keys := best.keys_of(entries), keys, other.keys_of(entries) * np.uint64(3))
+
+    return best._replace(source=f"{best.source}, or else {other.source}", keys_of=keys_of)
+
+
+def _stem(heading: str) -> str:
+    """The same for `Patient ID` and `patient`."""
+    return found[1] if (found := SUBJECT_HEADINGS.fullmatch(plain(heading))) else plain(heading)
 
 
 def _in_columns(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]) -> Iterator[_Candidate]:
     def keys_of(heading: str, entries: Shuffled) -> np.ndarray:
-        if plain(heading) not in map(plain, splits[entries.source].left_out):
-            return np.zeros(len(entries.keys), np.uint64)
-        return _of_column(spool, splits, heading, entries)
+        same = next((each for each in splits[entries.source].left_out if _stem(each) == _stem(heading)), None)
+        same = heading if heading in splits[entries.source].left_out else same
+        return _of_column(spool, splits, same, entries) if same else np.zeros(len(entries.keys), np.uint64)
 
     split = splits[train.source]
     for heading in split.left_out if split.column else ():
@@ -116,7 +132,7 @@ def _in_columns(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]
         name, texts = plain(heading), [text for _, text in itertools.islice(split.column(heading, ""), 100) if text]
         are_names = all(re.fullmatch(r"[^\W\d]{1,12}[-_ ]?\d+", text) or is_image_name(text) for text in texts)
         if SUBJECT_HEADINGS.fullmatch(name):
-            doubt = _PERSON if re.match(f"{_PERSONS}|mrn|pid", name) else _SUBJECT
+            doubt = _PERSON if re.fullmatch(f"{PERSONS}|mrn|pid", _stem(heading)) else _SUBJECT
         elif (_LIKE_GROUPS.fullmatch(name) or are_names) and not _NO_GROUP.fullmatch(name):
             doubt = _SUBJECT if name.startswith("group") else _UNNAMED
         else:
@@ -125,19 +141,26 @@ def _in_columns(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]
             keys = keys_of(heading, train)
         except UserError:  # it tells an image's objects apart
             continue
-        if doubt == _PERSON or len(np.unique(keys[keys != 0])) < np.count_nonzero(keys):
+        # A named one counts before it repeats, or its first repeat would move every image.
+        if doubt != _UNNAMED or len(np.unique(keys[keys != 0])) < np.count_nonzero(keys):
             yield _Candidate(doubt, f"the column {heading!r}", keys[:_SAMPLE], functools.partial(keys_of, heading))
 
 
 def _in_paths(spool: Spool, entries: Sequence[Entry], total: int) -> Iterator[_Candidate]:
     def part(pattern: re.Pattern[str], image: str) -> str:
-        return found[0] if (found := pattern.search(image.casefold())) else ""
+        found = (
+            None if _HASHED_NAME.search(image) and patterns[pattern] == _UNNAMED else pattern.search(image.casefold())
+        )
+        return found[0] if found and re.search(r"\d", found[0]) else ""
 
     def keys_of(pattern: re.Pattern[str], source: Shuffled) -> np.ndarray:
         images = (spool.entry_at(offset).image for offset in map(int, source.offsets))
         return np.fromiter((_key(part(pattern, image)) for image in images), np.uint64, len(source.offsets))
 
-    for doubt, pattern in (*_IN_PATHS.items(), *((_UNNAMED, pattern) for pattern in _UNNAMED_IN_PATHS)):
+    patterns = {re.compile(text): doubt for doubt, text in _IN_PATHS}
+    for pattern, doubt in patterns.items():
+        if doubt == _UNNAMED and not any(part(pattern, entry.image) for entry in entries[:100]):
+            continue
         parts = [part(pattern, entry.image) for entry in entries]
         counts = collections.Counter(filter(None, parts))
         if len(counts) == counts.total():
@@ -163,21 +186,22 @@ def _is_identifier(candidate: _Candidate, entries: Sequence[Entry]) -> bool:
         for index in (index for index, value in entry.labels if key and is_present(value)):
             groups_of[index].append(key)
     repeated = [keys for keys in groups_of.values() if len(keys) > 1]
-    return 2 * sum(len(keys) for keys in repeated if len(set(keys)) == 1) <= sum(map(len, repeated))
+    in_one_group = sum(len(keys) for keys in repeated if len(set(keys)) == 1)
+    return in_one_group <= (0.5 if candidate.doubt == _UNNAMED else 0.95) * sum(map(len, repeated))
 
 
-def _beside_own_splits(found: Groups, doubt: int, settings: BuildSettings) -> Groups:
-    """Groups that were only detected, and that the user's own splits share."""
+def _hold_beside_own_splits(found: Groups, settings: BuildSettings) -> bool:
+    """Whether detected groups count, if the user's own splits share some. They may be numbered anew in each."""
     train, held_out = found.keys[0], np.concatenate([found.keys[0][:0], *found.keys[1:]])
     is_shared = np.isin(train, held_out[held_out != 0])
     if not is_shared.any() or settings.keep_copies:
-        return found
-    if doubt == _UNNAMED:  # so it is numbered anew in each split, or no group in the user's eyes
-        return found._replace(keys=[keys * np.uint64(2 * place + 1) for place, keys in enumerate(found.keys)])
-    if is_shared.mean() > 0.5 or np.isin(held_out, train).all():
+        return True
+    if not found.is_named and len(train) > _MOST_UNNAMED_SIZE * len(np.unique(train)):
+        return False
+    if not found.is_named or is_shared.mean() > 0.5 or np.isin(held_out, train).all():
         raise UserError(
             f"by {found.source}, {is_shared.sum()} of the {len(train)} training images share a group with held-out "
-            "ones, which would flatter the scores; draw the splits with --val_fraction instead, give "
-            "--group_column=none if these are no groups, or keep your splits as they are with --keep_copies"
+            "ones, which would flatter the scores; give --group_column=auto to leave them out, --group_column=none "
+            "if these are no groups, or --keep_copies to keep your splits as they are"
         )
-    return found
+    return True

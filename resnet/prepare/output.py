@@ -121,6 +121,11 @@ def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[
         raise UserError(f"{folder / min(foreign)} was not built here and would mix with the new shards; move it away")
     is_other = manifest.build != plan.identity if manifest else bool(ours - planned)
     if is_other and not settings.overwrite and not receipts_folder(folder, settings).exists():
+        if manifest and not manifest.labels and settings.draws:
+            raise UserError(
+                f"an earlier release built {folder}, and drew its splits another way; use it as it is, "
+                f"or build it anew with the same splits by adding --overwrite --splits_from={settings.output}"
+            )
         raise UserError(
             f"{folder} holds a data set built from other input; choose another --output, or add --overwrite"
         )
@@ -142,8 +147,9 @@ def finish(
     if len(shard_names(folder)) != len(finished) or settings.start_index:  # other runs write here too
         return labels
     about: dict[str, Any] = {"build": plan.identity}
-    about |= {"draw": dataclasses.asdict(plan.draw), "grouped_by": plan.grouped_by}
+    about |= {"draw": dataclasses.asdict(plan.draw), "grouped_by": plan.groups.source}
     about |= {"keeps_copies": settings.keep_copies, "shards": [(each.digest, len(each.lengths)) for each in finished]}
+    about["names_groups"] = plan.groups.is_named
     dataclasses.replace(catalog, about=about).write(folder / CATALOG_NAME)
     index = write_index(folder, (each.lengths for each in finished))
     shards = [
@@ -151,5 +157,5 @@ def finish(
         for _, name, lengths, digest in finished
     ]
     described = plan.class_num, plan.class_names, plan.layout is Layout.SINGLE, labels.positives.tolist(), shards, index
-    Manifest(*described, plan.identity, labels=plan.labels, grouped_by=plan.grouped_by).write(folder)
+    Manifest(*described, plan.identity, labels=plan.labels, grouped_by=plan.groups.source).write(folder)
     return labels

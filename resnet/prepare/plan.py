@@ -18,7 +18,7 @@ from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.errors import UserError
 from resnet.images.paths import find_image
 from resnet.prepare.earlier import choose_draw
-from resnet.prepare.groups import find_groups
+from resnet.prepare.groups import Groups, find_groups
 from resnet.prepare.importers import read_splits
 from resnet.prepare.importers.rows import Annotations
 from resnet.prepare.labels import Classes, choose_classes
@@ -60,7 +60,7 @@ class BuildPlan:
     labels: str  # identifies everything but the image files that decides the first shards' bytes
     identity: str  # the same, with all that decides the splits
     draw: Draw
-    grouped_by: str | None
+    groups: Groups  # without their keys
     class_num: int
     class_names: list[str] | None
     layout: Layout
@@ -118,10 +118,12 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
     choices = [classes.count, names, classes.layout.name, cuts, settings.seed, settings.max_side, settings.lossless]
     spool.content.update((json.dumps(choices) + settings.rendering.flags()).encode())
     labels = spool.content.hexdigest()[:16]
-    identity = hashlib.sha256(f"{labels} {how!r} {settings.keep_copies}".encode() + keys.data).hexdigest()[:16]
+    identity = hashlib.sha256(
+        f"{labels} {how!r} {settings.keep_copies} {settings.near_copies}".encode() + keys.data
+    ).hexdigest()[:16]
     advice = {source: split.advice for source, split in splits.items()}
     about = classes.count, names, classes.layout, shards, list(spool.files), spool.listed, frozenset(spool.values)
-    return BuildPlan(scratch, output, labels, identity, how, groups.source, *about, advice)
+    return BuildPlan(scratch, output, labels, identity, how, groups._replace(keys=[]), *about, advice)
 
 
 def _shuffle(spool: Spool, splits: Mapping[str, Annotations], settings: BuildSettings, scratch: Path) -> list[Shuffled]:

@@ -62,9 +62,9 @@ def stored_catalog(dataset: Dataset) -> Catalog | None:
 
 
 def look_in(dataset: Dataset) -> Look:
-    def look(number: int) -> perceptual.Thumbnail | None:
+    def look(number: int, side: int) -> perceptual.Thumbnail | None:
         with contextlib.suppress(BadRecord, BadImage, OSError):
-            return perceptual.thumbnail(dataset.read(number).image, perceptual.COMPARED_SIDE, dataset.pending_rendering)
+            return perceptual.thumbnail(dataset.read(number).image, side, dataset.pending_rendering)
         return None
 
     return look

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from resnet.images.perceptual import Thumbnail, are_copies, word_orders
+from resnet.images.perceptual import CLOSE_SIDE, COMPARED_SIDE, Thumbnail, agree_close_up, are_copies, word_orders
 from resnet.progress import ProgressBar
 
-Look = Callable[[int], Thumbnail | None]  # a picture by its number, or None if it cannot be had
+Look = Callable[[int, int], Thumbnail | None]  # by a picture's number and a side; None if it cannot be had
 NEAR = 30  # of 256 bits
 _TABLES, _CHUNK, _KEPT_THUMBNAILS = 16, 1 << 16, 2048
 _SMALL_SET_WORK = 200_000  # a small set can afford a wider search
@@ -66,8 +66,10 @@ def _neighbours(
 class Comparer:
     """Compares pixels. It gives up on a picture that many others merely look like, so that the work stays linear."""
 
-    def __init__(self, look: Look, pictures: int) -> None:
-        self._look = functools.lru_cache(_KEPT_THUMBNAILS)(look)
+    def __init__(self, look: Look, pictures: int, pairs: Pairs) -> None:
+        self._look = functools.lru_cache(_KEPT_THUMBNAILS)(lambda number: look(number, COMPARED_SIDE))
+        self._look_closely = functools.lru_cache(_KEPT_THUMBNAILS // 16)(look)
+        self._similar = np.bincount(np.concatenate([pairs.first, pairs.second]))
         self._misses: collections.Counter[int] = collections.Counter()
         self._most_misses = min(max(_SMALL_SET_WORK // (10 * pictures + 1), 2), 16)
 
@@ -77,7 +79,12 @@ class Comparer:
             return False
         if not ((first := self._look(one)) and (second := self._look(other))):
             return None
-        if not (are_same := are_copies(first, second)):
+        are_same, side = are_copies(first, second), min(first.size[0], CLOSE_SIDE)
+        # The closer look costs ten times as much, and matters only where many pictures are alike.
+        if are_same and first.size == second.size and side > COMPARED_SIDE and self._similar[[one, other]].max() > 2:
+            first, second = self._look_closely(one, side), self._look_closely(other, side)
+            are_same = bool(first and second and agree_close_up(first, second))
+        if not are_same:
             self._misses.update((one, other))
         return are_same
 
@@ -89,7 +96,7 @@ def originals(rows: np.ndarray, look: Look) -> np.ndarray:
     """
     _, distinct, file_of = np.unique(rows["file"], return_index=True, return_inverse=True)
     pairs, sets = near_pairs(rows["hash"][distinct]), _Sets(len(distinct))
-    comparer = Comparer(lambda place: look(int(distinct[place])), len(distinct))
+    comparer = Comparer(lambda place, side: look(int(distinct[place]), side), len(distinct), pairs)
     sizes = rows["bytes"][distinct]
     with ProgressBar("Comparing similar pictures", "pairs", len(pairs.bits)) as progress:
         for one, other in zip(map(int, pairs.first), map(int, pairs.second), strict=True):
@@ -108,8 +115,13 @@ def matches(own: np.ndarray, theirs: np.ndarray, look: Look, their_look: Look, r
     found = places_in(theirs["file"], own["file"])
     rest, count = np.flatnonzero(found < 0), len(theirs)
     hashes = np.concatenate([theirs["hash"], own["hash"][rest]])
-    comparer = Comparer(lambda n: their_look(n) if n < count else look(int(rest[n - count])), len(rest))
-    for one, other, bits in zip(*near_pairs(hashes, np.arange(len(hashes)) < count), strict=True):
+    pairs = near_pairs(hashes, np.arange(len(hashes)) < count)
+
+    def either(number: int, side: int) -> Thumbnail | None:
+        return their_look(number, side) if number < count else look(int(rest[number - count]), side)
+
+    comparer = Comparer(either, len(rest), pairs)
+    for one, other, bits in zip(*pairs, strict=True):
         if found[rest[other - count]] < 0:
             verdict = comparer.are_copies(int(one), int(other))
             found[rest[other - count]] = one if verdict or (verdict is None and bits <= radius) else -1

@@ -67,8 +67,10 @@ class _Units:
 
 def check_enough(how: Draw, units: int, has_groups: bool) -> None:
     if units < len(how.parts):
-        kind, cure = ("groups", ", or give --group_column=none") if has_groups else ("different pictures", "")
-        raise UserError(f"{how} needs at least {len(how.parts)} {kind}, but there are {units}; change it{cure}")
+        kind, cure = ("groups", "--group_column=none") if has_groups else ("different pictures", "--nonear_copies")
+        raise UserError(
+            f"{how} needs at least {len(how.parts)} {kind}, but there are {units}; change it, or build with {cure}"
+        )
 
 
 def draw(catalog: Catalog, how: Draw, earlier: np.ndarray | None = None) -> np.ndarray:
@@ -85,6 +87,9 @@ def draw(catalog: Catalog, how: Draw, earlier: np.ndarray | None = None) -> np.n
             places[units.of_row[earlier == place]] = place
     seed = int.from_bytes(hashlib.sha256(str(how.seed).encode()).digest()[:7])
     lots = uniform(seed, Purpose.SPLIT, units.keys, 2)
+    for column, share in enumerate((how.test_fraction, how.val_fraction)):
+        # A unit of twice a part's share is held out only if no smaller one will do.
+        lots[:, column] += units.sizes * (units.sizes > (2 * share or 1) * len(catalog.rows))
     if how.test_fraction:
         rest = np.argsort(lots[:, 0])
         before = np.where(places == FREE, FREE, places != len(parts) - 1)[rest]

@@ -19,6 +19,7 @@ from resnet.errors import UserError
 from resnet.files import as_system_text
 from resnet.inputs.selection import Sample, Subset, at_most
 from resnet.records import Dataset, open_splits
+from resnet.records.catalog import CATALOG_NAME, Catalog
 from resnet.splits.cataloguing import catalog_of, look_in, stored_catalog
 from resnet.splits.copies import Look, matches, places_in
 from resnet.splits.drawing import Draw, draw
@@ -136,6 +137,7 @@ def divide(
         if own.about and own.about["build"] == theirs.about.get("build"):
             return np.empty(0, np.int64)  # the build has seen to it
         is_copy = matches(own.rows, theirs.rows, look_in(whole), look_in(val)) >= 0
+        is_copy |= _in_groups_of(own, theirs)
         return np.flatnonzero(np.isin(own.rows["unit"], own.rows["unit"][is_copy]))
 
     what = "training pictures are in the validation set too, or belong with one that is"
@@ -148,7 +150,7 @@ def unseen(dataset: Dataset, weights: str, world: World) -> Dataset:
     if not model:
         return dataset
     left_out = _seen_in(dataset, seen_by(model, world), model, world)
-    what = f"pictures of {dataset.source} were among those that the model was trained on"
+    what = f"pictures of {dataset.source} were among those that the model was trained on, or belong with one"
     return _without(dataset, left_out, what, world, "give held-out pictures, or --split=train to score these")
 
 
@@ -178,7 +180,23 @@ def _seen_in(dataset: Dataset, seen: Seen, model: Origin, world: World) -> np.nd
     catalog = catalog_of(dataset, world)
     if world.broadcast(catalog.about.get("keeps_copies")):
         return np.empty(0, np.int64)
-    return world.on_root(lambda: seen.among(catalog, look_in(dataset), _look_at(seen, model)))
+
+    def find() -> np.ndarray:
+        copies = seen.among(catalog, look_in(dataset), _look_at(seen, model))
+        # Another set may number its patients from 1 too, so names are trusted only beside the run's own records.
+        top = Path(model.settings.get("data_dir") or "").resolve()
+        beside = dataset.source.resolved_folder().parent == top and Catalog.read(top / "train" / CATALOG_NAME)
+        return np.union1d(copies, np.flatnonzero(_in_groups_of(catalog, beside))) if beside else copies
+
+    return world.on_root(find)
+
+
+def _in_groups_of(own: Catalog, theirs: Catalog) -> np.ndarray:
+    """Whether each row's group is in the other catalog too, if two builds wrote them."""
+    are_comparable = all(each.about.get("names_groups") for each in (own, theirs))
+    if not are_comparable or own.about["build"] == theirs.about["build"]:
+        return np.zeros(len(own.rows), bool)
+    return np.isin(own.rows["group"], theirs.rows["group"]) & (own.rows["group"] != 0)
 
 
 def _look_at(seen: Seen, model: Origin) -> Look:
@@ -190,7 +208,7 @@ def _look_at(seen: Seen, model: Origin) -> Look:
         catalogs = ((each, stored_catalog(each)) for each in datasets)
         return [(look_in(each), places_in(own.rows["file"], seen.pictures["file"])) for each, own in catalogs if own]
 
-    return lambda number: next((look(places[number]) for look, places in sets() if places[number] >= 0), None)
+    return lambda n, side: next((look(places[n], side) for look, places in sets() if places[n] >= 0), None)
 
 
 def _training_set(model: Origin, world: World) -> Dataset | None:

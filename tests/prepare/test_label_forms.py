@@ -405,7 +405,7 @@ def test_an_array_may_be_named_like_json_lines(read, indent):
 )
 def test_a_column_about_splits_is_no_class(read, heading):
     text = f"image,cat,dog,owl,{heading}\na.jpg,1,0,0,1\nb.jpg,0,1,1,0\nc.jpg,1,1,0,1\n"
-    assert named_labels(read(text, known=False)) == RIGHT
+    assert named_labels(read(text, split_column="none", known=False)) == RIGHT
 
 
 def test_a_class_may_have_a_splits_word_in_its_name(read):

@@ -1,5 +1,6 @@
 """The splits of a build: test sets, folds, groups, marks, and how they stay when the input changes."""
 
+import json
 import logging
 
 import pytest
@@ -185,6 +186,8 @@ def groups_found(folder, path, header="", cells=lambda n: ""):
         (",video", lambda n: f",clip {n // 10}", 6),
         (",tray", lambda n: f",T{n // 5}", 12),
         (",source_image", lambda n: f",big{n // 5}.tif", 12),
+        (",Pat. Nr", lambda n: f",{n // 4}", 15),
+        (",patient_id,lesion_id", lambda n: f",{n // 4 if n < 8 else ''},{n // 2}", 2 + 26),
         (",age,sex", lambda n: f",{20 + n // 4},{'MF'[n % 2]}", 0),
         (",site_id", lambda n: f",{n % 4}", 0),
         (",annotator_id", lambda n: f",{n % 15}", 0),
@@ -204,6 +207,12 @@ def test_an_identifier_in_the_table_is_found(tmp_path, header, cells, groups):
         (lambda n: f"p1{n // 30}/p1{n // 4:06}/s{n // 2}/{n}.jpg", 15),
         (lambda n: f"video_{n // 10}_frame_{n % 10}.jpg", 6),
         (lambda n: f"sub-{n // 5:02}/slice{n % 5}.png", 12),
+        (lambda n: f"slide{n // 5}_patch{n % 5}.jpg", 12),
+        (lambda n: f"OAS1_{n // 4:04}_MR1_mpr-{n % 2}_{n}.jpg", 15),
+        (lambda n: f"{1000 + n // 2}.{n % 2}.jpg", 30),
+        (lambda n: f"{n // 2:03}{'LR'[n % 2]}.jpg", 30),
+        (lambda n: f"subset{n // 20}/{n}.jpg", 0),
+        (lambda n: f"{n // 4:03x}/{n // 4:03x}{n:021x}.jpg", 0),
         (lambda n: f"IMG_{n:04}.jpg", 0),
         (lambda n: f"case_{n}.jpg", 0),
         (lambda n: f"{2007 + n % 6}_{n:06}.jpg", 0),
@@ -225,6 +234,8 @@ def test_a_class_in_the_paths_is_no_group(tmp_path):
     [
         ("split", ["Train", "train", "val", "test"], {"train": 2, "val": 1, "test": 1}),
         ("usage", ["train", "train", "TEST", "train"], {"train": 3, "test": 1}),
+        ("official", ["train_val", "train_val", "train_val", "test"], {"train": 3, "test": 1}),
+        ("in_test_set", ["False", "False", "False", "True"], {"train": 3, "test": 1}),
         ("fold", ["0", "1", "0", "1"], None),
         ("split", ["train"] * 4, None),
         ("split", ["0", "0", "1", "2"], "--split_column=none"),
@@ -244,6 +255,34 @@ def test_marked_splits_are_obeyed_or_stop_the_build(tmp_path, header, cells, exp
             build(settings)
     else:
         assert {folder.name: count for folder, count in build(settings).records.items()} == (expected or {"out": 4})
+
+
+def test_folders_in_a_tables_paths_mark_its_splits(tmp_path):
+    save_pictures(tmp_path, names := ["im/train/a.jpg", "im/train/b.jpg", "im/test/c.jpg"])
+    (tmp_path / "l.txt").write_text("".join(f"{name} {n % 2}:1\n" for n, name in enumerate(names)))
+    assert list(build(BuildSettings(list=tmp_path / "l.txt", output=tmp_path / "out")).records.values()) == [2, 1]
+
+
+def test_an_unnamed_identifier_in_both_of_the_users_splits_stops_the_build(tmp_path):
+    save_pictures(tmp_path, names := [f"{n // 3:08}_{n % 3}.jpg" for n in range(60)])
+    for split, own in {"train": names[:50], "test": names[50:]}.items():
+        (tmp_path / f"{split}.txt").write_text("".join(f"{name} {n % 2}:1\n" for n, name in enumerate(own)))
+    lists = {"list": tmp_path / "train.txt", "test_list": tmp_path / "test.txt", "output": tmp_path / "out"}
+    with pytest.raises(UserError, match="2 of the 50 training images share a group"):
+        build(BuildSettings(**lists))
+    assert build(BuildSettings(**lists, group_column="auto")).left_out == 2
+
+
+def test_cocos_images_may_name_their_patient(tmp_path):
+    save_pictures(tmp_path, NAMES[:12])
+    images = [{"id": n, "file_name": NAMES[n], "patient_id": n // 4} for n in range(12)]
+    annotations = [{"image_id": n, "category_id": n % 2} for n in range(12)]
+    categories = [{"id": 0, "name": "cat"}, {"id": 1, "name": "dog"}]
+    (tmp_path / "l.json").write_text(
+        json.dumps({"images": images, "annotations": annotations, "categories": categories})
+    )
+    build(BuildSettings(list=tmp_path / "l.json", output=tmp_path / "out"))
+    assert len(set(Catalog.read(tmp_path / "out/catalog.npz").rows["group"])) == 3
 
 
 def test_the_same_picture_under_every_name_cannot_be_split(tmp_path):

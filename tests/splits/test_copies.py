@@ -110,6 +110,21 @@ def test_pictures_that_only_look_alike_are_no_copies(tmp_path, difference):
     assert build(BuildSettings(output=tmp_path / "out", **lists)).left_out == 0
 
 
+@pytest.mark.parametrize("noise", [0, 4])
+def test_a_fixed_cameras_pictures_are_no_copies_but_their_mirror_images_are(tmp_path, noise):
+    generator, base, files = np.random.default_rng(0), np.asarray(scene(0, (512, 512))) * 0.4 + 60, {}
+    for n in range(8):
+        pixels = base + generator.normal(0, noise, (512, 512, 1))
+        pixels[40 + 50 * n :][:5, 200:205, n % 2] += 0 if noise else 70
+        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+        files[f"{n}.jpg"] = encoded(image, "JPEG", quality=95)
+    val = {name: files.pop(name) for name in ("0.jpg", "1.jpg")}
+    val["mirror.jpg"] = encoded(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), "JPEG", quality=90)
+    lists = {"list": listed(tmp_path, files), "val_list": listed(tmp_path, val, "val.txt")}
+    assert build(BuildSettings(output=tmp_path / "out", **lists)).left_out == 1
+    assert build(BuildSettings(output=tmp_path / "off", near_copies=False, **lists)).left_out == 0
+
+
 def test_the_stored_hash_never_changes():
     pixels = (np.arange(768) ** 2 % 251).astype(np.uint8).reshape(1, 16, 16, 3)
     assert (

@@ -56,6 +56,12 @@ def test_every_class_keeps_a_training_picture_and_units_stay_whole(seed, stratif
         assert labels[is_trained_on].any(axis=0).all()
 
 
+@given(SEEDS)
+def test_a_unit_of_most_pictures_is_trained_on(seed):
+    places = draw(catalog_of(np.ones((60, 1), bool), np.arange(60).clip(39)), Draw(0.2, 0.1, seed=seed))
+    assert places[0] == 1
+
+
 def test_a_set_whose_every_picture_is_needed_is_refused():
     with pytest.raises(UserError, match="every class needs one to train on"):
         draw(catalog_of(np.eye(9, dtype=bool)), Draw(0.3))

@@ -122,6 +122,14 @@ def test_a_model_knows_what_its_starting_weights_saw(run, tmp_path):
     assert Seen.read(tmp_path / "second").pictures.nbytes == 40 * (len(theirs) + 12)
 
 
+def test_patients_are_kept_apart_in_splits_that_were_built_one_by_one(tmp_path):
+    for split, seeds in {"train": range(2, 22), "val": range(22, 28), "test": [0, 1, 40, 41]}.items():
+        records(tmp_path, f"data/{split}", seeds, patients=True)
+    train_here(tmp_path / "data", tmp_path / "run", max_iter=1)
+    assert scored(tmp_path / "run", split="test") == {40, 41}
+    assert folder.read_newest(tmp_path / "run").state["data_count"] == 18
+
+
 def test_a_benchmarks_own_overlap_is_kept_from_the_build_to_the_score(tmp_path):
     records(tmp_path, "unused", [0, 1, 20, 21])
     (tmp_path / "labels.csv").rename(tmp_path / "test.csv")

@@ -26,8 +26,8 @@ from resnet.prepare.importers import (
 from resnet.prepare.importers.grids import Grid
 from resnet.prepare.importers.literals import plain
 from resnet.prepare.importers.places import Place, locate
-from resnet.prepare.importers.rows import Annotations
-from resnet.records.checks import listing
+from resnet.prepare.importers.rows import Annotations, Row
+from resnet.records.checks import listing, split_of
 from resnet.records.dictionary import Dictionary
 from resnet.records.framing import first_bytes
 from resnet.records.sources import SPLITS, natural_order
@@ -78,11 +78,29 @@ def _marked_splits(
     if len(marks) > 1:
         raise UserError(f"{labels}: {listing(marks)} all mark splits; name one, or none, as --split_column")
     if not marks:
-        return {"train": whole}
+        return _by_paths(whole, settings)
     log.info("The column %r marks the splits; --split_column=none would train on all rows", marks[0])
     settings = dataclasses.replace(settings, split_column=marks[0])
     whole = _Reader(settings, dictionary, scratch).read(labels, settings.images, settings.sheet)
     return _divided(whole, settings, f"--split_column={marks[0]}", is_detected=True)
+
+
+def _by_paths(whole: Annotations, settings: BuildSettings) -> dict[str, Annotations]:
+    """If every image lies in a folder such as train or test."""
+
+    def marked() -> Iterator[Row]:
+        for row in whole.rows():
+            yield row._replace(split=next(filter(None, map(split_of, row.image.split("/")[-2::-1])), None))
+
+    found: set[str | None] = set()
+    for row in (row for row in marked() if not row.problem) if not settings.indexs else ():
+        if not row.split:
+            return {"train": whole}
+        found.add(row.split)
+    if "train" not in found or len(found) < 2:
+        return {"train": whole}
+    log.info("The images' folders mark the splits; --split_column=none would train on all rows")
+    return _divided(dataclasses.replace(whole, rows=marked), settings, "the images' folders")
 
 
 def _divided(

@@ -12,11 +12,13 @@ import ijson
 from resnet.errors import UserError
 from resnet.images.paths import normalized
 from resnet.prepare.importers.rows import Annotations, Row, confidence
+from resnet.records.checks import listing
 from resnet.records.dictionary import clean_name
 from resnet.records.schema import IGNORE, stronger
 from resnet.records.text import read_pieces
 
 _TOO_DEEP = re.compile(r'[\[{](?:\s*+(?:"[^"]*+"\s*+:\s*+)?[\[{]){300}')
+_ALWAYS_THERE = ("id", "file_name", "coco_url", "flickr_url")
 _ONLY_IN_COCO = tuple(f"annotations.item.{field}" for field in ("category_id", "segments_info", "caption"))
 
 
@@ -53,7 +55,17 @@ def read_coco(file: Path, images: Path, encoding: str | None) -> Annotations:
         for key in found:
             yield Row(str(file), 0, "", [], f"image {key} has annotations but is not among the images")
 
-    return Annotations(rows, images, f"{file}: COCO JSON; the categories of all annotations", list(names.values()))
+    def column(key: str, flag: str) -> Iterator[tuple[str, str]]:
+        if key not in keys:
+            raise UserError(f"--{flag}: the images of {file} have no {key!r}, only {listing(keys, 20)}")
+        return (
+            (_file_name(each), _id("" if each.get(key) is None else each[key]))
+            for each in _items(file, "images", encoding)
+        )
+
+    keys = tuple(key for key in next(_items(file, "images", encoding), {}) if key not in _ALWAYS_THERE)
+    understood = f"{file}: COCO JSON; the categories of all annotations"
+    return Annotations(rows, images, understood, list(names.values()), column=column, left_out=keys)
 
 
 def is_coco(file: Path, encoding: str | None) -> bool:

@@ -5,11 +5,11 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-from resnet.config.build import NONE, TableSettings
+from resnet.config.build import AUTO, NONE, TableSettings
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name
 from resnet.prepare.importers.literals import CONFIDENCE_FIELDS, DIFFICULT_FIELDS, is_structured, plain
-from resnet.prepare.importers.rows import MISSING, SIGNS, is_class_value, is_number
+from resnet.prepare.importers.rows import MISSING, SIGNS, class_value, is_class_value, is_number
 from resnet.prepare.importers.tables import SUBJECT_HEADINGS, TAG_HEADINGS, Table, cell
 from resnet.records.checks import listing, split_of
 from resnet.records.dictionary import Dictionary
@@ -26,6 +26,7 @@ _LIKE_TAGS = re.compile(
 _NUMBERED_TAGS = re.compile(r"(tag|label|class|category|genre|keyword)s?(\.?\d+)?")
 _WEIGHTS = re.compile(r"confidence|(sample|image|loss)?weights?|difficult|(is)?(excluded?|ignored?|skip(ped)?)")
 _VERDICTS = frozenset(("accepted", "rejected", "present", "absent"))
+_CELEBA_PARTITIONS = {"0": "train", "1": "val", "2": "test"}
 _FLAG_LIST = re.compile(r"\[(true|false|[, ])*\]", re.IGNORECASE)
 _AROUND_SPLITS = re.compile(r"is|in|for|use|used|or|vs|set|flag|mask|idx|index|id|num|no|strat|stratified|cv|k|random")
 
@@ -50,7 +51,7 @@ def assign_roles(table: Table, settings: TableSettings, dictionary: Dictionary |
     if settings.confidence_column:
         roles.confidence = table.named_column(settings.confidence_column, "confidence_column")
     skipped = table.named_columns(settings.skip_columns, "skip_columns")
-    if settings.group_column and settings.group_column != NONE:
+    if settings.group_column and settings.group_column not in (AUTO, NONE):
         skipped.append(table.named_column(settings.group_column, "group_column"))
     taken = {table.image_column, roles.split, roles.confidence, *roles.tags, *skipped}
     free = [column for column in range(columns.width) if column not in taken and not columns.is_filler(column)]
@@ -140,7 +141,7 @@ class _Columns:
                 return True
             if named[column]:
                 return not (self.heading(column) == "train" and only_train)  # a class of Pascal VOC and COCO
-            splits = {split_of(text) for text in set(self.filled(column)) if text.lower() != "unassigned"}
+            splits = {split_in("", text) for text in set(self.filled(column))}
             least = 1 if column < self.table.image_column else 2  # after the image, a train is a vehicle
             return len(columns) > 1 and len(splits) >= least and None not in splits
 
@@ -245,6 +246,17 @@ def _refuse_more_tags(roles: Roles, columns: _Columns, others: list[int]) -> Non
             )
 
 
+def split_in(heading: str, text: str) -> str | None:
+    """The split that a cell names, or that it marks under a heading such as is_valid."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).lower())
+    marked = split_of(heading) or split_of(" ".join(word for word in words if not _AROUND_SPLITS.fullmatch(word)))
+    if marked and is_class_value(text) and class_value(text) in (0, 1):
+        return marked if class_value(text) else "val" if marked == "train" else "train"
+    if plain(text) in ("trainval", "unassigned"):  # the latter as Google's Vertex AI writes it
+        return "train"
+    return split_of(text) or (_CELEBA_PARTITIONS.get(text) if plain(heading) == "partition" else None)
+
+
 def _speaks_of_splits(title: str) -> bool:
     """As in_train, train_test and strat_fold do, but not train_station or test_tube."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower())
@@ -256,7 +268,7 @@ def _may_qualify(texts: list[str], are_values: bool) -> bool:
     """Values that differ, or lists of flags."""
     if are_values:
         return len(set(texts)) > 1
-    return all(map(_FLAG_LIST.fullmatch, texts))
+    return all(map(_FLAG_LIST.fullmatch, texts)) and set(texts) != {"[]"}
 
 
 def _add_qualifiers(roles: Roles, columns: _Columns, others: list[int]) -> None:

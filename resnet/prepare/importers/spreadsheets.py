@@ -15,19 +15,18 @@ from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.images.paths import find_image, normalized
 from resnet.prepare.importers import vectors
-from resnet.prepare.importers.columns import Roles, assign_roles
+from resnet.prepare.importers.columns import Roles, assign_roles, split_in
 from resnet.prepare.importers.literals import Tag, is_structured, plain, tags_in
-from resnet.prepare.importers.rows import MISSING, Annotations, Label, Row, class_value, is_class_value, merged
+from resnet.prepare.importers.rows import MISSING, Annotations, Label, Row, class_value, merged
 from resnet.prepare.importers.tables import Table, cell
 from resnet.prepare.importers.tags import tag_splitter
-from resnet.records.checks import listing, split_of
+from resnet.records.checks import listing
 from resnet.records.dictionary import Dictionary, clean_name
 from resnet.records.schema import IGNORE
 
 log = logging.getLogger(__name__)
 ReadLabels = Callable[[list[str]], list[Label]]
 _WHOLE = re.compile(r"-?[0-9]+(\.0*)?")
-_CELEBA_PARTITIONS = {"0": "train", "1": "val", "2": "test"}
 
 
 def read_table(table: Table, settings: BuildSettings, dictionary: Dictionary | None) -> Annotations:
@@ -83,7 +82,7 @@ def _read_labels(table: Table, settings: BuildSettings, dictionary: Dictionary |
 def _marks_splits(table: Table, column: int) -> bool:
     """Unlike a column of fold numbers, or a scan's `phase`."""
     heading, texts = table.title(column), (cell(cells, column) for cells in table.sample())
-    return bool(re.search("split|partition", plain(heading))) or any(_split_in(heading, text) for text in texts)
+    return bool(re.search("split|partition", plain(heading))) or any(split_in(heading, text) for text in texts)
 
 
 def _read_named(
@@ -257,20 +256,12 @@ def _rows(table: Table, roles: Roles, labels: ReadLabels) -> Iterator[Row]:
 
 
 def _split(table: Table, column: int, number: int, text: str) -> str:
-    if found := _split_in(heading := table.title(column), text):
+    if found := split_in(heading := table.title(column), text):
         return found
-    if text.lower() == "unassigned":  # as Google's Vertex AI writes it
-        return "train"
     raise UserError(
         f"{table.file}:{number}: the column {heading!r} marks the splits, but holds {text[:40]!r}; "
         "write train, val or test, or give --split_column=none"
     )
-
-
-def _split_in(heading: str, text: str) -> str | None:
-    if (marked := split_of(heading)) and is_class_value(text) and class_value(text) in (0, 1):
-        return marked if class_value(text) else "val" if marked == "train" else "train"
-    return split_of(text) or (_CELEBA_PARTITIONS.get(text) if plain(heading) == "partition" else None)
 
 
 def _joined_rows(

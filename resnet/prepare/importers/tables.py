@@ -16,8 +16,11 @@ from resnet.prepare.importers.rows import is_class_value
 Rename = Callable[[str], str]
 IMAGE_HEADINGS = re.compile(r"(image|img|picture|photo|file)s?(id|name|path|file|filename|index)?|path|name|id")
 TAG_HEADINGS = re.compile(r"(finding|class)?(tag|label|class|classe|category|categorie|target|attributeid)s?(name)?")
-SUBJECTS = "patient|subject|participant|case|study|exam|visit|lesion|specimen|slide|video|clip|session|series|sequence"
-SUBJECT_HEADINGS = re.compile(rf"({SUBJECTS})(id|uid|uuid|no|nr|num|number|#|name|code|key|file|instanceuid)?|mrn|pid")
+# Words for what several pictures may show, and so for what a split must not divide.
+PERSONS = "patient|subject|participant|donor|subj|sub|pat"
+SUBJECTS = "case|study|exam|visit|lesion|specimen|slide|video|clip|session|series|sequence"
+_IDENTIFIES = "id|uid|uuid|instanceuid|identifier|no|nr|num|number|name|code|key|ref|hash|pseudonym|file"
+SUBJECT_HEADINGS = re.compile(rf"({PERSONS}|{SUBJECTS}|mrn|pid)\.?({_IDENTIFIES})?\.?")
 _SAMPLE_ROWS = 1000
 
 
