@@ -22,7 +22,7 @@ _BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES = 8, 6  # JPEG keeps colour at half
 _TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 # The limits between two copies. docs/splits.md tells how they were chosen.
 _MOST_BRIGHTNESS, _MOST_COLOUR, _MOST_GRAIN = 1.7, 14, 1.05
-_MOST_CLOSE_UP = 16
+_MOST_CLOSE_UP = 20
 
 
 class Thumbnail(NamedTuple):

@@ -78,7 +78,7 @@ def settle(plan: BuildPlan, settings: BuildSettings) -> tuple[Deal, Catalog]:
     rows["hash"] *= settings.near_copies  # a hash of 0 matches nothing, here or later
     pictures = rows["file"][originals(rows, _Records(first, plan.scratch).look)]
     if copies := len(rows) - len(np.unique(pictures)):
-        log.info("%d images are copies of others: the same file, or one resized, mirrored or encoded again", copies)
+        log.info("%d images are copies of others, perhaps resized or mirrored; see --nonear_copies", copies)
     rows["unit"] = unit_keys(rows["group"], pictures)
     sources = {
         source: np.concatenate([np.arange(shard.start, shard.stop) for shard in first if shard.source == source])
