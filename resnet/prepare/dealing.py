@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.comm.pool import start_pool
 from resnet.comm.world import World
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
@@ -153,8 +154,10 @@ def deal_records(deal: Deal, plan: BuildPlan, settings: BuildSettings, world: Wo
     size, digests = _SHARDS_A_ROUND * world.size, {}
 
     def rewrite(shards: list[tuple[int, PlannedShard]]) -> dict[PlannedShard, int]:
-        with disk_errors(settings.output):
-            return {shard: _rewrite(shard, records, plan.scratch, settings) for _, shard in shards}
+        own = [shard for _, shard in shards]
+        with disk_errors(settings.output), start_pool(_SHARDS_A_ROUND) as pool:  # copying goes on during a sync
+            found = pool.map(lambda shard: _rewrite(shard, records, plan.scratch, settings), own)
+            return dict(zip(own, found, strict=True))
 
     def remove_spent(before: int) -> None:
         while spent and spent[0] < before:

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.comm.pool import own_cores, start_pool
+from resnet.comm.world import World
 from resnet.images.perceptual import CLOSE_SIDE, COMPARED_SIDE, Thumbnail, agree_close_up, are_copies, word_orders
 from resnet.progress import ProgressBar
 
 Look = Callable[[int, int], Thumbnail | None]  # by a picture's number and a side; None if it cannot be had
 NEAR = 30  # of 256 bits
 _TABLES, _CHUNK, _KEPT_THUMBNAILS = 16, 1 << 16, 2048
+_PAIRS_A_ROUND = 32
 _SMALL_SET_WORK = 200_000  # a small set can afford a wider search
 
 
@@ -63,30 +66,40 @@ def _neighbours(
             yield own[near], own[near + step], apart[near]
 
 
-class Comparer:
-    """Compares pixels. It gives up on a picture that many others merely look like, so that the work stays linear."""
+def _compare(
+    pairs: Pairs, look: Look, pictures: int, is_open: Callable[[int, int], bool]
+) -> Iterator[tuple[int, int, int, bool | None]]:
+    """The pairs that are still open, and whether their pixels agree; None if either picture cannot be had.
 
-    def __init__(self, look: Look, pictures: int, pairs: Pairs) -> None:
-        self._look = functools.lru_cache(_KEPT_THUMBNAILS)(lambda number: look(number, COMPARED_SIDE))
-        self._look_closely = functools.lru_cache(_KEPT_THUMBNAILS // 16)(look)
-        self._similar = np.bincount(np.concatenate([pairs.first, pairs.second]))
-        self._misses: collections.Counter[int] = collections.Counter()
-        self._most_misses = min(max(_SMALL_SET_WORK // (10 * pictures + 1), 2), 16)
+    It gives up on a picture that many others merely look like, so that the work stays linear.
+    """
+    misses, most_misses = collections.Counter[int](), min(max(_SMALL_SET_WORK // (10 * pictures + 1), 2), 16)
+    glance, look_closely = (
+        functools.lru_cache(_KEPT_THUMBNAILS)(look),
+        functools.lru_cache(_KEPT_THUMBNAILS // 16)(look),
+    )
+    similar = np.bincount(np.concatenate([pairs.first, pairs.second]))
 
-    def are_copies(self, one: int, other: int) -> bool | None:
-        """None if either picture cannot be had."""
-        if min(self._misses[one], self._misses[other]) >= self._most_misses:
-            return False
-        if not ((first := self._look(one)) and (second := self._look(other))):
+    def agree(pair: list[int]) -> bool | None:
+        one, other, _ = pair
+        if not ((first := glance(one, COMPARED_SIDE)) and (second := glance(other, COMPARED_SIDE))):
             return None
         are_same, side = are_copies(first, second), min(first.size[0], CLOSE_SIDE)
         # The closer look costs ten times as much, and matters only where many pictures are alike.
-        if are_same and first.size == second.size and side > COMPARED_SIDE and self._similar[[one, other]].max() > 2:
-            first, second = self._look_closely(one, side), self._look_closely(other, side)
-            are_same = bool(first and second and agree_close_up(first, second))
-        if not are_same:
-            self._misses.update((one, other))
+        if are_same and first.size == second.size and side > COMPARED_SIDE and similar[[one, other]].max() > 2:
+            first, second = look_closely(one, side), look_closely(other, side)
+            return bool(first and second and agree_close_up(first, second))
         return are_same
+
+    with start_pool(own_cores(World())) as pool, ProgressBar("Comparing pictures", "pairs", len(pairs.bits)) as bar:
+        # In rounds, so that the result does not depend on which thread ends first.
+        for start in range(0, len(pairs.bits), _PAIRS_A_ROUND):
+            some = np.stack([each[start : start + _PAIRS_A_ROUND] for each in pairs], axis=1).tolist()
+            bar.advance(len(some))
+            some = [pair for pair in some if min(misses[pair[0]], misses[pair[1]]) < most_misses and is_open(*pair[:2])]
+            for (one, other, bits), verdict in zip(some, pool.map(agree, some), strict=True):
+                misses.update((one, other) if verdict is False else ())
+                yield one, other, bits, verdict
 
 
 def originals(rows: np.ndarray, look: Look) -> np.ndarray:
@@ -96,14 +109,15 @@ def originals(rows: np.ndarray, look: Look) -> np.ndarray:
     """
     _, distinct, file_of = np.unique(rows["file"], return_index=True, return_inverse=True)
     pairs, sets = near_pairs(rows["hash"][distinct]), _Sets(len(distinct))
-    comparer = Comparer(lambda place, side: look(int(distinct[place]), side), len(distinct), pairs)
     sizes = rows["bytes"][distinct]
-    with ProgressBar("Comparing similar pictures", "pairs", len(pairs.bits)) as progress:
-        for one, other in zip(map(int, pairs.first), map(int, pairs.second), strict=True):
-            progress.advance()
-            roots = sorted({sets.find(one), sets.find(other)}, key=lambda root: (-int(sizes[root]), root))
-            if len(roots) > 1 and comparer.are_copies(one, other):
-                sets.parents[roots[1]] = roots[0]
+
+    def are_apart(one: int, other: int) -> bool:
+        return sets.find(one) != sets.find(other)
+
+    for one, other, _, agree in _compare(pairs, lambda n, side: look(int(distinct[n]), side), len(distinct), are_apart):
+        if agree:
+            largest, smaller = sorted(map(sets.find, (one, other)), key=lambda root: (-int(sizes[root]), root))
+            sets.parents[smaller] = largest
     return distinct[sets.roots()[file_of]]
 
 
@@ -120,11 +134,9 @@ def matches(own: np.ndarray, theirs: np.ndarray, look: Look, their_look: Look, r
     def either(number: int, side: int) -> Thumbnail | None:
         return their_look(number, side) if number < count else look(int(rest[number - count]), side)
 
-    comparer = Comparer(either, len(rest), pairs)
-    for one, other, bits in zip(*pairs, strict=True):
-        if found[rest[other - count]] < 0:
-            verdict = comparer.are_copies(int(one), int(other))
-            found[rest[other - count]] = one if verdict or (verdict is None and bits <= radius) else -1
+    for one, other, bits, agree in _compare(pairs, either, len(rest), lambda _, other: found[rest[other - count]] < 0):
+        if found[rest[other - count]] < 0 and (agree or (agree is None and bits <= radius)):
+            found[rest[other - count]] = one
     return found
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from resnet.config.records import RECORD_FLAGS, RecordSettings
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.files import as_system_text
+from resnet.images.perceptual import Thumbnail
 from resnet.inputs.selection import Sample, Subset, at_most
 from resnet.records import Dataset, open_splits
 from resnet.records.catalog import CATALOG_NAME, Catalog
@@ -208,7 +210,13 @@ def _look_at(seen: Seen, model: Origin) -> Look:
         catalogs = ((each, stored_catalog(each)) for each in datasets)
         return [(look_in(each), places_in(own.rows["file"], seen.pictures["file"])) for each, own in catalogs if own]
 
-    return lambda n, side: next((look(places[n], side) for look, places in sets() if places[n] >= 0), None)
+    def look(number: int, side: int) -> Thumbnail | None:
+        with opening:
+            known = sets()
+        return next((look(places[number], side) for look, places in known if places[number] >= 0), None)
+
+    opening = threading.Lock()
+    return look
 
 
 def _training_set(model: Origin, world: World) -> Dataset | None:

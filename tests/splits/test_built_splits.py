@@ -99,7 +99,7 @@ def test_an_interruption_while_dealing_loses_neither_records_nor_the_split(split
     first, other = split(**flags), rewritten(table, "c.csv", corrected)
 
     def interrupted(*arguments):
-        if len(calls) == 9:
+        if len(calls) >= 9:
             raise KeyboardInterrupt
         calls.append(sum(1 for _ in (tmp_path / "out").rglob("*.tfrecords")))
         return rewrite(*arguments)
@@ -107,7 +107,7 @@ def test_an_interruption_while_dealing_loses_neither_records_nor_the_split(split
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(dealing, "_rewrite", interrupted)
         split(list=other, **flags)
-    assert max(calls) <= 15 + 4  # the disk holds the set once, and a round's shards
+    assert max(calls) <= 15 + 8  # the disk holds the set once, and a round's shards
     with pytest.raises(UserError, match="not finished"):
         opened(tmp_path / "out")
     assert split(list=other, **flags) == first
