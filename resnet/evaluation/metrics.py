@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from resnet.comm.world import World
+from resnet.config.labels import PRESENT_FROM
 from resnet.evaluation.activation import ranking_scores, to_probability
 from resnet.evaluation.ranking import rank_classes
 from resnet.evaluation.spool import ScoreSpool
@@ -35,7 +36,7 @@ class Scorer:
     """Collects one rank's predictions. A label of -1 is ignored; one of `positive_from` or more is present."""
 
     def __init__(
-        self, class_num: int, activation: str, positive_from: float = 0.7, cuts: np.ndarray | None = None
+        self, class_num: int, activation: str, positive_from: float = PRESENT_FROM, cuts: np.ndarray | None = None
     ) -> None:
         """`cuts` has the log-odds from which each class is predicted, in place of 0 or of softmax's best class."""
         self._cuts = cuts

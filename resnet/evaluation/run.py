@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from resnet.comm.world import World
+from resnet.config.labels import PRESENT_FROM
 from resnet.evaluation.cache.features import Features
 from resnet.evaluation.digests import Digester
 from resnet.evaluation.metrics import Scorer, Scores
@@ -28,7 +29,7 @@ def evaluate(
     dataset: Dataset,
     world: World,
     batch_size: int,
-    positive_from: float = 0.7,
+    positive_from: float = PRESENT_FROM,
     threads: int | None = None,
     on_batch: Callable[[np.ndarray, Batch], bool | None] | None = None,
     features: Features | None = None,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from resnet.comm.world import World
+from resnet.config.labels import is_present
 from resnet.evaluation.activation import ranking_scores
 from resnet.evaluation.spool import BLOCK_SCORES, temporary_storage
 
@@ -48,7 +49,7 @@ class ScoreTable:
 
 
 def label_codes(labels: np.ndarray, positive_from: float) -> np.ndarray:
-    return np.where(labels < 0, IGNORED, labels >= np.float32(positive_from)).astype(np.int8)
+    return np.where(labels < 0, IGNORED, is_present(labels, positive_from)).astype(np.int8)
 
 
 class TableMaker:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from resnet.checkpoints import file, folder
-from resnet.comm.world import World
+from resnet.comm.world import SharedError, World
 from resnet.config.records import RECORD_FLAGS, RecordSettings
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
@@ -87,7 +87,7 @@ class Chosen(NamedTuple):
 def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: World) -> Chosen:
     """Collective. No validation picture is one that the model trains on, or that its starting weights were."""
     if config.val_fraction and "val" in opened:
-        world.together(lambda: _refuse(f"{config.data_dir} has a val/ of its own; drop --val_fraction"))
+        raise SharedError(f"{config.data_dir} has a val/ of its own; drop --val_fraction")
     own = world.on_root(lambda: Origin.of(config.model_dir))
     parent = None if own or config.restore is False else world.on_root(lambda: Origin.of(config.pretrain_ckpt))
     model = own or parent
@@ -103,7 +103,7 @@ def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: Wo
     if val and model and not config.keep_copies:
         left_out = _seen_in(val, seen, model, world)
         what = f"validation pictures were among those that {model.folder} was trained on"
-        datasets["val"] = _without(val, left_out, what, world)
+        datasets["val"] = _without(val, left_out, what)
     is_at_hand = parent or len(train) <= _QUICK_TO_CATALOG or world.on_root(lambda: bool(stored_catalog(train)))
     if own or not is_at_hand:  # the first `evaluate` can find it out from the records
         return Chosen(datasets, None)
@@ -143,7 +143,7 @@ def divide(
         return np.flatnonzero(np.isin(own.rows["unit"], own.rows["unit"][is_copy]))
 
     what = "training pictures are in the validation set too, or belong with one that is"
-    return {"train": _without(whole, world.on_root(shared), what, world), "val": val}
+    return {"train": _without(whole, world.on_root(shared), what), "val": val}
 
 
 def unseen(dataset: Dataset, weights: str, world: World) -> Dataset:
@@ -153,7 +153,7 @@ def unseen(dataset: Dataset, weights: str, world: World) -> Dataset:
         return dataset
     left_out = _seen_in(dataset, seen_by(model, world), model, world)
     what = f"pictures of {dataset.source} were among those that the model was trained on, or belong with one"
-    return _without(dataset, left_out, what, world, "give held-out pictures, or --split=train to score these")
+    return _without(dataset, left_out, what, "give held-out pictures, or --split=train to score these")
 
 
 def seen_by(model: Origin, world: World) -> Seen:
@@ -230,14 +230,11 @@ def _training_set(model: Origin, world: World) -> Dataset | None:
     return None
 
 
-def _without(dataset: Dataset, numbers: np.ndarray, what: str, world: World, cure: str = "give others") -> Dataset:
+def _without(dataset: Dataset, numbers: np.ndarray, what: str, cure: str = "give others") -> Dataset:
+    """Every rank has the same `numbers`."""
     if not len(numbers):
         return dataset
     if len(numbers) == len(dataset):
-        world.together(lambda: _refuse(f"all {len(numbers)} {what}; {cure}, or keep them with --keep_copies"))
+        raise SharedError(f"all {len(numbers)} {what}; {cure}, or keep them with --keep_copies")
     log.info("%d of the %d %s, so they are left out; --keep_copies keeps them", len(numbers), len(dataset), what)
     return Subset(dataset, np.delete(np.arange(len(dataset)), numbers))
-
-
-def _refuse(reason: str) -> None:
-    raise UserError(reason)
