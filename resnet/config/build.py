@@ -7,13 +7,26 @@ from typing import Any, ClassVar
 from resnet.config.declare import REQUIRED, Alias, Settings, setting
 from resnet.config.encoding import encoding_setting
 from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
-from resnet.config.pictures import PictureSettings
+from resnet.config.pictures import PictureSettings, channels_setting
 from resnet.config.records import MAX_CLASSES, keep_copies_setting
 from resnet.config.rejects import max_rejects_setting
 from resnet.errors import UserError
 
 AUTO, NONE = "auto", "none"  # in place of a column
-FORMATS = ("auto", "list", "folders", "csv", "openimages", "json", "excel", "parquet", "coco", "voc", "cvat")
+FORMATS = (
+    "auto",
+    "list",
+    "folders",
+    "csv",
+    "openimages",
+    "json",
+    "excel",
+    "parquet",
+    "coco",
+    "voc",
+    "cvat",
+    "sidecars",
+)
 
 
 def _truth(value: Any) -> str:
@@ -30,11 +43,13 @@ class AnnotationSettings(Settings):
     list: str | None = setting(
         None,
         "The labels: an image list or a folder of them, a table (CSV, Excel, Parquet, JSON or JSON lines), COCO JSON, "
-        "CVAT XML, or VOC XML (a folder, or a file of ImageSets). Without it, --images holds a folder per class.",
+        "CVAT XML, VOC XML (a folder, or a file of ImageSets), a folder with a label file for each image, or an "
+        "archive of any of these. Without it, --images holds a folder per class.",
     )
     images: str | None = setting(
-        None, "Folder that image paths start from. Default: found beside the labels.", short="im"
+        None, "Folder or archive that image paths start from. Default: found beside the labels.", short="im"
     )
+    channels: str | None = channels_setting()
     format: str = setting("auto", "Kind of the labels.", choices=FORMATS)
     encoding: str | None = encoding_setting("the text files")
     dictionary: str | None = setting(None, "File of class names, which fixes their indices.")
@@ -43,7 +58,7 @@ class AnnotationSettings(Settings):
     )
     add_ancestors: bool = setting(False, "Give each label's ancestors in the dictionary's hierarchy its confidence.")
     single_label: bool | None = setting(
-        None, "Each image has exactly one class. Default: true for class folders and for lists of `path index`."
+        None, "Each image has exactly one class. Default: true for one question with one answer an image."
     )
     label_offset: int | None = setting(
         None, "Index of the first class in the labels: 1 if they count from 1. Default: 0.", at_least=0
@@ -58,12 +73,14 @@ class AnnotationSettings(Settings):
 class SplitSettings(Settings):
     """Splits"""
 
-    val_list: str | None = setting(None, "Labels of the validation set. The output then has train/ and val/.")
+    val_list: str | None = setting(
+        None, "Labels of the validation set, or only the names of its images. The output then has train/ and val/."
+    )
     val_images: str | None = setting(None, "Images of the validation set. Default: as for the training set.")
     val_fraction: float = setting(
         0.0, "Share of the images to set aside. The output then has train/ and val/.", at_least=0, below=1
     )
-    test_list: str | None = setting(None, "Labels of the test set, which goes to test/.")
+    test_list: str | None = setting(None, "Labels of the test set, or only the names of its images. It goes to test/.")
     test_images: str | None = setting(None, "Images of the test set. Default: as for the training set.")
     test_fraction: float = setting(0.0, "Share of the images to set aside in test/.", at_least=0, below=1)
     folds: int | None = setting(
@@ -89,12 +106,14 @@ class TableSettings(Settings):
 
     image_column: str | None = setting(None, "Column of image paths. Default: detected.")
     tag_column: str | None = setting(
-        None, "Columns of class names or indices, by heading or number. Default: detected."
+        None, "Columns of labels, by heading or number: tags, grades, or 0 and 1. Default: detected."
     )
     tag_separator: str | None = setting(
         None, "What stands between tags: a character, space or none. Default: detected."
     )
-    skip_columns: str | None = setting(None, "Columns that are not classes, with commas between them.")
+    skip_columns: str | None = setting(
+        None, "Columns and keys that say nothing of the classes, with commas between them; or none."
+    )
     confidence_column: str | None = setting(None, "Column that gives each row's tags a confidence. Default: detected.")
     split_column: str | None = setting(
         None,

@@ -100,6 +100,22 @@ def _range(value: Any) -> Range:
     return black, white
 
 
+def _channels(value: Any) -> str:
+    ends = [end.strip() for end in str(value).split(",")]
+    if ends != ["none"] and not (len(ends) in (2, 3) and all(re.fullmatch(r"[^{}/]+", end) for end in ends)):
+        raise ValueError("a network sees three channels; name two or three, such as red,green,blue")
+    return ",".join(ends)
+
+
+def channels_setting() -> Any:
+    return setting(
+        None,
+        "For pictures with a file for each channel, such as a_red.png: how the names of those end that are to be "
+        "red, green and blue, as in red,green,blue or -ch1,-ch2. Or none.",
+        parse=_channels,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class PictureSettings(Settings):
     """Deep and multi-band pictures"""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from resnet import charsets
+from resnet.images import channels
 from resnet.images.faults import BadImage
 
 IMAGE_SUFFIX = r"\.(?i:jpe?g|jpe|jfif|mpo|a?png|gif|bmp|webp|tiff?|p[bgpn]m|jp2|avif|hei[cf]|hif)"
@@ -34,12 +35,23 @@ def find_image(root: str | Path, name: str) -> str | None:
     for spelling in _spellings(root, name):
         path = os.path.join(root, spelling)  # noqa: PTH118 (runs for every image)
         for suffix in ("",) if is_image_name(name) else ("", *_LEFT_OUT_SUFFIXES):
-            if os.path.isfile(path + suffix):  # noqa: PTH113
+            if os.path.isfile(path + suffix) or _has_channels(path + suffix):  # noqa: PTH113
                 return path + suffix
     return None
 
 
+def _has_channels(path: str) -> bool:
+    return "}" in path and all(map(os.path.isfile, channels.files_of(path)))
+
+
+def files_of(path: str | Path) -> list[str]:
+    """The picture's file, or those of its channels."""
+    return channels.files_of(str(path)) if _has_channels(str(path)) else [str(path)]
+
+
 def read_file(path: str | Path) -> bytes:
+    if len(files := files_of(path)) > 1:
+        return channels.stacked(list(map(read_file, files)))
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:

@@ -80,6 +80,15 @@ def measure(data: bytes, bands: tuple[int, ...]) -> Extent | None:
         return picture.with_bands(bands).extent() if isinstance(picture, Raster) and picture.is_deep else None
 
 
+def samples_of(data: bytes) -> np.ndarray:
+    """The file of one channel as [height, width]. It may be grey, or drawn in its colour."""
+    with _as_bad_image(data):
+        _, picture = _open(data)
+        if isinstance(picture, Raster):
+            return np.maximum.reduce([picture.planes[index] for index in picture.shown])
+        return np.asarray(picture) if picture.mode == "L" else np.asarray(picture.convert("RGB")).max(axis=-1)
+
+
 def _open(data: bytes, bands: tuple[int, ...] = ()) -> tuple[str, Image.Image | Raster]:
     """The format's name, and the picture: not yet decoded, if Pillow can give all that it holds."""
     if _TIFF.match(data):

@@ -14,9 +14,9 @@ from resnet.config.build import AUTO, NONE, BuildSettings
 from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name
-from resnet.prepare.importers.literals import plain
-from resnet.prepare.importers.rows import MISSING, Annotations
-from resnet.prepare.importers.tables import PERSONS, SUBJECT_HEADINGS, SUBJECTS
+from resnet.prepare.importers.headings import PERSONS, SUBJECT_HEADINGS, SUBJECTS
+from resnet.prepare.importers.splits import Annotations
+from resnet.prepare.importers.values import MISSING, plain
 from resnet.prepare.spool import Entry, Shuffled, Spool
 from resnet.records.catalog import key_of
 
@@ -91,8 +91,6 @@ def _key(text: str) -> int:
 
 def _of_column(spool: Spool, splits: Mapping[str, Annotations], heading: str, entries: Shuffled) -> np.ndarray:
     split, groups = splits[entries.source], dict[int, int]()
-    if not split.column:
-        raise UserError(f"--group_column needs a table, but this is {split.understood}; put the labels in a CSV file")
     for image, text in split.column(heading, "group_column"):
         if (group := _key(text)) and groups.setdefault(spool.key_of(image), group) != group:
             raise UserError(f"the rows of {image!r} differ in --group_column={heading}; give each image one group")
@@ -127,8 +125,7 @@ def _in_columns(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]
         return _of_column(spool, splits, same, entries) if same else np.zeros(len(entries.keys), np.uint64)
 
     split = splits[train.source]
-    for heading in split.left_out if split.column else ():
-        assert split.column
+    for heading in split.left_out:
         name, texts = plain(heading), [text for _, text in itertools.islice(split.column(heading, ""), 100) if text]
         are_names = all(re.fullmatch(r"[^\W\d]{1,12}[-_ ]?\d+", text) or is_image_name(text) for text in texts)
         if SUBJECT_HEADINGS.fullmatch(name):

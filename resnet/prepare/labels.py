@@ -1,8 +1,9 @@
 """The classes of a build, and each row's labels as indices of them."""
 
+import itertools
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,12 @@ from pathlib import Path
 from resnet.config.build import BuildSettings
 from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError
-from resnet.prepare.importers.folders import in_class_order
-from resnet.prepare.importers.rows import Annotations, Label
+from resnet.prepare.importers.answers import Label
+from resnet.prepare.importers.readers.folders import in_class_order
+from resnet.prepare.importers.splits import Annotations
 from resnet.records import checks
 from resnet.records.classes import counts_from_one
-from resnet.records.dictionary import Dictionary
+from resnet.records.dictionary import Dictionary, loose_name
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.schema import IGNORE, Layout
 
@@ -30,6 +32,7 @@ class Classes:
     layout: Layout
     add_ancestors: bool
     offset: int = 0
+    is_guessed: bool = False  # it looked single-label, which a row with several classes disproves
     numbers: Counter[int] = field(default_factory=Counter)  # the indices met so far, as they were written
 
     @property
@@ -63,7 +66,7 @@ class Classes:
             if self.dictionary and (self.dictionary.has(key) or not _INDEX.fullmatch(key)):
                 return self.dictionary.index_of(key)
             if not _INDEX.fullmatch(key):
-                raise ValueError(f"{key[:40]!r} is not a class index, as the other labels are")
+                raise ValueError(f"{key[:40]!r} is not index:confidence or an index, as the other labels are")
         if (number := int(key)) < MAX_CLASSES:
             self.numbers[max(number, -1)] += 1
         return number - self.offset
@@ -101,7 +104,9 @@ def choose_classes(splits: Sequence[Annotations], dictionary: Dictionary | None,
     count = stated or _count_from_indices(splits, sibling, offset)
     if odd := [split.class_num for split in splits if split.class_num not in (None, count)]:
         raise UserError(f"some labels are vectors of {odd[0]} values, but there are {count} classes; check the lists")
-    return Classes(count, dictionary, _layout(splits, settings), settings.add_ancestors, offset)
+    layout = _layout(splits, count, settings)
+    is_guessed = layout is Layout.SINGLE and not settings.wants_single_label
+    return Classes(count, dictionary, layout, settings.add_ancestors, offset, is_guessed)
 
 
 def _check_names(names: list[str], splits: Sequence[Annotations], settings: BuildSettings) -> None:
@@ -122,21 +127,20 @@ def _check_names(names: list[str], splits: Sequence[Annotations], settings: Buil
 
 
 def _check_same_columns(splits: Sequence[Annotations], dictionary: Dictionary | None) -> None:
-    def classes(names: list[str]) -> dict[int, str]:
+    def classes(names: Sequence[str]) -> dict[int, str]:
         return {dictionary.index_of(name): name for name in names if dictionary and dictionary.has(name)}
 
     for split in splits[1:]:
-        if split.column and split.names and splits[0].names:
-            own = classes(split.names)
-            if lacking := [name for index, name in classes(splits[0].names).items() if index not in own]:
-                log.warning(
-                    "WARNING: the table of another split lacks the training set's classes %s; none of its images "
-                    "has them (see --unlisted)",
-                    checks.listing(lacking),
-                )
+        own = classes(split.class_columns)
+        if lacking := [name for index, name in classes(splits[0].class_columns).items() if own and index not in own]:
+            log.warning(
+                "WARNING: the table of another split lacks the training set's classes %s; none of its images "
+                "has them (see --unlisted)",
+                checks.listing(lacking),
+            )
 
 
-def _layout(splits: Sequence[Annotations], settings: BuildSettings) -> Layout:
+def _layout(splits: Sequence[Annotations], count: int, settings: BuildSettings) -> Layout:
     if settings.wants_dense:
         return Layout.DENSE
     if len({split.is_partial for split in splits}) > 1:
@@ -145,7 +149,7 @@ def _layout(splits: Sequence[Annotations], settings: BuildSettings) -> Layout:
         return Layout.PARTIAL
     is_single = settings.wants_single_label
     if is_single is None:
-        is_single = all(split.single_label for split in splits) and not settings.add_ancestors
+        is_single = all(split.single_label for split in splits) and count > 1 and not settings.add_ancestors
     return Layout.SINGLE if is_single else Layout.SPARSE
 
 
@@ -162,16 +166,16 @@ def sibling_folder(output: Path) -> Path | None:
 
 
 def _names(splits: Sequence[Annotations], sibling: Manifest | None, settings: BuildSettings) -> list[str]:
-    declared = [split.names for split in splits]
-    found: set[str] = set()
+    uses: Counter[str] = Counter()
     for split in splits:
-        found.update(split.names or (str(key) for row in split.rows() for key, _ in row.labels))
-        if len(found) > MAX_CLASSES:
+        uses.update(split.class_columns)
+        uses.update(split.names or (str(key) for row in split.rows() for key, _ in row.labels))
+        if len(uses) > MAX_CLASSES:
             raise UserError(f"the labels name over {MAX_CLASSES:,} classes; is the right column read?")
-    if not found:
+    if not (found := _one_spelling_each(uses, splits)):
         raise UserError(f"{settings.list} holds no usable label; check the file, or give --format")
     if sibling and sibling.class_names:
-        if not (unknown := found - set(sibling.class_names)):
+        if not (unknown := list(itertools.filterfalse(Dictionary(sibling.class_names).has, found))):
             log.info("Using the classes of the split beside %s", settings.output)
             return sibling.class_names
         if not settings.overwrite:
@@ -179,9 +183,24 @@ def _names(splits: Sequence[Annotations], sibling: Manifest | None, settings: Bu
                 f"{min(unknown)!r} is not a class of the split beside {settings.output}; "
                 "build both at once with --val_list or --val_images, or give both one --dictionary"
             )
-    if len({name.casefold() for name in found}) < len(found):
-        log.warning("Some class names differ only in case and stay apart; a --dictionary would join them")
-    return declared[0] if declared[0] and set(declared[0]) == found else in_class_order(found)
+    declared = splits[0].names
+    return declared if declared and set(declared) == found else in_class_order(found)
+
+
+def _one_spelling_each(uses: Counter[str], splits: Sequence[Annotations]) -> set[str]:
+    """`dog`, `Dog` and `dog.` are one class. `a` and `A` may be two, and so may `hotdog` and `hot-dog`."""
+    spellings, declared = defaultdict(list), [set(split.names or ()) for split in splits]
+    for name in sorted(uses, key=lambda name: (name not in declared[0], -uses[name], len(name), name.swapcase())):
+        spellings[re.sub(r"(?<=[^\W\d])[ -](?=[^\W\d])|(?<=\w)[?*]+$", "", loose_name(name))].append(name)
+    for names in (names for names in spellings.values() if len(names) > 1):
+        is_sure = len(set(map(loose_name, names))) == 1 and len(names[0]) > 2
+        if not is_sure or any(len(each.intersection(names)) > 1 for each in declared):
+            raise UserError(
+                f"the names {checks.listing(names)} may be one class or several; spell them alike, or list each class "
+                "in a --dictionary"
+            )
+        log.info("Taking %s for one class, %r; a --dictionary would keep them apart", checks.listing(names), names[0])
+    return {names[0] for names in spellings.values()}
 
 
 def _count_from_indices(splits: Sequence[Annotations], sibling: Manifest | None, offset: int) -> int:

@@ -20,7 +20,7 @@ from resnet.images.paths import find_image
 from resnet.prepare.earlier import choose_draw
 from resnet.prepare.groups import Groups, find_groups
 from resnet.prepare.importers import read_splits
-from resnet.prepare.importers.rows import Annotations
+from resnet.prepare.importers.splits import Annotations
 from resnet.prepare.labels import Classes, choose_classes
 from resnet.prepare.spool import (
     ENTRIES,
@@ -95,7 +95,7 @@ def make_plan(settings: BuildSettings, scratch: Path) -> BuildPlan:
     except SeveralClasses:
         if settings.wants_single_label:
             raise
-    return _plan(splits, dataclasses.replace(classes, layout=Layout.SPARSE), settings, scratch)
+    return _plan(splits, dataclasses.replace(classes, layout=Layout.SPARSE, is_guessed=False), settings, scratch)
 
 
 def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSettings, scratch: Path) -> BuildPlan:

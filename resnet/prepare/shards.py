@@ -21,7 +21,7 @@ from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.files import atomic_writer, write_atomically
 from resnet.images import BadImage
 from resnet.images.faults import Doubt, OnDoubt
-from resnet.images.paths import find_image, read_file
+from resnet.images.paths import files_of, find_image, read_file
 from resnet.images.storing import for_storage
 from resnet.prepare.plan import BuildPlan, PlannedShard
 from resnet.prepare.spool import Entry, read_entries
@@ -168,8 +168,8 @@ def _write(
 def _look_up(scratch: Path, chunk: PlannedShard) -> Iterator[tuple[Entry, str | None, bytes]]:
     for entry in read_entries(scratch, chunk.start, chunk.stop):
         path = find_image(chunk.images, entry.image)
-        status = os.stat(path) if path else None  # noqa: PTH116
-        yield entry, path, f"{entry.file} {entry.line} {status and (status.st_size, status.st_mtime_ns)};".encode()
+        statuses = [(each.st_size, each.st_mtime_ns) for each in map(os.stat, files_of(path))] if path else [None]
+        yield entry, path, f"{entry.file} {entry.line} {' '.join(map(str, statuses))};".encode()
 
 
 def _stamps(scratch: Path, chunk: PlannedShard) -> bytes:

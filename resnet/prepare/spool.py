@@ -13,7 +13,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from resnet.errors import UserError
-from resnet.prepare.importers.rows import Annotations, merged
+from resnet.prepare.importers.splits import Annotations
+from resnet.prepare.importers.values import merged
 from resnet.prepare.labels import Classes
 from resnet.progress import ProgressBar
 from resnet.records.checks import describe_labels
@@ -100,6 +101,8 @@ class Spool:
                     self.files[row.file] = len(self.files)
                     self.file_starts.append(len(self.keys))
                 problem = row.problem
+                if self.classes.is_guessed and len(row.labels) > 1 and not problem:
+                    raise SeveralClasses(f"{row.image} has several classes")
                 try:
                     resolved = [] if problem else self.classes.resolve(row.labels)
                 except ValueError as error:

@@ -1,5 +1,6 @@
 """Signs that labels were misread, whatever format they came in."""
 
+import collections
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,8 @@ _NO_NAME = re.compile(
     r"|.*\(([01]\.\d+|[\d.]+ ?%)\)|[01]([-_/][01]){2,}|and|[-+&/]",
     re.IGNORECASE,
 )
-_JOINERS = re.compile(r"\s*[|;,/+&_]\s*| (?:-|and) ")
+_MARKS = re.compile(r"\s*[|;,/+&]\s*")
+_JOINERS = re.compile(rf"{_MARKS.pattern}| (?:-|and) |[ _-]")
 _PARTS_OF_A_SET = re.compile(r"(jpeg|png)?(images|imgs)|masks|labels|annotations|thumbnails", re.IGNORECASE)
 _FAINT = 1e-6
 _SURE_COUNT = 10  # a class that should be this often in a sample does not miss it by chance
@@ -87,6 +89,20 @@ def split_names(names: Sequence[str]) -> list[str]:
     return list(found) if set(found.values()) - {"train"} or len(names) == 1 else []
 
 
+def joined_names(names: Sequence[str]) -> list[str]:
+    """Names that probably hold several classes, such as `cat dog` beside `cat` and `dog`.
+
+    A large vocabulary has a few compounds, such as `beach house`, and those do not count.
+    """
+    parts = {name: _JOINERS.split(name.casefold()) for name in names}
+    whole = {name.casefold() for name in names}
+    marked = {name: _MARKS.split(name.casefold()) for name in names}
+    uses = collections.Counter(part for each in marked.values() for part in set(each))
+    compounds = [name for name, each in parts.items() if len(each) > 1 and whole.issuperset(each)]
+    lists = [name for name, each in marked.items() if len(each) > 1 and all(each) and any(uses[p] > 1 for p in each)]
+    return sorted({*lists, *(compounds if len(names) <= 50 or 20 * len(compounds) >= len(names) else ())})
+
+
 def name_doubts(names: Sequence[str], are_chosen: bool) -> Iterator[str]:
     """`are_chosen`: they come from a dictionary. WordNet has the classes `nan` and `palace, castle`."""
     if found := sorted({*scraps(names), *(name for name in names if re.search(r'[\[\]{}"]', name))}):
@@ -99,8 +115,7 @@ def name_doubts(names: Sequence[str], are_chosen: bool) -> Iterator[str]:
         yield f"the class names {listing(found)} look like values or blanks; is the right column read?"
     if found := list(filter(_PARTS_OF_A_SET.fullmatch, names)) if len(names) < _MANY_CLASSES else []:
         yield f"the classes {listing(found)} are named like the folders of a data set; are the labels in a file?"
-    known = set(names)
-    if found := [name for name in names if len(parts := _JOINERS.split(name)) > 1 and known.issuperset(parts)]:
+    if found := joined_names(names):
         yield f"the class names {listing(found)} join other classes' names; see --tag_separator of `resnet data build`"
 
 

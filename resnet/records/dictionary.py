@@ -32,7 +32,7 @@ class Dictionary:
 
     def index_of(self, word: str) -> int:
         """Look up an id or name, then the same in any case. Raises ValueError with the reason."""
-        found = self._indices.get(word) or self._indices.get(_loose(word), [])
+        found = self._indices.get(word) or self._indices.get(loose_name(word), [])
         if len(found) > 1:
             raise ValueError(f"{word!r} names classes {found[0]} and {found[1]}; use its id or index")
         if found:
@@ -43,7 +43,7 @@ class Dictionary:
         raise ValueError(f"{word!r} is not in the dictionary{hint}")
 
     def has(self, word: str) -> bool:
-        return word in self._indices or _loose(word) in self._indices
+        return word in self._indices or loose_name(word) in self._indices
 
     def ancestors(self, index: int) -> list[int]:
         found = []
@@ -55,7 +55,7 @@ class Dictionary:
     def _indices(self) -> dict[str, list[int]]:
         indices: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
-            for word in {name, _loose(name), *([self.ids[index]] if self.ids else [])}:
+            for word in {name, loose_name(name), *([self.ids[index]] if self.ids else [])}:
                 indices.setdefault(word, []).append(index)
         return indices
 
@@ -64,8 +64,10 @@ def clean_name(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.split()))
 
 
-def _loose(name: str) -> str:
-    return "\0" + clean_name(name.replace("_", " ")).casefold()
+def loose_name(name: str) -> str:
+    """The same for `Hot dog`, `hot_dog.` and their full-width forms, and never equal to a real name."""
+    name = clean_name(unicodedata.normalize("NFKC", name).replace("_", " ")).casefold()
+    return "\0" + (name.rstrip(" .,;:!\N{IDEOGRAPHIC FULL STOP}") or name)
 
 
 def read_dictionary(path: Path, encoding: str | None = None, offset: int = 0) -> Dictionary:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resnet.errors import UserError
-from resnet.prepare.importers import lists
+from resnet.prepare.importers.readers import text as lists
 from tests.data_support import built, files_in, labels_of, opened, save_pictures
 from tests.support import shared_data
 
@@ -66,7 +66,8 @@ def test_files_as_people_save_them_give_the_same_bytes(load, tmp_path, text, nam
 )
 def test_a_list_line_round_trips(stem, labels, separator):
     path, text = lists.split_line(separator.join([f"{stem}.jpg", *(f"{i}:{v:g}" for i, v in labels.items())]))
-    assert (path.strip(), dict(lists.parse_labels(text))) == (f"{stem}.jpg", labels)
+    pairs = [word.split(":") for word in lists._tidied(text).split()]
+    assert (path.strip(), {int(index): float(value) for index, value in pairs}) == (f"{stem}.jpg", labels)
 
 
 def test_only_bare_indices_make_a_single_label_set(load):

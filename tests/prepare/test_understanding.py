@@ -31,13 +31,10 @@ def test_the_format_the_columns_and_three_records_are_shown(read, caplog):
         ("image,cat,dog\na.jpg,1,0\nb.jpg,1,0\n", "have the same classes"),
         ("image,tags\na.jpg,cat|test\nb.jpg,dog\n", "named like splits"),
         ("image,tags\na.jpg,cat|#REF!\nb.jpg,dog\n", "look like values"),
-        ("image,tags\na.jpg,cat\nb.jpg,dog\nc.jpg,cat/dog\n", "join other classes"),
         ("image,cat,dog\na.jpg,1,0\nb.jpg,1e-40,1\n", "confidences such as"),
         ("image,['cat','dog']\na.jpg,1\nb.jpg,0\n", "brackets or quotes"),
-        ("image,labels\na.jpg,cat\nb.jpg,dog and owl\nc.jpg,cat and dog\n", "'and' look like values"),
         ("image,labels\na.jpg,cat (0.9)\nb.jpg,dog (80%);owl\n", "'cat (0.9)', 'dog (80%)' look like values"),
         ("image,labels\na.jpg,1-0-0\nb.jpg,0-1-1\n", "look like values"),
-        ("image,labels\na.jpg,cat\nb.jpg,dog\nc.jpg,cat_dog\n", "'cat_dog' join"),
         ("cat dog barn owl\na.jpg 1 0 0\nb.jpg 0 1 1\n", "'cat' for the heading of the images"),
     ],
 )

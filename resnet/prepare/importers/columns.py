@@ -1,305 +1,261 @@
-"""What each column of a table is for."""
+"""What each column of a source is for. It is used, or left out for a stated reason, or the build stops."""
 
-import logging
+import collections
 import re
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from resnet.config.build import AUTO, NONE, TableSettings
+from resnet.config.build import AUTO, NONE, BuildSettings
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name
-from resnet.prepare.importers.literals import CONFIDENCE_FIELDS, DIFFICULT_FIELDS, is_structured, plain
-from resnet.prepare.importers.rows import MISSING, SIGNS, class_value, is_class_value, is_number
-from resnet.prepare.importers.tables import SUBJECT_HEADINGS, TAG_HEADINGS, Table, cell
+from resnet.prepare.importers.facts import Column, Source, named_columns
+from resnet.prepare.importers.headings import SUBJECT_HEADINGS, TAG_HEADINGS, is_about_splits, split_in
+from resnet.prepare.importers.literals import CONFIDENCE, DIFFICULT, NO_QUALIFIER, is_structured
+from resnet.prepare.importers.values import class_value, is_class_value, is_number, words_of
 from resnet.records.checks import listing, split_of
 from resnet.records.dictionary import Dictionary
 
-log = logging.getLogger(__name__)
-_SPLITS = re.compile(r"(data|dataset)?(split|set|subset|partition|phase|usage)(name|type|id)?|(k|cv)?fold(id)?\d?")
-_COUNTERS = re.compile(r"unnamed:[\d.]+|index|idx|level0|indexlevel0|x|\.\.\.1|v1|row|rowid|no\.?|id")
-_BOOKKEEPING = re.compile(r".*id|(image|img)?(width|height)|annotator|(created|updated)at|leadtime|agreement")
+SPLITS = "splits"
+_COUNTERS = re.compile(r"(unnamed:[\d.]+|index|idx|level0|indexlevel0|x|\.\.\.1|v1|row|rowid|no\.?)?")
+_OF_THE_FILE = re.compile(r"(image|img)?(width|height)|annotator|(created|updated)at|leadtime|agreement")
 _LIKE_TAGS = re.compile(
     r"(?!num|n(label|tag|class))"
-    r".*(label|tag|class|categor|genre|choice|keyword|attribute|finding|annotation|object|concept|variable)"
-    r"(s|es|y|ies)?(names?|list|ids?|idx|indices|str|vector|vec)?|(one|multi)hot|y"
+    r".*(label|tag|class|categor|genre|choice|keyword|attribute|finding|annotation|object|concept|variable|shapes|flags)"
+    r"(s|es|y|ies)?(names?|list|ids?|idx|indices|str|vector|vec)?|(one|multi)hot|y|regions"
 )
-_NUMBERED_TAGS = re.compile(r"(tag|label|class|category|genre|keyword)s?(\.?\d+)?")
-_WEIGHTS = re.compile(r"confidence|(sample|image|loss)?weights?|difficult|(is)?(excluded?|ignored?|skip(ped)?)")
-_VERDICTS = frozenset(("accepted", "rejected", "present", "absent"))
-_CELEBA_PARTITIONS = {"0": "train", "1": "val", "2": "test"}
-_FLAG_LIST = re.compile(r"\[(true|false|[, ])*\]", re.IGNORECASE)
-_AROUND_SPLITS = re.compile(r"is|in|for|use|used|or|vs|set|flag|mask|idx|index|id|num|no|strat|stratified|cv|k|random")
+_ORDINALS = re.compile(r"primary|secondary|main|first|second|third|other|extra|additional|s?$")
+_ABOUT_THE_ROW = re.compile(
+    r"weight(s|ed)?|scores?|conf(idence)?|prob(ability)?|quality|difficult|uncertain|excluded?|included?|ignored?"
+    r"|skip(ped)?|keep|usable|verified|reviewed|checked|labell?ed|annotated|duplicate|corrupt(ed)?|count|num|total|sum"
+)
+_VERDICT = re.compile(r"accepted|rejected|present|absent|\[(true|false|[, ])+\]", re.IGNORECASE)
 
 
 @dataclass
 class Roles:
-    tags: list[int] = field(default_factory=list)
-    classes: list[int] = field(default_factory=list)
-    confidence: int | None = None
-    difficult: int | None = None
-    split: int | None = None
-    left_out: list[int] = field(default_factory=list)
-    marks: list[int] = field(default_factory=list)  # left out, but they seem to tell the splits
+    columns: list[Column]
+    questions: list[list[Column]] = field(default_factory=list)  # each with the columns that hold its answers
+    classes: list[Column] = field(default_factory=list)  # a column for each
+    qualifiers: dict[int, bool] = field(default_factory=dict)  # by column: whether it marks difficult labels
+    left_out: dict[int, str] = field(default_factory=dict)  # by column: the reason
+
+    @property
+    def marks(self) -> list[Column]:
+        return [self.columns[index] for index, reason in self.left_out.items() if reason == SPLITS]
 
 
-def assign_roles(table: Table, settings: TableSettings, dictionary: Dictionary | None, tags: int | None) -> Roles:
-    """`tags` is the column of tags, where the format fixes it."""
-    columns = _Columns(table, dictionary)
-    roles = Roles(tags=table.named_columns(settings.tag_column, "tag_column") or ([] if tags is None else [tags]))
-    if settings.split_column and settings.split_column != NONE:
-        roles.split = table.named_column(settings.split_column, "split_column")
-    if settings.confidence_column:
-        roles.confidence = table.named_column(settings.confidence_column, "confidence_column")
-    skipped = table.named_columns(settings.skip_columns, "skip_columns")
-    if settings.group_column and settings.group_column not in (AUTO, NONE):
-        skipped.append(table.named_column(settings.group_column, "group_column"))
-    taken = {table.image_column, roles.split, roles.confidence, *roles.tags, *skipped}
-    free = [column for column in range(columns.width) if column not in taken and not columns.is_filler(column)]
-    splits = columns.of_splits(free)
-    rest = [column for column in free if column not in splits]
-    if not roles.tags:
-        rest = [column for column in rest if not columns.is_bookkeeping(column)] or rest
-        if not rest:
-            raise UserError(
-                f"{table.file} has no column of labels beside the images; "
-                "check its delimiter and header, or give --tag_column"
-            )
-        roles.tags = columns.of_tags(rest)
-    if roles.tags:
-        others = [column for column in rest if column not in roles.tags]
-        _add_qualifiers(roles, columns, others)
-        if not settings.tag_column:
-            _refuse_more_tags(roles, columns, others)
-    elif settings.confidence_column:
-        raise UserError(f"--confidence_column qualifies a column of tags, and {table.file} has none; add --tag_column")
-    else:
-        roles.classes = columns.of_classes(rest, settings.skip_columns)
-    used = {table.image_column, roles.split, roles.confidence, roles.difficult, *roles.tags, *roles.classes}
-    roles.left_out = [column for column in sorted({*free, *skipped}) if column not in used]
-    roles.marks = [column for column in splits if column not in used]
+def assign_roles(source: Source, columns: list[Column], settings: BuildSettings, known: Dictionary | None) -> Roles:
+    """There are neither questions nor classes if the source only lists pictures."""
+    roles = Roles(columns)
+    free = [column for column in columns if column.index != source.picture]
+    if not any(column.filled for column in free) and all(len(fact.cells) <= len(columns) for fact in source.facts()):
+        return roles
+    named = [] if source.separator else named_columns(source, settings.tag_column, "tag_column")
+    chosen = list(dict.fromkeys(named or source.questions))
+    roles.qualifiers = dict.fromkeys(named_columns(source, settings.confidence_column, "confidence_column"), False)
+    asked, taken = _set_aside_by_flags(source, free, settings), {*chosen, *roles.qualifiers}
+    free = [column for column in free if column.index not in taken]
+    for column in free:
+        may_go = (chosen or free[1:]) and not (known and known.has(column.heading))
+        if reason := asked.get(column.index) or (may_go and _reason_to_leave_out(column, source)):
+            roles.left_out[column.index] = str(reason)
+    rest = [column for column in free if column.index not in roles.left_out]
+    if chosen:
+        roles.questions, roles.classes = _as_questions([columns[index] for index in chosen], settings, known)
+    elif rest:
+        _detect(roles, rest, source, settings, known)
+    if roles.qualifiers and len(roles.questions) != 1:
+        raise UserError(f"--confidence_column qualifies one column of tags; name that of {source.path} by --tag_column")
+    settled = {column.index for group in (*roles.questions, roles.classes) for column in group} | roles.left_out.keys()
+    for column in rest:
+        if column.index not in settled:
+            _place_beside_labels(column, roles, source, is_declined=bool(named))
     return roles
 
 
-class _Columns:
-    def __init__(self, table: Table, dictionary: Dictionary | None) -> None:
-        self.table, self._dictionary, self._sample = table, dictionary, table.sample()
-        self.width = len(table.header) if table.header else max(map(len, self._sample), default=0)
+def _set_aside_by_flags(source: Source, columns: list[Column], settings: BuildSettings) -> dict[int, str]:
+    # Where cells hold objects, --skip_columns may name their keys instead.
+    has_objects = source.questions or any(text.endswith(("}", "}]")) for column in columns for text in column.filled)
+    skipped = named_columns(source, settings.skip_columns, "" if has_objects else "skip_columns")
+    groups = named_columns(source, settings.group_column, "") if settings.group_column != AUTO else []
+    splits = named_columns(source, settings.split_column, "")
+    return dict.fromkeys(skipped, "skipped") | dict.fromkeys(groups, "groups") | dict.fromkeys(splits, SPLITS)
 
-    def heading(self, column: int) -> str:
-        return plain(cell(self.table.header or [], column))
 
-    def values(self, column: int) -> list[str]:
-        return [cell(cells, column) for cells in self._sample]
+def _reason_to_leave_out(column: Column, source: Source) -> str | None:
+    filled, key = column.filled, column.key
+    if TAG_HEADINGS.fullmatch(key):
+        return None
+    if not filled and (not key or key.startswith("unnamed:")):
+        return "empty"
+    if filled and all(is_image_name(text) or text.startswith(("http://", "https://")) for text in filled):
+        return "other files"
+    # A train is a class of Pascal VOC and COCO, unless validation or test stands beside it or it precedes the picture.
+    splits = {split_in("", text) for text in filled}
+    if is_about_splits(column.heading) or (key == "train" and {"val", "test"} & set(map(split_of, source.headings))):
+        return SPLITS
+    if None not in splits and len(splits) >= (1 if column.index < (source.picture or 0) else 2):
+        return SPLITS
+    is_counter = _COUNTERS.fullmatch(key) and all(map(str.isdecimal, filled))
+    if is_counter and (len(filled) == column.texts.total() if column.index == 0 else key and not column.holds_values):
+        return "row numbers"
+    is_id = re.search(r"(^|[\W_])(?i:id)$|[a-z]I[dD]$| #$", column.heading) and not _LIKE_TAGS.fullmatch(key)
+    if is_id or (SUBJECT_HEADINGS.fullmatch(key) and not column.holds_values and len(filled) > 5):
+        return "identifiers"
+    if _OF_THE_FILE.fullmatch(key) and (not column.holds_values or "annotation_id" in source.headings):
+        return "about the file"
+    return None
 
-    def filled(self, column: int) -> list[str]:
-        return [text for text in self.values(column) if text and text not in MISSING]
 
-    def is_known(self, column: int) -> bool:
-        return bool(self._dictionary and self._dictionary.has(self.table.title(column)))
+def _as_questions(
+    columns: list[Column], settings: BuildSettings, known: Dictionary | None
+) -> tuple[list[list[Column]], list[Column]]:
+    """Divide columns of labels into questions and classes. `label` and `label2` answer one question."""
 
-    def holds_confidences(self, column: int) -> bool:
-        values = self.values(column)
-        is_sex = {"m", "f"} <= set(map(str.lower, values))  # this F is not "false"
-        return 2 * sum(map(is_class_value, values)) >= len(self._sample) and not is_sex
-
-    def holds_tags(self, column: int) -> bool:
-        """Judged without the empty cells, which may be most."""
-        filled = self.filled(column)
-        return 2 * sum(is_class_value(text) and text.lower() not in SIGNS for text in filled) < len(filled)
-
-    def is_filler(self, column: int) -> bool:
-        """An untitled column that is empty, or that numbers the rows as pandas and R do."""
-        if self.heading(column) not in ("", "unnamed:0"):
+    def is_class(column: Column) -> bool:
+        if not column.heading or not column.holds_values or settings.label_kind == "indices":
             return False
-        values = self.values(column)
-        return not any(values) or (column == 0 and all(map(str.isdigit, values)) and len(set(values)) == len(values))
+        # Alone, a column of 0 and 1 may also be the index of one of two classes.
+        are_two = settings.single_label or (len(known.names) if known else settings.class_num) == 2
+        is_index = column.holds_tags or _LIKE_TAGS.fullmatch(column.key) or are_two
+        return len(columns) > 1 or not is_index or bool(known and known.has(column.heading))
 
-    def is_bookkeeping(self, column: int) -> bool:
-        heading, filled = self.heading(column), self.filled(column)
-        if self.is_known(column) or TAG_HEADINGS.fullmatch(heading):
-            return False
-        if filled and all(is_image_name(text) or text.startswith(("http://", "https://")) for text in filled):
-            return True
-        are_values = all(map(is_class_value, filled))
-        if _COUNTERS.fullmatch(heading) and (not are_values or heading not in ("x", "v1", "no", "row")):
-            return all(map(str.isdecimal, filled)) or heading == "id"
-        if "annotationid" in map(self.heading, range(self.width)):  # Label Studio
-            return bool(_BOOKKEEPING.fullmatch(heading))
-        if SUBJECT_HEADINGS.fullmatch(heading) and not are_values and len(set(filled)) > 5:
-            return True
-        is_id = re.search(r"[\W_](?i:id)$|[a-z]I[dD]$", self.table.title(column))  # not "orchid"
-        is_named = _BOOKKEEPING.fullmatch(heading) and (is_id or not heading.endswith("id"))
-        return bool(is_named and (is_id or not are_values) and not _LIKE_TAGS.fullmatch(heading))
+    series = collections.defaultdict(list)
+    for column in columns:
+        series[_ORDINALS.sub("", column.stem)].append(column)
+    questions = [group for group in series.values() if not all(map(is_class, group))]
+    answering = {column.index for group in questions for column in group}
+    return questions, [column for column in columns if column.index not in answering]
 
-    def of_splits(self, columns: list[int]) -> list[int]:
-        unknown = [column for column in columns if not self.is_known(column)]
-        named = {column: split_of(self.table.title(column)) for column in unknown}
-        only_train = set(named.values()) <= {None, "train"}
 
-        def is_split(column: int) -> bool:
-            if _SPLITS.fullmatch(self.heading(column)) or _speaks_of_splits(self.table.title(column)):
-                return True
-            if named[column]:
-                return not (self.heading(column) == "train" and only_train)  # a class of Pascal VOC and COCO
-            splits = {split_in("", text) for text in set(self.filled(column))}
-            least = 1 if column < self.table.image_column else 2  # after the image, a train is a vehicle
-            return len(columns) > 1 and len(splits) >= least and None not in splits
+def _detect(
+    roles: Roles, rest: list[Column], source: Source, settings: BuildSettings, known: Dictionary | None
+) -> None:
+    if not any(source.headings):
+        roles.questions = [_without_header(rest, source, known)]
+        return
+    named = [column for column in rest if known and known.has(column.heading)]
+    if known and len(named) == len(known.names) and all(column.holds_values for column in named):
+        roles.classes = named
+        roles.left_out |= {column.index: "not in the dictionary" for column in rest if not known.has(column.heading)}
+        return
+    positives = {column.heading.casefold(): _count_present(column) for column in rest if column.holds_values}
+    roles.left_out |= {column.index: "repeats the classes" for column in rest if _repeats(column, positives)}
+    rest = [column for column in rest if column.index not in roles.left_out]
+    others = [column for column in rest if not _qualifies(column)] or rest
+    worded = [column for column in others if column.holds_tags]
+    tags = (
+        [column for column in worded if TAG_HEADINGS.fullmatch(column.stem)]
+        or [column for column in worded if any(text.startswith('{"choices":') for text in column.filled)]
+        or [column for column in worded if _LIKE_TAGS.fullmatch(column.stem)]
+    )
+    if len(others) == 1 and (len(rest) == 1 or worded or _LIKE_TAGS.fullmatch(others[0].key)):
+        roles.questions, roles.classes = _as_questions(others, settings, known)
+    elif tags:
+        series = [column for column in rest if column.stem == tags[0].stem]
+        roles.questions = [tags[:1] if any(is_number(text) for each in series for text in each.filled) else series]
+    else:
+        _check_classes(rest, source, settings, known)
+        roles.classes = rest
 
-        return list(filter(is_split, unknown))
 
-    def of_tags(self, columns: list[int]) -> list[int]:
-        if not self.table.header:
-            return self._untitled_tags(columns)
-        titled = [column for column in columns if TAG_HEADINGS.fullmatch(self.heading(column))]
-        alike = [column for column in columns if _LIKE_TAGS.fullmatch(self.heading(column))]
-        others = [column for column in columns if self.heading(column) not in (*CONFIDENCE_FIELDS, *DIFFICULT_FIELDS)]
-        if len(columns) == 1:
-            return columns if titled or self.holds_tags(columns[0]) or not self.holds_confidences(columns[0]) else []
-        if len(others) == 1 and (others in (titled, alike) or self.holds_tags(others[0])):
-            return others
-        stems = {column: found[1] for column in columns if (found := _NUMBERED_TAGS.fullmatch(self.heading(column)))}
-        stem = next((stems[column] for column in stems if self.heading(column)[-1].isdigit()), None)
-        numbered = [column for column in stems if stems[column] == stem]
-        titled = list(filter(self.holds_tags, titled))
-        is_series = len(numbered) > 1 and set(titled) <= set(numbered)
-        if is_series and self.holds_tags(numbered[0]) and not self._has_numbers(numbered):
-            return numbered
-        if len(titled) == 1:
-            return titled
-        exported = [c for c in columns if any(text.startswith('{"choices":') for text in self.values(c))]
-        alike = exported or [column for column in alike if self.holds_tags(column)]
-        has_classes = any(self.filled(column) and not self.holds_tags(column) for column in others)
-        return alike if len(alike) == 1 and not has_classes else []
-
-    def _has_numbers(self, columns: list[int]) -> bool:
-        return any(is_number(text) for column in columns for text in self.filled(column))
-
-    def _untitled_tags(self, columns: list[int]) -> list[int]:
-        texts = [text for column in columns for text in self.filled(column)]
-        is_ragged = len(set(map(len, self._sample))) > 1 and not all(map(is_class_value, texts))
-        are_known = self._dictionary and texts and all(map(self._dictionary.has, texts))
-        are_alike = len(set(map(is_number, texts))) == 1
-        are_vectors = (
-            self._dictionary and len(self._dictionary.names) == len(columns) and all(map(is_class_value, texts))
-        )
-        if len(columns) == 1 or are_known or are_vectors or (is_ragged and are_alike):
-            return columns
-        raise UserError(
-            f"{self.table.file} has several columns of labels but no header; add a row of their names, "
-            f"or give their numbers, as in --tag_column={','.join(str(column + 1) for column in columns[:3])}"
-        )
-
-    def of_classes(self, columns: list[int], skipped: str | None) -> list[int]:
-        known = list(filter(self.is_known, columns))
-        if self._dictionary and len(known) == len(self._dictionary.names):
-            columns = known
-        flags = list(filter(self.holds_confidences, columns))
-        columns = [column for column in columns if not self._repeats(column, flags)]
-        odd = [column for column in columns if column not in flags or self._holds_prose(column)]
-        weights = [
-            c for c in columns if _WEIGHTS.fullmatch(self.heading(c)) and not self.is_known(c) and len(columns) > 1
-        ]
-        if names := [self.table.title(column) for column in odd or weights]:
-            flag = shlex.quote("--skip_columns=" + ",".join(filter(None, [skipped, *names[:20]])))
-            fault = "hold something other than 0 to 1" if odd else "may qualify the labels, and not be classes"
-            raise UserError(
-                f"{self.table.file}: the columns {listing(names, 8)} {fault}; leave them out with {flag}, "
-                "name the one with the labels by --tag_column, or name the classes in a --dictionary"
-            )
+def _without_header(columns: list[Column], source: Source, known: Dictionary | None) -> list[Column]:
+    texts = [text for column in columns for text in column.filled]
+    are_values = all(map(is_class_value, texts))
+    is_ragged = "" in columns[-1].texts and not are_values and len(set(map(is_number, texts))) == 1
+    are_known = known and (all(map(known.has, texts)) or (are_values and len(known.names) == len(columns)))
+    if len(columns) == 1 or is_ragged or are_known:
         return columns
+    raise UserError(
+        f"{source.path} has several columns of labels but no header; add a row of their names, "
+        f"or give their numbers, as in --tag_column={','.join(str(column.index + 1) for column in columns[:3])}"
+    )
 
-    def _holds_prose(self, column: int) -> bool:
-        """Notes, of which most rows have none."""
-        filled = self.filled(column)
-        return len(filled) > 1 and not any(is_class_value(text) or is_number(text) for text in filled)
 
-    def _repeats(self, column: int, flags: list[int]) -> bool:
-        """Whether this column lists in words what the columns of classes say."""
-        if column in flags or (not any(map(is_structured, self.values(column))) and not self.holds_tags(column)):
+def _repeats(column: Column, positives: dict[str, int]) -> bool:
+    """Whether this column names each class as often as the class's own column has it, and says nothing else."""
+    if column.holds_values or len(positives) < 2:
+        return False
+    mentions: collections.Counter[str] = collections.Counter()
+    for text in column.filled:
+        for part in map(str.strip, re.split(r"""[][|;,'"{}]""", text.casefold())):
+            mentions.update(dict.fromkeys([part] if part in positives else part.split(), column.texts[text]))
+    return mentions == +collections.Counter(positives)
+
+
+def _count_present(column: Column) -> int:
+    return sum(count for text, count in column.texts.items() if is_class_value(text) and class_value(text) == 1)
+
+
+def _check_classes(columns: list[Column], source: Source, settings: BuildSettings, known: Dictionary | None) -> None:
+    def spelling(column: Column) -> str | None:
+        """pandas writes 1.0 for 1 in a column that has gaps, so those tell nothing."""
+        kinds = {"decimal" if "." in text else "whole" if is_number(text) else "word" for text in column.texts}
+        return kinds.pop() if len(kinds) == 1 and len(column.filled) == len(column.texts) else None
+
+    def is_doubtful(column: Column) -> bool:
+        if NONE in (settings.skip_columns or "").split(",") or (known and known.has(column.heading)):
             return False
-        marked = [
-            self.table.title(flag).casefold() in cell(cells, column).casefold()
-            for cells in self._sample[:100]
-            for flag in flags
-            if cell(cells, flag).lower() in ("1", "1.0", "true")
-        ]
-        return (
-            len(flags) > 1 and bool(marked) and sum(marked) >= 0.95 * len(marked) and self._names_a_class(column, flags)
+        is_named_so = any(map(_ABOUT_THE_ROW.fullmatch, words_of(column.heading))) or TAG_HEADINGS.fullmatch(column.key)
+        return bool(is_named_so or (usual and 2 * count > len(columns) and spelling(column) not in (usual, None)))
+
+    usual, count = collections.Counter(map(spelling, columns)).most_common(1)[0]
+    if faulty := [column for column in columns if not column.holds_values or is_doubtful(column)]:
+        fault, cure = "may describe the rows, and not be classes", "keep them with --skip_columns=none"
+        if not all(column.holds_values for column in faulty):
+            fault, cure = "hold something other than a class's 0 to 1", "name the columns of labels by --tag_column"
+        raise UserError(
+            f"{source.path}: the columns {listing([column.title for column in faulty], 100)} {fault}; leave them out "
+            f"with {_flag('skip_columns', faulty[:100], settings.skip_columns)}, {cure}, or give a --dictionary"
         )
 
-    def _names_a_class(self, column: int, flags: list[int]) -> bool:
-        titles = [re.escape(self.table.title(flag)) for flag in flags]
-        rest = re.sub(
-            "|".join(sorted(titles, key=len, reverse=True)), "", " ".join(self.filled(column)[:100]), flags=re.I
+
+def _qualifies(column: Column) -> bool:
+    key = re.sub("^(label|tag|class)", "", column.key)
+    return bool(CONFIDENCE.fullmatch(key) or DIFFICULT.fullmatch(key))
+
+
+def _place_beside_labels(column: Column, roles: Roles, source: Source, is_declined: bool) -> None:
+    """`is_declined`: the user has named the columns of labels, and this is not among them."""
+    start, tags = f"{source.path}: the column {column.title!r}", [each for group in roles.questions for each in group]
+    is_difficulty = bool(DIFFICULT.search(column.key))
+    if len(roles.questions) == 1 and _qualifies(column) and is_difficulty not in roles.qualifiers.values():
+        odd = [text for text in column.filled if not is_class_value(text) and not is_structured(text)]
+        if not odd or column.holds_values:
+            roles.qualifiers[column.index] = is_difficulty
+            return
+        if not is_declined or "conf" in column.key:
+            raise UserError(
+                f"{start} holds {odd[0][:20]!r}; write confidences from 0 to 1 or with %, or count every label as "
+                f"present with {_flag('skip_columns', [column])}"
+            )
+    if tags and False not in roles.qualifiers.values() and any(map(_VERDICT.fullmatch, column.filled)):
+        raise UserError(
+            f"{start} seems to say whether a label holds; name it as --confidence_column, or in --skip_columns"
         )
-        return not re.search(r"\w", rest)
+    if is_declined or not column.filled or NO_QUALIFIER.fullmatch(column.key):
+        reason = "not in --tag_column" if is_declined else "about the objects" if column.filled else "empty"
+        roles.left_out[column.index] = reason
+        return
+    answers = {text for each in tags for text in each.filled if not is_number(text)}
+    is_like_tags = _LIKE_TAGS.fullmatch(column.stem) and not column.holds_values
+    are_flags = column.holds_values and (len(column.texts) > 1 or column.texts.total() == 1)
+    if 2 * len(answers.intersection(column.filled)) >= len(column.filled) and not is_like_tags:
+        raise UserError(
+            f"{start} holds names of classes; put quotes around a cell that holds several tags, or leave the column "
+            f"out with {_flag('skip_columns', [column])}"
+        )
+    if is_like_tags or are_flags:
+        own = [*tags, *roles.classes]
+        raise UserError(
+            f"{start} may hold labels too; give {_flag('tag_column', [*own, column])} to read it, or "
+            f"{_flag('tag_column', own)} not to"
+            + (", or --confidence_column if it qualifies them" if are_flags else "")
+        )
+    roles.left_out[column.index] = "neither named nor written like labels"
 
 
-def _refuse_more_tags(roles: Roles, columns: _Columns, others: list[int]) -> None:
-    table = columns.table
-    for column in others:
-        if _LIKE_TAGS.fullmatch(columns.heading(column)) and columns.holds_tags(column):
-            one, both = (",".join(map(table.title, each)) for each in (roles.tags, [*roles.tags, column]))
-            raise UserError(
-                f"{table.file}: the column {table.title(column)!r} may hold labels too; give "
-                f"{shlex.quote(f'--tag_column={both}')} to read it, or {shlex.quote(f'--tag_column={one}')} not to"
-            )
-
-
-def split_in(heading: str, text: str) -> str | None:
-    """The split that a cell names, or that it marks under a heading such as is_valid."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).lower())
-    marked = split_of(heading) or split_of(" ".join(word for word in words if not _AROUND_SPLITS.fullmatch(word)))
-    if marked and is_class_value(text) and class_value(text) in (0, 1):
-        return marked if class_value(text) else "val" if marked == "train" else "train"
-    if plain(text) in ("trainval", "unassigned"):  # the latter as Google's Vertex AI writes it
-        return "train"
-    return split_of(text) or (_CELEBA_PARTITIONS.get(text) if plain(heading) == "partition" else None)
-
-
-def _speaks_of_splits(title: str) -> bool:
-    """As in_train, train_test and strat_fold do, but not train_station or test_tube."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower())
-    core = [word for word in words if not _AROUND_SPLITS.fullmatch(word)]
-    return len(words) > 1 and bool(core) and all(split_of(word) or word in ("fold", "split") for word in core)
-
-
-def _may_qualify(texts: list[str], are_values: bool) -> bool:
-    """Values that differ, or lists of flags."""
-    if are_values:
-        return len(set(texts)) > 1
-    return all(map(_FLAG_LIST.fullmatch, texts)) and set(texts) != {"[]"}
-
-
-def _add_qualifiers(roles: Roles, columns: _Columns, others: list[int]) -> None:
-    table = columns.table
-    for column in others:
-        heading, filled = re.sub("^(label|tag|class)", "", columns.heading(column)), columns.filled(column)
-        are_values = sum(map(is_class_value, filled)) >= 0.9 * len(filled)
-        are_lists = any(map(is_structured, filled))
-        if (
-            re.sub("ies$", "y", heading).removesuffix("s") in CONFIDENCE_FIELDS
-            and roles.confidence is None
-            and (are_values or are_lists)
-        ):
-            roles.confidence = column
-        elif heading in DIFFICULT_FIELDS and are_values:
-            roles.difficult = column
-        elif heading in ("confidence", "conf") and roles.confidence is None:
-            odd = next(text for text in filled if not is_class_value(text))
-            flag = shlex.quote(f"--skip_columns={table.title(column)}")
-            raise UserError(
-                f"{table.file}: the column {table.title(column)!r} holds {odd[:20]!r}; write confidences from 0 to 1 "
-                f"or with %, or count every label as present with {flag}"
-            )
-        elif roles.confidence is None and _may_qualify(filled, are_values) and not columns.is_bookkeeping(column):
-            if not are_values or _VERDICTS.intersection(map(str.lower, filled)):
-                raise UserError(
-                    f"{table.file}: the column {table.title(column)!r} seems to say whether a label holds; "
-                    "name it as --confidence_column, or else in --skip_columns"
-                )
-            log.warning(
-                "%s: the column %r is left out; if it says whether a label is present, give --confidence_column",
-                table.file,
-                table.title(column),
-            )
+def _flag(name: str, columns: Iterable[Column], before: str | None = None) -> str:
+    titles = [column.heading or str(column.index + 1) for column in columns]
+    return shlex.quote(f"--{name}={','.join([before, *titles] if before else titles)}")

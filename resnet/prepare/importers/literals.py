@@ -7,7 +7,7 @@ import re
 import warnings
 from typing import Any
 
-from resnet.prepare.importers.rows import class_value, is_class_value, is_number
+from resnet.prepare.importers.values import class_value, is_class_value, is_number, plain
 from resnet.records.schema import IGNORE
 
 Tag = tuple[str, float]
@@ -27,27 +27,32 @@ _STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=[bu]?['"{\[
 _NEEDS_PARSER = re.compile(r"""(^|[\[({,\s])[bu]?['"]|np\.\w+\(|(array|tensor)\(|\{.*:|^.+\(\d""", re.DOTALL)
 _CURLY_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _MOST_CHARACTERS = 1 << 20
-# The fields of an object that hold its class, the surest first.
-_CLASS_FIELDS = (
-    *("result", "choices", "taxonomy", "labels", "label", "name", "classname", "categoryname", "tagname", "class"),
-    *("classes", "category", "categories", "tags", "tag", "classifications", "detections", "title", "categoryid"),
-    *("displayname", "labelname", "labelid", "classid", "value"),
+# The keys of an object that hold its class, the surest first.
+_CLASS_KEYS = (
+    *("choices", "taxonomy", "labels", "label", "name", "classname", "categoryname", "tagname", "class", "classes"),
+    *("category", "categories", "tags", "tag", "classifications", "detections", "title", "categoryid"),
+    *("displayname", "labelname", "labelid", "classid", "regionattributes", "value"),
 )
-CONFIDENCE_FIELDS = (
-    *("confidence", "conf", "score", "probability", "prob", "present", "ispresent", "presence", "ispositive"),
-    "value",
+CONFIDENCE = re.compile(r"(confidence|conf|score|prob|present|ispresent|presence|ispositive|value)s?|probabilit(y|ies)")
+DIFFICULT = re.compile(r"(is)?difficult|ignore|uncertain")
+# As a table's columns, these would rather mean "was looked at".
+_TICKS = re.compile(r"(is)?(selected|checked)|answer|exists")
+# These say where an object is, or who marked it and when. None of them can take its class away.
+NO_QUALIFIER = re.compile(
+    r"(bbox)?([xy][tb]?[lr]?(min|max|center|\d)?|[cr][xy]|w|h|left|top|right|bottom)|(original|image|img)?(width|height)"
+    r"|(is|bounding|bnd)?b?box(es|mode)?|area|segmentation|(num)?(key)?points?|polygon|mask|rle|coordinates|geometry"
+    r"|(image)?rotation|shape(type|attributes)?|pose|part|actions|zorder|(is)?(occluded|truncated|crowd|groupof)"
+    r"|is(depiction|inside|closed)|keyframe|(ann|annotation|object|instance|image|group|track|category|class|label|uu)?id"
+    r"|supercategory|colou?r|source|cls|annotator|creator|(created|updated)(at|by)?|licen[cs]e|format"
 )
-# Only within a cell: as a table's column, these rather mean "was looked at".
-_TICKS = ("selected", "isselected", "checked", "ischecked", "answer", "exists")
-DIFFICULT_FIELDS = ("difficult", "isdifficult", "ignore", "uncertain")
+
+
+class UnknownKey(Exception):
+    """An object has a key that might change what its class means."""
 
 
 class Phrase(str):
     """Unquoted words alone in brackets: `[traffic light]` is one tag, and `[cat dog]` two."""
-
-
-def plain(heading: str) -> str:
-    return re.sub(r"[\s_#-]", "", heading).casefold()
 
 
 def is_structured(text: str) -> bool:
@@ -55,10 +60,10 @@ def is_structured(text: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def tags_in(text: str) -> tuple[Tag, ...]:
+def tags_in(text: str, skipped: frozenset[str] = frozenset()) -> tuple[Tag, ...]:
     """The names or numbers in a structured cell, in order. Raises ValueError with the reason."""
     try:
-        tags = tuple(_tags(_parsed(text)))
+        tags = tuple(_tags(_parsed(text), skipped))
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"{text[:40]!r} is not a list that can be read") from None
     if any("..." in tag.split() for tag, _ in tags):
@@ -122,14 +127,14 @@ def _value(node: ast.expr) -> Any:
     raise SyntaxError
 
 
-def _tags(value: Any) -> list[Tag]:
+def _tags(value: Any, skipped: frozenset[str]) -> list[Tag]:
     if isinstance(value, dict):
-        return _tags_of_object(value)
+        return _tags_of_object(value, skipped)
     if not isinstance(value, list):
-        return [("nan" if value is None else value if isinstance(value, str) else str(value), 1.0)]
+        return [(_text(value), 1.0)]
     if value and all(map(_is_pair, value)):
         return [(name, class_value(str(number))) for name, number in value]
-    return [tag for item in value for tag in _tags(item)]
+    return [tag for item in value for tag in _tags(item, skipped)]
 
 
 def _is_pair(item: Any) -> bool:
@@ -142,40 +147,34 @@ def _is_pair(item: Any) -> bool:
     return is_number(number) or number in ("True", "False")
 
 
-def _tags_of_object(members: dict[str, Any]) -> list[Tag]:
-    fields = {re.sub(r"^\w+labels$", "labels", plain(key)): value for key, value in members.items()}
-    if fields.get("wascancelled") in (True, "True"):
-        return []
-    if "fromname" in fields:  # a result of Label Studio, which may also be a text, a rating or a relation
-        value = fields.get("value")
-        has_classes = isinstance(value, dict) and any(re.search("(choices|labels|taxonomy)$", key) for key in value)
-        return _tags(value) if has_classes else []
-    field = next((name for name in _CLASS_FIELDS if name in fields), None)
-    if field is None:
-        if all(not isinstance(value, list | dict) and is_class_value(_text(value)) for value in members.values()):
-            return [(name, class_value(_text(value))) for name, value in members.items()]
-        if all(isinstance(value, dict) for value in members.values()):
-            return [tag for value in members.values() for tag in _tags(value)]
-        raise ValueError(f"none of the fields {', '.join(members)[:60]} is known to hold a class")
-    tags = _tags(fields.pop(field))
-    if values := _beside(tags, fields, (*CONFIDENCE_FIELDS, *_TICKS)):
-        tags = [(name, value) for (name, _), value in zip(tags, values, strict=True)]
-    if flags := _beside(tags, fields, DIFFICULT_FIELDS):
-        tags = [(name, IGNORE if flag > 0 else value) for (name, value), flag in zip(tags, flags, strict=True)]
+def _tags_of_object(members: dict[str, Any], skipped: frozenset[str]) -> list[Tag]:
+    if isinstance(members.get("attributes"), dict):  # as CVAT writes COCO
+        members = {**members["attributes"], **members, "attributes": None}
+    keys = {re.sub(r"^\w+labels$", "labels", plain(key)): key for key in members if plain(key) not in skipped}
+    given = {key: members[name] for key, name in keys.items() if members[name] not in (None, "", {}, [])}
+    if not (class_keys := [key for key in _CLASS_KEYS if key in keys]):
+        if all(isinstance(value, dict) for value in given.values()):
+            return _tags(list(given.values()), skipped)
+        if all(is_class_value(_text(members[name])) for name in keys.values()):
+            return [(name, class_value(_text(members[name]))) for name in keys.values()]
+        raise UnknownKey(next(keys[key] for key, value in given.items() if not is_class_value(_text(value))))
+    tags = _tags(given.pop(class_keys[0], []), skipped)
+    for key, value in sorted(given.items(), key=lambda item: bool(DIFFICULT.fullmatch(item[0]))):
+        texts = list(map(_text, value if isinstance(value, list) else [value] * len(tags)))
+        if CONFIDENCE.fullmatch(key) or _TICKS.fullmatch(key) or DIFFICULT.fullmatch(key):
+            tags = qualified(tags, texts, is_difficulty=bool(DIFFICULT.fullmatch(key)))
+        elif not NO_QUALIFIER.fullmatch(key):
+            raise UnknownKey(keys[key])
     return tags
 
 
-def _beside(tags: list[Tag], fields: dict[str, Any], names: tuple[str, ...]) -> list[float]:
-    """The value of a qualifying field for each tag; it may be one for all, or a list."""
-    keys = (key for name in names for key in (name, f"{name}s", re.sub("y$", "ies", name)))
-    given = next((fields[key] for key in keys if fields.get(key) is not None), None)
-    if given is None:
-        return []
-    values = given if isinstance(given, list) else [given] * len(tags)
-    if len(values) != len(tags):
-        raise ValueError(f"{len(tags)} classes come with {len(values)} values")
-    return [class_value(_text(value)) for value in values]
+def qualified(tags: list[Tag], texts: list[str], is_difficulty: bool) -> list[Tag]:
+    """The tags with a confidence each, or with those ignored that are difficult. Raises ValueError with the reason."""
+    if len(texts) != len(tags):
+        raise ValueError(f"{len(tags)} classes come with {len(texts)} values")
+    values = zip(tags, map(class_value, texts), strict=True)
+    return [(name, (IGNORE if new > 0 else old) if is_difficulty else new) for (name, old), new in values]
 
 
 def _text(value: Any) -> str:
-    return "nan" if value is None else str(value)
+    return "nan" if value is None else value if isinstance(value, str) else str(value)

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -11,14 +13,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from resnet.config.build import NONE
 from resnet.errors import UserError
+from resnet.images import channels
 from resnet.images.paths import find_image, is_image_name, normalized
+from resnet.prepare.importers.facts import Column, Fact, Source, cell
+from resnet.prepare.importers.headings import split_in_name
 from resnet.records.checks import listing, split_of
 
 log = logging.getLogger(__name__)
-Names = Callable[[], Iterable[str]]
 _FOR_PICTURES = re.compile(r"image|img|jpe?g|png|tif|photo|picture|original|frames", re.IGNORECASE)
-_DERIVED = re.compile(r"mask|thumb|segment|label|annot|depth|preview|small|resized|crop", re.IGNORECASE)
+DERIVED = re.compile(r"mask|thumb|segment|label|annot|depth|preview|small|resized|crop", re.IGNORECASE)
 _LABEL_STUDIO = re.compile(r"^(?:https?://[^/]+)?/data/(?:upload/\d+/|local-files/?\?d=)")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _TRIED_NAMES, _MOST_ENTRIES, _MOST_LEVELS, _MOST_NAMESAKES = 32, 2_000_000, 4, 50
@@ -27,26 +32,90 @@ _TRIED_NAMES, _MOST_ENTRIES, _MOST_LEVELS, _MOST_NAMESAKES = 32, 2_000_000, 4, 5
 @dataclass(frozen=True)
 class Place:
     folder: Path
-    rename: Callable[[str], str] | None = None  # from the name in the file to the path below `folder`
-    advice: str = ""
+    rename: Callable[[str], str] = str  # from the name in the file to the path below `folder`
+    advice: str = ""  # where else the pictures may be
+    subfolder: Callable[[Fact], str] = lambda _: ""
+
+    def path_of(self, fact: Fact) -> str:
+        return fact.picture and self.rename(self.subfolder(fact) + fact.picture)
 
 
-def locate(names: Names, labels: Path, usual: Sequence[Path], given: Path | None) -> Place:
+class _SeveralPlaces(UserError):
+    folder: Path
+
+
+def finder(names: Sequence[str], labels: Path, given: Path | None) -> Callable[[str], bool]:
+    """Whether a text names a picture, where these names do. Their folder is searched for only on the first call."""
+
+    @functools.cache
+    def place() -> Place:
+        try:
+            return locate(lambda: map(normalized, filter(None, names)), labels, given)
+        except _SeveralPlaces as error:  # any of them will do for this
+            return Place(error.folder)
+
+    return lambda name: bool(name and find_image(place().folder, place().rename(normalized(name))))
+
+
+def locate_facts(source: Source, marks: Sequence[Column], flag: str | None) -> Place:
+    """`flag` is --channels."""
+    ends = channels.ends_of(flag) if flag and flag != NONE else ()
+
+    def first_file(name: str) -> str:
+        return channels.name_of(name, ends, ends[:1]) if ends else name
+
+    found = _by_subset(source, marks, first_file) or locate(
+        lambda: (first_file(fact.picture) for fact in source.facts() if fact.picture),
+        source.path,
+        source.root,
+        source.folders,
+    )
+    if ends:
+        return dataclasses.replace(
+            found, rename=lambda name: channels.name_of(found.rename(first_file(name)), ends, ends)
+        )
+    if not flag and (usual := channels.colours_of([fact.picture for fact in itertools.islice(source.facts(), 24)])):
+        raise UserError(
+            f"the images of {source.path} seem to be one file for each channel; give --channels={usual} to make one "
+            "picture of them, or --channels=none"
+        )
+    return found
+
+
+def _by_subset(source: Source, marks: Sequence[Column], first_file: Callable[[str], str]) -> Place | None:
+    """Each subset may have a folder of its own, and the same names as the others."""
+    base = source.root or source.path.parent
+    for mark, top in itertools.product(marks, (base, base / "images")):
+        names = [folder.name for folder in _subfolders(top)]
+        folders = {split_of(name): name for name in names} | {name.casefold(): name for name in names}
+        own = {text: folders.get(text.casefold()) or folders.get(split_of(text) or "") for text in mark.texts}
+        place = Place(top, subfolder=lambda fact: f"{own.get(cell(fact.cells, mark.index))}/")  # noqa: B023
+        first = (first_file(place.path_of(fact)) for fact in itertools.islice(source.facts(), 20))
+        if len(own) > 1 and all(own.values()) and _count(top, first):
+            return place
+    return None
+
+
+def locate(names: Callable[[], Iterable[str]], labels: Path, given: Path | None, usual: Sequence[Path] = ()) -> Place:
     """Try the usual places; then search below `given`, or else beside the labels."""
-    first = list(itertools.islice(names(), 20))
-    best = max(usual, key=lambda place: _count(place, first))
+    first, base = list(itertools.islice(names(), 20)), given or labels.parent
+    best = max([*usual, base, base / "images", base / "JPEGImages"], key=lambda place: _count(place, first))
     if not first or _count(best, first):
         return Place(best)
-    top = given or labels.absolute().parent
-    tried = _spread_over(names())
+    top, tried = base if given else base.absolute(), _spread_over(names())
     for tidy in (_from_label_studio, _as_uploaded) if any(map(_LABEL_STUDIO.match, tried)) else (str,):
         if place := _search([tidy(name) for name in tried], top, labels, given is not None):
             if place.advice:
-                return Place(best, advice=place.advice)
-            rename = place.rename or str
-            return Place(place.folder, lambda name: rename(tidy(name)))  # noqa: B023
+                return Place(base, advice=place.advice)
+            return Place(place.folder, lambda name: place.rename(tidy(name)))  # noqa: B023
+    start = f"{Path(tried[0]).stem}_"
+    ends = sorted(Path(file).stem.removeprefix(start) for _, file in _pictures_below([top]) if file.startswith(start))
+    if len(ends) > 1:
+        return Place(
+            base, advice=f"if {listing(ends)} end a file for each channel, name them as in --channels=red,green,blue"
+        )
     near = (folder for folder in _subfolders(top.absolute().parent)[:200] if _count(folder, tried[:4]))
-    return Place(best, advice=_advice(found) if (found := next(near, None)) else "")
+    return Place(base, advice=_advice(found) if (found := next(near, None)) else "")
 
 
 def _advice(folder: Path) -> str:
@@ -112,7 +181,7 @@ def _is_other_split(prefix: str, folder: Path) -> bool:
 
 
 def _is_for_pictures(folder: Path) -> bool:
-    return bool(_FOR_PICTURES.search(folder.name) or split_of(folder.name)) and not _DERIVED.search(folder.name)
+    return bool(_FOR_PICTURES.search(folder.name) or split_of(folder.name)) and not DERIVED.search(folder.name)
 
 
 def _holders(names: list[str], tops: list[Path], shared: str) -> dict[tuple[Path, str], set[str]]:
@@ -137,16 +206,18 @@ def _holders(names: list[str], tops: list[Path], shared: str) -> dict[tuple[Path
 
 
 def _likeliest(choices: list[tuple[Path, str]], labels: Path) -> tuple[Path, str]:
-    split = next(filter(None, map(split_of, re.split(r"[\W_]+", labels.stem))), None)
+    split = split_in_name(labels.stem)
     tests: list[Callable[[Path], object]] = [
         lambda folder: split and split in map(split_of, folder.parts[-2:]),
-        lambda folder: not any(map(_DERIVED.search, folder.parts[-2:])),
+        lambda folder: not any(map(DERIVED.search, folder.parts[-2:])),
     ]
     for test in tests:
         choices = [choice for choice in choices if test(choice[0])] or choices
     if len(choices) > 1:
         folders = ", ".join(str(folder) for folder, _ in choices[:5])
-        raise UserError(f"the images of {labels} are in each of {folders}; choose one with --images")
+        error = _SeveralPlaces(f"the images of {labels} are in each of {folders}; choose one with --images")
+        error.folder = choices[0][0]
+        raise error
     return choices[0]
 
 

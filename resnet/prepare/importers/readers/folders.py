@@ -4,17 +4,19 @@ import collections
 import contextlib
 import dataclasses
 import filecmp
+import functools
 import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from resnet.config.build import NONE, BuildSettings
 from resnet.errors import UserError
-from resnet.images.paths import is_image_name, normalized
-from resnet.prepare.importers.rows import Annotations, Row
+from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
+from resnet.prepare.importers.facts import Fact, Source
 from resnet.records.checks import listing, split_of
 from resnet.records.dictionary import Dictionary, clean_name
 from resnet.records.framing import first_bytes
@@ -23,29 +25,26 @@ from resnet.records.schema import is_image_file
 log = logging.getLogger(__name__)
 _MOST_LEVELS, _MOST_COMPARED = 4, 100_000
 _MOST_STRAYS = 0.02  # the share of copies in other classes that is taken for slips
-_LABEL_FILES = ("metadata.jsonl", "metadata.csv", "_classes.csv", "_annotations.*")  # of Hugging Face and Roboflow
+_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".jsonl")
 
 
-def read_splits(root: Path, settings: BuildSettings, dictionary: Dictionary | None) -> dict[str, Annotations]:
+def read_splits(
+    given: Mapping[str, Path], read: Mapping[str, Source], settings: BuildSettings, dictionary: Dictionary | None
+) -> dict[str, Source]:
+    """The sources that are `read`, with those of the `given` folders and of the splits' folders in the first."""
     tree = _Tree(Path(settings.output).resolve(), dictionary.has if dictionary else lambda _: False)
-    roots = tree.splits(root)
-    given = {"val": (settings.val_images, settings.val_list), "test": (settings.test_images, settings.test_list)}
-    splits = {"train": _read(tree.unwrapped(roots["train"]), tree, settings)}
-    tree = dataclasses.replace(tree, is_class=(splits["train"].names or []).__contains__)
-    for split, (images, labels) in given.items():
-        own = images or (labels if settings.format == "folders" else None)
+    roots = tree.splits(given["train"]) if "train" in given else {}
+    sources = {"train": _read(tree.unwrapped(roots["train"]), tree, settings) if roots else read["train"], **read}
+    tree = dataclasses.replace(tree, is_class=sources["train"].names.__contains__)
+    for split in ("val", "test"):
         # Many sets come with a test folder that has no labels, so it is read only on request.
-        is_unused = split == "test" or own or labels or settings.val_fraction or settings.folds
-        folder = roots.get(split)
-        if folder and is_unused and not any(_is_within(folder, each) for pair in given.values() for each in pair):
-            log.warning("Leaving out %s; to use it, give it as --test_images or --val_images", folder)
-        if chosen := Path(own) if own and not (labels and settings.format != "folders") else not is_unused and folder:
-            splits[split] = _read(tree.unwrapped(chosen), tree, settings)
-    return splits
-
-
-def _is_within(folder: Path, other: str | None) -> bool:
-    return other is not None and folder.resolve().is_relative_to(Path(other).resolve())
+        is_unused = split == "test" or split in given or split in read or settings.val_fraction or settings.folds
+        named = [Path(each).resolve() for each in (*given.values(), settings.val_images, settings.test_images) if each]
+        if split in roots and is_unused and not any(map(roots[split].resolve().is_relative_to, named[1:])):
+            log.warning("Leaving out %s; to use it, give it as --test_images or --val_images", roots[split])
+        if folder := given.get(split) or (not is_unused and roots.get(split)):
+            sources[split] = _read(tree.unwrapped(folder), tree, settings)
+    return sources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +53,10 @@ class _Tree:
     is_class: Callable[[str], bool]
 
     def folders(self, root: Path) -> list[Path]:
-        return [root / name for name in _subfolders(root) if not self.output.is_relative_to((root / name).resolve())]
+        return [root / name for name in subfolders(root) if not self.output.is_relative_to((root / name).resolve())]
 
     def filled(self, root: Path) -> list[Path]:
-        return [folder for folder in self.folders(root) if any(map(_is_image, _files_below(folder)))]
+        return [folder for folder in self.folders(root) if any(map(_is_image, files_below(folder)))]
 
     def is_level(self, folder: Path) -> bool:
         """Whether this holds folders rather than images, so that it may be above the classes."""
@@ -111,50 +110,64 @@ class _Tree:
         return found
 
 
-def _read(root: Path, tree: _Tree, settings: BuildSettings) -> Annotations:
+def _read(root: Path, tree: _Tree, settings: BuildSettings) -> Source:
     classes = [folder.name for folder in tree.folders(root)]
-    tables = sorted(path for pattern in _LABEL_FILES for path in (*root.glob(pattern), *root.glob(f"*/{pattern}")))
+    loose = sorted(path for path in root.iterdir() if path.is_file() and not _is_hidden(path.name))
+    facts = [Fact(str(root), 0, path.name, [], "lies in no class folder") for path in loose if is_image_name(path.name)]
+    others = [path for path in loose if not is_image_name(path.name)]
+    originals = (
+        {} if settings.single_label else _copies([root / name for name in classes], settings.single_label is False)
+    )
+    for folder in classes:
+        cells = functools.cache(lambda inner, name=folder: [_class_name(name), inner])  # shared, to save memory
+        for path in files_below(root / folder):
+            if _is_image(path):
+                picture, inner = originals.get(path, path).relative_to(root), path.relative_to(root).parts[1:-1]
+                facts.append(Fact(sys.intern(str(root)), 0, normalized(str(picture)), cells("".join(inner[:1]))))
+            else:
+                others.append(path)
+    table = next(filter(_may_hold_labels, others), None)
     if not classes:
+        raise UserError(f"{root} has no folder per class; give the labels with --list{f'={table}' if table else ''}")
+    below = {fact.cells[1] for fact in facts if fact.cells}
+    has_splits = len(set(map(split_of, below)) - {None}) > 1
+    if table and settings.format != "folders":
         raise UserError(
-            f"{root} has no folder per class; give the labels with --list{f'={tables[0]}' if tables else ''}"
+            f"{root} has a folder per class, and labels in {table}; give that as --list, or --format=folders. "
+            "If each image has such a file, give the whole folder as --list"
         )
-    if tables and settings.format != "folders":
+    if (
+        len(below) > 1
+        and all(re.fullmatch(r"\D+", name) for name in below)
+        and not has_splits
+        and settings.format != "folders"
+    ):
         raise UserError(
-            f"{root} has a folder per class, and labels in {tables[0]}; give that as --list, or --format=folders"
+            f"the folders of {root} hold {listing(sorted(below))}, which may be the classes; give one of those folders "
+            f"as --images, or --format=folders if the classes are {listing(classes)}"
         )
-    below = {name for folder in classes for name in _subfolders(root / folder)}
-    marks = ("the folders in each class",) if len(set(map(split_of, below)) - {None}) > 1 else ()
-    if marks and settings.split_column != NONE and not all(map(split_of, below)):
-        raise UserError(
-            f"the classes of {root} hold {listing(sorted(below))}, not all of them splits; give --split_column=none"
-        )
-    single_label = settings.single_label
-    originals = {} if single_label else _copies([root / name for name in classes], is_wanted=single_label is False)
+    if others:
+        log.info("Passing over %d files that are not images, such as %s", len(others), others[0])
+    names = [] if settings.tag_separator not in (None, NONE) else in_class_order(set(map(_class_name, classes)))
+    headings = ["", "split" if has_splits else "subfolders"]
+    return Source(
+        root, "a folder for each class", facts.__iter__, headings, root, questions=[0], names=names, separator=NONE
+    )
 
-    def rows() -> Iterator[Row]:
-        others = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
-        for name in sorted(filter(is_image_name, others)):
-            yield Row(str(root), 0, name, [], "lies in no class folder")
-        skipped = []
-        for folder in classes:
-            for path in _files_below(root / folder):
-                if _is_image(path):
-                    split = split_of(path.relative_to(root).parts[1]) if marks and path.parent.name != folder else None
-                    image = normalized(str(originals.get(path, path).relative_to(root)))
-                    yield Row(str(root), 0, image, [(_class_name(folder), 1.0)], split=split)
-                else:
-                    skipped.append(path)
-        if skipped:
-            log.info("Passing over %d files that are not images, such as %s", len(skipped), skipped[0])
 
-    names = in_class_order(set(map(_class_name, classes)))
-    return Annotations(rows, root, f"{root}: a folder for each class", names, single_label=True, marks=marks)
+def _may_hold_labels(file: Path) -> bool:
+    """A table, a file that is named after a picture, or one that names pictures."""
+    if file.suffix.lower() in _TABLES or find_image(file.parent, file.stem):
+        return file.suffix.lower() in (*_TABLES, ".txt", ".json", ".cls", ".tags", ".xmp")
+    with contextlib.suppress(OSError), file.open("rb") as opened:
+        return file.suffix.lower() in (".json", ".xml") and bool(re.search(IMAGE_SUFFIX.encode(), opened.read(1 << 16)))
+    return False
 
 
 def _copies(classes: list[Path], is_wanted: bool) -> dict[Path, Path]:
     """People give a picture two classes by copying it into both folders. For each such copy, the first."""
     first_of: dict[str, list[tuple[Path, Path]]] = collections.defaultdict(list)
-    files = ((folder, path) for folder in classes for path in _files_below(folder) if is_image_name(path.name))
+    files = ((folder, path) for folder in classes for path in files_below(folder) if is_image_name(path.name))
     originals, count = {}, 0
     for folder, path in itertools.islice(files, None if is_wanted else _MOST_COMPARED):
         count += 1
@@ -174,7 +187,7 @@ def _copies(classes: list[Path], is_wanted: bool) -> dict[Path, Path]:
     return originals if is_wanted else {}
 
 
-def _subfolders(root: Path) -> list[str]:
+def subfolders(root: Path) -> list[str]:
     return sorted(path.name for path in root.iterdir() if path.is_dir() and not _is_hidden(path.name))
 
 
@@ -187,11 +200,11 @@ def _class_name(folder: str) -> str:
     return clean_name(os.fsencode(folder).decode(errors="replace"))
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
+def files_below(folder: Path, output: Path | None = None) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    seen = set()
+    seen = {os.path.realpath(output)} - {os.path.realpath(folder)} if output else set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:  # a link back to a folder above
             folders.clear()

@@ -10,20 +10,18 @@ from typing import Any
 
 from resnet.errors import UserError, import_extra
 from resnet.images.paths import is_image_name, normalized
-from resnet.prepare.importers.grids import Grid, trimmed
-from resnet.records.checks import listing, split_of
+from resnet.prepare.importers.headings import split_in_name
+from resnet.prepare.importers.readers.tables import Grid, trimmed
+from resnet.records.checks import listing
 from resnet.records.schema import is_image_file
-from resnet.records.sources import natural_order
 
-SIGNATURE = b"PAR1"
 _BATCH_ROWS = 64
 
 
-def parquet_grid(path: Path, scratch: Path) -> Grid:
-    """`path` is a file, or a folder of the parts of one table."""
+def read(path: Path, files: list[Path], scratch: Path) -> Grid:
+    """`files` are the parts of one table."""
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
-    files = [path / name for name in natural_order(f.name for f in path.glob("*.parquet"))] if path.is_dir() else [path]
-    if len(splits := {split_of(file.name.partition("-")[0]) for file in files}) > 1 or not files:
+    if len(splits := {split_in_name(str(file.relative_to(path))) for file in files}) > 1:
         raise UserError(
             f"{path} has Parquet files of {len(splits)} splits; give --list one file, or one split's folder"
         )
@@ -46,19 +44,19 @@ def parquet_grid(path: Path, scratch: Path) -> Grid:
     if len(pictures) > 1 and "image" not in pictures:
         raise UserError(f"{path} has pictures in {listing(pictures)}; name the column to be used 'image'")
     header = [name for name in first[0] if name not in pictures]
-    class_names = _class_names(parquet.read_schema(files[0]).metadata or {})
+    ids = _class_names(parquet.read_schema(files[0]).metadata or {})
 
     def rows() -> Iterator[list[Any]]:
         return ([_or_path(value) for value in row.values()] for row in objects(header))
 
     if not pictures:
-        return Grid(path, "Parquet", lambda: trimmed(enumerate(rows(), 1)), "", header, True, class_names)
+        return Grid(path, "Parquet", lambda: trimmed(enumerate(rows(), 1)), header, ids=ids)
     column = "image" if "image" in pictures else pictures[0]
     folder = Path(tempfile.mkdtemp(dir=scratch))
     names = [_unpack(row[column], number, folder) for number, row in enumerate(objects([column]), 1)]
     named = lambda: ([name, *row] for name, row in zip(names, rows(), strict=True))  # noqa: E731
     kind = "Parquet with its own pictures"
-    return Grid(path, kind, lambda: trimmed(enumerate(named(), 1)), "", [column, *header], True, class_names, folder)
+    return Grid(path, kind, lambda: trimmed(enumerate(named(), 1)), [column, *header], folder, 0, ids=ids)
 
 
 def _content(value: Any) -> bytes:
@@ -80,11 +78,12 @@ def _unpack(value: Any, number: int, folder: Path) -> str:
     return name
 
 
-def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
     """Hugging Face keeps the names of a ClassLabel with the schema."""
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {column: lists[0] for column, feature in features.items() if len(lists := _names_in(feature)) == 1}
+        lists = {column: _names_in(feature) for column, feature in features.items()}
+        return {column: dict(enumerate(names[0])) for column, names in lists.items() if len(names) == 1}
     return {}
 
 

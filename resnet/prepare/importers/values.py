@@ -1,17 +1,14 @@
-"""What every importer gives: rows of an image and its labels, in the source's own terms."""
+"""The words and numbers that say how present a class is."""
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import TypeVar
 
 from resnet.records.schema import IGNORE, stronger
 from resnet.records.text import plain_digits
 
 Key = TypeVar("Key")
-Label = tuple[int | str, float]  # a class index or name, and its confidence
 MISSING = frozenset(("NA", "nan", "NaN", "<NA>", "NULL", "null", "#N/A"))  # as R, pandas, SQL and Excel write it
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS = {
@@ -28,34 +25,25 @@ SIGNS = {
 }
 
 
-class Row(NamedTuple):
-    file: str
-    line: int  # 0 where the source has no lines
-    image: str
-    labels: list[Label]
-    problem: str | None = None  # why the row is rejected
-    split: str | None = None  # train, val or test, where the source is asked for it
-    repeats: int = 0  # later rows of this image that were joined to it
+@functools.lru_cache(maxsize=4096)
+def plain(heading: str) -> str:
+    return re.sub(r"[\s_#-]", "", heading).casefold()
 
 
-@dataclass(frozen=True)
-class Annotations:
-    rows: Callable[[], Iterator[Row]]  # may be called again
-    images: Path
-    understood: str  # the file, its format and the parts of it that are used
-    names: list[str] | None = None  # classes that the source declares, in its order
-    by_name: bool = True  # else labels are indices
-    single_label: bool = False
-    class_num: int | None = None  # the length of the source's vectors
-    is_partial: bool = False  # a class that an image's rows do not mention is unknown
-    advice: str = ""  # where else the images may be
-    column: Callable[[str, str], Iterator[tuple[str, str]]] | None = None  # (heading, flag) to each image and its cell
-    left_out: tuple[str, ...] = ()  # the headings of the columns that hold no labels
-    marks: tuple[str, ...] = ()  # those of them that seem to mark the splits
+def words_of(heading: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).lower())
 
 
 def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(plain_digits(text)) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def class_value(text: str) -> float:
+    """A confidence, or a word or sign for one. Raises ValueError with the reason."""
+    if (word := _WORDS.get(text.lower(), SIGNS.get(text.lower()))) is not None:
+        return word
+    return confidence(text)
 
 
 def confidence(text: str) -> float:
@@ -68,14 +56,6 @@ def confidence(text: str) -> float:
     if not (0 <= value <= 1 or value == -1):
         raise ValueError(f"confidence {text[:40]} is neither within 0 to 1 nor -1")
     return value
-
-
-@functools.lru_cache(maxsize=4096)
-def class_value(text: str, minus_one: str | None = None) -> float:
-    """A confidence, or a word or sign for one. Raises ValueError with the reason."""
-    if (word := _WORDS.get(text.lower(), SIGNS.get(text.lower()))) is not None:
-        return word
-    return max(confidence(text), 0.0 if minus_one == "absent" else IGNORE)
 
 
 def is_flag(text: str) -> bool:

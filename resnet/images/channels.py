@@ -1,0 +1,50 @@
+"""Pictures with a file for each channel. One is named as a shell would expand it: `a{_red,_green,_blue}.png`."""
+
+import io
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from resnet.images.faults import BadImage
+
+_ENDS = re.compile(r"(.*)\{([^{}/]+,[^{}/]+)\}(\.\w+)?")
+_COLOUR = "_(?:red|green|blue|yellow)"
+_SUFFIX = r"(\.[a-zA-Z]\w{1,3})?"
+
+
+def ends_of(flag: str) -> tuple[str, ...]:
+    return tuple(f"_{end}" if end[0].isalnum() else end for end in flag.split(","))
+
+
+def name_of(name: str, ends: Sequence[str], wanted: Sequence[str]) -> str:
+    """From the name of a picture, or of any one of its files, to the name of the `wanted` files."""
+    found = re.fullmatch(rf"(.*?)(?:{'|'.join(map(re.escape, ends))}|{_COLOUR})?{_SUFFIX}", name, re.DOTALL)
+    assert found
+    return found[1] + (f"{{{','.join(wanted)}}}" if wanted[1:] else wanted[0]) + (found[2] or "")
+
+
+def files_of(name: str) -> list[str]:
+    """The name itself, unless it stands for several."""
+    found = _ENDS.fullmatch(name) if "}" in name else None
+    return [found[1] + end + (found[3] or "") for end in found[2].split(",")] if found else [name]
+
+
+def colours_of(names: Sequence[str]) -> str | None:
+    """The value for --channels, if these are nothing but the red, green and blue files of some pictures."""
+    stems = [re.fullmatch(rf"(.*){_COLOUR}{_SUFFIX}", name) for name in names]
+    is_all = all(stems) and 0 < 3 * len({stem[1] for stem in stems if stem}) <= len(set(names))
+    return "red,green,blue" if is_all else None
+
+
+def stacked(files: Sequence[bytes]) -> bytes:
+    """One TIFF with these files as red, green and blue, so that deep samples are scaled as any other picture's."""
+    import tifffile
+
+    from resnet.images.pictures import samples_of
+
+    planes = [samples_of(data) for data in files]
+    if len({(plane.shape, plane.dtype) for plane in planes}) > 1:
+        raise BadImage("the files of its channels differ in size or depth")
+    tifffile.imwrite(result := io.BytesIO(), np.dstack([*planes, np.zeros_like(planes[0])][:3]), photometric="rgb")
+    return result.getvalue()
