@@ -169,7 +169,7 @@ def _names(splits: Sequence[Annotations], sibling: Manifest | None, settings: Bu
     uses: Counter[str] = Counter()
     for split in splits:
         uses.update(split.class_columns)
-        uses.update(split.names or (str(key) for row in split.rows() for key, _ in row.labels))
+        uses.update(split.names or {str(key): count for key, count in split.uses().items()})
         if len(uses) > MAX_CLASSES:
             raise UserError(f"the labels name over {MAX_CLASSES:,} classes; is the right column read?")
     if not (found := _one_spelling_each(uses, splits)):
@@ -204,7 +204,7 @@ def _one_spelling_each(uses: Counter[str], splits: Sequence[Annotations]) -> set
 
 
 def _count_from_indices(splits: Sequence[Annotations], sibling: Manifest | None, offset: int) -> int:
-    keys = (str(key) for split in splits for row in split.rows() for key, _ in row.labels)
+    keys = (str(key) for split in splits for key in split.uses())
     highest = max((int(key) for key in keys if key.isdecimal() and len(key) < len(str(MAX_CLASSES))), default=-1)
     if highest < 0:
         raise UserError("the labels hold no class index; check the file, or give --class_num")

@@ -113,8 +113,7 @@ def _annotations(
     def rows() -> Iterator[Row]:
         with _naming_unknown_keys(source):
             for fact in source.facts():
-                picture, labels = place.path_of(fact), []
-                problem = fact.problem or (None if picture else "no image is named")
+                picture, labels, problem = place.path_of(fact), [], fact.problem
                 try:
                     labels = [] if problem else reading.labels(fact.cells)
                 except ValueError as error:
@@ -149,6 +148,7 @@ def _annotations(
     is_joined = (is_long or (mark and source.are_objects)) and not settings.keep_repeats
     return Annotations(
         functools.partial(_by_image, rows) if is_joined else rows,
+        functools.cache(lambda: collections.Counter(key for row in rows() for key, _ in row.labels)),
         place.folder,
         "; ".join(parts),
         reading.names,

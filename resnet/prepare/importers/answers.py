@@ -20,6 +20,7 @@ from resnet.prepare.importers.values import MISSING, class_value, confidence, is
 from resnet.records.checks import joined_names, listing
 from resnet.records.dictionary import Dictionary, clean_name
 from resnet.records.schema import IGNORE
+from resnet.records.text import plain_digits
 
 log = logging.getLogger(__name__)
 Label = tuple[int | str, float]  # a class index or name, and its confidence
@@ -28,6 +29,7 @@ _WHOLE = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
 _PAIR = re.compile(r"(.+?) ?([:=]) ?([-0-9.]+%?)")
 _SEPARATORS = "|;,\N{FULLWIDTH SEMICOLON}\N{FULLWIDTH COMMA}\N{IDEOGRAPHIC COMMA}\n"
 _PROSE = frozenset(("a", "an", "the", "of", "and", "with", "in", "on"))
+_CACHED_TAGS = 1 << 17
 _LEAST_VECTORS = 3  # fewer lists of indices may be equally long by chance
 
 
@@ -62,6 +64,8 @@ class Question:
 
     @functools.cached_property
     def rows(self) -> Rows:
+        if self.source.picture is None and len(self.columns) == 1:  # only a table's cells can spill
+            return {(text,): count for text, count in self.columns[0].texts.items()}
         rows: collections.Counter[tuple[str, ...]] = collections.Counter()
         for fact in self.source.facts():
             rows[self.cells(fact.cells)] += not fact.problem
@@ -135,12 +139,16 @@ def read_question(question: Question, qualifiers: Mapping[int, bool], others: It
     blanks |= {"-1"} if any(len(row) > 1 and row[-1] == "-1" for row in rows) else set()  # padding
     # pandas writes 2 as 2.0 in a column that has gaps. Alone, such numbers may also be the names of classes.
     expects_indices = question.known or settings.class_num or settings.label_offset is not None or settings.label_kind
-    expects_indices = expects_indices or source.separator == " " or any(len(row) != 1 for row in rows)
+    expects_indices = expects_indices or among > 1 or source.separator == " " or any(len(row) != 1 for row in rows)
     answers = [(word, count) for row, count in rows.items() for word in row if word not in blanks]
     numbers = sum(n for word, n in answers if _WHOLE.fullmatch(word) and (expects_indices or "." not in word))
     are_numbers = 2 * numbers > sum(count for _, count in answers) and not source.names
     name_of = _namer(question, words - blanks, are_numbers, among)
     lowest = 0.0 if settings.minus_one == "absent" else IGNORE
+
+    @functools.lru_cache(maxsize=_CACHED_TAGS)
+    def label_of(tag: Tag) -> Label | None:
+        return None if tag[0] in blanks else (name_of(tag[0]), max(tag[1], lowest))
 
     def labels(cells: list[str]) -> list[Label]:
         tags = [tag for text in question.cells(cells) for tag in split(text)]
@@ -148,7 +156,7 @@ def read_question(question: Question, qualifiers: Mapping[int, bool], others: It
             if text := cell(cells, index):  # an empty confidence counts as 1
                 texts = [each for each, _ in tags_in(text)] if is_structured(text) else [text] * len(tags)
                 tags = qualified(tags, texts, is_difficulty)
-        return [(name_of(name), max(value, lowest)) for name, value in tags if name not in blanks]
+        return [label for label in map(label_of, tags) if label]
 
     sizes = collections.Counter[int]()
     for row, count in rows.items():
@@ -172,15 +180,16 @@ def _namer(question: Question, words: set[str], are_numbers: bool, among: int) -
         odd = min(words, key=lambda word: (is_number(word) == are_numbers, word))
         raise UserError(f"{question.source.path}: {prefix[:-1]!r} has both numbers and words, such as {odd!r}; mend it")
 
-    @functools.lru_cache(maxsize=1 << 17)
     def name_of(word: str) -> int | str:
+        if prefix and not by_id and is_number(word):
+            return f"{prefix}{float(plain_digits(word).replace(',', '.')):.12g}"
         if not (are_numbers and _WHOLE.fullmatch(word)):
             return prefix + word
         number = int(word.partition(".")[0])
         if by_id and number - offset not in ids:
             raise ValueError(f"class {word} is not among the {len(ids)} that the file names; see --label_offset")
-        if by_id or prefix:
-            return f"{prefix}{ids[number - offset] if by_id else number}"
+        if by_id:
+            return prefix + ids[number - offset]
         return word.partition(".")[0] if question.knows(word) and question.source.separator != " " else number
 
     return name_of
@@ -239,7 +248,7 @@ def _splitter(question: Question, texts: set[str]) -> tuple[Callable[[str], list
             f"them as --tag_separator, such as space or /, or give {keep} if each is one class"
         )
 
-    @functools.lru_cache(maxsize=1 << 17)
+    @functools.lru_cache(maxsize=_CACHED_TAGS)
     def tag_of(part: str) -> Tag:
         name, mark, value = part.replace("=", ":").rpartition(":")
         is_pair = has_pairs and mark and not question.knows(part)

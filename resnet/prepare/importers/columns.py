@@ -203,8 +203,9 @@ def _check_classes(columns: list[Column], source: Source, settings: BuildSetting
     usual, count = collections.Counter(map(spelling, columns)).most_common(1)[0]
     if faulty := [column for column in columns if not column.holds_values or is_doubtful(column)]:
         fault, cure = "may describe the rows, and not be classes", "keep them with --skip_columns=none"
-        if not all(column.holds_values for column in faulty):
-            fault, cure = "hold something other than a class's 0 to 1", "name the columns of labels by --tag_column"
+        if odd := next((text for column in faulty for text in column.filled if not is_class_value(text)), None):
+            fault = f"hold something other than a class's 0 to 1, such as {odd[:20]!r}"
+            cure = "name all columns of labels, grades too, by --tag_column"
         raise UserError(
             f"{source.path}: the columns {listing([column.title for column in faulty], 100)} {fault}; leave them out "
             f"with {_flag('skip_columns', faulty[:100], settings.skip_columns)}, {cure}, or give a --dictionary"

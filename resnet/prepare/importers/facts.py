@@ -69,7 +69,7 @@ class Column:
         """Whether this can say how present a class is. One number above 1 makes it a grade, however rare that is."""
         odd = [text for text in self.filled if not is_class_value(text)]
         slips, is_sex = sum(map(self.texts.__getitem__, odd)), {"m", "f"} <= set(map(str.lower, self.filled))
-        are_few = slips <= _MOST_SLIPS * self.texts.total() and len(odd) < len(self.filled)
+        are_few = slips <= max(1.0, _MOST_SLIPS * self.texts.total()) and len(odd) < len(self.filled)
         return not odd or (are_few and not is_sex and not any(map(is_number, odd)))
 
     @property

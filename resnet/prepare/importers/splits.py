@@ -38,6 +38,7 @@ Rows = Callable[[], Iterator[Row]]
 @dataclasses.dataclass(frozen=True)
 class Annotations:
     rows: Rows  # may be called again
+    uses: Callable[[], collections.Counter[int | str]]  # of each class index or name, in all splits of the source
     images: Path
     understood: str  # the file, its format, and what became of each column
     names: list[str] | None  # classes that the source declares, in its order

@@ -52,7 +52,7 @@ def read(file: Path, root: Path | None, encoding: str | None) -> Source:
         if key in listed or not (name and key):
             problem = f"image {key} lacks a file_name, or an id of its own"
         listed.add(key)
-        labels = [{**json.loads(rest), "label": names.get(category)} for category, rest in own]
+        labels = [{**json.loads(rest), "label": names.get(key)} if rest else names.get(key) for key, rest in own]
         facts.append(Fact(str(file), 0, name, [as_text(labels), *(as_text(image.get(each)) for each in keys)], problem))
     facts += [Fact(str(file), 0, "", [], f"image {key} has annotations but is not among the images") for key in objects]
     split = file.stem.partition("_")[2] or file.stem  # instances_train2017.json describes train2017/
@@ -100,7 +100,7 @@ def _objects_by_image(file: Path, encoding: str | None) -> dict[str, set[tuple[s
         for item in annotation.get("segments_info") or [annotation]:  # the former in panoptic files
             # Evaluation tools mark crowds with `ignore` too, and a crowd is present.
             rest = {key: item[key] for key in _qualifiers(tuple(item)) if key != "ignore" or not item.get("iscrowd")}
-            found[as_text(annotation.get("image_id"))].add((as_text(item.get("category_id")), json.dumps(rest)))
+            found[as_text(annotation.get("image_id"))].add((as_text(item.get("category_id")), as_text(rest or None)))
     if not found:
         raise UserError(f"{file} has no annotations; give a file with labels")
     return found

@@ -106,9 +106,10 @@ def read(grid: Grid, root: Path | None, settings: BuildSettings) -> Source:
     def facts() -> Iterator[Fact]:
         for number, cells in grid.rows():
             is_comment = has_comments and cells[0].startswith("#") and not (picture == 0 and exists(cells[0]))
-            if number > start and cells != header and not is_comment:
-                name = normalized(cell(cells, picture))
-                yield Fact(str(file), number, name, cells, grid.problems.get(name))
+            name = normalized(cell(cells, picture))
+            is_total = name.casefold() in ("total", "totals", "sum") and not exists(name)
+            if number > start and cells != header and not (is_comment or is_total):
+                yield Fact(str(file), number, name, cells, grid.problems.get(name) if name else "no image is named")
 
     if settings.format == "openimages" and "labelname" not in map(plain, header):
         raise UserError(f"--format=openimages: {file} has no column 'LabelName'; drop the flag")

@@ -78,7 +78,7 @@ def read_lists(files: Sequence[Path], root: Path | None, encoding: str | None) -
     def facts() -> Iterator[Fact]:
         for file in files:
             name, titles = str(file), _MOST_TITLE_LINES
-            split = (split_in_name(file.stem) if files[1:] else None) or ""
+            split = [split_in_name(file.stem) or ""] if files[1:] else []
             for number, line in read_lines(file, encoding):
                 path, labels = split_line(line.strip(), exists)
                 if not line.strip(_BLANK) or (path.startswith("#") and not exists(path)):
@@ -88,12 +88,12 @@ def read_lists(files: Sequence[Path], root: Path | None, encoding: str | None) -
                     titles -= 1
                 else:
                     titles = 0
-                    yield Fact(name, number, normalized(path), [_tidied(labels), split])
+                    yield Fact(name, number, normalized(path), [_tidied(labels), *split])
 
     are_words = 2 * sum(bool(_NUMBERS.fullmatch(labels)) for _, labels in first) < len(first)
     separator = next((mark for mark in "|;," if are_words and any(mark in _tidied(text) for _, text in first)), " ")
     kind = "lines of an image and its labels" + (f", with {len(files) - 1} more lists" if files[1:] else "")
-    return Source(files[0], kind, facts, ["", "split" if files[1:] else ""], root, questions=[0], separator=separator)
+    return Source(files[0], kind, facts, ["", "split"] if files[1:] else [""], root, questions=[0], separator=separator)
 
 
 def yolo_classes(lines: Sequence[str]) -> list[int]:
