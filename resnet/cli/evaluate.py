@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
-from resnet.comm import world
+from resnet.cli.ranks import joined
 from resnet.config.inference import EvaluateConfig
 
 USAGE = """usage: resnet evaluate --model_dir=M [--data_dir=D] [flags]
@@ -16,5 +16,6 @@ def main(argv: Sequence[str]) -> int:
     config = flags.parse(EvaluateConfig, argv, USAGE)
     from resnet.inference.evaluate import evaluate_model
 
-    evaluate_model(config, world.join())
+    with joined(config.stall_timeout) as world:
+        evaluate_model(config, world)
     return 0

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
+from resnet.cli.ranks import joined
 from resnet.config.predict import PredictConfig
 
 USAGE = """usage: resnet predict --model_dir=M [flags] [IMAGE | FOLDER | LIST.txt]...
@@ -17,5 +18,6 @@ def main(argv: Sequence[str]) -> int:
     from resnet.inference.launched import world_for
     from resnet.inference.predict import predict
 
-    predict(config, arguments, world_for(config.share_work))
+    with joined(config.stall_timeout, lambda: world_for(config.share_work)) as world:
+        predict(config, arguments, world)
     return 0

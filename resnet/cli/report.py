@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
-from resnet.comm import world
+from resnet.cli.ranks import joined
 from resnet.config.inference import ReportConfig
 
 USAGE = """usage: resnet report --model_dir=M [flags]
@@ -16,5 +16,6 @@ def main(argv: Sequence[str]) -> int:
     config = flags.parse(ReportConfig, argv, USAGE)
     from resnet.inference.report import write_report
 
-    write_report(config, world.join())
+    with joined(config.stall_timeout) as world:
+        write_report(config, world)
     return 0

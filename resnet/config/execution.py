@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from resnet.config.declare import Settings, setting
+from resnet.config.durations import parse_seconds
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 CPU_KERNELS = ("auto", "avx512", "avx2", "tensorflow")
@@ -19,6 +20,15 @@ class FastPaths:
 
 
 PLAIN = FastPaths(xla=False, cuda_graphs=False, fused_attention=False, tf32=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSettings(Settings):
+    """Ranks"""
+
+    stall_timeout: float = setting(
+        1800.0, "End the job after this long without progress; 0 is never.", parse=parse_seconds
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,14 @@ Batches are cut from the input alone, so the network sees the same ones on any n
 import contextlib
 import hashlib
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from resnet.comm.watchdog import watched
 from resnet.inference.formats import Format
 from resnet.inference.listing import Entry, Listed, located
 
@@ -71,7 +73,8 @@ def run_batches(
     """One stream goes through the engine, so it decodes the next batch while the network has this one."""
 
     def items() -> Iterator[_Item]:
-        for number, images in batches:
+        # A list may come slowly through a pipe, and other ranks may be slower than this one.
+        for number, images in watched(batches, "waiting for the next images", math.inf):
             entries = list(map(located, images))
             result = Result(number, fingerprint(entries), b"" if number else form.header)
             yield from (_Item(*pair, images, result) for pair in zip(entries, images, strict=True))
@@ -81,7 +84,8 @@ def run_batches(
         if len(item.result.skipped) == len(item.batch):  # the engine gives nothing for such a batch
             finish(item.result)
 
-    for good, features, logits in engine.run(items(), lambda item: item.entry.path, batch_size, skip):
+    outputs = engine.run(items(), lambda item: item.entry.path, batch_size, skip)
+    for good, features, logits in watched(outputs, "predicting"):
         result, entries = good[0].result, [item.entry for item in good]
         result.names = [entry.name for entry in entries]
         result.rows += form.rows(entries, features, logits)

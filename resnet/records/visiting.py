@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from resnet.comm.pool import own_cores, start_pool
+from resnet.comm.watchdog import watched
 from resnet.comm.world import World
 from resnet.progress import ProgressBar
 from resnet.records.dataset import Dataset
@@ -30,7 +31,8 @@ def visit(dataset: Dataset, action: Callable[[Record], T], world: World) -> Iter
 
     def results(cores: int) -> Iterator[tuple[int, T | BadRecord]]:
         with start_pool(cores) as pool, ProgressBar(str(dataset.source), "records", len(share)) as progress:
-            for some in pool.map(lambda chunk: [(number, one(number)) for number in chunk], chunks):
+            done = pool.map(lambda chunk: [(number, one(number)) for number in chunk], chunks)
+            for some in watched(done, "reading the records"):
                 yield from some
                 progress.advance(len(some))
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from resnet.cli.data.folder import parse_with_folder
-from resnet.comm.world import join
+from resnet.cli.ranks import joined
 from resnet.config.inspection import ConvertSettings
 
 USAGE = """usage: resnet data convert DIR --output=DIR
@@ -15,8 +15,8 @@ def main(argv: Sequence[str]) -> int:
     settings = parse_with_folder(ConvertSettings, argv, USAGE)
     from resnet.prepare.convert import convert
 
-    world = join()
-    records = convert(settings, world)
+    with joined(settings.stall_timeout) as world:
+        records = convert(settings, world)
     if world.is_root:
         print(f"{records} records written to {settings.output}")
     return 0

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from resnet.cli import flags
-from resnet.comm.world import SharedError, join, say
+from resnet.cli.ranks import joined
+from resnet.comm.world import SharedError, say
 from resnet.config.download import DownloadSettings
 from resnet.config.rejects import over_limit
 from resnet.errors import EXIT_RESUMABLE
@@ -19,8 +20,8 @@ def main(argv: Sequence[str]) -> int:
     settings = flags.parse(DownloadSettings, argv, USAGE)
     from resnet.prepare.download import describe, download, retryable
 
-    world = join()
-    counts = download(settings, world)
+    with joined(settings.stall_timeout) as world:
+        counts = download(settings, world)
     arrived, left = counts.get("ok", 0), retryable(counts)
     is_unfinished = left > settings.max_retryable * (arrived + left)
     if not arrived and not is_unfinished:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from resnet.cli.data.folder import parse_with_folder
-from resnet.comm.world import join
+from resnet.cli.ranks import joined
 from resnet.config.inspection import StatsSettings
 
 log = logging.getLogger(__name__)
@@ -19,16 +19,16 @@ def main(argv: Sequence[str]) -> int:
     settings = parse_with_folder(StatsSettings, argv, USAGE)
     from resnet.prepare import contact_sheet, stats
 
-    world = join()
-    if sheet := settings.contact_sheet:
-        world.on_root(lambda: contact_sheet.sheet_format(sheet))
-    datasets = stats.open_all(settings, world)
-    report = stats.collect(datasets, settings.rare, world, settings.near_duplicates, settings.mask_thres)
-    if world.is_root:
-        print(json.dumps(report) if settings.json else stats.as_text(report, settings.rare), flush=True)
-    if sheet:
-        world.on_root(
-            lambda: contact_sheet.draw(datasets.get("train") or next(iter(datasets.values())), settings, sheet)
-        )
-        log.info("Drew %s", sheet)
+    with joined(settings.stall_timeout) as world:
+        if sheet := settings.contact_sheet:
+            world.on_root(lambda: contact_sheet.sheet_format(sheet))
+        datasets = stats.open_all(settings, world)
+        report = stats.collect(datasets, settings.rare, world, settings.near_duplicates, settings.mask_thres)
+        if world.is_root:
+            print(json.dumps(report) if settings.json else stats.as_text(report, settings.rare), flush=True)
+        if sheet:
+            world.on_root(
+                lambda: contact_sheet.draw(datasets.get("train") or next(iter(datasets.values())), settings, sheet)
+            )
+            log.info("Drew %s", sheet)
     return 0

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from resnet.cli.data.folder import parse_with_folder
-from resnet.comm.world import SharedError, join
+from resnet.cli.ranks import joined
+from resnet.comm.world import SharedError
 from resnet.config.inspection import VerifySettings
 
 USAGE = """usage: resnet data verify DIR [flags]
@@ -16,8 +17,8 @@ def main(argv: Sequence[str]) -> int:
     from resnet.prepare.verify import verify
     from resnet.records.text import printable
 
-    world = join()
-    findings = verify(settings, world)
+    with joined(settings.stall_timeout) as world:
+        findings = verify(settings, world)
     if world.is_root:
         print("\n".join(map(printable, findings.problems)) or f"{findings.records} records checked: all are good")
     if findings.count:

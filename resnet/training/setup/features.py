@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from resnet.checkpoints.file import MODEL
-from resnet.comm.watchdog import Watchdog
+from resnet.comm.watchdog import BatchLimit, Watchdog
 from resnet.comm.world import SharedError, World
 from resnet.evaluation.cache import filling
 from resnet.evaluation.cache.features import Features
@@ -79,7 +79,7 @@ def cache_features(
     network = BackboneNetwork(run.spec, weights, execution.cpu_kernels, None if execution.paths.xla else False)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(ProgressBar("Features", "images", total - before))
-        rounds = {}
+        rounds, limit = {}, BatchLimit()
         for split, dataset in datasets.items():
             batches = filling.fill(found[split], stores[split], dataset, network, world, threads)
             rounds[split] = stack.enter_context(contextlib.closing(batches))
@@ -87,7 +87,9 @@ def cache_features(
             behind = min(unfinished, key=lambda split: (split not in first, found[split].done / len(datasets[split])))
             timing, done = next(rounds[behind]), sum(each.done for each in found.values())
             progress.advance(done - before - progress.done)
-            watchdog.enter("computing features", TRACING_SECONDS)
+            limit.note(timing.seconds)
+            watchdog.enter("computing features", limit.seconds)
             requests.note_step(timing.seconds)
             stop = next(filter(None, world.allgather(requests.reason() or after_batch(done, timing))), None)
+    watchdog.enter("loading", TRACING_SECONDS)
     return found, stop if unfinished else None
