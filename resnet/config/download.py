@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from resnet.config.declare import REQUIRED, Settings, setting
+from resnet.config.declare import REQUIRED, setting
 from resnet.config.encoding import encoding_setting
+from resnet.config.execution import RankSettings
 from resnet.config.rejects import max_rejects_setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DownloadSettings(Settings):
+class DownloadSettings(RankSettings):
     """Download"""
 
     url_list: str = setting(REQUIRED, "File of `URL index:confidence ...` lines.")

@@ -7,7 +7,7 @@ from typing import ClassVar
 from resnet.config.checkpoint import checkpoint_setting
 from resnet.config.declare import REQUIRED, Alias, Settings, declarations, setting
 from resnet.config.encoding import encoding_setting
-from resnet.config.execution import InferenceSettings
+from resnet.config.execution import InferenceSettings, RankSettings
 from resnet.config.inputs import EVAL_FLIPS, INTERPOLATIONS
 from resnet.config.model import Size, parse_size
 from resnet.config.pictures import PictureSettings
@@ -62,7 +62,7 @@ class WeightsSettings(PictureSettings, _ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchSettings(InferenceSettings, WeightsSettings):
+class BatchSettings(RankSettings, InferenceSettings, WeightsSettings):
     """Batches"""
 
     batch_size: int = setting(32, "Images in one pass of the network.", at_least=1, at_most=65536)

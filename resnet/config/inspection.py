@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from resnet.config.declare import REQUIRED, Settings, setting
+from resnet.config.declare import REQUIRED, setting
 from resnet.config.encoding import encoding_setting
+from resnet.config.execution import RankSettings
 from resnet.config.inputs import AugmentSettings
 from resnet.config.labels import mask_thres_setting
 from resnet.config.plugins import plugins_setting
@@ -11,7 +12,7 @@ from resnet.config.records import RecordSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class FolderSettings(Settings):
+class FolderSettings(RankSettings):
     """Input"""
 
     data_dir: str = setting(REQUIRED, "Folder of records. It may also be given without the flag.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from resnet.comm.watchdog import watched
 from resnet.comm.world import World
 from resnet.config.labels import PRESENT_FROM
 from resnet.evaluation.cache.features import Features
@@ -49,7 +50,7 @@ def evaluate(
         batches = features.evaluation_batches(world, batch_size)
     else:
         batches = evaluation_batches(dataset, world, spec, batch_size, threads)
-    for batch in batches:
+    for batch in watched(batches, "reading the records"):
         bad |= batch.bad
         logits = np.empty((0, spec.class_num), np.float32)
         if len(batch.records):

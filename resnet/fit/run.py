@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,9 +39,11 @@ _LONGEST_SECONDS = 6 * 3600  # a build or a scoring pass can be slow without bei
 def fit(request: FitRequest) -> str | None:
     """Collective. Returns why it stopped early, if it did."""
     asked = TrainConfig(**request.given)
-    with catching_signals() as signalled:
+    with catching_signals() as signalled, contextlib.ExitStack() as stack:
         with MpiStartWatch(signalled, asked.stall_timeout):
             world = join()
+            watchdog = stack.enter_context(Watchdog(world, asked.stall_timeout))
+        watchdog.enter("fitting", math.inf)  # the steps have limits of their own, and this one hears the heartbeats
         try:
             planner, stopped_by = _prepare(request, asked, world, signalled)
             if stopped_by := stopped_by or _train(request, planner, world, signalled):
@@ -49,9 +52,8 @@ def fit(request: FitRequest) -> str | None:
             log.info("Stopped by a signal; the same command resumes")
             return "signal"
         if not asked.check_only:
-            with Watchdog(world, asked.stall_timeout) as watchdog:
-                watchdog.enter("scoring", _LONGEST_SECONDS)
-                _score(request, planner.frozen["max_val_records"], world)
+            watchdog.enter("scoring", _LONGEST_SECONDS)
+            _score(request, planner.frozen["max_val_records"], world)
     return None
 
 

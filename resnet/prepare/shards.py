@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.comm.pool import Pool
+from resnet.comm.watchdog import watched
 from resnet.config.build import BuildSettings
 from resnet.config.labels import is_present
 from resnet.config.pictures import AS_FILES_SAY, Rendering
@@ -109,6 +110,7 @@ def write_shards(shards: list[PlannedShard], plan: BuildPlan, settings: BuildSet
                 to_do.append(shard)
         # One stream through all shards, so that the workers go on while a shard is synced.
         chunks = pool.map(functools.partial(_convert, recipe), (chunk for shard in to_do for chunk in _chunks(shard)))
+        chunks = watched(chunks, "converting the pictures")
         for shard in to_do:
             _receipt_path(shard, settings).unlink(missing_ok=True)
             own = itertools.islice(chunks, math.ceil((shard.stop - shard.start) / _CHUNK))
