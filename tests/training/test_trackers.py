@@ -29,10 +29,13 @@ def run_twice(name, folder):
 
 
 @pytest.mark.slow
-def test_mlflow_continues_one_run(tmp_path, caplog):
-    run_twice("mlflow", tmp_path)
+def test_mlflow_continues_one_run_wherever_the_folder_is(tmp_path, caplog):
+    folder = tmp_path / "artifacts/50%25 #1?/run"
+    folder.mkdir(parents=True)
+    (folder / "mlflow-run-id").write_text("0123456789abcdef" * 2)  # of a run that MLflow no longer has
+    run_twice("mlflow", folder)
     assert not caplog.text
-    [metric] = tmp_path.glob("mlruns/*/*/metrics/val/mAP")
+    [metric] = folder.glob("mlruns/*/*/metrics/val/mAP")
     assert [line.split()[1:3] for line in metric.read_text().splitlines()] == [["0.25", "1"], ["0.5", "2"]]
     run = metric.parents[2]
     assert ((run / "params/lr").read_text(), (run / "tags/resumed.lr").read_text()) == ("0.1", "0.2")

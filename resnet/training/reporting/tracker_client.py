@@ -10,6 +10,8 @@ import re
 import signal
 import sys
 import time
+import urllib.parse
+import urllib.request
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,12 +23,19 @@ Log = Callable[[int, dict[str, float]], None]
 @contextlib.contextmanager
 def _mlflow(model_dir: Path, settings: dict[str, Any]) -> Iterator[Log]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    if not os.environ.get("MLFLOW_TRACKING_URI"):
-        # The file store needs no server and no database lock, which network file systems lack.
-        os.environ.update(MLFLOW_TRACKING_URI=(model_dir / "mlruns").as_uri(), MLFLOW_ALLOW_FILE_STORE="true")
+    # The file store needs no server and no database lock, which network file systems lack.
+    address = urllib.parse.urlsplit(os.environ.get("MLFLOW_TRACKING_URI") or (model_dir / "mlruns").as_uri())
+    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param, RunTag
+    from mlflow.exceptions import MlflowException
 
+    if address.scheme in ("", "file"):
+        store = Path(urllib.request.url2pathname(address.path)).resolve()
+        MlflowClient(store.as_uri()).search_experiments(max_results=1)  # makes the store if it is new
+        # MLflow finds no run whose path has a folder named "artifacts", so it is given a relative path.
+        os.chdir(store)
+        os.environ["MLFLOW_TRACKING_URI"] = "."
     client = MlflowClient()
 
     def create_run() -> str:
@@ -40,7 +49,19 @@ def _mlflow(model_dir: Path, settings: dict[str, Any]) -> Iterator[Log]:
         metrics = [Metric(re.sub(r"[^\w./ -]", "_", name), value, now, step) for name, value in values.items()]
         client.log_batch(run, metrics)
 
-    run = _remembered(model_dir / "mlflow-run-id", create_run)
+    def is_active(run: str) -> bool:
+        """A resumed run may find its MLflow run deleted, or log to another server."""
+        try:
+            return bool(client.get_run(run).info.lifecycle_stage == "active")
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
+    id_file = model_dir / "mlflow-run-id"
+    if not is_active(run := _remembered(id_file, create_run)):
+        id_file.unlink()
+        run = _remembered(id_file, create_run)
     client.update_run(run, status="RUNNING")
     known = client.get_run(run).data.params
     texts = {name: str(value) for name, value in settings.items()}
