@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from resnet.cli import locales
 from resnet.comm import launcher, world
+from resnet.config.secrets import without_secrets
 from resnet.errors import EXIT_MISTAKE, UserError, suggestion
 from resnet.version import VERSION
 
@@ -68,9 +69,15 @@ def _dispatch(argv: list[str]) -> int:
     return int(importlib.import_module(f"resnet.cli.{argv[0]}").main(argv[1:]))
 
 
+class _WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_secrets(super().format(record))
+
+
 def _set_up_logging() -> None:
     """Progress comes from rank 0 alone; any rank may warn."""
     logger = logging.getLogger("resnet")
     logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.handlers[0].setFormatter(_WithoutSecrets())
     logger.setLevel(logging.INFO if launcher.detect().rank == 0 else logging.WARNING)
     logger.propagate = False

@@ -41,10 +41,11 @@ def main(argv: Sequence[str]) -> int:
     given = {name: None if name in job_flags and value == "" else value for name, value in given.items()}
     recipe = load_recipe(arguments[0], given, site.site_recipe())
     TrainConfig(**recipe.settings)
-    text = submission(recipe)
+    text, secrets = submission(recipe)
     if dry_run:
         sys.stdout.write(text)
         return 0
+    os.environ.update(secrets)
     if recipe.job.scheduler == "local":
         os.execvp("bash", ["bash", "-c", text])  # the job takes our place, and so gets our signals
     if status := subprocess.run(["bash", "-c", text]).returncode:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TextIO, TypeVar
 
 from resnet.comm import launcher, outcome
 from resnet.comm.outcome import Kind
+from resnet.config.secrets import without_secrets
 from resnet.errors import EXIT_CRASH, EXIT_INTERRUPTED, EXIT_MISTAKE, UserError
 from resnet.files import StorageError
 
@@ -157,7 +158,7 @@ def leave() -> None:
 
 
 def say(message: str) -> None:
-    sys.stderr.write(f"resnet: {message}\n")  # one write, so that ranks do not interleave
+    sys.stderr.write(f"resnet: {without_secrets(message)}\n")  # one write, so that ranks do not interleave
     sys.stderr.flush()
 
 
@@ -177,7 +178,7 @@ def fail(error: BaseException) -> NoReturn:
     elif isinstance(error, StorageError):  # no bug of ours, so no traceback
         message, status = f"failed: {error}", EXIT_CRASH
     else:
-        traceback.print_exception(error)
+        sys.stderr.write(without_secrets("".join(traceback.format_exception(error))))
         message, status = f"failed: {traceback.format_exception_only(error)[0].splitlines()[0]}", EXIT_CRASH
     say(message if world.size == 1 else f"{world.describe(world.rank)} {message}")
     _report(error, world)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from resnet.config.declare import REQUIRED, Declared, Settings, checked, declarations, setting
 from resnet.config.durations import parse_seconds
-from resnet.config.secrets import is_secret_name, without_secrets
+from resnet.config.secrets import conceal, is_secret_name, without_secrets
 from resnet.errors import UserError, suggestion
 
 SCHEDULERS = ("slurm", "sge", "pbs", "local")
@@ -38,6 +38,10 @@ _line = _matching(r"[^\x00-\x1f]+", "use one line of text")
 _host = _matching(r"\w[\w.\[\],-]*", "use a node's name")
 _variable = _matching(r"[A-Za-z_]\w*", "use a variable's name: letters, digits and _")
 _word = _matching(r"\w[\w.+-]*", "use letters, digits and . _ + -")
+
+
+def _source(value: Any) -> str:
+    return conceal(_line(value))
 
 
 def _list_of(parse: Callable[[Any], str], separator: str | None = None) -> Callable[[Any], tuple[str, ...]]:
@@ -97,7 +101,7 @@ def _part(value: Any) -> Any:
 class Input(Section):
     """Data to copy to each node"""
 
-    source: str = setting(REQUIRED, "A file, a folder, or an fsspec URL such as s3://bucket/data.", parse=_line)
+    source: str = setting(REQUIRED, "A file, a folder, or an fsspec URL such as s3://bucket/data.", parse=_source)
     destination: str = setting(REQUIRED, "A folder on the node; a relative one lies under LOCAL_SCRATCH.", parse=_line)
     mask: str = setting("*", "Copy only files that match; without a slash it matches names at any depth.", parse=_line)
     created_after: str | None = setting(None, "Copy again what was copied before this date (UTC).", parse=_moment)

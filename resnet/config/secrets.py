@@ -1,20 +1,67 @@
-"""Telling secrets from other text, so that they stay out of logs and saved settings."""
+"""Keeping secrets out of logs, scripts and stored files. A secret travels only in environment variables.
 
+The query of an input's URL may be a signature, so it moves to a variable as soon as it is read, and the variable's name
+stands in its place. All other text is filtered on its way out.
+"""
+
+import hashlib
 import os
 import re
 
-_SECRET_NAME = re.compile(r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.I)
-_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s:]*:[^/\s]*@")
+from resnet.errors import UserError
+
+_WORDS = r"SECRET|TOKEN|(?:PG)?PASSWORD|PASSWD|CREDENTIALS?|SAS|(?:API|ACCESS|ACCOUNT|PRIVATE)_?KEY"
+_NAME = rf"(?:\w*_)?(?:{_WORDS})(?:_\w*)?"
 _SHORTEST_SECRET = 6  # hiding a value such as "1" would garble the message
+_ASSIGNMENT = re.compile(rf"\b{_NAME}=(?!/)\S{{{_SHORTEST_SECRET},}}", re.I)
+_PREFIX = "RESNET_SECRET_"
+_CONCEALED = re.compile(rf"(?<=\?)\$({_PREFIX}[0-9A-F]{{12}})")
+# One slash is enough, since that is what is left of a URL that was taken for a path. On the web a lone user's name is
+# a token, while in sftp://me@host it is not.
+_URL_LOGIN = re.compile(r"((?<=\w):/+(?=[^/@\s:]*:)|\bhttps?:/+)[^/\s?]*@", re.I)
+_URL_QUERY = re.compile(rf"((?<=\w):/[^\s?]*\?)(?!\${_PREFIX})\S*[^\s'\":;,.)]")
 
 
 def is_secret_name(variable: str) -> bool:
-    return bool(_SECRET_NAME.search(variable))
+    return bool(re.fullmatch(_NAME, variable, re.I))
+
+
+def without_url_secrets(text: str) -> str:
+    """Hide the logins and queries of URLs."""
+    return _URL_QUERY.sub(r"\1***", _URL_LOGIN.sub(r"\1***@", text)) if ":/" in text else text
 
 
 def without_secrets(text: str) -> str:
-    """Hide passwords in URLs, and the values of secret environment variables."""
-    for name, value in os.environ.items():
-        if is_secret_name(name) and len(value) >= _SHORTEST_SECRET:
+    """Also hide the values of secret environment variables, but for those that only name a file."""
+    for name, value in list(os.environ.items()):
+        is_shown = len(value) >= _SHORTEST_SECRET and value in text
+        if is_shown and is_secret_name(name) and not (value.startswith("/") and os.path.exists(value)):  # noqa: PTH110
             text = text.replace(value, "***")
-    return _URL_PASSWORD.sub("***@", text)
+    return without_url_secrets(text)
+
+
+def holds_secret(text: str) -> bool:
+    """For flags and variables, where `HF_TOKEN=...` counts as well."""
+    return without_secrets(text) != text or bool(_ASSIGNMENT.search(text))
+
+
+def conceal(source: str) -> str:
+    """Move a URL's query to an environment variable. The same query always gets the same name, so caches still work."""
+    address, _, query = source.partition("?")
+    if "://" not in address or address.startswith("file://") or not query or concealed_in(source):
+        return source
+    name = _PREFIX + hashlib.sha256(os.fsencode(query)).hexdigest()[:12].upper()
+    os.environ[name] = query
+    return f"{address}?${name}"
+
+
+def concealed_in(text: str) -> list[str]:
+    """The variables that `reveal` needs."""
+    return _CONCEALED.findall(text)
+
+
+def reveal(source: str) -> str:
+    for name in concealed_in(source):
+        if name not in os.environ:
+            raise UserError(f"the query of {source} did not reach this process; submit the recipe again")
+    return _CONCEALED.sub(lambda found: os.environ[found[1]], source)

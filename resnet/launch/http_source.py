@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import httpx
 
-from resnet.config.secrets import without_secrets
 from resnet.errors import UserError
 from resnet.files import StorageError
 
@@ -100,4 +99,4 @@ def _refuse_for_good(url: str, status: int, problem: str) -> None:
 
 def _shown(url: str) -> str:
     """Without the query, which may hold a signature."""
-    return without_secrets(url.partition("?")[0])
+    return url.partition("?")[0]

@@ -4,12 +4,13 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from resnet.config import job
 from resnet.config.job import Input
+from resnet.config.secrets import concealed_in, holds_secret
 from resnet.errors import UserError
 from resnet.files import as_system_text, write_atomically
 
@@ -67,6 +68,21 @@ def stage_root(local_scratch: Path, inputs: Sequence[Input]) -> Path:
 
 def absolute_source(source: str) -> str:
     return source if "://" in source else os.path.normpath(Path(source).absolute())
+
+
+def refuse_secrets(values: Mapping[str, Any]) -> None:
+    """For what goes into a command line, a job script or a stored file."""
+    for name, value in values.items():
+        if holds_secret(str(value)):
+            raise UserError(
+                f"{name} holds a secret, which would be saved; export it and list it under job.env.keep, "
+                "or give a signed URL as a source of job.inputs"
+            )
+
+
+def secrets_of(inputs: Sequence[Input]) -> dict[str, str]:
+    """The variables that hold the queries of the sources."""
+    return {name: os.environ[name] for entry in inputs for name in concealed_in(entry.source) if name in os.environ}
 
 
 def inputs_as_json(inputs: Sequence[Input]) -> str:

@@ -21,7 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from resnet.config.job import Input
-from resnet.config.secrets import without_secrets
+from resnet.config.secrets import reveal
 from resnet.errors import UserError, import_extra
 from resnet.files import retry, write_atomically
 from resnet.launch.http_source import HttpSource, file_name
@@ -60,7 +60,7 @@ def stage(entry: Input, root: Path) -> Staged:
         return retry(attempt, f"stage {entry.source} in {folder}")
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise UserError(
-            without_secrets(f"cannot stage {entry.source} in {folder}: {error}; check permissions and credentials")
+            f"cannot stage {entry.source} in {folder}: {error}; check permissions and credentials"
         ) from None
 
 
@@ -68,11 +68,11 @@ def _open_source(source: str) -> tuple[Any, str]:
     if "://" not in source:
         return LocalFileSystem(), absolute_source(source)
     if source.startswith(("http://", "https://")):
-        return HttpSource(), source
+        return HttpSource(), reveal(source)
     if source.startswith(("s3://", "s3a://")):
         import_extra("s3fs", "s3")
     try:
-        return fsspec.url_to_fs(source, skip_instance_cache=True)
+        return fsspec.url_to_fs(reveal(source), skip_instance_cache=True)
     except (ImportError, ValueError) as error:
         raise UserError(f"cannot read {source}: {error}; use a path, or install fsspec's package for it") from None
 

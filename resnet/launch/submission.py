@@ -5,20 +5,28 @@ import math
 import os
 import shlex
 import sys
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from resnet.config.job import Container, Gateway, Job
 from resnet.config.recipes import Recipe
+from resnet.config.secrets import holds_secret, is_secret_name
 from resnet.errors import UserError
 from resnet.launch import schedulers, shell, site
-from resnet.launch.plan import inputs_as_json
+from resnet.launch.plan import inputs_as_json, refuse_secrets, secrets_of
 
 log = logging.getLogger(__name__)
+_SECRETS_FOLDER = ".resnet-secrets"  # in the home folder
 
 
-def submission(recipe: Recipe) -> str:
+class Submission(NamedTuple):
+    text: str
+    secrets: dict[str, str]  # the text only names them, and must be run with them in its environment
+
+
+def submission(recipe: Recipe) -> Submission:
     job = schedulers.with_site_rules(recipe.job)
     if job.gateway and not job.scheduler:
         raise UserError("job.gateway needs job.scheduler: slurm, sge, pbs or local")
@@ -28,18 +36,43 @@ def submission(recipe: Recipe) -> str:
         raise UserError(f"job.gateway.root: use an absolute path, not {root}")
     kept = _kept_variables(job)
     inherited = [] if job.gateway else [name for name in site.setting_names() if os.environ.get(name)]
-    command = schedulers.command(scheduler, job, job.name or recipe.name, list(dict.fromkeys([*kept, *inherited])))
+    passed = {name: os.environ[name] for name in (*kept, *inherited)}
+    secrets = _secrets_among(passed | dict(job.env.set if job.env else {})) | secrets_of(job.inputs)
+    command = schedulers.command(scheduler, job, job.name or recipe.name, [n for n in passed if n not in secrets])
     variables = _variables(job, scheduler) | {"RESNET_ROOT": root, "RESNET_RECIPE_NAME": recipe.name}
+    variables = {name: value for name, value in variables.items() if name not in secrets}
     script = root / "scripts" / f"runit_train_{scheduler.replace('local', 'mpirun')}.sh"
     # Not every scheduler tells the ranks of their GPUs, and those that found none would train on the CPU.
     settings = {"device": "gpu", **recipe.settings} if job.gpus else recipe.settings
-    lines = [
-        f"cd -- {shell.quote(job.workdir or (root if job.gateway else Path.cwd()))} || exit 2",
-        f"exec {shell.join(command)} <<'JOB'",
-        *_job_script(script, variables, settings),
-        "JOB",
+    refuse_secrets({**settings, **variables, "the scheduler's command": " ".join(command)})
+    lines = [f"cd -- {shell.quote(job.workdir or (root if job.gateway else Path.cwd()))} || exit 2"]
+    job_script = _job_script(script, variables, settings)
+    if secrets and scheduler != "local":
+        name = f"{_SECRETS_FOLDER}/{uuid.uuid4().hex}"
+        file = f'"$HOME"/{name}' if job.gateway else shell.quote(Path.home() / name)
+        lines += [*_store_secrets(list(secrets), file), f"{shell.join(command)} <<'JOB'"]
+        job_script.insert(1, f"export RESNET_SECRETS_FILE={file}")
+    else:
+        lines.append(f"exec {shell.join(command)} <<'JOB'")
+    lines += [*job_script, "JOB"]
+    if job.gateway:
+        lines = _through_gateway(job.gateway, list(dict.fromkeys([*kept, *secrets])), lines)
+    return Submission("\n".join([*lines, ""]), secrets)
+
+
+def _secrets_among(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if is_secret_name(name) or holds_secret(value)}
+
+
+def _store_secrets(names: list[str], file: str) -> list[str]:
+    """Schedulers keep a job's script and variables, and show them to others. So secrets go by a private file."""
+    pairs = " ".join(f'{name} "${{{name}?}}"' for name in names)
+    return [
+        f"secrets={file}",
+        """trap '(($? == 0)) || rm -f -- "$secrets"' EXIT""",
+        f"""(umask 077 && mkdir -p -- "${{secrets%/*}}" && printf 'export %s=%q\\n' {pairs} >"$secrets") || exit 2""",
+        f"unset {' '.join(names)}",
     ]
-    return "\n".join([*(_through_gateway(job.gateway, kept, lines) if job.gateway else lines), ""])
 
 
 def _job_script(script: Path, variables: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:

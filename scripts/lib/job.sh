@@ -4,7 +4,7 @@
 # The supervisor makes every decision. It may be in a container, where there is no srun or qsub, so it prints each
 # command that it wants as a line "resnet-request WORDS", and reads the answer from its standard input.
 
-# The requests: run, variables, start_step, poll, end_step, and builtins such as export and exit.
+# The requests: run, variables, start_step, poll, end_step, read_secrets, remove_secrets, and builtins such as exit.
 
 # A requeue signals the whole job, and must not end the commands that follow it.
 run() { (trap '' "${SIGNALS[@]}" && "$@"); }
@@ -27,6 +27,19 @@ poll() {
 }
 
 end_step() { kill -ALRM "$step" 2>/dev/null; }
+
+# read_secrets FILE: it has a line "export NAME=VALUE" for each, and only its owner can read it.
+read_secrets() {
+    [[ -f $1 ]] || return
+    # shellcheck source=/dev/null
+    source "$1"
+    secret_names+=$(sed -n 's/^export \([A-Za-z0-9_]*\)=.*/ \1/p' "$1" | tr -d '\n')
+}
+
+remove_secrets() {
+    rm -f -- "$job_dir/secrets"
+    [[ -z $RESNET_SECRETS_FILE || -n $RESNET_SECRETS_SHARED ]] || rm -f -- "$RESNET_SECRETS_FILE"
+}
 
 serve_supervisor() {
     local line
@@ -74,6 +87,9 @@ run_job() {
         exit 0
     fi
     identify_job
+    [[ -z $RESNET_SECRETS_FILE ]] || read_secrets "$RESNET_SECRETS_FILE" ||
+        die "the job's secrets are not in $RESNET_SECRETS_FILE; submit it again, from a HOME that the nodes see"
+    [[ -z $task ]] || export RESNET_SECRETS_SHARED=1 # the other tasks of an array need the file too
     open_run_folder "$@"
     say "$(date '+%F %T'), job $job_id on $HOSTNAME; the log is $log"
     prepare_environment

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from resnet.config.secrets import without_secrets
 from resnet.files import as_system_text
 from resnet.launch import shell
 
@@ -14,7 +15,7 @@ _END_OF_REPLY = re.compile(rb"\0resnet-reply (\d+)\n\Z")
 
 def say(message: str) -> None:
     """The batch shell copies our output to the log."""
-    sys.stdout.buffer.write(os.fsencode(as_system_text(f"resnet job: {message}\n")))
+    sys.stdout.buffer.write(os.fsencode(as_system_text(f"resnet job: {without_secrets(message)}\n")))
     sys.stdout.buffer.flush()
 
 

@@ -31,6 +31,7 @@ class Supervisor:
         if not plan_file.exists() and (status := self._make_plan(plan_file, flags)):
             return End(status if status == EXIT_MISTAKE else EXIT_CRASH, "the job cannot start")
         plan = JobPlan.load(plan_file)
+        self._shell.request("read_secrets", plan_file.with_name("secrets"))
         if self._shell.run("mkdir", "-p", "--", *plan.outputs()).status:
             raise UserError(f"cannot create {' '.join(plan.outputs())}; name a folder of yours")
         self._steps.show_in_container(plan.paths(self._settings.local_scratch))

@@ -97,7 +97,9 @@ class Pbs(Scheduler):
         qsub = ["qsub", "-V", "-j", "oe", "-S", "/bin/bash", *(word for pair in options if pair[1] for word in pair)]
         code = self.steps.code
         script = f"RESNET_ROOT={shell.quote(code)} exec bash {shell.quote(code / 'scripts/runit_train_pbs.sh')}"
-        return f"cd {shell.quote(self.settings['PWD'])} && {shell.join(qsub)} <<<{shell.quote(script)}"
+        # -V shows every variable to the scheduler, and the successor reads the secrets from their files.
+        unset = f"unset {secrets} && " if (secrets := self.shell.variables().get("secret_names", "").strip()) else ""
+        return f"{unset}cd {shell.quote(self.settings['PWD'])} && {shell.join(qsub)} <<<{shell.quote(script)}"
 
 
 def torque_gpus(gpu_file: str) -> dict[str, list[str]]:

@@ -39,7 +39,7 @@ class _Tracker:
             text=True,
             start_new_session=True,
         )
-        self.send(settings)
+        self.send({key: without_secrets(value) if isinstance(value, str) else value for key, value in settings.items()})
         threading.Thread(target=self._feed, daemon=True).start()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
