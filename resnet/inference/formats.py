@@ -1,6 +1,5 @@
 """Predictions and features as they are written."""
 
-import csv
 import io
 import json
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 from resnet.inference.listing import Entry
 from resnet.inference.outputs import encode, one_line
 from resnet.inference.selection import Label, Selector
-from resnet.records.text import escape_formula
+from resnet.records.text import write_rows
 
 ARRAYS = ("npy", "npz")
 
@@ -45,11 +44,9 @@ def _as_json(path: str, labels: Sequence[Label]) -> str:
 
 
 def _as_csv(path: str, labels: Sequence[Label]) -> str:
-    rows: list[tuple[object, ...]] = [
-        (rank, label.index, escape_formula(label.name), label.score) for rank, label in enumerate(labels, start=1)
-    ]
+    rows = [(path, rank, label.index, label.name, label.score) for rank, label in enumerate(labels, start=1)]
     text = io.StringIO()
-    csv.writer(text).writerows((escape_formula(path), *row) for row in rows or [("",) * 4])
+    write_rows(text, rows or [(path, "", "", "", "")])
     return text.getvalue()
 
 

@@ -17,7 +17,7 @@ from resnet.config.predict import ImageSettings
 from resnet.errors import UserError
 from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.records.sources import natural_order
-from resnet.records.text import read_lines
+from resnet.records.text import read_lines, unescape_formula
 
 log = logging.getLogger(__name__)
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
@@ -123,8 +123,9 @@ def _lines(source: str, encoding: str | None) -> Iterator[tuple[int, str]]:
 def _split(line: str, roots: Sequence[Path]) -> tuple[str, str, Path | None]:
     """The path as written, the rest of the line, and the file if it exists."""
     for name, rest in itertools.chain(_leading_paths(line), _later_cells(line)):
-        if path := _existing(name, roots):
-            return name, _unquoted(rest.strip(" \t,;")), path
+        for spelling in dict.fromkeys([name, unescape_formula(name)]):  # the list may be a CSV file of ours
+            if path := _existing(spelling, roots):
+                return spelling, _unquoted(rest.strip(" \t,;")), path
     return next(_leading_paths(line))[0], "", None
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from resnet.config.records import MAX_CLASSES
 from resnet.errors import UserError, suggestion
-from resnet.records.text import plain_digits, read_lines, read_pieces
+from resnet.records.text import plain_digits, read_lines, read_pieces, unescape_formula
 
 log = logging.getLogger(__name__)
 _KEY = r"n\d{8}|/[mg]/\w+"  # WordNet and Open Images ids
@@ -61,7 +61,7 @@ class Dictionary:
 
 
 def clean_name(name: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(name.split()))
+    return unicodedata.normalize("NFC", " ".join(unescape_formula(name).split()))
 
 
 def _loose(name: str) -> str:

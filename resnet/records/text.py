@@ -3,14 +3,17 @@
 import csv
 import functools
 import io
+import itertools
 import logging
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from resnet import charsets
+from resnet.config.secrets import without_url_secrets
 from resnet.errors import UserError
 from resnet.files import atomic_writer
 
@@ -24,6 +27,8 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed; unpack it with gunzip",
 }
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]")  # marks that pasting leaves behind
+# Spreadsheets skip spaces and accept full-width signs. Text that looks escaped is escaped again, to be reversible.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
 
 def read_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -107,17 +112,27 @@ def plain_digits(text: str) -> str:
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write CSV in which no cell is taken for a formula."""
     with atomic_writer(path) as file:
         text = io.TextIOWrapper(file, "utf-8", errors="backslashreplace", newline="")
-        writer = csv.writer(text)
-        writer.writerow(header)
-        writer.writerows([escape_formula(cell) for cell in row] for row in rows)
+        write_rows(text, itertools.chain([header], rows))
         text.detach()
 
 
-def escape_formula(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def write_rows(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
+    """The one writer of CSV. No cell is taken for a formula, or shows a URL's secret."""
+    csv.writer(file).writerows(map(_as_cell, row) for row in rows)
+
+
+def _as_cell(value: object) -> object:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = without_url_secrets(str(value))
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unescape_formula(cell: str) -> str:
+    """The text that `write_rows` was given."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def printable(text: str) -> str:
