@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from resnet.comm.world import World
 from resnet.config.download import DownloadSettings
+from resnet.config.secrets import without_url_secrets
 from resnet.errors import UserError
 from resnet.files import atomic_writer, check_writable
 from resnet.images import BadImage, pictures
@@ -134,7 +135,7 @@ async def _fetch_all(
                     fetched = await fetcher.fetch(client, line.url)
                     note(await asyncio.to_thread(_store, line.key, fetched, settings))
                 except Failure as failure:
-                    note(Outcome(line.key, failure.status, failure.detail))
+                    note(Outcome(line.key, failure.status, without_url_secrets(failure.detail)))
 
     fetcher = Fetcher(settings, ranks)
     await asyncio.gather(*(work() for _ in range(settings.num_threads)))
@@ -158,7 +159,8 @@ def _store(key: str, fetched: Fetched, settings: DownloadSettings) -> Outcome:
     finally:
         partial.unlink(missing_ok=True)
     content = hashlib.sha256(fetched.body).hexdigest()[:24]
-    return Outcome(key, "ok", "", name, len(fetched.body), content, fetched.redirected_to)
+    address = fetched.redirected_to and journal.key_of(fetched.redirected_to)  # the address itself may be signed
+    return Outcome(key, "ok", "", name, len(fetched.body), content, address)
 
 
 def _write_lists(settings: DownloadSettings) -> dict[str, int]:

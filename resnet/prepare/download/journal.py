@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
     path: str = ""  # relative to save_dir
     size: int = 0
     content: str = ""  # hash of the picture
-    redirected_to: str = ""
+    redirected_to: str = ""  # only ever compared
 
 
 def key_of(url: str) -> str:
