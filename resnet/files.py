@@ -6,11 +6,12 @@ import json
 import logging
 import os
 import tempfile
-import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
+
+import tenacity
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -30,8 +31,14 @@ class StorageError(Exception):
     """A transient error that outlasted its retries. It is no OSError, so that nobody takes it for a mistake."""
 
 
-def is_transient(error: OSError) -> bool:
-    return error.errno in _TRANSIENT
+def is_transient(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _TRANSIENT
+
+
+def retrying(pauses: Sequence[float], when: Callable[[BaseException], bool], **options: Any) -> tenacity.Retrying:
+    """Return a caller that tries again after each of the `pauses`, and then raises the last error."""
+    waits, tries = tenacity.wait_chain(*map(tenacity.wait_fixed, pauses)), tenacity.stop_after_attempt(len(pauses) + 1)
+    return tenacity.Retrying(retry=tenacity.retry_if_exception(when), wait=waits, stop=tries, reraise=True, **options)
 
 
 def retry(action: Callable[[], T], what: str) -> T:
@@ -40,21 +47,20 @@ def retry(action: Callable[[], T], what: str) -> T:
     The action must open and write its file anew: a stale handle stays stale, and after a failed fsync
     the kernel has dropped the data, so a second fsync would succeed with nothing on disk.
     """
-    pauses = list(RETRY_SECONDS)
-    while True:
-        try:
-            return action()
-        except OSError as error:
-            if not is_transient(error):
-                raise
-            if not pauses:
-                raise StorageError(
-                    f"cannot {what}: {error.strerror}, even after {sum(RETRY_SECONDS):g} s of retries; "
-                    "run the same command again once the storage works"
-                ) from error
-            if len(pauses) == len(RETRY_SECONDS):
-                log.warning("WARNING: cannot %s: %s; trying again", what, error.strerror)
-        time.sleep(pauses.pop(0))
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome and isinstance(error := state.outcome.exception(), OSError):
+            log.warning("WARNING: cannot %s: %s; trying again", what, error.strerror)
+
+    try:
+        return retrying(RETRY_SECONDS, is_transient, before_sleep=warn)(action)
+    except OSError as error:
+        if not is_transient(error):
+            raise
+        raise StorageError(
+            f"cannot {what}: {error.strerror}, even after {sum(RETRY_SECONDS):g} s of retries; "
+            "run the same command again once the storage works"
+        ) from error
 
 
 def check_writable(folder: Path) -> None:
