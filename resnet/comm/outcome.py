@@ -16,11 +16,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from resnet.comm import launcher
+from resnet.files import retrying
 
 FOLDER_VARIABLE = "RESNET_OUTCOME_DIR"
 HEARTBEAT_SECONDS = 10
 _HEARTBEAT = "heartbeat"
-_WRITE_PAUSES = (0, 0.5, 2)
+_WRITE_PAUSES = (0.5, 2)
 
 
 class Kind(enum.StrEnum):
@@ -48,11 +49,9 @@ def write(kind: Kind, hosts: Iterable[str] = (), reason: str | None = None) -> N
         return
     outcome = Outcome(kind, tuple(dict.fromkeys(hosts)), reason, launcher.detect().rank, time.time())
     path = Path(folder, f"{kind}-{outcome.rank}-{socket.gethostname()}.json")
-    for pause in _WRITE_PAUSES:
-        time.sleep(pause)
-        with contextlib.suppress(OSError):
-            path.write_text(json.dumps(dataclasses.asdict(outcome)))
-            return
+    text = json.dumps(dataclasses.asdict(outcome))
+    with contextlib.suppress(OSError):
+        retrying(_WRITE_PAUSES, lambda error: isinstance(error, OSError))(path.write_text, text)
 
 
 def read_all(folder: Path) -> list[Outcome]:

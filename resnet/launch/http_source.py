@@ -3,7 +3,7 @@
 fsspec's HTTP client takes every failure for a missing file and drops `Last-Modified`.
 """
 
-import time
+import ssl
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import httpx
 
 from resnet.errors import UserError
-from resnet.files import StorageError
+from resnet.files import StorageError, retrying
 
 T = TypeVar("T")
 RETRY_SECONDS: tuple[float, ...] = (1, 4, 15, 40)
@@ -67,27 +67,37 @@ def _refuse_web_page(url: str, response: httpx.Response) -> None:
 
 def _request(url: str, use: Callable[[httpx.Response], T]) -> T:
     """Always GET, since signed addresses and some servers refuse HEAD. A body is fetched only if `use` reads it."""
-    pauses, headers = list(RETRY_SECONDS), {"Accept-Encoding": "identity"}
-    while True:
+
+    def attempt() -> T:
+        headers = {"Accept-Encoding": "identity"}
         try:
             with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as response:
-                if response.status_code == 200:
-                    _refuse_web_page(url, response)
-                    return use(response)
-                problem = f"HTTP {response.status_code} {response.reason_phrase}"
-                _refuse_for_good(url, response.status_code, problem)
+                if response.status_code != 200:
+                    problem = f"HTTP {response.status_code} {response.reason_phrase}"
+                    _refuse_for_good(url, response.status_code, problem)
+                    raise httpx.HTTPError(problem)
+                _refuse_web_page(url, response)
+                return use(response)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.TooManyRedirects) as error:
             raise UserError(f"cannot read {_shown(url)}: {error}; correct the input's source") from None
-        except httpx.HTTPError as error:
-            problem = str(error) or type(error).__name__
-            if "CERTIFICATE_VERIFY_FAILED" in problem:
-                raise UserError(f"cannot trust {_shown(url)}: {problem}; name its authority in SSL_CERT_FILE") from None
-        if not pauses:
-            raise StorageError(
-                f"cannot fetch {_shown(url)}: {problem}, even after {sum(RETRY_SECONDS):g} s of retries; "
-                "run the same command again once the server works"
-            )
-        time.sleep(pauses.pop(0))
+        except httpx.ConnectError as error:
+            if _is_untrusted(error):
+                raise UserError(f"cannot trust {_shown(url)}: {error}; name its authority in SSL_CERT_FILE") from None
+            raise
+
+    try:
+        return retrying(RETRY_SECONDS, lambda error: isinstance(error, httpx.HTTPError))(attempt)
+    except httpx.HTTPError as error:
+        raise StorageError(
+            f"cannot fetch {_shown(url)}: {str(error) or type(error).__name__}, even after {sum(RETRY_SECONDS):g} s "
+            "of retries; run the same command again once the server works"
+        ) from None
+
+
+def _is_untrusted(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _refuse_for_good(url: str, status: int, problem: str) -> None:
