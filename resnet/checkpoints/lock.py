@@ -1,8 +1,9 @@
-"""One live run in a model folder."""
+"""The one lock: for a model folder, a build, a file of predictions and a staged copy."""
 
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import socket
 import threading
@@ -20,23 +21,30 @@ _MISSED_HEARTBEATS = 4
 _TEXT_BYTES = 320
 
 
-class FolderLock:
+class LockedError(UserError):
+    """Another process holds the lock."""
+
+
+class FileLock:
     """The kernel drops a killed run's flock, so nothing blocks a restart.
 
     Some parallel file systems have no flock, or only within a node. For those the holder
     also rewrites the file every few seconds, and a newcomer watches whether it changes.
     On SMB a lock bars every other descriptor, even the holder's own, so there is only ever one.
+    The package filelock trusts a flock that succeeds, so it would let in a second host there.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / ".lock"
+    def __init__(self, path: Path, refusal: str = "{holder} holds the lock") -> None:
+        """Raises LockedError with the `refusal`, in which {holder} stands for a host and a process."""
+        self._path, self._refusal = path, refusal
         self._descriptor: int | None = None
         self._has_flock = False
         self._released = threading.Event()
         try:
-            write_in(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
-            write_in(folder, self._refuse_if_live)
-            write_in(folder, self._beat)
+            what = f"write in {path.parent}"
+            retry(lambda: path.parent.mkdir(parents=True, exist_ok=True), what)
+            retry(self._refuse_if_live, what)
+            retry(self._beat, what)
         except BaseException:
             self._close()
             raise
@@ -91,11 +99,8 @@ class FolderLock:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
 
-    def _already_live(self, text: str) -> UserError:
-        holder = text.partition("\n")[0] or "another process"
-        return UserError(
-            f"a run is already live in {self._path.parent} ({holder}); stop it, or use another --model_dir"
-        )
+    def _already_live(self, text: str) -> LockedError:
+        return LockedError(self._refusal.replace("{holder}", text.partition("\n")[0] or "another process"))
 
     def _beat(self) -> None:
         descriptor = self._reopen() if self._descriptor is None else self._descriptor
@@ -112,6 +117,14 @@ class FolderLock:
         while not self._released.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError, UserError):  # the next save reports a failing disk
                 self._beat()
+
+
+class FolderLock(FileLock):
+    """Allows one live run in a model folder."""
+
+    def __init__(self, folder: Path) -> None:
+        refusal = f"a run is already live in {folder} ({{holder}}); stop it, or use another --model_dir"
+        write_in(folder, functools.partial(super().__init__, folder / ".lock", refusal))
 
 
 def _text(descriptor: int) -> str:

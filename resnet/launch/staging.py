@@ -1,12 +1,12 @@
 """Copying inputs to a node's own disk, with a cache."""
 
 import contextlib
-import fcntl
 import fnmatch
 import json
 import os
 import re
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -17,9 +17,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fsspec
+import tenacity
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
+from resnet.checkpoints.lock import FileLock, LockedError
 from resnet.config.job import Input
 from resnet.config.secrets import reveal
 from resnet.errors import UserError, import_extra
@@ -91,16 +93,20 @@ def _list(entry: Input, folder: Path) -> tuple[Any, dict[str, _Remote]]:
             found = {path.removeprefix(top).lstrip("/"): info for path, info in listed if not path.endswith("/")}
     except FileNotFoundError:
         raise UserError(f"there is nothing at {entry.source}; correct the input's source") from None
-    except Exception as error:
-        if type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError"):
-            raise UserError(f"no credentials for {entry.source}; export them, and list them in job.env.keep") from None
-        raise
+    except _credential_errors():
+        raise UserError(f"no credentials for {entry.source}; export them, and list them in job.env.keep") from None
     files = {name: _remote(entry, info) for name, info in found.items() if _matches(name, entry.mask)}
     if not files:
         raise UserError(f"no file in {entry.source} matches {entry.mask!r}; correct the input's source or mask")
     for name in filter(_escapes, files):
         raise UserError(f"{entry.source} holds {name!r}, which would land outside {folder}; leave it out with a mask")
     return system, files
+
+
+def _credential_errors() -> tuple[type[Exception], ...]:
+    """botocore is loaded only if a source is in S3."""
+    errors = sys.modules.get("botocore.exceptions")
+    return (errors.NoCredentialsError, errors.PartialCredentialsError) if errors else ()
 
 
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -147,10 +153,12 @@ def _locked(folder: Path, root: Path) -> Iterator[None]:
     if folder.is_relative_to(root) and not root.exists():
         root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # /tmp is open to all, the data may not be
         root.mkdir(mode=0o700, exist_ok=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / f"{PREFIX}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    waiting = tenacity.Retrying(retry=tenacity.retry_if_exception_type(LockedError), wait=tenacity.wait_fixed(1))
+    lock = waiting(FileLock, folder / f"{PREFIX}.lock")
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
