@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import re
 import shutil
 import sqlite3
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from resnet.checkpoints.lock import FileLock
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
 from resnet.files import PARTIAL_SUFFIX, write_atomically
@@ -56,23 +56,16 @@ def scratch_folder(scratch: Path) -> Iterator[None]:
     output = scratch.parent
     with disk_errors(output):
         is_new = not output.exists()
-        scratch.mkdir(parents=True, exist_ok=True)
-        lock = (scratch / "lock").open("w")
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another build is writing to {output}; wait for it, or choose another --output") from None
-        except OSError:
-            pass  # a file system mounted without locks
-        try:
-            yield
-        finally:
-            lock.close()  # NFS cannot remove an open file's folder
-            shutil.rmtree(scratch, ignore_errors=True)
-            if is_new:
-                with contextlib.suppress(OSError):
-                    output.rmdir()  # only if nothing came of it
+        refusal = f"another build is writing to {output} ({{holder}}); wait for it, or choose another --output"
+        lock = FileLock(scratch / "lock", refusal)
+    try:
+        yield
+    finally:
+        lock.release()  # NFS cannot remove an open file's folder
+        shutil.rmtree(scratch, ignore_errors=True)
+        if is_new:
+            with contextlib.suppress(OSError):
+                output.rmdir()  # only if nothing came of it
 
 
 def make_room(plan: BuildPlan, settings: BuildSettings) -> None:

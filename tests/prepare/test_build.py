@@ -97,7 +97,14 @@ def test_other_data_in_the_output_is_never_lost_or_mixed_in(labels, tmp_path):
         built(labels, tmp_path / "theirs", overwrite=True)
 
 
-def test_a_second_build_in_the_same_folder_is_refused(labels, tmp_path):
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_a_second_build_in_the_same_folder_is_refused(labels, tmp_path, monkeypatch, has_flock):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    if not has_flock:
+        monkeypatch.setattr("fcntl.flock", refuse)
+        monkeypatch.setattr("resnet.checkpoints.lock.HEARTBEAT_SECONDS", 0.3)
     with scratch_folder(tmp_path / "out/.plan-0"):
         with pytest.raises(UserError, match="another build is writing"):
             built(labels, tmp_path / "out")
