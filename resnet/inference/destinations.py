@@ -3,17 +3,18 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
+
+import numpy as np
 
 from resnet.files import put_in_place
-from resnet.inference import arrays
 from resnet.inference.batches import Result
 from resnet.inference.formats import ARRAYS
 from resnet.inference.journal import Journal
-from resnet.inference.outputs import is_stream, open_output, writing
-from resnet.inference.unfinished import Unfinished
+from resnet.inference.outputs import encode, is_stream, one_line, open_output, writing
 
 log = logging.getLogger(__name__)
 _CURE = "make room or mend the storage, and run the same command to resume"
@@ -25,7 +26,7 @@ class Destination:
     can_resume = False
     images = unreadable = 0
 
-    def look_for(self, identity: str) -> bool:
+    def look_for(self, identity: str, earlier_identity: Callable[[], str]) -> bool:
         return False
 
     def follow(self, fingerprint: str) -> bool:
@@ -55,9 +56,9 @@ def open_destination(output: str | None, kind: str) -> Iterator[Destination]:
             if is_stream(output):  # an array's header has the number of rows, so they must wait somewhere
                 stream = stack.enter_context(open_output(output))
                 place = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent)), path.name)
-            unfinished = stack.enter_context(contextlib.closing(Unfinished(place)))
+            journal = stack.enter_context(contextlib.closing(Journal(place)))
         with writing(path, _CURE):
-            yield _File(path, kind, unfinished, stream)
+            yield _File(path, kind, journal, stream)
 
 
 class _Stream(Destination):
@@ -73,17 +74,17 @@ class _Stream(Destination):
 class _File(Destination):
     can_resume = True
 
-    def __init__(self, path: Path, kind: str, unfinished: Unfinished, stream: BinaryIO | None) -> None:
-        self._path, self._kind, self._unfinished, self._stream = path, kind, unfinished, stream
+    def __init__(self, path: Path, kind: str, journal: Journal, stream: BinaryIO | None) -> None:
+        self._path, self._kind, self._journal, self._stream = path, kind, journal, stream
 
-    def look_for(self, identity: str) -> bool:
-        return self._unfinished.look_for(identity)
+    def look_for(self, identity: str, earlier_identity: Callable[[], str]) -> bool:
+        return self._journal.look_for(identity, earlier_identity)
 
     def follow(self, fingerprint: str) -> bool:
-        return self._unfinished.follow(fingerprint)
+        return self._journal.follow(fingerprint)
 
     def start(self) -> None:
-        self._journal = self._unfinished.open()
+        self._journal.start()
         self.images, self.unreadable = self._journal.images, self._journal.unreadable
         if self.images:
             log.info("Resuming after %d images, and %d unreadable", self.images, self.unreadable)
@@ -93,31 +94,52 @@ class _File(Destination):
         self._journal.add(result)
 
     def finish(self) -> None:
-        journal = self._journal
-        if self._kind not in ARRAYS:
-            put_in_place(journal.rows, self._path.resolve())
-        else:
-            self._write_arrays(journal)
-        self._unfinished.clear(journal)
-
-    def _write_arrays(self, journal: Journal) -> None:
-        write = arrays.write_npy if self._kind == "npy" else arrays.write_npz
-        # Both files are written before either is moved, so that a full disk cannot leave new names beside old rows.
+        """Write piece by piece, so that the results need not fit in memory."""
+        # All files are written before any is moved, so that a full disk cannot leave new names beside old rows.
         with contextlib.ExitStack() as stack:
-            file = self._stream or stack.enter_context(_staged(self._path, journal))
-            write(file, journal)
+            file = self._stream or stack.enter_context(self._staged(self._path))
+            self._write_npz(file) if self._kind == "npz" else self._write_rows(file)
             file.flush()
             if self._kind == "npy":
-                arrays.write_paths(stack.enter_context(_staged(self._path.with_suffix(".paths.txt"), journal)), journal)
+                paths = stack.enter_context(self._staged(self._path.with_suffix(".paths.txt")))
+                paths.writelines(encode(f"{one_line(name)}\n") for name in self._names())
+        self._journal.clear()
+
+    def _names(self) -> Iterator[str]:
+        return (name for header, _ in self._journal.batches() for name in header.names)
+
+    def _write_rows(self, file: IO[bytes]) -> None:
+        if self._kind in ARRAYS:
+            first = next(header for header, _ in self._journal.batches() if header.names)
+            _write_array_header(file, "<f4", self.images, first.size // (4 * len(first.names)))
+        for _, rows in self._journal.batches():
+            file.write(rows)
+
+    def _write_npz(self, file: BinaryIO) -> None:
+        text = f"<U{max(map(len, self._names()))}"
+        with zipfile.ZipFile(file, "w") as archive:
+            with archive.open("features.npy", "w", force_zip64=True) as member:
+                self._write_rows(member)
+            with archive.open("paths.npy", "w", force_zip64=True) as member:
+                _write_array_header(member, text, self.images)
+                for header, _ in self._journal.batches():
+                    member.write(np.array(header.names, text).tobytes())
+
+    @contextlib.contextmanager
+    def _staged(self, path: Path) -> Iterator[BinaryIO]:
+        """As `open_output`, but in the journal's folder, where the next run writes over what a killed one left."""
+        if is_stream(path) or path.resolve().parent != self._journal.folder.parent:  # a link may lead to another disk
+            with open_output(path) as file:
+                yield file
+            return
+        staged = self._journal.folder / f"new-{path.name}"
+        try:
+            with staged.open("wb") as file:
+                yield file
+                put_in_place(file, path.resolve())
+        finally:
+            staged.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def _staged(path: Path, journal: Journal) -> Iterator[BinaryIO]:
-    """As `open_output`, but what a killed run leaves is in the journal's folder, and goes with that."""
-    if is_stream(path) or path.resolve().parent != journal.folder.parents[1]:  # a link may lead to another disk
-        with open_output(path) as file:
-            yield file
-        return
-    with (journal.folder / f"new-{path.name}").open("wb") as file:
-        yield file
-        put_in_place(file, path.resolve())
+def _write_array_header(file: IO[bytes], dtype: str, *shape: int) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})

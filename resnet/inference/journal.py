@@ -1,25 +1,31 @@
-"""The results of one run so far: a file of rows, and an index with a line for each batch.
+"""The results of an unfinished `predict` or `features`, in a hidden folder beside the output.
 
-Both only grow, and nothing is synced, so a run may die at any moment. A checksum tells how much reached the disk.
+Each run appends the batches that it computes to a new numbered part file, and never changes an earlier one. Nothing is
+synced, so a run may die at any moment: a checksum tells which batches reached the disk.
 """
 
+import collections
 import contextlib
+import itertools
 import json
-import os
+import logging
+import shutil
 import time
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from resnet.checkpoints.lock import FileLock
+from resnet.files import PARTIAL_SUFFIX, atomic_writer
 from resnet.inference.batches import Result
 
-_ROWS, _INDEX = "rows", "index"
-_COPY_BYTES = 1 << 24
+log = logging.getLogger(__name__)
+_SECONDS_WORTH_KEEPING = 60
 
 
-class Mark(NamedTuple):
-    """A line of the index."""
+class Header(NamedTuple):
+    """The line of JSON before a batch's rows."""
 
     fingerprint: str
     names: list[str]
@@ -30,86 +36,140 @@ class Mark(NamedTuple):
 
 
 class Journal:
-    """It stands at the start until it `follow`s batches, and `open` goes on from where it stands."""
+    """Call `look_for`, then `follow` for as long as it agrees, then `start`, and `add` for each new batch."""
 
-    rows: BinaryIO
-    _index: BinaryIO
+    def __init__(self, output: Path) -> None:
+        self.folder = output.with_name(f".{output.name}{PARTIAL_SUFFIX}")
+        self._lock = FileLock(
+            self.folder / ".lock",
+            "another job is writing this output ({holder}); stop it, or choose another --output. "
+            "If it is a rank of this job, add --share_work",
+        )
+        self.images = self.unreadable = 0
+        self._identity = ""
+        self._saved: dict[tuple[int, str], tuple[Path, int]] = {}  # a batch's number and fingerprint -> part and offset
+        self._places: list[tuple[Path, int]] = []  # of the batches of this run's output
+        self._part: BinaryIO | None = None
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.batches = self.images = self.unreadable = 0
-        self._ends = {_ROWS: 0, _INDEX: 0}  # how far it stands in each file
-        self._files = contextlib.ExitStack()
-        self._saved = self._files.enter_context(contextlib.closing(self._whole_batches()))
-        self._upcoming: tuple[Mark, int] | None = None
-
-    @property
-    def rows_path(self) -> Path:
-        return self.folder / _ROWS
-
-    def has_more(self) -> bool:
-        self._upcoming = self._upcoming or next(self._saved, None)
-        return self._upcoming is not None
+    def look_for(self, identity: str, earlier_identity: Callable[[], str]) -> bool:
+        """Return whether a run with these weights and settings has left anything."""
+        self._identity = identity
+        for run in sorted(filter(Path.is_dir, self.folder.iterdir())):
+            if run.name.startswith(earlier_identity()):
+                _upgrade(run, _new_part(self.folder, identity))
+        for part in self._parts(identity):
+            for number, offset, header in _whole_batches(part):
+                self._saved[number, header.fingerprint] = part, offset
+        return bool(self._saved)
 
     def follow(self, fingerprint: str) -> bool:
-        """Step over the next batch, if it is saved whole and was made from the same images."""
-        if not (self.has_more() and self._upcoming and self._upcoming[0].fingerprint == fingerprint):
-            return False
-        self._count(*self._upcoming)
-        self._upcoming = None
-        return True
+        """Take over the next batch, if it is saved and was made from the same images."""
+        if place := self._saved.get((len(self._places), fingerprint)):
+            self._places.append(place)
+        return place is not None
 
-    def branch(self, folder: Path) -> None:
-        """Move to a copy of the batches that were followed, and leave the original whole."""
-        folder.mkdir()
-        for name, left in self._ends.items():
-            with (self.folder / name).open("rb") as source, (folder / name).open("xb") as copy:
-                while piece := source.read(min(left, _COPY_BYTES)):
-                    left -= copy.write(piece)
-        self.folder = folder
-
-    def open(self) -> None:
-        self._saved.close()
-        folder = self.folder
-        folder.mkdir(exist_ok=True)
-        self.rows, self._index = (self._files.enter_context((folder / name).open("ab")) for name in self._ends)
-        for name, end in self._ends.items():
-            os.truncate(folder / name, end)
+    def start(self) -> None:
+        self._saved.clear()
+        for header, _ in self.batches():
+            self.images, self.unreadable = self.images + len(header.names), self.unreadable + header.unreadable
+        self._unused = self._unused_work()
+        for identity, (images, _) in self._unused.items():
+            why = "other weights or settings"
+            if identity == self._identity:
+                why = "images that differ from these in name, order, size or time of change"
+            log.warning("WARNING: %s holds %d results of a run with %s; they are set aside", self.folder, images, why)
+        self._path = _new_part(self.folder, self._identity)
+        self._part = self._path.open("xb")
         self._last_added = time.monotonic()
 
     def add(self, result: Result) -> None:
+        assert self._part
         before, self._last_added = self._last_added, time.monotonic()
         about = result.fingerprint, result.names, len(result.skipped), round(self._last_added - before, 6)
-        mark = Mark(*about, len(result.rows), zlib.crc32(result.rows))
-        line = f"{json.dumps(mark)}\n".encode()
-        for file, content in ((self.rows, result.rows), (self._index, line)):
-            file.write(content)
-            file.flush()
-        self._count(mark, len(line))
+        self._places.append((self._path, self._part.tell()))
+        _write(self._part, result.number, Header(*about, len(result.rows), zlib.crc32(result.rows)), result.rows)
+
+    def batches(self) -> Iterator[tuple[Header, bytes]]:
+        """Those of this run's output, in order."""
+        for part, places in itertools.groupby(self._places, lambda place: place[0]):
+            with part.open("rb") as file:
+                for _, offset in places:
+                    file.seek(offset)
+                    yield _read(file)[1:]
+
+    def clear(self) -> None:
+        """A mistyped command must not cost another run's work, unless that is quickly done again."""
+        kept = {name: images for name, (images, seconds) in self._unused.items() if seconds >= _SECONDS_WORTH_KEEPING}
+        for part in self._parts():
+            if part == self._path or part.name.partition("-")[0] not in kept:
+                part.unlink()
+        if images := sum(kept.values()):
+            log.warning("WARNING: %s still holds %d results; resume that run, or delete it", self.folder, images)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # a write that failed has been reported
-            self._files.close()
+        with contextlib.suppress(OSError):  # must not hide the error that brought us here
+            if self._part:
+                self._part.close()
+        with contextlib.suppress(OSError):
+            if self._part and self._path.exists() and not any(h.names for *_, h in _whole_batches(self._path)):
+                self._path.unlink()
+            if [path.name for path in self.folder.iterdir()] == [".lock"]:
+                (self.folder / ".lock").unlink()  # while it is held, or it might be the next job's
+        self._lock.release()
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
 
-    def marks(self) -> Iterator[Mark]:
-        return (mark for mark, _ in self._lines())
+    def _parts(self, identity: str = "*") -> list[Path]:
+        return sorted(self.folder.glob(f"{identity}-*.part"))
 
-    def _count(self, mark: Mark, line_size: int) -> None:
-        self.batches += 1
-        self.images += len(mark.names)
-        self.unreadable += mark.unreadable
-        self._ends[_ROWS] += mark.size
-        self._ends[_INDEX] += line_size
+    def _unused_work(self) -> dict[str, tuple[int, float]]:
+        """The images and seconds of the batches that this run does not take over, by identity."""
+        used, work = set(self._places), collections.defaultdict[str, tuple[int, float]](lambda: (0, 0.0))
+        for part in self._parts():
+            identity = part.name.partition("-")[0]
+            for _, offset, header in _whole_batches(part):
+                if header.names and (part, offset) not in used:
+                    images, seconds = work[identity]
+                    work[identity] = images + len(header.names), seconds + header.seconds
+        return work
 
-    def _lines(self) -> Iterator[tuple[Mark, int]]:
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError), (self.folder / _INDEX).open("rb") as index:
-            for line in index:
-                if line.endswith(b"\n"):
-                    yield Mark(*json.loads(line)), len(line)
 
-    def _whole_batches(self) -> Generator[tuple[Mark, int], None, None]:
-        with contextlib.suppress(FileNotFoundError), self.rows_path.open("rb") as rows:
-            for mark, line_size in self._lines():
-                if zlib.crc32(rows.read(mark.size)) != mark.checksum:
-                    return
-                yield mark, line_size
+def _new_part(folder: Path, identity: str) -> Path:
+    numbers = [int(part.stem.rpartition("-")[2]) for part in folder.glob("*-[0-9]*.part")]
+    return folder / f"{identity}-{max(numbers, default=0) + 1:04}.part"
+
+
+def _write(part: BinaryIO, number: int, header: Header, rows: bytes) -> None:
+    part.write(f"{json.dumps([number, *header])}\n".encode() + rows)
+    part.flush()
+
+
+def _read(part: BinaryIO) -> tuple[int, Header, bytes]:
+    number, *fields = json.loads(part.readline())
+    header = Header(*fields)
+    return number, header, part.read(header.size)
+
+
+def _whole_batches(part: Path) -> Iterator[tuple[int, int, Header]]:
+    """The number, offset and header of each batch, up to the first that is cut or damaged."""
+    with part.open("rb") as file, contextlib.suppress(ValueError, TypeError):
+        while True:
+            offset = file.tell()
+            number, header, rows = _read(file)
+            if zlib.crc32(rows) != header.checksum:
+                return
+            yield number, offset, header
+
+
+def _upgrade(run: Path, new_part: Path) -> None:
+    """Version 1 had a folder for each run, with the headers in `index` and the rows in `rows`."""
+    with (
+        atomic_writer(new_part) as part,
+        contextlib.suppress(FileNotFoundError, ValueError, TypeError),  # the run may have died at any moment
+        (run / "index").open("rb") as index,
+        (run / "rows").open("rb") as rows,
+    ):
+        for number, line in enumerate(index):
+            header = Header(*json.loads(line))
+            _write(part, number, header, rows.read(header.size))
+    shutil.rmtree(run)

@@ -1,6 +1,7 @@
 """`resnet predict` and `resnet features`: run a model over image files and write what it gives."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from resnet.inference import launched, sharing
 from resnet.inference.batches import Batch, Result, in_batches, run_batches
 from resnet.inference.destinations import Destination, open_destination
 from resnet.inference.formats import ARRAYS, Format
-from resnet.inference.identity import identity_of
+from resnet.inference.identity import identity_in_version_1, identity_of
 from resnet.inference.listing import is_list, list_images
 from resnet.inference.outputs import one_line, refuse_overwriting
 from resnet.inference.selection import Selector
@@ -90,7 +91,8 @@ def _run(
         with ThreadPoolExecutor(1) as pool:  # the weights are hashed while TensorFlow loads
             identity = pool.submit(identity_of, config, model, form) if destination.can_resume else None
             engine = _start_engine(config, model, form, world)
-        if world.on_root(lambda: identity and destination.look_for(identity.result())):
+        earlier_identity = functools.partial(identity_in_version_1, config, model, form)
+        if world.on_root(lambda: identity and destination.look_for(identity.result(), earlier_identity)):
             batches = _skip_saved(batches, destination, config.batch_size, world)
         world.on_root(destination.start)
         _work_through(batches, engine, form, destination, config.batch_size, world)

@@ -14,7 +14,7 @@ import pytest
 
 from resnet.config.predict import PredictConfig
 from resnet.errors import UserError
-from resnet.inference import predict, unfinished
+from resnet.inference import journal, predict
 from resnet.inference.formats import Format
 from resnet.inference.identity import identity_of
 from resnet.inference.journal import Journal
@@ -35,10 +35,10 @@ def job(command, model, model_dir, photos, tmp_path, monkeypatch, caplog):
     add = Journal.add
 
     def run(*flags, name="predict", output="out.csv", names=NAMES, batches=None):
-        def add_until_full(journal, result):
-            if journal.batches == batches:
+        def add_until_full(self, result):
+            if result.number == batches:
                 raise OSError(errno.ENOSPC, "No space left on device")
-            add(journal, result)
+            add(self, result)
 
         caplog.clear()
         monkeypatch.setattr(Journal, "add", add_until_full)
@@ -73,11 +73,12 @@ def test_a_resumed_run_gives_the_same_files_and_leaves_nothing_else(job, name, o
     assert "cannot read" not in log
 
 
-@pytest.mark.parametrize(("file", "damage"), [("rows", b""), ("rows", bytes(9)), ("index", b""), ("index", b"\0\n")])
-def test_what_a_crashed_node_did_not_get_to_disk_is_done_again(job, file, damage):
+@pytest.mark.parametrize(("lost", "damage"), [(9, b""), (9, bytes(9)), (None, b""), (None, b"\0\n")])
+def test_what_a_crashed_node_did_not_get_to_disk_is_done_again(job, lost, damage):
     job(batches=3)
-    [path] = Path("to").glob(f".*/*/{file}")
-    path.write_bytes(path.read_bytes()[:-9] + damage)
+    [path] = Path("to").glob(".*/*.part")
+    whole = path.read_bytes()
+    path.write_bytes(whole[: -lost if lost else whole.index(b'"5.jpg"')] + damage)  # in the rows, or in their header
     assert "Resuming after 3 images" in job()
     assert written() == afresh(job)
 
@@ -97,18 +98,18 @@ def test_results_are_reused_only_up_to_the_first_changed_image(job, change, name
     change()
     log = job(names=names)
     assert f"Resuming after {reused} images" in log
-    assert "holds 7 results of a run with images that differ" in log
+    assert f"holds {7 - reused} results of a run with images that differ" in log
     assert written() == afresh(job, names=names)
 
 
 def test_other_commands_to_the_same_output_work_and_spare_a_long_run(job, monkeypatch):
-    monkeypatch.setattr(unfinished, "_SECONDS_WORTH_KEEPING", 0)
+    monkeypatch.setattr(journal, "_SECONDS_WORTH_KEEPING", 0)
     job(batches=4)
     log = job("--top_k=1")
     assert "Resuming" not in log
     assert "other weights or settings" in log
     assert len(written()["out.csv"].splitlines()) == 1 + 11
-    assert "still holds 7 results" in job(names=NAMES[:3])
+    assert "still holds 5 results" in job(names=NAMES[:3])
     assert "Resuming after 7 images" in job()
     assert list(written()) == ["out.csv"]
 
@@ -116,11 +117,27 @@ def test_other_commands_to_the_same_output_work_and_spare_a_long_run(job, monkey
 def test_a_second_job_on_one_output_is_refused(job, tmp_path):
     job(batches=1)
     with (
-        contextlib.closing(unfinished.Unfinished(tmp_path / "to/out.csv")),
+        contextlib.closing(Journal(tmp_path / "to/out.csv")),
         pytest.raises(UserError, match=f"another job is writing this output .*process {os.getpid()}"),
     ):
         job()
     assert "Resuming after 2 images" in job()
+
+
+def test_a_journal_of_release_7b828c4_resumes(command, caplog):
+    """That release was killed after two of these three pictures."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    for name in "abc":
+        Path(f"{name}.ppm").write_bytes(b"P6 2 2 255 " + name.encode() * 12)
+        os.utime(f"{name}.ppm", (0, 0))
+    shutil.copytree(fixtures / "journal-v1", ".out.csv.partial")
+    [rows] = [path.read_bytes() for path in Path().glob(".out.csv.partial/*/rows")]
+    caplog.set_level(logging.INFO, "resnet")
+    flags = f"--model_dir={fixtures}/run-v2/model", "--batch_size=1", "--top_k=1", "--output=out.csv"
+    command("predict", *flags, "a.ppm", "b.ppm", "c.ppm")
+    assert "Resuming after 2 images" in caplog.text
+    assert Path("out.csv").read_bytes().startswith(rows + b"c.ppm,1,")
+    assert not Path(".out.csv.partial").exists()
 
 
 def test_arrays_are_byte_for_byte_those_of_numpy(job):

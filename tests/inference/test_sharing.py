@@ -148,7 +148,7 @@ def started(command, log, text, **settings):
 def wait_for_batches(count, job, log):
     def has_them():
         assert job.poll() is None, log.read_text()
-        return any(index.read_bytes().count(b"\n") >= count for index in log.parent.glob(".*.partial/*/index"))
+        return sum(part.read_bytes().count(b"]\n") for part in log.parent.glob(".*.partial/*.part")) >= count
 
     wait_for(has_them, log.read_text, seconds=120)
 
