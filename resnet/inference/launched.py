@@ -7,19 +7,19 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from resnet.comm import launcher
 from resnet.comm.runtime import prepare_tensorflow
+from resnet.comm.signals import STOP_SIGNALS, listening
 from resnet.comm.world import SharedError, World, join, say
 from resnet.config.predict import ImageSettings
 from resnet.errors import UserError
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=ImageSettings)
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def world_for(share_work: bool | None) -> World:
@@ -91,33 +91,12 @@ def _discard_copied_input(world: World) -> None:
         threading.Thread(target=discard, name="input", daemon=True).start()
 
 
-@contextlib.contextmanager
-def _signals_end_all(world: World) -> Iterator[None]:
+def _signals_end_all(world: World) -> contextlib.AbstractContextManager[None]:
     """By default srun lets the others wait for a rank that died. Results are already saved as they come."""
-    if world.size == 1 or not world.is_thread_safe:
-        yield
-        return
-    # Python runs no handler while the main thread waits in MPI, but it writes the signal's number here at once.
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    old_writer = signal.set_wakeup_fd(writer)
-    old_handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
-    watcher = threading.Thread(target=_watch, args=(world, reader), name="signals", daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        for number, handler in old_handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        signal.set_wakeup_fd(old_writer)
-        os.close(writer)
-        watcher.join()
-        os.close(reader)
 
+    def end_job(number: int) -> None:
+        with contextlib.suppress(OSError):  # the launcher may have gone
+            say(f"{world.describe(world.rank)} got {signal.Signals(number).name}, which ends the job")
+        world.abort(128 + number)
 
-def _watch(world: World, reader: int) -> None:
-    while received := os.read(reader, 1):
-        if received[0] in _SIGNALS:
-            with contextlib.suppress(OSError):  # the launcher may have gone
-                say(f"{world.describe(world.rank)} got {signal.Signals(received[0]).name}, which ends the job")
-            world.abort(128 + received[0])
+    return listening(STOP_SIGNALS, end_job) if world.size > 1 and world.is_thread_safe else contextlib.nullcontext()
