@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import threading
 import time
 from collections import deque
@@ -12,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from resnet.comm import world
+from resnet.comm import signals, world
 from resnet.errors import EXIT_INTERRUPTED
 
-SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+SIGNALS = signals.STOP_SIGNALS
 STOP_FILE = "STOP"
 _STOP_FILE_POLL_SECONDS = 0.5
 _ASSUMED_BYTES_PER_SECOND = 50e6
@@ -33,43 +32,24 @@ class Caught(threading.Event):
 @contextlib.contextmanager
 def catching_signals() -> Iterator[Caught]:
     """Yield an event that any of SIGNALS sets. A second SIGINT exits at once."""
-    caught = Caught()
-    if threading.current_thread() is not threading.main_thread():
-        yield caught
-        return
-    # Python handlers wait until TensorFlow or MPI returns; the wake-up socket hears of a signal at once.
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    old_socket = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    old_handlers = {number: signal.signal(number, lambda *_: None) for number in (*SIGNALS, signal.SIGCONT)}
-    signal.siginterrupt(signal.SIGCONT, False)
-    threading.Thread(target=_listen, args=(reader, caught), name="signals", daemon=True).start()
-    try:
-        yield caught
-    finally:
-        for number, handler in old_handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        signal.set_wakeup_fd(old_socket)
-        writer.close()
+    caught, interrupted = Caught(), threading.Event()
 
+    def note(number: int) -> None:
+        if number == signal.SIGCONT:
+            caught.continued.set()
+            return
+        caught.set()
+        if number == signal.SIGTERM:
+            caught.terminated.set()
+        elif number == signal.SIGINT and interrupted.is_set():
+            _say("interrupted again: quitting without saving")
+            os._exit(EXIT_INTERRUPTED)
+        elif number == signal.SIGINT:
+            interrupted.set()
+            _say("interrupted: saving after this step; press Ctrl-C again to quit at once")
 
-def _listen(reader: socket.socket, caught: Caught) -> None:
-    interrupted = False
-    with reader:
-        while received := reader.recv(1):
-            number = received[0]
-            if number in SIGNALS:
-                caught.set()
-            if number == signal.SIGCONT:
-                caught.continued.set()
-            elif number == signal.SIGTERM:
-                caught.terminated.set()
-            elif number == signal.SIGINT and interrupted:
-                _say("interrupted again: quitting without saving")
-                os._exit(EXIT_INTERRUPTED)
-            elif number == signal.SIGINT:
-                interrupted = True
-                _say("interrupted: saving after this step; press Ctrl-C again to quit at once")
+    with signals.listening((*SIGNALS, signal.SIGCONT), note):
+        yield caught
 
 
 def _say(message: str) -> None:
