@@ -87,17 +87,20 @@ class World:
         return total
 
     def together(self, action: Callable[[], T]) -> T:
-        """Run `action`, which must not communicate, on every rank. One rank's UserError is raised on all."""
+        """Run `action`, which must not communicate, on every rank. One rank's UserError is raised on all.
+
+        A SharedError keeps its type.
+        """
         problem = None
         try:
             result = action()
         except UserError as error:
-            problem = str(error)
+            problem = error if isinstance(error, SharedError) else SharedError(str(error))
         problems = self.allgather(problem)
         for rank, problem in enumerate(problems):
             if problem is not None:
                 is_local = rank > 0 and problems[0] is None
-                raise SharedError(f"{self.describe(rank)}: {problem}" if is_local else problem)
+                raise SharedError(f"{self.describe(rank)}: {problem}") if is_local else problem
         return result
 
     def on_root(self, action: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from resnet.comm.runtime import start_tensorflow
-from resnet.comm.world import World
+from resnet.comm.world import SharedError, World
 from resnet.config.execution import InferenceSettings
 from resnet.config.inference import ScoringSettings
 from resnet.config.labels import PRESENT_FROM
@@ -31,6 +31,7 @@ from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
 from resnet.progress import ProgressBar
 from resnet.records import Dataset, Source, open_dataset
+from resnet.records.classes import ClassCountError
 from resnet.splits.cataloguing import catalog_of
 from resnet.splits.runs import as_found, unseen
 
@@ -191,12 +192,9 @@ def _cached_features(task: Task, world: World) -> "Features | None":
 def _open_for(spec: ModelSpec, source: Source, settings: RecordSettings, world: World) -> Dataset:
     try:
         return open_dataset(source, dataclasses.replace(settings, class_num=spec.class_num), world, spec.rendering)
-    except UserError as error:
-        if "--class_num" not in str(error):
-            raise
-        # The reader blames a flag, but here the count is the model's. All ranks raise this together.
-        cause = str(error).rpartition(";")[0].removeprefix(f"--class_num={spec.class_num}, but ")
-        raise type(error)(f"the model has {spec.class_num} classes, but {cause}; give records of its classes") from None
+    except ClassCountError as error:  # the reader blames a flag, but here the count is the model's
+        problem = f"the model has {spec.class_num} classes, but {error.fact}"
+        raise SharedError(f"{problem}; give records of its classes") from None
 
 
 def _check_class_flag(class_num: int | None, spec: ModelSpec) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from resnet.comm.world import World
+from resnet.comm.world import SharedError, World
 from resnet.config.records import MAX_CLASSES, RecordSettings
 from resnet.errors import UserError
 from resnet.records import cache, sidecars
@@ -26,6 +26,14 @@ _IMAGENET_CLASSES = 1000
 _BACKGROUND = re.compile(r"[\W_]*(background|dummy|unused)[\W_]*", re.IGNORECASE)
 # A few labels out of range are bad records, which training skips. More mean that a flag is wrong.
 _STRAY_LABELS, _STRAY_SHARE = 2, 0.02
+
+
+class ClassCountError(SharedError):
+    """The records do not fit the number of classes that was asked for. `fact` says what they have."""
+
+    def __init__(self, message: str, fact: str = "") -> None:
+        super().__init__(message)
+        self.fact = fact
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,9 @@ def settle(found: dict[str, Classes], class_num: int | None) -> tuple[int, tuple
         raise UserError(f"{' but '.join(counts)}; build both with the same --dictionary or --class_num")
     for statement, count in counts.items():
         if class_num not in (None, count):
-            raise UserError(f"--class_num={class_num}, but {statement}; drop the flag or use other records")
+            raise ClassCountError(
+                f"--class_num={class_num}, but {statement}; drop the flag or use other records", statement
+            )
     count = class_num or max(counts.values(), default=0) or max(one.count for one in found.values())
     names: dict[int, str] = {}
     for where, one in found.items():
@@ -145,8 +155,7 @@ def _check_range(seen: dict[int, int], count: int, offset: int, where: str) -> N
     if is_shifted or outside == total or outside > max(_STRAY_LABELS, _STRAY_SHARE * total):
         if high < 0:
             raise UserError(f"{where} has no labels (its class numbers are negative); use another split")
-        cure = f"--label_offset={low}" if is_shifted or 0 <= low < offset else f"--class_num={high + 1 - offset}"
-        raise UserError(
-            f"{where} has class numbers from {low} to {high}, which do not fit {count} classes "
-            f"counted from {offset}; use {cure}"
-        )
+        fact = f"{where} has class numbers from {low} to {high}, which do not fit {count} classes counted from {offset}"
+        if is_shifted or 0 <= low < offset:
+            raise UserError(f"{fact}; use --label_offset={low}")
+        raise ClassCountError(f"{fact}; use --class_num={high + 1 - offset}", fact)
