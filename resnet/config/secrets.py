@@ -10,7 +10,7 @@ import re
 
 from resnet.errors import UserError
 
-_WORDS = r"SECRET|TOKEN|(?:PG)?PASSWORD|PASSWD|CREDENTIALS?|SAS|(?:API|ACCESS|ACCOUNT|PRIVATE)_?KEY"
+_WORDS = r"SECRET|TOKEN|(?:PG)?PASSWORD|PASSWD|CREDENTIALS?|(?:API|ACCESS|ACCOUNT|PRIVATE)_?KEY"
 _NAME = rf"(?:\w*_)?(?:{_WORDS})(?:_\w*)?"
 _SHORTEST_SECRET = 6  # hiding a value such as "1" would garble the message
 _ASSIGNMENT = re.compile(rf"\b{_NAME}=(?!/)\S{{{_SHORTEST_SECRET},}}", re.I)
