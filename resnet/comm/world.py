@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TextIO, TypeVar
 
 from resnet.comm import launcher, outcome
 from resnet.comm.outcome import Kind
+from resnet.config.secrets import without_secrets
 from resnet.errors import EXIT_CRASH, EXIT_INTERRUPTED, EXIT_MISTAKE, UserError
 from resnet.files import StorageError
 
@@ -86,17 +87,20 @@ class World:
         return total
 
     def together(self, action: Callable[[], T]) -> T:
-        """Run `action`, which must not communicate, on every rank. One rank's UserError is raised on all."""
+        """Run `action`, which must not communicate, on every rank. One rank's UserError is raised on all.
+
+        A SharedError keeps its type.
+        """
         problem = None
         try:
             result = action()
         except UserError as error:
-            problem = str(error)
+            problem = error if isinstance(error, SharedError) else SharedError(str(error))
         problems = self.allgather(problem)
         for rank, problem in enumerate(problems):
             if problem is not None:
                 is_local = rank > 0 and problems[0] is None
-                raise SharedError(f"{self.describe(rank)}: {problem}" if is_local else problem)
+                raise SharedError(f"{self.describe(rank)}: {problem}") if is_local else problem
         return result
 
     def on_root(self, action: Callable[[], T]) -> T:
@@ -157,7 +161,7 @@ def leave() -> None:
 
 
 def say(message: str) -> None:
-    sys.stderr.write(f"resnet: {message}\n")  # one write, so that ranks do not interleave
+    sys.stderr.write(f"resnet: {without_secrets(message)}\n")  # one write, so that ranks do not interleave
     sys.stderr.flush()
 
 
@@ -177,7 +181,7 @@ def fail(error: BaseException) -> NoReturn:
     elif isinstance(error, StorageError):  # no bug of ours, so no traceback
         message, status = f"failed: {error}", EXIT_CRASH
     else:
-        traceback.print_exception(error)
+        sys.stderr.write(without_secrets("".join(traceback.format_exception(error))))
         message, status = f"failed: {traceback.format_exception_only(error)[0].splitlines()[0]}", EXIT_CRASH
     say(message if world.size == 1 else f"{world.describe(world.rank)} {message}")
     _report(error, world)
