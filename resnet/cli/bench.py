@@ -11,15 +11,21 @@ from resnet.comm.runtime import start_for_training
 from resnet.comm.self_check import Trial
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import join
+from resnet.config.overwrite import OVERWRITE_HELP
 from resnet.config.resolved import DataFacts
 from resnet.errors import UserError
+from resnet.guard import Outputs
 
 USAGE = """usage: [LAUNCHER] resnet bench [--data_dir=DIR] [train flags]
 
 Time input, compute and allreduce apart, and say which limits a run with these flags. Nothing is trained or saved.
 Without --data_dir, input is left out and the model has --class_num classes (default 11166)."""
 _LOADING_SECONDS = 900
-_OWN_FLAGS = {"steps": "Timed repeats of each part. Default: 5.", "json": "Also write the figures to this file."}
+_OWN_FLAGS = {
+    "steps": "Timed repeats of each part. Default: 5.",
+    "json": "Also write the figures to this file.",
+    "overwrite": OVERWRITE_HELP,
+}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,6 +33,7 @@ def main(argv: Sequence[str]) -> int:
     steps = own.get("steps", "5")
     if not steps.isdecimal() or int(steps) < 1:
         raise UserError(f"--steps={steps}: use a whole number of at least 1")
+    from resnet.inference.outputs import as_files, writing
     from resnet.records import open_splits
     from resnet.training.setup.interrupts import MpiStartWatch
     from resnet.training.setup.plugins import load_parts, try_parts
@@ -34,6 +41,9 @@ def main(argv: Sequence[str]) -> int:
 
     with MpiStartWatch(threading.Event(), config.stall_timeout):
         world = join()
+    paths, overwrite = as_files(own.get("json")), own.get("overwrite", "no").lower() in ("true", "t", "1", "yes")
+    output = Outputs("bench", paths, overwrite=overwrite, cure="choose another --json, or add --overwrite")
+    world.on_root(output.guard)
     dataset = open_splits(config.data_dir, config, world)[0] if config.data_dir else None
     facts = facts_of(dataset) if dataset else DataFacts(1, config.class_num or 11166)
     with Watchdog(world, config.stall_timeout) as watchdog:
@@ -48,7 +58,8 @@ def main(argv: Sequence[str]) -> int:
     if world.is_root:
         print(_table(figures))
         if "json" in own:
-            _write(Path(own["json"]), figures)
+            with output.replacing(), writing(own["json"], "choose another --json"):
+                Path(own["json"]).write_text(json.dumps(figures, indent=1) + "\n")
     return 0
 
 
@@ -70,10 +81,3 @@ def _table(figures: Mapping[str, Any]) -> str:
         lines.append(f"Each GPU needs {cores} cores to keep it busy, and fewer if the decoded pictures fit in memory.")
     lines.append(f"The run is limited by {figures['limited_by']}.")
     return "\n".join(lines)
-
-
-def _write(path: Path, figures: Mapping[str, Any]) -> None:
-    try:
-        path.write_text(json.dumps(figures, indent=1) + "\n")
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}; choose another --json") from error

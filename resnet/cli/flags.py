@@ -72,7 +72,7 @@ def read_flags(
     for name, entry in declared.items():
         values[name] = _RecordingFlag(name, recorded, entry.kind is bool, entry.rule.short)
     for name in (*settings.ALIASES, *settings.IGNORED, *extra):
-        values[name] = _RecordingFlag(name, recorded, boolean=name == "with_bbox")
+        values[name] = _RecordingFlag(name, recorded, boolean=name in ("with_bbox", "overwrite"))
     try:
         arguments = values(["resnet", *argv])[1:]
     except flags.UnrecognizedFlagError as error:

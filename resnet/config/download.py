@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from resnet.config.declare import REQUIRED, Settings, setting
 from resnet.config.encoding import encoding_setting
+from resnet.config.overwrite import overwrite_setting
 from resnet.config.rejects import max_rejects_setting
 
 
@@ -14,6 +15,7 @@ class DownloadSettings(Settings):
     url_list: str = setting(REQUIRED, "File of `URL index:confidence ...` lines.")
     encoding: str | None = encoding_setting("the URL list")
     im_list: str = setting(REQUIRED, "Image list to write, with paths relative to --save_dir.")
+    overwrite: bool = overwrite_setting()
     save_dir: str = setting(REQUIRED, "Folder for the images.")
     num_threads: int = setting(16, "Transfers at once on each rank.", at_least=1, at_most=1024)
     per_host: int = setting(8, "Most transfers at once from one host, divided among the ranks.", at_least=1)

@@ -1,11 +1,21 @@
 """Settings of `resnet export`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from resnet.config.declare import REQUIRED, declarations, setting
 from resnet.config.inference import WeightsSettings
+from resnet.config.overwrite import overwrite_setting
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
+
+# Endings that promise a format. A SavedModel's folder may have any other, as in `model.v2`.
+_FORMAT_ENDINGS = {
+    *(".onnx", ".ort", ".tflite", ".lite", ".litert", ".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".ckpt", ".tfjs"),
+    *(".pt", ".pth", ".pt2", ".pte", ".ptl", ".torchscript", ".safetensors", ".bin", ".gguf", ".npz", ".npy"),
+    *(".mlmodel", ".mlpackage", ".engine", ".plan", ".trt", ".xml", ".json", ".pkl", ".pickle", ".joblib"),
+    *(".zip", ".tar", ".gz", ".tgz"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +45,7 @@ class ExportConfig(_QuantizeSettings):
     """Export"""
 
     output: str = setting(REQUIRED, "The SavedModel's folder, or the ONNX file.")
+    overwrite: bool = overwrite_setting()
     format: str | None = setting(
         None, "Default: onnx for a name that ends in .onnx, else savedmodel.", choices=("savedmodel", "onnx")
     )
@@ -43,6 +54,12 @@ class ExportConfig(_QuantizeSettings):
     def check(self) -> None:
         if not self.output:
             raise UserError("--output is empty; name a folder, or a file that ends in .onnx")
+        ending = Path(self.output).suffix.lower()
+        if ending in _FORMAT_ENDINGS and not (ending == ".onnx" and self.is_onnx):
+            raise UserError(
+                f"--output={self.output} promises a {ending} file, but {'ONNX' if self.is_onnx else 'a SavedModel'} "
+                "would be written; name a file that ends in .onnx for ONNX, or a folder for a SavedModel"
+            )
         if not self.resize and not self.is_onnx:
             raise UserError("--resize=false is for ONNX only; drop it, or add --format=onnx")
         if self.quantize and not self.is_onnx:

@@ -10,6 +10,7 @@ from resnet.config.declare import Alias, Settings, declarations, setting
 from resnet.config.durations import parse_seconds
 from resnet.config.inputs import AugmentSettings, GrowthSettings
 from resnet.config.objective import LossSettings, OptimizerSettings
+from resnet.config.overwrite import overwrite_setting
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 
@@ -33,6 +34,7 @@ class BudgetSettings(Settings):
         600.0, "Time from the command's start to its end: 600, 10m, 2h.", parse=parse_seconds, at_least=_LEAST_BUDGET
     )
     output: str | None = setting(None, "Folder for the records. Default: records/ in --model_dir.", short="tfs")
+    overwrite: bool = overwrite_setting()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,8 @@ class FitRequest:
     build: BuildSettings | None
     given: Mapping[str, Any]  # settings of training, which override every choice
     model_dir: Path
+    overwrite: bool = False
+    recipe: str | None = None  # of --config
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> Self:
@@ -59,6 +63,7 @@ class FitRequest:
             own = {name: given[name] for name in given.keys() & declarations(TrainConfig).keys()}
             given = load_recipe(recipe, own).settings | given
         budget, build = given.pop("budget", BudgetSettings.budget), None
+        overwrite = given.pop("overwrite", False)
         for_build = [name for name in given if name in declarations(BuildSettings)]
         only_for_build = [name for name in for_build if name not in declarations(TrainConfig)]
         model_dir = Path(TrainConfig(model_dir=given.pop("model_dir", TrainConfig.model_dir)).model_dir)
@@ -72,7 +77,7 @@ class FitRequest:
             settings["output"] = settings.get("output") or str(model_dir / "records")
             if settings.get("stratify") and not any(map(settings.get, _VAL_FLAGS)):
                 settings.setdefault("val_fraction", _VAL_FRACTION)  # the trainer's own split is not stratified
-            build = BuildSettings(**settings)
+            build = BuildSettings(**settings, overwrite=overwrite)
             given["data_dir"] = build.output
         given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())  # which checks the flags now
-        return cls(budget, build, given, model_dir)
+        return cls(budget, build, given, model_dir, overwrite, recipe)

@@ -10,6 +10,7 @@ from resnet.config.encoding import encoding_setting
 from resnet.config.execution import InferenceSettings
 from resnet.config.inputs import EVAL_FLIPS, INTERPOLATIONS
 from resnet.config.model import Size, parse_size
+from resnet.config.overwrite import overwrite_setting
 from resnet.config.pictures import PictureSettings
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings, keep_copies_setting
@@ -102,8 +103,9 @@ class EvaluateConfig(ScoringSettings):
     output: str | None = setting(
         None,
         "Folder for the results. Default: evaluation/ in the model folder, or here if there is none to write in; "
-        "other splits than val go to a folder below it.",
+        "other splits than val, and other settings than the model's, go to a folder below it.",
     )
+    overwrite: bool = overwrite_setting()
     scores: str | None = setting(
         None,
         "File of each image's scores. Default: csv, for up to five million scores.",
@@ -124,6 +126,7 @@ class ReportConfig(ScoringSettings):
     output: str | None = setting(
         None, "The HTML file. Default: report.html in the model folder, or here if there is none to write in."
     )
+    overwrite: bool = overwrite_setting()
     mistakes: int = setting(
         12, "Pictures of each kind of mistake, and heat maps; 0 leaves out all pictures.", at_least=0, at_most=500
     )
@@ -135,6 +138,7 @@ class CompareConfig(Settings):
     """Comparison"""
 
     output: str = setting("compare.html", "The HTML file.")
+    overwrite: bool = overwrite_setting()
     checkpoint: str = setting("last", "Which evaluation of each run to show.", choices=("last", "best"))
     ignore: str = setting("", "Settings whose differences do not count, split by commas, such as data_dir.")
 
@@ -164,6 +168,7 @@ class ExplainConfig(ListingSettings, WeightsSettings):
     """Heat maps"""
 
     output: str = setting("explanations", "Folder for the drawings.")
+    overwrite: bool = overwrite_setting()
     top_k: int | None = setting(None, "The most classes for an image. Default: 12.", at_least=1, at_most=100)
     threshold: float | None = setting(
         None, "Explain the classes that score at least this. Default: 0.5, unless --top_k.", at_least=0, at_most=1

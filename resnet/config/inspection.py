@@ -6,6 +6,7 @@ from resnet.config.declare import REQUIRED, Settings, setting
 from resnet.config.encoding import encoding_setting
 from resnet.config.inputs import AugmentSettings
 from resnet.config.labels import mask_thres_setting
+from resnet.config.overwrite import overwrite_setting
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
 
@@ -34,6 +35,7 @@ class StatsSettings(AugmentSettings, RecordSettings, FolderSettings):
     encoding: str | None = encoding_setting("the dictionary")
     plugins: str = plugins_setting()
     contact_sheet: str | None = setting(None, "Draw training samples, as augmented, into this PNG or JPEG file.")
+    overwrite: bool = overwrite_setting()
     samples: int = setting(24, "Samples on the contact sheet.", at_least=1, at_most=256)
     seed: int = setting(0, "Chooses the samples.", at_least=0)
 
@@ -43,3 +45,4 @@ class ConvertSettings(FolderSettings):
     """Output"""
 
     output: str = setting(REQUIRED, "Folder for the uncompressed records.")
+    overwrite: bool = overwrite_setting()

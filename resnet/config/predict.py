@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from resnet.config.declare import setting
 from resnet.config.inference import FROM_WEIGHTS, BatchSettings, ListingSettings, WeightsSettings
+from resnet.config.overwrite import overwrite_setting
 from resnet.errors import UserError
 
 
@@ -15,6 +16,7 @@ class ImageSettings(ListingSettings, BatchSettings):
     """Results"""
 
     output: str | None = setting(None, "File for the results. Default: standard output.")
+    overwrite: bool = overwrite_setting()
     result: str | None = setting(None, "As --output, and selects the original's format.")
     share_work: bool | None = setting(
         None, "Share the images among a launcher's ranks. Default: yes, unless a script on each rank runs the command."

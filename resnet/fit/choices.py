@@ -1,6 +1,7 @@
 """Settings with their reasons, as a table to print and as a recipe."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +19,22 @@ from resnet.config.recipes import load_recipe
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.files import write_atomically
+from resnet.guard import Outputs, starts_with
 from resnet.training.setup.record import OF_FIRST_WEIGHTS
 
 RECIPE_FILE = "recipe.yaml"
+_HEADING = "# Written by resnet fit."
 _GIVEN, _SAVED = "you gave it", "as chosen when the run began"
+_OF_FEATURES = ("pretrain_ckpt", "checkpoint")  # the other choices were made to suit these weights
 _NOT_SAVED = ("time_limit", "check_only", "log_dir")  # they belong to one command
+
+
+def is_recipe_of_fit(path: Path) -> bool:
+    return path.is_file() and starts_with(path, _HEADING.encode())
+
+
+def recipe_in(folder: Path) -> Outputs:
+    return Outputs("fit", [folder / RECIPE_FILE], looks_like_ours=is_recipe_of_fit)
 
 
 def newest_state(folder: Path) -> Mapping[str, Any]:
@@ -47,7 +59,8 @@ class Choices:
     @classmethod
     def saved_in(cls, folder: Path, given: Mapping[str, Any]) -> Self:
         choices, saved = cls(given), load_recipe(str(folder / RECIPE_FILE), {}).settings
-        for name in given.keys() & OF_FIRST_WEIGHTS if checkpoints.newest(folder) else ():
+        fixed = OF_FIRST_WEIGHTS if checkpoints.newest(folder) else _OF_FEATURES
+        for name in given.keys() & fixed:
             if given[name] != (began := saved.get(name, getattr(TrainConfig, name))):
                 raise UserError(f"{folder} began with --{name}={began}; keep to that, or use another --model_dir")
         choices.choose(_SAVED, **saved)
@@ -78,7 +91,7 @@ class Choices:
         is_saved = path.is_file() and kept.items() <= load_recipe(str(path), {}).settings.items()
         if is_saved and note.encode() in path.read_bytes():
             return
-        text = f"# Written by resnet fit. To train it again: resnet train --config={RECIPE_FILE} --model_dir=NEW\n"
+        text = f"{_HEADING} To train it again: resnet train --config={RECIPE_FILE} --model_dir=NEW\n"
         text += note
         for reason, names in self._by_reason().items():
             if group := {name: interpolation.literal(kept[name]) for name in names if name in kept}:
@@ -86,7 +99,9 @@ class Choices:
 
         def write() -> None:
             folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, text)
+            # The settings that the user may have edited into it were read, and are in the new text.
+            with dataclasses.replace(recipe_in(folder), overwrite=True).replacing():
+                write_atomically(path, text)
 
         write_in(folder, write)
 

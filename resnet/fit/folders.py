@@ -3,6 +3,7 @@
 The frozen run trains at the top. If an unfrozen run follows, each of the two also has a folder of its own.
 """
 
+import dataclasses
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,13 +12,33 @@ from typing import Any
 from resnet.checkpoints import folder as checkpoints
 from resnet.checkpoints.history import METRICS_FILE
 from resnet.checkpoints.lock import write_in
+from resnet.config.fit import FitRequest
+from resnet.config.inference import EvaluateConfig, ReportConfig
+from resnet.evaluation.cache import store
 from resnet.files import atomic_writer
-from resnet.fit.choices import RECIPE_FILE, Choices
+from resnet.fit.choices import RECIPE_FILE, Choices, is_recipe_of_fit, recipe_in
 from resnet.fit.rules import for_unfrozen_run, keeps_frozen
+from resnet.inference.places import evaluation_in, report_at
 from resnet.splits.seen import SEEN_NAME
 from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
+from resnet.training.setup.new_run import guard_new_run
 
 FROZEN, UNFROZEN = "frozen", "unfrozen"
+
+
+def guard(request: FitRequest) -> None:
+    """Refuse now what would otherwise be refused after the training, or be lost."""
+    top, overwrite = request.model_dir, request.overwrite
+    cure = "move it away, use another --model_dir, or add --overwrite"
+    guard_new_run(top, request.given.get("pretrain_ckpt"))
+    has_begun = checkpoints.newest(top) or (top / store.FOLDER).is_dir()
+    if not (has_begun and is_recipe_of_fit(top / RECIPE_FILE)):  # that one is read and resumed, edits and all
+        inputs = [request.recipe] if request.recipe else []
+        dataclasses.replace(recipe_in(top), inputs=inputs, overwrite=overwrite, cure=cure).guard()
+    scoring: dict[str, Any] = {"model_dir": str(top), "overwrite": overwrite}
+    evaluation = evaluation_in(top / "evaluation", EvaluateConfig(**scoring))
+    for outputs in (evaluation, report_at(top / "report.html", ReportConfig(**scoring))):
+        dataclasses.replace(outputs, cure=cure).guard()
 
 
 def saved_unfrozen(top: Path, given: Mapping[str, Any]) -> Choices | None:

@@ -60,6 +60,7 @@ def _prepare(
 ) -> tuple["Planner", str | None]:
     """Up to the frozen run's features. Also returns why it stopped before their end, if it did."""
     with Watchdog(world, asked.stall_timeout) as watchdog, contextlib.ExitStack() as stack:
+        world.on_root(lambda: folders.guard(request))
         if lock := world.together(lambda: FolderLock(request.model_dir) if world.is_root else None):
             stack.callback(lock.release)
         if request.build:
@@ -149,6 +150,7 @@ def _score(request: FitRequest, records: int, world: World) -> None:
     top = str(request.model_dir)
     settings = {"model_dir": top, "max_records": records, "plugins": request.given.get("plugins", "")}
     settings["max_rejects"] = request.given.get("max_rejects", EvaluateConfig.max_rejects)
+    settings["overwrite"] = request.overwrite
     settings["xla"] = False  # a validation set is scored sooner than a GPU's program is compiled
     evaluate_model(EvaluateConfig(**settings), world)
     write_report(ReportConfig(**settings), world)

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,10 @@ from resnet.config.inference import EvaluateConfig
 from resnet.config.rejects import check_readable
 from resnet.evaluation import disagreements
 from resnet.files import write_atomically
+from resnet.guard import Outputs
 from resnet.inference import scoring, splits
-from resnet.inference.outputs import aligned, check_output_folder, default_place, writing
+from resnet.inference.outputs import aligned, check_output_folder, writing
+from resnet.inference.places import evaluation_files
 from resnet.inference.results import SCORE_FILES, ClassRow, Results, class_rows, interval_of, interval_text, score_of
 from resnet.inference.selection import thresholds_as_json
 from resnet.inference.weights import class_names
@@ -28,19 +29,15 @@ def evaluate_model(config: EvaluateConfig, world: World) -> None:
     """Collective. Rank 0 prints the metrics and writes the files."""
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     split = world.on_root(lambda: splits.find_split(config, saved))
+    files = world.on_root(lambda: evaluation_files(config, saved, split))
     task = scoring.prepare(config, saved, split, world)
-
-    def choose_folder() -> Path:
-        top = default_place(config.model_dir, "evaluation")
-        check_output_folder(folder := Path(config.output or top / splits.subfolder(split, config, saved)))
-        return folder
-
-    folder = world.on_root(choose_folder)
+    world.on_root(lambda: check_output_folder(files.paths[0].parent))
     outcome = scoring.score(task, config.batch_size, world)
-    world.on_root(lambda: _publish(config, task, outcome, folder) if outcome else None)
+    world.on_root(lambda: _publish(config, task, outcome, files) if outcome else None)
 
 
-def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcome, folder: Path) -> None:
+def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcome, files: Outputs) -> None:
+    folder = files.paths[0].parent
     model, table, tuned = task.model, outcome.table, outcome.tuned
     about = {"unreadable": outcome.unreadable, "step": model.step, "records": str(task.split.source)}
     about |= {"split": task.split.name, "thresholds": config.thresholds} | outcome.scores.digests
@@ -59,7 +56,7 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
     used = ["best class" if is_softmax else 0.5] * len(rows) if task.cuts is None else list(map(score_of, task.cuts))
     # Not by the thresholds tuned here, which wrong labels pull towards themselves.
     suspects = disagreements.suspects(table, task.decision, _MOST_SUSPECTS)
-    with writing(folder):
+    with writing(folder), files.replacing():
         written = [results.write_metrics(metrics), results.write_classes(rows, used), results.write_suspects(suspects)]
         written += filter(None, [results.write_scores(config.scores)])
         for name in set(SCORE_FILES) - set(written) if not config.output else ():

@@ -1,6 +1,8 @@
 """`resnet explain`: a heat map for each predicted class of each picture."""
 
+import itertools
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import ExplainConfig
 from resnet.config.rejects import check_readable
 from resnet.errors import UserError
+from resnet.guard import Outputs
 from resnet.images import BadImage
 from resnet.inference import overlay
 from resnet.inference.listing import find_images
@@ -28,7 +31,7 @@ def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
     threads = start_tensorflow().threads
     from resnet.inference.engine import Engine
 
-    engine, stems, unreadable = Engine(model, threads), set[str](), 0
+    engine, names, unreadable = Engine(model, threads), set[str](), 0
     for entry in (entry for entry in entries if not entry.name.endswith(_SUFFIX)):  # the output may be in the input
         try:
             pixels, explained = engine.explain(entry.path, selector.of_image)
@@ -37,19 +40,24 @@ def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
             unreadable += 1
             continue
         captions = [f"{label.name}: {label.score:.3f}" for label, _ in explained]
-        path = folder / f"{_unused(entry.path.stem[:_LONGEST_STEM], stems)}{_SUFFIX}"
+        drawing = _free_name(entry.path, config, names)
+        [path] = drawing.paths
         page = overlay.sheet(pixels, [(text, heat) for text, (_, heat) in zip(captions, explained, strict=True)])
-        with open_output(path) as file:
+        with drawing.replacing(), open_output(path) as file:
             page.save(file, "PNG")
         print("\t".join(map(one_line, [entry.name, str(path), *captions])), flush=True)
-    if not stems:
+    if not names:
         raise UserError("no image could be read; check the paths")
-    check_readable(unreadable, len(stems), config.max_rejects)
+    check_readable(unreadable, len(names), config.max_rejects)
 
 
-def _unused(stem: str, used: set[str]) -> str:
-    name, number = stem, 1
-    while name.casefold() in used:
-        name = f"{stem}-{(number := number + 1)}"
-    used.add(name.casefold())
-    return name
+def _free_name(picture: Path, config: ExplainConfig, used: set[str]) -> Outputs:
+    """Pictures of different folders may share a name, so a number is added until no other's drawing is in the way."""
+    folder, stem = Path(config.output), picture.stem[:_LONGEST_STEM]
+    subject = os.path.relpath(picture.resolve(), folder.resolve())  # which stays true if both are moved together
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}{_SUFFIX}" for number in itertools.count(1))
+    unused = (folder / name for name in names if name.casefold() not in used)
+    drawings = (Outputs("explain", [path], [picture], config.overwrite, subject) for path in unused)
+    drawing = next(each for each in drawings if not each.refusal())
+    used.add(drawing.paths[0].name.casefold())
+    return drawing

@@ -4,15 +4,21 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from resnet.checkpoints.history import METRICS_FILE
+from resnet.config.inference import WeightsSettings
+from resnet.config.predict import ImageSettings, PredictConfig
 from resnet.errors import UserError
 from resnet.files import atomic_writer, check_writable
+from resnet.guard import Outputs, refuse_url
+from resnet.images.paths import is_image_name
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _STANDARD_OUTPUT = (None, "-", "/dev/stdout")
+_NAMING_INPUTS = ("model_dir", "dictionary", "thresholds", "list", "images", "data_dir")
 
 
 @contextlib.contextmanager
@@ -51,16 +57,33 @@ def writing(path: Path | str, cure: str = "choose another --output") -> Iterator
 
 
 def check_output_folder(folder: Path) -> None:
+    refuse_url(folder)
     with writing(folder):
         check_writable(folder)
 
 
-def refuse_overwriting(output: str | Path | None, inputs: Iterable[str | Path | None]) -> None:
-    if not output or not os.path.isfile(output):  # noqa: PTH113 (false, not an error, for any odd path)
-        return
-    for source in inputs:
-        if source and os.path.isfile(source) and Path(output).samefile(source):  # noqa: PTH113
-            raise UserError(f"{output} is also an input; choose another file for the results")
+def as_files(output: str | None) -> list[Path]:
+    """What there is to guard: nothing for standard output."""
+    return [] if output in _STANDARD_OUTPUT else [Path(str(output))]
+
+
+def inputs_of(config: WeightsSettings, arguments: Sequence[str] = ()) -> list[str | Path]:
+    """The files and folders that a command reads: those that it names, and those of the model's folder."""
+    named = [value for name in _NAMING_INPUTS if (value := getattr(config, name, None))]
+    run = Path(config.model_dir).expanduser()
+    of_run = [run / METRICS_FILE, run / "settings.json", run / "config.json", *run.glob("*.safetensors")]
+    return [*named, *filter(None, config.plugins.split(",")), *arguments, *of_run]
+
+
+def results_file(config: ImageSettings, arguments: Sequence[str], output: str | None, kind: str) -> Outputs:
+    """The guarded output of `predict` or `features`, with the file of paths that goes with a .npy file."""
+    paths = as_files(output)
+    if paths and is_image_name(paths[0].name):  # as after `--output photos/*.png`
+        raise UserError(f"the output {output} has a picture's name; write --output=FILE, and then the pictures")
+    if paths and kind == "npy":
+        paths.append(paths[0].with_suffix(".paths.txt"))
+    command = "predict" if isinstance(config, PredictConfig) else "features"
+    return Outputs(command, paths, inputs_of(config, arguments), config.overwrite).guard()
 
 
 def default_place(model_dir: str, name: str) -> Path:

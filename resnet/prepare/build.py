@@ -15,14 +15,17 @@ from resnet.comm.world import World
 from resnet.config.build import BuildSettings
 from resnet.config.rejects import over_limit
 from resnet.errors import UserError
+from resnet.guard import Outputs, refuse_url, starts_with
 from resnet.images.faults import Doubt
 from resnet.images.survey import warn_of_doubts
-from resnet.prepare import dealing, output
+from resnet.prepare import dealing, output, rebuilding
+from resnet.prepare.earlier import read_earlier
 from resnet.prepare.plan import BuildPlan, check_images, make_plan
 from resnet.prepare.rendering import choose_rendering
-from resnet.prepare.shards import read_receipt, receipts_folder, write_shards
+from resnet.prepare.shards import earlier_file, read_receipt, receipts_folder, write_shards
 from resnet.prepare.spool import Reject
 from resnet.records import checks
+from resnet.records.arrays import write_arrays
 from resnet.records.catalog import Catalog
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.sources import SPLITS
@@ -59,14 +62,15 @@ def build(settings: BuildSettings, world: World | None = None) -> Summary:
     with _planned(settings, world) as plan:
         if built := world.on_root(lambda: _built_before_catalogs(plan, settings)):
             return built
-        plan = world.on_root(lambda: _prepare(plan, settings))
-        reused = sum(world.allgather(world.together(lambda: _write_share(plan, settings, workers, world))))
+        world.on_root(lambda: _guard(plan, settings))
+        rebuilding.guard_pictures(plan, settings, workers, world)
+        stage = world.on_root(lambda: _prepare(plan, settings))
+        reused = sum(world.allgather(world.together(lambda: _write_share(stage, settings, workers, world))))
         if reused:
             log.info("Kept %d of %d shards from an interrupted build", reused, len(plan.shards))
-        summary = world.on_root(lambda: _check_rejects(plan, settings))
-        deal, catalog = world.together(lambda: _settle(plan, settings) if world.is_root else (None, Catalog()))
-        dealt = world.broadcast(deal)
-        assert dealt is not None
+        summary = world.on_root(lambda: _check_rejects(stage, settings))
+        deal, catalog = world.together(lambda: _settle(stage, settings) if world.is_root else (None, Catalog()))
+        dealt = world.on_root(lambda: _unstage(deal, stage, plan, settings))
         finished = dealing.deal_records(dealt, plan, settings, world)
         return world.on_root(lambda: _finish(summary, dealt, finished, catalog, plan, settings))
 
@@ -85,6 +89,7 @@ def was_built_from(settings: BuildSettings, world: World) -> bool | None:
 
 @contextlib.contextmanager
 def _planned(settings: BuildSettings, world: World) -> Iterator[BuildPlan]:
+    refuse_url(settings.output)
     scratch = Path(settings.output) / f".plan-{settings.start_index}"
 
     def plan() -> BuildPlan:
@@ -114,12 +119,33 @@ def _built_before_catalogs(plan: BuildPlan, settings: BuildSettings) -> Summary 
     return Summary(plan.listed, records, plan.listed - sum(records.values()), plan.class_num, _rejects_file(settings))
 
 
-def _prepare(plan: BuildPlan, settings: BuildSettings) -> BuildPlan:
+def _guard(plan: BuildPlan, settings: BuildSettings) -> None:
     with output.disk_errors(settings.output):
         check_images(plan, settings)
-        plan = dataclasses.replace(plan, rendering=choose_rendering(plan, settings))
-        output.make_room(plan, settings)
-    return plan
+        output.in_the_way(plan, settings)
+        _rejects_output(plan, settings).guard()
+
+
+def _prepare(plan: BuildPlan, settings: BuildSettings) -> BuildPlan:
+    """The plan to write by, whose folders are ready."""
+    with output.disk_errors(settings.output):
+        rendering, earlier = choose_rendering(plan, settings), read_earlier(plan.draw, settings)
+        stage = dataclasses.replace(rebuilding.staged(plan, settings), rendering=rendering)
+        output.make_room(stage, settings)
+        if earlier:
+            write_arrays(earlier_file(stage, settings), **earlier)
+    return stage
+
+
+def _unstage(deal: dealing.Deal | None, stage: BuildPlan, plan: BuildPlan, settings: BuildSettings) -> dealing.Deal:
+    """Every picture is converted and the splits are drawn, so the input is good and may replace the old records."""
+    assert deal is not None
+    with output.disk_errors(settings.output):
+        if stage.output != plan.output:
+            rebuilding.put_in_place(stage, plan, settings)
+        shutil.rmtree(rebuilding.stage_folder(settings), ignore_errors=True)
+    first, last = (rebuilding.moved(shards, stage.output, plan.output) for shards in (deal.first, deal.last))
+    return deal._replace(first=first, last=last)
 
 
 def _write_share(plan: BuildPlan, settings: BuildSettings, workers: int, world: World) -> int:
@@ -134,9 +160,21 @@ def _rejects_file(settings: BuildSettings) -> Path:
     return Path(settings.output) / f"rejects{f'-{settings.start_index}' if settings.start_index else ''}.csv"
 
 
+def _rejects_output(plan: BuildPlan, settings: BuildSettings) -> Outputs:
+    heading = ",".join(Reject._fields).encode()
+    return Outputs(
+        "data build",
+        [_rejects_file(settings)],
+        plan.files,
+        settings.overwrite,
+        looks_like_ours=lambda path: starts_with(path, heading),
+    )
+
+
 def _check_rejects(plan: BuildPlan, settings: BuildSettings) -> Summary:
     with output.disk_errors(settings.output):
-        rejected = _report(_rejects(plan, settings), _rejects_file(settings))
+        with _rejects_output(plan, settings).replacing():
+            rejected = _report(_rejects(plan, settings), _rejects_file(settings))
         _warn_of_doubts(plan, settings)
         records: collections.Counter[Path] = collections.Counter()
         for shard in plan.shards:

@@ -14,6 +14,7 @@ from resnet.config.inspection import StatsSettings
 from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.files import atomic_writer
+from resnet.guard import Outputs
 from resnet.parts.plugins import load_plugins
 from resnet.prepare.output import disk_errors
 from resnet.records import Dataset
@@ -26,6 +27,12 @@ def sheet_format(path: str) -> str:
     if Path(path).suffix.lower() not in _FORMATS or not Path(path).parent.is_dir():
         raise UserError(f"--contact_sheet={path}: name a .png or .jpg file in a folder that exists")
     return _FORMATS[Path(path).suffix.lower()]
+
+
+def guarded(settings: StatsSettings, path: str) -> Outputs:
+    sheet_format(path)
+    cure = "choose another --contact_sheet, or add --overwrite"
+    return Outputs("data stats", [Path(path)], overwrite=settings.overwrite, cure=cure).guard()
 
 
 def draw(dataset: Dataset, settings: StatsSettings, path: str) -> None:
@@ -53,7 +60,7 @@ def draw(dataset: Dataset, settings: StatsSettings, path: str) -> None:
             _caption(label, dataset, settings.mask_thres), tile // _LETTER, max_lines=3, placeholder=" ..."
         )
         pen.multiline_text((left, top + tall + 2), caption, "black", font, spacing=2)
-    with disk_errors(path), atomic_writer(Path(path)) as file:
+    with disk_errors(path), guarded(settings, path).replacing(), atomic_writer(Path(path).resolve()) as file:
         sheet.save(file, sheet_format(path))
 
 

@@ -10,6 +10,7 @@ from resnet.comm.world import World
 from resnet.config.inspection import ConvertSettings
 from resnet.errors import UserError
 from resnet.files import atomic_writer
+from resnet.guard import Outputs
 from resnet.prepare.output import disk_errors
 from resnet.progress import ProgressBar
 from resnet.records import framing, sidecars
@@ -23,7 +24,7 @@ def convert(settings: ConvertSettings, world: World | None = None) -> int:
     """Collective. Copy all splits, uncompressed, and return the number of records."""
     world = world or World()
     output = Path(settings.output)
-    pairs = world.on_root(lambda: _prepare(Path(settings.data_dir), output))
+    pairs = world.on_root(lambda: _prepare(Path(settings.data_dir), output, settings.overwrite))
     workers = own_cores(world)
 
     def own_share() -> int:
@@ -43,7 +44,7 @@ def _marker(output: Path) -> Path:
     return output / f"{UNFINISHED_PREFIX}-convert"
 
 
-def _prepare(data_dir: Path, output: Path) -> list[tuple[Path, Path]]:
+def _prepare(data_dir: Path, output: Path, overwrite: bool) -> list[tuple[Path, Path]]:
     root = data_dir if data_dir.is_dir() else data_dir.parent
     if output.resolve() == root.resolve():
         raise UserError(f"--output={output} is the folder of the input; name another")
@@ -55,14 +56,23 @@ def _prepare(data_dir: Path, output: Path) -> list[tuple[Path, Path]]:
                 raise UserError(f"{path} is there both packed and unpacked; move one away")
     with disk_errors(output):
         folders = {target.parent: path.parent for target, path in pairs.items()}
-        for folder in folders:
-            if folder.is_dir() and shard_names(folder) and not _marker(output).exists():
+        copies = {
+            folder / path.name: path
+            for folder, origin in folders.items()
+            for pattern in sidecars.PATTERNS
+            for path in origin.glob(pattern)
+        }
+        may_replace = overwrite or _marker(output).exists()  # an interrupted run has left them
+        for folder in filter(Path.is_dir, folders):
+            if any(not may_replace or folder / name not in pairs for name in shard_names(folder)):
                 raise UserError(f"{folder} already holds records; name an empty --output")
+        for target, path in (pairs | copies).items():
+            Outputs("data convert", [target], [path], may_replace).guard()
         _marker(output).mkdir(parents=True, exist_ok=True)
-        for folder, origin in folders.items():
+        for folder in folders:
             folder.mkdir(exist_ok=True)
-            for sidecar in (path for pattern in sidecars.PATTERNS for path in origin.glob(pattern)):
-                shutil.copyfile(sidecar, folder / sidecar.name)
+        for target, path in copies.items():
+            shutil.copyfile(path, target)
     return [(path, target) for target, path in pairs.items()]
 
 

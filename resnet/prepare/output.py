@@ -15,11 +15,10 @@ import numpy as np
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
 from resnet.files import PARTIAL_SUFFIX, write_atomically
-from resnet.prepare.earlier import read_earlier
+from resnet.guard import Outputs
 from resnet.prepare.plan import BuildPlan
-from resnet.prepare.shards import earlier_file, receipts_folder
+from resnet.prepare.shards import receipts_folder
 from resnet.records import folds, framing
-from resnet.records.arrays import write_arrays
 from resnet.records.catalog import CATALOG_NAME, Catalog
 from resnet.records.checks import Tally
 from resnet.records.manifest import FAILURE_NAME, INDEX_NAME, MANIFEST_NAME, Manifest, Shard, read_manifest, write_index
@@ -75,25 +74,30 @@ def scratch_folder(scratch: Path) -> Iterator[None]:
                     output.rmdir()  # only if nothing came of it
 
 
+def in_the_way(plan: BuildPlan, settings: BuildSettings) -> list[Path]:
+    """What an earlier build left that would mix with this one. Refuses if that may not be removed."""
+    return [path for folder in _folders(plan) for path in _in_the_way(folder, plan, settings)]
+
+
 def make_room(plan: BuildPlan, settings: BuildSettings) -> None:
-    """Mark the folders as unfinished, and remove what an earlier build left that would mix with this one."""
-    output = Path(settings.output)
-    # A test set that another command built may stay: nothing trains or validates on it.
-    has_own_test = output / "test" in plan.folders or _is_built_with(output / "test", output / "train")
-    splits = [output / split for split in SPLITS if split != "test" or has_own_test]
-    folders = [folder for folder in (output, *splits) if folder.is_dir()]
-    stale = [path for folder in folders for path in _in_the_way(folder, plan, settings)]
-    earlier = read_earlier(plan.draw, settings)
+    """Mark the folders as unfinished, and remove what is in the way."""
+    folders, stale = _folders(plan), in_the_way(plan, settings)
     for folder in plan.folders:
         receipts_folder(folder, settings).mkdir(parents=True, exist_ok=True)
         (receipts_folder(folder, settings) / FAILURE_NAME).unlink(missing_ok=True)
-    if earlier:
-        write_arrays(earlier_file(plan, settings), **earlier)
     for path in stale:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     for folder in folders[1:]:
         with contextlib.suppress(OSError):
             folder.rmdir()  # an emptied train/ would hide the shards beside it
+
+
+def _folders(plan: BuildPlan) -> list[Path]:
+    output = plan.output
+    # A test set that another command built may stay: nothing trains or validates on it.
+    has_own_test = output / "test" in plan.folders or _is_built_with(output / "test", output / "train")
+    splits = [output / split for split in SPLITS if split != "test" or has_own_test]
+    return [folder for folder in (output, *splits) if folder.is_dir()]
 
 
 def _is_built_with(folder: Path, other: Path) -> bool:
@@ -114,6 +118,8 @@ def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[
     described = [folder / MANIFEST_NAME, folder / INDEX_NAME, folder / CATALOG_NAME] if manifest else []
     if manifest is None and folder in plan.folders and (folder / MANIFEST_NAME).exists():
         raise UserError(f"{folder / MANIFEST_NAME} belongs to another program; choose another --output")
+    if folder in plan.folders and not (manifest or present or receipts_folder(folder, settings).exists()):
+        Outputs("data build", [folder / INDEX_NAME, folder / CATALOG_NAME], overwrite=settings.overwrite).guard()
     ours = set(filter(_OUR_SHARD.fullmatch, present))
     if settings.indexs and not ours:  # the original's way: each run adds numbered shards to the folder
         return described + partials if planned else []

@@ -178,7 +178,7 @@ def _show(spool: Spool) -> None:
 
 
 def check_images(plan: BuildPlan, settings: BuildSettings) -> None:
-    """A wrong folder shows at once, and before --overwrite has removed anything."""
+    """A wrong folder shows at once, before any picture is converted."""
     for source, advice in plan.advice.items():
         own = [shard for shard in plan.shards if shard.source == source]
         start, stop, images = own[0].start, own[-1].stop, own[0].images

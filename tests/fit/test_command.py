@@ -157,6 +157,10 @@ def test_a_stopped_fit_resumes_and_the_deadline_keeps_the_features_so_far(given,
     (tmp_path / STOP_FILE).touch()
     assert fit.main(flags) == 75
     assert len(computed) == 16
+    recipe = (tmp_path / "recipe.yaml").read_bytes()
+    with pytest.raises(resnet.UserError, match="began with --pretrain_ckpt"):
+        fit.main([*flags, "--pretrain_ckpt=other"])
+    assert (tmp_path / "recipe.yaml").read_bytes() == recipe
     monkeypatch.setattr(stages, "elapsed", lambda: 1e6)
     monkeypatch.setattr(stages, "_LEAST_SECONDS", 0)
     monkeypatch.setattr("resnet.fit.rules._LEAST_RECORDS", 2)

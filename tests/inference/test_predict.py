@@ -124,7 +124,7 @@ def test_a_mistake_leaves_earlier_results_whole(arguments, message, command, mod
     (tmp_path / "kept.txt").write_text("earlier")
     (tmp_path / "two.txt").write_text("cat\ndog\n")
     with pytest.raises(UserError, match=message):
-        command("predict", f"--model_dir={model_dir}", "--output=kept.txt", *arguments)
+        command("predict", f"--model_dir={model_dir}", "--output=kept.txt", "--overwrite", *arguments)
     assert (tmp_path / "kept.txt").read_text() == "earlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["kept.txt", "two.txt"]
 

@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
 
     world = join()
     if sheet := settings.contact_sheet:
-        world.on_root(lambda: contact_sheet.sheet_format(sheet))
+        world.on_root(lambda: contact_sheet.guarded(settings, sheet))
     datasets = stats.open_all(settings, world)
     report = stats.collect(datasets, settings.rare, world, settings.near_duplicates, settings.mask_thres)
     if world.is_root:

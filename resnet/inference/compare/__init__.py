@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
+from resnet.checkpoints.history import METRICS_FILE
 from resnet.config.inference import CompareConfig
 from resnet.errors import UserError
+from resnet.guard import Outputs
 from resnet.inference.compare.groups import group_runs, table_of
 from resnet.inference.compare.runs import SPLITS, read_run
 from resnet.inference.compare.sets import set_warnings, sets_of
-from resnet.inference.outputs import aligned, open_output
+from resnet.inference.outputs import aligned, as_files, open_output
 from resnet.inference.report import charts, html
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 def compare(config: CompareConfig, folders: Sequence[str]) -> None:
     if not folders:
         raise UserError("no runs are named; give their model folders, as in `resnet compare runs/*`")
+    read = [Path(folder, name) for folder in folders for name in (METRICS_FILE, "settings.json")]
+    page = Outputs("compare", as_files(config.output), read, config.overwrite).guard()
     distinct = {Path(folder).resolve(): folder for folder in reversed(folders)}
     runs = [run for folder in reversed(distinct.values()) if (run := read_run(folder, config.checkpoint))]
     if not runs:
@@ -42,6 +46,6 @@ def compare(config: CompareConfig, folders: Sequence[str]) -> None:
     parts.append(
         f"<details><summary>The runs of each row</summary>{html.table(['', ''], members, 'settings')}</details>"
     )
-    with open_output(config.output) as file:
+    with page.replacing(), open_output(config.output) as file:
         file.write(html.document("Runs compared", parts).encode(errors="replace"))
     log.info("Wrote %s", config.output)

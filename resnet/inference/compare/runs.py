@@ -64,7 +64,7 @@ def read_run(name: str, checkpoint: str) -> Run | None:
     if reached < settings["max_iter"] and not settings["early_stopping"]:
         log.warning("WARNING: %s has made only %d of its %d steps", name, reached, settings["max_iter"])
     sets = {} if step is None else {"val": _validation_set(folder, settings, history, step)}
-    if test := _evaluated(folder, "test"):
+    if test := _evaluated(folder, "test", checkpoint):
         if step not in (None, test["step"]):
             log.warning("WARNING: %s has test scores of step %s, but validation's of %d", name, test["step"], step)
         scores |= {f"test/{figure}": float(test[figure]) for figure in FIGURES if figure in test}
@@ -86,10 +86,10 @@ def _validation_set(folder: Path, settings: dict[str, Any], history: History, st
     return ScoredSet(line.get("val/images", 0), settings["data_dir"], settings["fold"], *digests)
 
 
-def _evaluated(folder: Path, split: str) -> dict[str, Any]:
+def _evaluated(folder: Path, split: str, checkpoint: str = "last") -> dict[str, Any]:
     """What `resnet evaluate` wrote, if it has."""
-    for path in (folder / "evaluation" / split / "metrics.json", folder / "evaluation/metrics.json"):
+    for below in (f"{split}/checkpoint={checkpoint}", split, ""):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if (found := read_json(path))["split"] == split:
+            if (found := read_json(folder / "evaluation" / below / "metrics.json"))["split"] == split:
                 return {**found, "step": found["step"], "mAP": float(found["mAP"])}
     return {}

@@ -6,21 +6,28 @@ from pathlib import Path
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.export import ExportConfig
 from resnet.errors import import_extra
-from resnet.inference.export.folder import replacing_export
-from resnet.inference.outputs import open_output, refuse_overwriting
+from resnet.guard import Outputs
+from resnet.inference.export.folder import check_replaceable, replacing_export
+from resnet.inference.outputs import as_files, check_output_folder, inputs_of, is_stream, open_output, writing
 from resnet.inference.weights import read_model
 
 log = logging.getLogger(__name__)
 
 
 def export(config: ExportConfig) -> None:
-    refuse_overwriting(config.output, [config.model_dir, config.dictionary])
+    if not config.is_onnx:
+        with writing(config.output):
+            check_replaceable(Path(config.output))
+    output = Outputs("export", as_files(config.output), inputs_of(config), config.overwrite).guard()
     if config.is_onnx:
         import_extra("onnx", "onnx")
-        with open_output(config.output) as file:
-            file.write(_int8_onnx(config) if config.quantize else _float_onnx(config))
+        if not is_stream(config.output):
+            check_output_folder(Path(config.output).parent)
+        content = _int8_onnx(config) if config.quantize else _float_onnx(config)
+        with output.replacing(), open_output(config.output) as file:
+            file.write(content)
     else:
-        with replacing_export(Path(config.output)) as folder:
+        with output.replacing(), replacing_export(Path(config.output)) as folder:
             model = read_model(config)
             start_tensorflow()
             from resnet.inference.export.saved_model import write_saved_model

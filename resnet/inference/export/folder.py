@@ -21,12 +21,11 @@ _OWN_FILES = {
 def replacing_export(output: Path) -> Iterator[Path]:
     with writing(output):
         target = output.resolve()
-        _check_replaceable(target)
         work = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
         (work / "new").mkdir(parents=True)
         try:
             yield work / "new"
-            _check_replaceable(target)
+            check_replaceable(target)
             if target.exists():
                 target.rename(work / "old")
             (work / "new").rename(target)
@@ -34,7 +33,8 @@ def replacing_export(output: Path) -> Iterator[Path]:
             shutil.rmtree(work)
 
 
-def _check_replaceable(target: Path) -> None:
+def check_replaceable(target: Path) -> None:
+    """Even --overwrite removes no folder of other things."""
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     is_ours = (target / DESCRIPTION).is_file()

@@ -12,12 +12,13 @@ from resnet.config.inference import ReportConfig
 from resnet.config.rejects import check_readable
 from resnet.errors import UserError
 from resnet.inference import scoring
-from resnet.inference.outputs import check_output_folder, default_place, open_output, refuse_overwriting
+from resnet.inference.outputs import check_output_folder, open_output, writing
+from resnet.inference.places import report_file
 from resnet.inference.report.findings import find
 from resnet.inference.report.mistakes import MistakeFinder
 from resnet.inference.report.page import Scored, render
 from resnet.inference.results import interval_of
-from resnet.inference.splits import Split, find_split, subfolder
+from resnet.inference.splits import Split, find_split
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +29,14 @@ def write_report(config: ReportConfig, world: World) -> None:
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     history = world.together(lambda: read_history(folder / "metrics.jsonl") if world.is_root else History([], []))
     split, why_unscored = world.on_root(lambda: _plan(config, saved, history))
-    which = world.on_root(lambda: subfolder(split, config, saved) if split else "")
-    output = Path(config.output or default_place(config.model_dir, f"report-{which}.html" if which else "report.html"))
-    world.on_root(lambda: _check_output(output, config))
+    guarded = world.on_root(lambda: report_file(config, saved, split))
+    [output] = guarded.paths
+    world.on_root(lambda: _check_output(output))
     scored = _score(config, saved, split, world) if split else None
 
     def write() -> None:
         page = render(Path(config.model_dir).resolve().name, history, saved, scored, why_unscored)
-        with open_output(output) as file:
+        with writing(output), guarded.replacing(), open_output(output) as file:
             file.write(page.encode(errors="replace"))
         print(output)
         if scored:
@@ -65,8 +66,7 @@ def _plan(config: ReportConfig, saved: Mapping[str, Any], history: History) -> t
     return split, ""
 
 
-def _check_output(output: Path, config: ReportConfig) -> None:
-    refuse_overwriting(output, [config.model_dir, scoring.run_folder(config.model_dir) / "metrics.jsonl"])
+def _check_output(output: Path) -> None:
     check_output_folder(output.parent)
     if output.is_dir():
         raise UserError(f"cannot write {output}; give a file in a folder that you may write in as --output")

@@ -13,6 +13,7 @@ from resnet.comm.world import World
 from resnet.config.download import DownloadSettings
 from resnet.errors import UserError
 from resnet.files import atomic_writer, check_writable
+from resnet.guard import Outputs, refuse_url, starts_with
 from resnet.images import BadImage, pictures
 from resnet.prepare.download import journal
 from resnet.prepare.download.fetch import PASSING, Failure, Fetched, Fetcher, too_large
@@ -22,6 +23,7 @@ from resnet.progress import ProgressBar
 from resnet.records.text import read_lines, write_table
 
 _KNOWN_PLACEHOLDERS = re.compile(r"photo_unavailable|/removed\.png$")  # where Flickr and Imgur redirect
+_START_OF_A_LIST = rb"[0-9a-f]{3}/[0-9a-f]{24}\.|line,url,status,detail,path"
 _PLACEHOLDER_REDIRECTS = 3  # two may be the http and https forms of one address
 _LINES_BETWEEN_BREAKS = 17
 _SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
@@ -71,10 +73,23 @@ def _split(text: str) -> tuple[str, str]:
     return (text[: start.start()].rstrip(" ,;"), text[start.end() :]) if start else (text.rstrip(",;"), "")
 
 
+def _lists(settings: DownloadSettings) -> Outputs:
+    return Outputs(
+        "data download",
+        [Path(settings.im_list), status_file(settings)],
+        [settings.url_list],
+        settings.overwrite,
+        looks_like_ours=lambda path: starts_with(path, _START_OF_A_LIST),
+        cure="choose another --im_list, or add --overwrite",
+    )
+
+
 def _prepare(settings: DownloadSettings) -> int:
     im_list = Path(settings.im_list)
     if im_list.resolve() == Path(settings.url_list).resolve() or im_list.is_dir():
         raise UserError(f"--im_list={im_list} is the URL list or a folder; name a new file")
+    refuse_url(settings.save_dir)
+    _lists(settings).guard()
     lines = read_lines(Path(settings.url_list), settings.encoding)
     total = sum(1 for _, text in lines if text.strip() and not text.startswith("#"))
     if not total:
@@ -178,6 +193,7 @@ def _write_lists(settings: DownloadSettings) -> dict[str, int]:
     counts: collections.Counter[str] = collections.Counter()
     with (
         disk_errors(settings.im_list),
+        _lists(settings).replacing(),
         contextlib.closing(Outcomes(save_dir)) as known,
         journal.appending(save_dir, 0) as note,
         atomic_writer(Path(settings.im_list)) as images,
