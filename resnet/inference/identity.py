@@ -15,7 +15,7 @@ from resnet.version import VERSION
 _JOURNAL_VERSION = 1
 # These only say where things are, and what is found there counts instead. Any other setting counts, a new one too.
 _PLACES = {"model_dir", "checkpoint", "dictionary", "thresholds", "plugins", "list", "images", "output", "result"}
-_WITHOUT_EFFECT = {"share_work", "max_rejects"}
+_WITHOUT_EFFECT = {"share_work", "max_rejects", "overwrite"}
 
 
 def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:

@@ -18,7 +18,7 @@ from resnet.inference.destinations import Destination, open_destination
 from resnet.inference.formats import ARRAYS, Format
 from resnet.inference.identity import identity_of
 from resnet.inference.listing import is_list, list_images
-from resnet.inference.outputs import one_line, refuse_overwriting
+from resnet.inference.outputs import one_line, results_file
 from resnet.inference.selection import Selector
 from resnet.inference.weights import classifier, read_model
 from resnet.model.pretrained import Pretrained
@@ -50,7 +50,6 @@ def _predict(config: PredictConfig, arguments: Sequence[str], world: World) -> N
     def selector_for(model: Pretrained) -> Selector:
         return Selector(classifier(model), config.top_k or config.top_k_pred, config.threshold, config.thresholds)
 
-    world.on_root(lambda: refuse_overwriting(output, [config.thresholds]))
     _run(config, arguments, world, output, kind, selector_for)
 
 
@@ -79,10 +78,10 @@ def _run(
             return iter(()), Destination()
         if kind in ARRAYS and output in (None, "-"):
             raise UserError(f"--format={kind} needs a file; add --output=features.{kind}")
-        refuse_overwriting(output, [config.model_dir, config.dictionary, config.list, config.images, *arguments])
         batches = in_batches(list_images(config, arguments), config.batch_size)
         return batches, stack.enter_context(open_destination(output, kind))
 
+    guarded = world.on_root(lambda: results_file(config, arguments, output, kind))
     with contextlib.ExitStack() as stack:
         batches, destination = world.together(open_ends)
         model = world.on_root(lambda: read_model(config))
@@ -94,7 +93,7 @@ def _run(
             batches = _skip_saved(batches, destination, config.batch_size, world)
         world.on_root(destination.start)
         _work_through(batches, engine, form, destination, config.batch_size, world)
-        world.on_root(destination.finish)
+        world.on_root(guarded.replacing()(destination.finish))
     if output not in (None, "-"):
         log.info("Wrote %s", output)
     world.on_root(lambda: check_readable(destination.unreadable, destination.images, config.max_rejects))
