@@ -32,6 +32,7 @@ from resnet.training.setup.interrupts import (
     StoppedAtFeatures,
     stop_if_signalled,
 )
+from resnet.training.setup.new_run import guard_new_run
 from resnet.training.setup.plugins import has_own_parts, load_parts, overruled_flags, try_parts
 from resnet.training.setup.resolve import cautions, facts_of, split_batch
 from resnet.training.setup.start import Start, broadcast_start, find_start
@@ -134,6 +135,7 @@ def _store(seen: Seen | None, model_dir: Path) -> None:
 
 
 def _claim_folders(config: TrainConfig, stack: contextlib.ExitStack) -> None:
+    guard_new_run(Path(config.model_dir), config.pretrain_ckpt)
     stack.callback(FolderLock(Path(config.model_dir)).release)
     log_dir = Path(config.log_dir or config.model_dir)
     with contextlib.suppress(StorageError):  # only a mistake is refused: logs can wait for their storage
