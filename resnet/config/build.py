@@ -132,7 +132,7 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
     lossless: bool = setting(False, "Store converted or shrunk images as PNG, not as JPEG of quality 95.")
     dense: bool = setting(False, "Write the original ML-Images records, with a float for every class.")
     max_rejects: float = max_rejects_setting("images is rejected")
-    overwrite: bool = setting(False, "Replace a data set that was built in --output from other input.")
+    overwrite: bool = setting(False, "Replace records in --output that came from other labels or pictures.")
     workers: int | None = setting(
         None, "Images converted at once on each rank. Default: its cores.", at_least=1, at_most=1024
     )
