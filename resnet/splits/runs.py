@@ -73,7 +73,9 @@ def as_found(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
     if data_dir := found.get("data_dir"):
         was, now = Path(data_dir), run.absolute()
         # fit keeps the records in the model folder, and may keep a run one folder below that.
-        tops = zip((now, now.parent), Path(found.get("model_dir") or "").parts[::-1], strict=False)
+        parts = Path(found.get("model_dir") or "").parts[::-1]
+        is_promoted = parts and (now / parts[0]).is_dir()  # the top has a copy of that run's settings
+        tops = zip((now, now if is_promoted else now.parent), parts, strict=False)
         inside = (top / was.name for top, name in tops if name == was.parent.name)
         found["data_dir"] = str(next(filter(Path.exists, inside), was))
     return found

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import re
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -16,6 +17,7 @@ from resnet.comm import self_check
 from resnet.config.model import ModelSpec
 from resnet.config.recipes import load_recipe
 from resnet.fit import folders, measuring, stages
+from resnet.inference.scoring import saved_settings
 from resnet.model.frozen import BackboneNetwork
 from resnet.model.variables import initial_weights
 from resnet.parts.heads.kernel import STANDARDISE
@@ -107,6 +109,8 @@ def test_unfreezing_goes_on_from_the_solved_head(given, tmp_path):
     moved = [np.abs(top.tensors[name] - value).max() for name, value in frozen.tensors.items() if "model/" in name]
     assert top.step == 3
     assert 0 < max(moved) < 0.01
+    copy = shutil.copytree(tmp_path, tmp_path / "elsewhere")
+    assert {saved_settings(str(run))["data_dir"] for run in (copy, copy / folders.UNFROZEN)} == {str(copy / "records")}
 
 
 def test_a_worse_unfrozen_run_does_not_replace_the_frozen_one(given, tmp_path, monkeypatch):
