@@ -70,7 +70,7 @@ class Pretrained:
 
     @functools.cached_property
     def _exported(self) -> Path:
-        flags = f"--model_dir={self._model}", f"--output={self._model}.onnx", "--resize=false"
+        flags = f"--model_dir={self._model}", f"--output={self._model}.onnx", "--resize=false", "--overwrite"
         subprocess.run([*_OURS, "export", *flags], check=True, capture_output=True)
         return Path(f"{self._model}.onnx")
 

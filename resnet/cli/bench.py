@@ -41,7 +41,10 @@ def main(argv: Sequence[str]) -> int:
 
     with MpiStartWatch(threading.Event(), config.stall_timeout):
         world = join()
-    paths, overwrite = as_files(own.get("json")), own.get("overwrite", "no").lower() in ("true", "t", "1", "yes")
+    paths, overwrite = (
+        as_files(own.get("json"), "json"),
+        own.get("overwrite", "no").lower() in ("true", "t", "1", "yes"),
+    )
     output = Outputs("bench", paths, overwrite=overwrite, cure="choose another --json, or add --overwrite")
     world.on_root(output.guard)
     dataset = open_splits(config.data_dir, config, world)[0] if config.data_dir else None

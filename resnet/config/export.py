@@ -54,16 +54,16 @@ class ExportConfig(_QuantizeSettings):
     def check(self) -> None:
         if not self.output:
             raise UserError("--output is empty; name a folder, or a file that ends in .onnx")
+        if not self.resize and not self.is_onnx:
+            raise UserError("--resize=false is for ONNX only; drop it, or add --format=onnx")
+        if self.quantize and not self.is_onnx:
+            raise UserError("--quantize is for ONNX only; drop it, or give an --output that ends in .onnx")
         ending = Path(self.output).suffix.lower()
         if ending in _FORMAT_ENDINGS and not (ending == ".onnx" and self.is_onnx):
             raise UserError(
                 f"--output={self.output} promises a {ending} file, but {'ONNX' if self.is_onnx else 'a SavedModel'} "
                 "would be written; name a file that ends in .onnx for ONNX, or a folder for a SavedModel"
             )
-        if not self.resize and not self.is_onnx:
-            raise UserError("--resize=false is for ONNX only; drop it, or add --format=onnx")
-        if self.quantize and not self.is_onnx:
-            raise UserError("--quantize is for ONNX only; drop it, or give an --output that ends in .onnx")
         for name, declared in declarations(_QuantizeSettings).items():
             is_unused = not self.quantize and name not in declarations(WeightsSettings)
             if is_unused and getattr(self, name) != declared.default:

@@ -18,6 +18,7 @@ from resnet.images.paths import is_image_name
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _STANDARD_OUTPUT = (None, "-", "/dev/stdout")
+_BINARY_ENDINGS = {".npy", ".npz", ".xlsx", ".xls", ".parquet", ".h5", ".pkl", ".pt", ".pdf", ".docx", ".gz", ".zip"}
 _NAMING_INPUTS = ("model_dir", "dictionary", "thresholds", "list", "images", "data_dir")
 
 
@@ -62,9 +63,14 @@ def check_output_folder(folder: Path) -> None:
         check_writable(folder)
 
 
-def as_files(output: str | None) -> list[Path]:
-    """What there is to guard: nothing for standard output."""
-    return [] if output in _STANDARD_OUTPUT else [Path(str(output))]
+def as_files(output: str | None, kind: str) -> list[Path]:
+    """What there is to guard: nothing for standard output. The name may not promise another format than `kind`."""
+    if output in _STANDARD_OUTPUT:
+        return []
+    path = Path(str(output))
+    if (ending := path.suffix.lower()) in _BINARY_ENDINGS and ending != f".{kind}":
+        raise UserError(f"{output} promises a {ending} file, but {kind} would be written; give it another ending")
+    return [path]
 
 
 def inputs_of(config: WeightsSettings, arguments: Sequence[str] = ()) -> list[str | Path]:
@@ -77,7 +83,7 @@ def inputs_of(config: WeightsSettings, arguments: Sequence[str] = ()) -> list[st
 
 def results_file(config: ImageSettings, arguments: Sequence[str], output: str | None, kind: str) -> Outputs:
     """The guarded output of `predict` or `features`, with the file of paths that goes with a .npy file."""
-    paths = as_files(output)
+    paths = as_files(output, kind)
     if paths and is_image_name(paths[0].name):  # as after `--output photos/*.png`
         raise UserError(f"the output {output} has a picture's name; write --output=FILE, and then the pictures")
     if paths and kind == "npy":

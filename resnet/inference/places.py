@@ -15,7 +15,7 @@ from resnet.config.declare import declarations
 from resnet.config.inference import EvaluateConfig, ReportConfig, ScoringSettings
 from resnet.files import read_json
 from resnet.guard import Outputs, starts_with
-from resnet.inference.outputs import default_place, inputs_of
+from resnet.inference.outputs import as_files, default_place, inputs_of
 from resnet.inference.results import SCORE_FILES
 from resnet.inference.splits import Split, subfolder
 
@@ -50,7 +50,8 @@ def report_file(config: ReportConfig, saved: Mapping[str, Any], split: Split | N
     """The guarded page. Without a split it has only the curves."""
     subject = _subject(config, saved, split) if split else _CURVES
     if config.output:
-        return report_at(Path(config.output), config, subject).guard()
+        named = report_at(Path(config.output), config, subject)
+        return dataclasses.replace(named, paths=as_files(config.output, "html")).guard()
     which = subfolder(split, config, saved) if split else ""
     usual = default_place(config.model_dir, f"report-{which}.html" if which else "report.html")
     return _usual_or_own(report_at(usual, config, subject), lambda path: path.with_stem(f"{path.stem}-{subject}"))

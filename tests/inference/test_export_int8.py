@@ -143,7 +143,9 @@ def test_a_loss_of_over_half_a_point_is_warned_of(int8_map, warns, command, capl
 def test_a_mistake_leaves_the_earlier_file(flags, message, command, model_dir, shapes, tmp_path):
     (tmp_path / "m.onnx").write_text("earlier")
     with pytest.raises(UserError, match=message):
-        command("export", f"--model_dir={model_dir}", "--output=m.onnx", *flags.format(shapes=shapes).split())
+        command(
+            "export", f"--model_dir={model_dir}", "--output=m.onnx", "--overwrite", *flags.format(shapes=shapes).split()
+        )
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"m.onnx": "earlier"}
 
 

@@ -136,6 +136,8 @@ def test_predict_features_and_export_keep_their_inputs(command, run, photos, tmp
         ("picture's name", "predict", "--output", *pictures),
         ("also an input", "predict", photos[0], f"--output={checkpoint}"),
         ("also an input", "features", "--list=f.paths.txt", "--output=f.npy"),
+        ("promises a .xlsx", "predict", photos[0], "--output=labels.xlsx"),
+        ("promises a .pdf", "report", "--output=report.pdf"),
         ("is a URL", "predict", photos[0], "--output=s3://bucket/labels.csv"),
         ("promises a .safetensors", "export", f"--output={checkpoint}", "--format=onnx"),
         ("promises a .tflite", "export", "--output=m.tflite"),

@@ -22,7 +22,7 @@ def compare(config: CompareConfig, folders: Sequence[str]) -> None:
     if not folders:
         raise UserError("no runs are named; give their model folders, as in `resnet compare runs/*`")
     read = [Path(folder, name) for folder in folders for name in (METRICS_FILE, "settings.json")]
-    page = Outputs("compare", as_files(config.output), read, config.overwrite).guard()
+    page = Outputs("compare", as_files(config.output, "html"), read, config.overwrite).guard()
     distinct = {Path(folder).resolve(): folder for folder in reversed(folders)}
     runs = [run for folder in reversed(distinct.values()) if (run := read_run(folder, config.checkpoint))]
     if not runs:

@@ -18,7 +18,7 @@ def export(config: ExportConfig) -> None:
     if not config.is_onnx:
         with writing(config.output):
             check_replaceable(Path(config.output))
-    output = Outputs("export", as_files(config.output), inputs_of(config), config.overwrite).guard()
+    output = Outputs("export", as_files(config.output, "onnx"), inputs_of(config), config.overwrite).guard()
     if config.is_onnx:
         import_extra("onnx", "onnx")
         if not is_stream(config.output):

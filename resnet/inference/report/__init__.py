@@ -30,7 +30,7 @@ def write_report(config: ReportConfig, world: World) -> None:
     history = world.together(lambda: read_history(folder / "metrics.jsonl") if world.is_root else History([], []))
     split, why_unscored = world.on_root(lambda: _plan(config, saved, history))
     guarded = world.on_root(lambda: report_file(config, saved, split))
-    [output] = guarded.paths
+    output = Path(config.output or guarded.paths[0])
     world.on_root(lambda: _check_output(output))
     scored = _score(config, saved, split, world) if split else None
 
