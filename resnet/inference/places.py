@@ -23,7 +23,7 @@ _CURVES = "curves_only"
 # These change no score, or have a rule of their own. Any other setting counts, a new one too.
 _NOT_COMPARED = {
     *("model_dir", "checkpoint", "data_dir", "split", "thresholds", "dictionary", "plugins", "encoding"),
-    *("batch_size", "xla", "cpu_kernels", "max_rejects", "class_num", "overwrite"),
+    *("batch_size", "xla", "cpu_kernels", "max_rejects", "class_num", "overwrite", "stall_timeout"),
 }
 _SAVED_AS = {"image_size": "eval_size", "max_records": "max_val_records"}
 
