@@ -7,6 +7,7 @@ from resnet.config.encoding import encoding_setting
 from resnet.config.execution import RankSettings
 from resnet.config.inputs import AugmentSettings
 from resnet.config.labels import mask_thres_setting
+from resnet.config.overwrite import overwrite_setting
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
 
@@ -35,6 +36,7 @@ class StatsSettings(AugmentSettings, RecordSettings, FolderSettings):
     encoding: str | None = encoding_setting("the dictionary")
     plugins: str = plugins_setting()
     contact_sheet: str | None = setting(None, "Draw training samples, as augmented, into this PNG or JPEG file.")
+    overwrite: bool = overwrite_setting()
     samples: int = setting(24, "Samples on the contact sheet.", at_least=1, at_most=256)
     seed: int = setting(0, "Chooses the samples.", at_least=0)
 
@@ -44,3 +46,4 @@ class ConvertSettings(FolderSettings):
     """Output"""
 
     output: str = setting(REQUIRED, "Folder for the uncompressed records.")
+    overwrite: bool = overwrite_setting()

@@ -18,7 +18,7 @@ from resnet.version import VERSION
 _JOURNAL_VERSION = 2
 # These only say where things are, and what is found there counts instead. Any other setting counts, a new one too.
 _PLACES = {"model_dir", "checkpoint", "dictionary", "thresholds", "plugins", "list", "images", "output", "result"}
-_WITHOUT_EFFECT = {"share_work", "max_rejects", "stall_timeout"}
+_WITHOUT_EFFECT = {"share_work", "max_rejects", "stall_timeout", "overwrite"}
 _FACTS_OF_VERSION_1 = {
     "settings": "encoding activation image_size view eval_crop interpolation eval_flips bands pixel_range precision "
     "xla cpu_kernels batch_size format top_k top_k_pred threshold",
