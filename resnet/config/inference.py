@@ -11,7 +11,7 @@ from resnet.config.execution import InferenceSettings, RankSettings
 from resnet.config.inputs import EVAL_FLIPS, INTERPOLATIONS
 from resnet.config.model import Size, parse_size
 from resnet.config.overwrite import overwrite_setting
-from resnet.config.pictures import PictureSettings
+from resnet.config.pictures import PictureSettings, channels_setting
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings, keep_copies_setting
 from resnet.config.rejects import max_rejects_setting
@@ -160,6 +160,7 @@ class ListingSettings(Settings):
     images: str | None = setting(
         None, "A folder of images, or the one that --list counts from. A list here selects the original's format."
     )
+    channels: str | None = channels_setting()
     max_rejects: float = max_rejects_setting()
 
 

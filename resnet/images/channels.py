@@ -1,11 +1,13 @@
 """Pictures with a file for each channel. One is named as a shell would expand it: `a{_red,_green,_blue}.png`."""
 
 import io
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from resnet.errors import UserError
 from resnet.images.faults import BadImage
 
 _ENDS = re.compile(r"(.*)\{([^{}/]+,[^{}/]+)\}(\.\w+)?")
@@ -13,8 +15,9 @@ _COLOUR = "_(?:red|green|blue|yellow)"
 _SUFFIX = r"(\.[a-zA-Z]\w{1,3})?"
 
 
-def ends_of(flag: str) -> tuple[str, ...]:
-    return tuple(f"_{end}" if end[0].isalnum() else end for end in flag.split(","))
+def ends_of(flag: str | None) -> tuple[str, ...]:
+    """How the names of the channels' files end, by the value of --channels."""
+    return tuple(f"_{end}" if end[0].isalnum() else end for end in flag.split(",")) if flag and flag != "none" else ()
 
 
 def name_of(name: str, ends: Sequence[str], wanted: Sequence[str]) -> str:
@@ -30,11 +33,15 @@ def files_of(name: str) -> list[str]:
     return [found[1] + end + (found[3] or "") for end in found[2].split(",")] if found else [name]
 
 
-def colours_of(names: Sequence[str]) -> str | None:
-    """The value for --channels, if these are nothing but the red, green and blue files of some pictures."""
-    stems = [re.fullmatch(rf"(.*){_COLOUR}{_SUFFIX}", name) for name in names]
-    is_all = all(stems) and 0 < 3 * len({stem[1] for stem in stems if stem}) <= len(set(names))
-    return "red,green,blue" if is_all else None
+def refuse_lone_channels(names: Iterable[str], where: object) -> None:
+    """Stop if the first names are nothing but the red, green and blue files of some pictures."""
+    first = set(itertools.islice(names, 24))
+    stems = [re.fullmatch(rf"(.*){_COLOUR}{_SUFFIX}", name) for name in first]
+    if all(stems) and 0 < 3 * len({stem[1] for stem in stems if stem}) <= len(first):
+        raise UserError(
+            f"the images of {where} seem to be one file for each channel; give --channels=red,green,blue to make one "
+            "picture of them, or --channels=none"
+        )
 
 
 def stacked(files: Sequence[bytes]) -> bytes:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from resnet.comm.watchdog import watched
+from resnet.images.paths import files_of
 from resnet.inference.formats import Format
 from resnet.inference.listing import Entry, Listed, located
 
@@ -49,7 +50,9 @@ def in_batches(images: Iterator[Listed], batch_size: int) -> Iterator[Batch]:
 
 def fingerprint(entries: Iterable[Entry]) -> str:
     """Changes with the images' names, labels and files, and reads none of them."""
-    facts = [(entry.name, entry.label, str(entry.path), _stamp(entry.path)) for entry in entries]
+    facts = [
+        (entry.name, entry.label, str(entry.path), *map(_stamp, map(Path, files_of(entry.path)))) for entry in entries
+    ]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from resnet.config.inference import ExplainConfig
 from resnet.config.predict import ImageSettings
 from resnet.errors import UserError
+from resnet.images import channels
 from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.records.sources import natural_order
 from resnet.records.text import read_lines, unescape_formula
@@ -41,6 +42,7 @@ class Line(NamedTuple):
     text: str
     roots: Sequence[Path]  # a relative path counts from the first that has such a file
     place: str
+    ends: Sequence[str] = ()  # of the files of a picture's channels
 
 
 Listed = Entry | Line
@@ -49,7 +51,7 @@ Listed = Entry | Line
 def located(listed: Listed) -> Entry:
     if isinstance(listed, Entry):
         return listed
-    name, label, path = _split(listed.text, listed.roots)
+    name, label, path = _split(listed.text, listed.roots, listed.ends)
     return Entry(name, path or listed.roots[0] / name, label, listed.place)
 
 
@@ -74,18 +76,39 @@ def list_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str
     if images and listed and not Path(images).is_dir():
         raise UserError(f"--images={images} is not a folder; beside --list it names the folder that paths count from")
 
-    encoding = settings.encoding
-    parts = [_from_argument(argument, encoding) for argument in arguments]
+    encoding, ends = settings.encoding, channels.ends_of(settings.channels)
+    parts = [_from_argument(argument, encoding, ends) for argument in arguments]
     if listed:
-        parts.append(read_list(listed, [Path(images)] if images else [Path(listed).parent, Path()], encoding))
+        parts.append(read_list(listed, [Path(images)] if images else [Path(listed).parent, Path()], encoding, ends))
     elif images and is_list(images):
-        parts.append(read_list(images, [Path(), Path(images).parent], encoding))
+        parts.append(read_list(images, [Path(), Path(images).parent], encoding, ends))
     elif images:
-        parts.append(_from_argument(images, encoding))
-    return (entry for part in parts for entry in part)
+        parts.append(_from_argument(images, encoding, ends))
+    found = (entry for part in parts for entry in part)
+    if not settings.channels:
+        for folder in filter(os.path.isdir, [*arguments, *([images] if images and not listed else [])]):
+            channels.refuse_lone_channels(_first_names(folder), folder)
+    return _with_channels(found, ends) if ends else found
 
 
-def read_list(source: str, roots: Sequence[Path], encoding: str | None = None) -> Iterator[Line]:
+def _first_names(folder: str) -> list[str]:
+    return next((sorted(found) for _, _, names in os.walk(folder) if (found := list(filter(is_image_name, names)))), [])
+
+
+def _with_channels(found: Iterator[Listed], ends: Sequence[str]) -> Iterator[Listed]:
+    """One entry for all files of a picture."""
+    seen = set()
+    for each in found:
+        if isinstance(each, Line):
+            yield each
+        elif (name := channels.name_of(each.name, ends, ends)) not in seen:
+            seen.add(name)
+            yield Entry(name, Path(name))
+
+
+def read_list(
+    source: str, roots: Sequence[Path], encoding: str | None = None, ends: Sequence[str] = ()
+) -> Iterator[Line]:
     has_started = False
     for number, line in _lines(source, encoding):
         line = line.strip()
@@ -93,14 +116,14 @@ def read_list(source: str, roots: Sequence[Path], encoding: str | None = None) -
             continue
         place = f"{source}, line {number}: "
         if line.startswith("#") or not has_started:  # only the disk tells a note or a heading from a path
-            name, _, path = _split(line, roots)
+            name, _, path = _split(line, roots, ends)
             if path is None and line.startswith("#"):
                 continue
             if path is None and not is_image_name(name):
                 log.warning("%sskipped as a heading, since it names no image: %r", place, line[:60])
                 continue
         has_started = True
-        yield Line(line, roots, place)
+        yield Line(line, roots, place, ends)
 
 
 def _lines(source: str, encoding: str | None) -> Iterator[tuple[int, str]]:
@@ -120,11 +143,11 @@ def _lines(source: str, encoding: str | None) -> Iterator[tuple[int, str]]:
             lines.detach()  # or it would close standard input
 
 
-def _split(line: str, roots: Sequence[Path]) -> tuple[str, str, Path | None]:
+def _split(line: str, roots: Sequence[Path], ends: Sequence[str]) -> tuple[str, str, Path | None]:
     """The path as written, the rest of the line, and the file if it exists."""
     for name, rest in itertools.chain(_leading_paths(line), _later_cells(line)):
         for spelling in dict.fromkeys([name, unescape_formula(name)]):  # the list may be a CSV file of ours
-            if path := _existing(spelling, roots):
+            if path := _existing(channels.name_of(name, ends, ends) if ends else spelling, roots):
                 return spelling, _unquoted(rest.strip(" \t,;")), path
     return next(_leading_paths(line))[0], "", None
 
@@ -163,11 +186,11 @@ def _existing(name: str, roots: Sequence[Path]) -> Path | None:
     return next((Path(path) for path in paths if path), None)
 
 
-def _from_argument(argument: str, encoding: str | None) -> Iterator[Listed]:
+def _from_argument(argument: str, encoding: str | None, ends: Sequence[str]) -> Iterator[Listed]:
     if os.path.isdir(argument):  # noqa: PTH112
         yield from in_folder(Path(argument))
     elif argument.lower().endswith(_LIST_SUFFIXES):
-        yield from read_list(argument, [Path(argument).parent, Path()], encoding)
+        yield from read_list(argument, [Path(argument).parent, Path()], encoding, ends)
     else:
         yield Entry(argument, Path(argument))
 

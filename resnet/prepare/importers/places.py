@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from resnet.config.build import NONE
 from resnet.errors import UserError
 from resnet.images import channels
 from resnet.images.paths import find_image, is_image_name, normalized
@@ -59,7 +58,7 @@ def finder(names: Sequence[str], labels: Path, given: Path | None) -> Callable[[
 
 def locate_facts(source: Source, marks: Sequence[Column], flag: str | None) -> Place:
     """`flag` is --channels."""
-    ends = channels.ends_of(flag) if flag and flag != NONE else ()
+    ends = channels.ends_of(flag)
 
     def first_file(name: str) -> str:
         return channels.name_of(name, ends, ends[:1]) if ends else name
@@ -74,11 +73,8 @@ def locate_facts(source: Source, marks: Sequence[Column], flag: str | None) -> P
         return dataclasses.replace(
             found, rename=lambda name: channels.name_of(found.rename(first_file(name)), ends, ends)
         )
-    if not flag and (usual := channels.colours_of([fact.picture for fact in itertools.islice(source.facts(), 24)])):
-        raise UserError(
-            f"the images of {source.path} seem to be one file for each channel; give --channels={usual} to make one "
-            "picture of them, or --channels=none"
-        )
+    if not flag:
+        channels.refuse_lone_channels((fact.picture for fact in source.facts()), source.path)
     return found
 
 

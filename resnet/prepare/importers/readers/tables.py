@@ -19,6 +19,7 @@ from resnet.prepare.importers.headings import IMAGE_HEADINGS, TAG_HEADINGS
 from resnet.prepare.importers.places import DERIVED, finder
 from resnet.prepare.importers.values import is_class_value, plain
 from resnet.records.checks import listing
+from resnet.records.text import unescape_formula
 
 Cells = tuple[int, list[str]]  # line number, and the row
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 200, 50
@@ -106,7 +107,7 @@ def read(grid: Grid, root: Path | None, settings: BuildSettings) -> Source:
     def facts() -> Iterator[Fact]:
         for number, cells in grid.rows():
             is_comment = has_comments and cells[0].startswith("#") and not (picture == 0 and exists(cells[0]))
-            name = normalized(cell(cells, picture))
+            name = normalized(unescape_formula(cell(cells, picture)))
             is_total = name.casefold() in ("total", "totals", "sum") and not exists(name)
             if number > start and cells != header and not (is_comment or is_total):
                 yield Fact(str(file), number, name, cells, grid.problems.get(name) if name else "no image is named")
