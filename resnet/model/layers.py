@@ -1,4 +1,4 @@
-"""The layers of a network in TensorFlow: plain, and in a faster form for training on a CPU."""
+"""The layers of a network on TensorFlow's own ops. The faster forms inherit from these."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +10,9 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from resnet.comm.collectives import Collectives
 from resnet.model import convolution, normalisation, transformer
-from resnet.model.cpu import activated, methods
 from resnet.model.fused import attention
 from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES
-from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter, Unit
+from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
 
 
 @dataclass
@@ -201,25 +200,3 @@ class PlainLayers(Layers):
 
     def _transposed(self, x: tf.Tensor, order: list[int]) -> tf.Tensor:
         return tf.transpose(x, order) if self._layout == "NCHW" and x.shape.rank == 4 else x
-
-
-class CpuLayers(PlainLayers):
-    """TensorFlow's ops, arranged for training in float32 and NHWC with known shapes.
-
-    For installs without compiled kernels. At batch 16, benchmarks/layers.py finds that it needs 28% less memory than
-    PlainLayers for the ML-Images network, and is 1.2 times as fast for timm's. Runs begun on it also need its bits.
-    """
-
-    def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
-        is_stem = x.shape[-1] == 3  # whose input needs no gradient
-        if is_stem or size > 3 or stride > 2:  # the faster methods are written for a ResNet's blocks
-            return super().conv(name, x, filters, size, stride)
-        return methods.convolve(x, self._values[f"{name}/kernel"], stride)
-
-    def unit(self, unit: Unit, x: tf.Tensor) -> tf.Tensor:
-        if self._statistics is None or self._statistics.across:
-            return super().unit(unit, x)
-        weights = [*self._variables(unit.norm, "gamma", "beta"), self._values[f"{unit.conv}/kernel"]]
-        y, *batch = activated.convolve(x, weights, unit.stride, self._epsilon)
-        self._statistics.note(unit.norm, batch)
-        return y

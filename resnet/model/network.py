@@ -18,7 +18,7 @@ from resnet.model.folding.products import CompiledProducts
 from resnet.model.fused.layers import FusedLayers
 from resnet.model.inventory import inventory_of
 from resnet.model.kernels.ops import Kernels
-from resnet.model.layers import BatchStatistics, CpuLayers, PlainLayers
+from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.packing import Packing
 from resnet.model.predictor import Predictor
 
@@ -122,12 +122,10 @@ class Network:
         is_tunable = self.is_on_cpu and (self.layout, self.dtype) == ("NHWC", tf.float32)
         if self.kernels and statistics and not values:
             values = {name: variable.value() for name, variable in self.variables.items()}
-        if not (values and is_tunable and images.shape.is_fully_defined()):
+        if not (self.kernels and values and is_tunable and images.shape.is_fully_defined()):
             values = values or self.packing.for_layers(self.packing.unpack(self.variables))
             return PlainLayers(values, statistics, self.layout, epsilon)
-        if self.kernels:
-            return CompiledLayers(values, statistics, epsilon, self.kernels)
-        return CpuLayers(values, statistics, self.layout, epsilon)
+        return CompiledLayers(values, statistics, epsilon, self.kernels)
 
     def infer(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         features, logits = self._infer(tf.cast(pixels, tf.float32))

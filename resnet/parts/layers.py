@@ -142,13 +142,15 @@ class Layers(Protocol):
         """On a GPU this moves fewer bytes than the two calls."""
         return self.relu(self.norm(name, x))
 
-    def unit(self, unit: Unit, x: Tensor) -> Tensor:
-        return self.conv(unit.conv, self.norm_relu(unit.norm, x), unit.filters, unit.size, unit.stride)
-
     def preactivation_block(self, projection: Unit | None, branch: Sequence[Unit], x: Tensor) -> Tensor:
-        shortcut = self.unit(projection, x) if projection else x
+        """The block of ML-Images, where a norm and a ReLU come before each convolution."""
+
+        def norm_conv(unit: Unit, x: Tensor) -> Tensor:
+            return self.conv(unit.conv, self.norm_relu(unit.norm, x), unit.filters, unit.size, unit.stride)
+
+        shortcut = norm_conv(projection, x) if projection else x
         for unit in branch:
-            x = self.unit(unit, x)
+            x = norm_conv(unit, x)
         return self.add(shortcut, x)
 
     def residual_block(self, projection: Unit | None, branch: Sequence[Unit], x: Tensor, shortcut: Tensor) -> Tensor:

@@ -1,5 +1,4 @@
 import functools
-import itertools
 
 import numpy as np
 import pytest
@@ -7,60 +6,22 @@ import tensorflow as tf
 
 from resnet.config.model import ModelSpec
 from resnet.model import convolution, normalisation
-from resnet.model.cpu import activated, methods, winograd
 from resnet.model.inventory import Inventory, inventory_of
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network
 from resnet.model.variables import initial_value, initial_weights, variable_shapes
-from tests.gradients import assert_close, slope_for, with_gradients
-
-
-@pytest.mark.parametrize("shape", [(2, 14, 14), (16, 14, 14), (6, 5, 9), (1, 7, 9), (3, 4, 4), (2, 1, 5)])
-def test_winograd_equals_direct_convolution(shape):
-    generator = np.random.default_rng(0)
-    inputs = generator.normal(size=(*shape, 6)), generator.normal(size=(3, 3, 6, 5)) / 7
-    direct = with_gradients(lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"), *inputs)
-    x, kernel, slope = (tf.constant(value, "float32") for value in (*inputs, slope_for(direct[0])))
-    assert_close([winograd.forward(x, kernel), *winograd.backward(x, kernel, slope)], direct, 1e-5)
-
-
-def test_a_mosaic_needs_fewer_tiles():
-    assert winograd.tiling(tf.TensorShape([16, 14, 14, 1])).tiles.shape == (16, 15 * 15)
+from tests.gradients import assert_close, with_gradients
 
 
 @pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2)])
 @pytest.mark.parametrize(("channels", "filters"), [(3, 8), (4, 8), (8, 8), (16, 8), (72, 80), (80, 72)])
-def test_convolution_and_its_gradients_equal_those_in_float64(size, stride, channels, filters, monkeypatch):
+def test_convolution_and_its_gradients_equal_those_in_float64(size, stride, channels, filters):
     """float64 does not go through oneDNN."""
     generator = np.random.default_rng(0)
     inputs = generator.normal(size=(4, 24, 23, channels)), generator.normal(size=(size, size, channels, filters))
     plain = functools.partial(convolution.convolve, stride=stride, layout="NHWC")
     exact = with_gradients(plain, *inputs, dtype="float64")
     assert_close(with_gradients(plain, *inputs), exact, 1e-4)
-    for most_pixels, has_avx512 in itertools.product((0, 10_000), (False, True)):
-        monkeypatch.setattr(methods, "HAS_AVX512", has_avx512)
-        monkeypatch.setattr(methods, "MOST_PRODUCT_PIXELS", most_pixels)
-        assert_close(with_gradients(functools.partial(methods.convolve, stride=stride), *inputs), exact, 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("shape", "size", "stride"),
-    [((2, 3, 3, 5), 1, 1), ((3, 40, 41, 12), 3, 2), ((16, 14, 14, 256), 3, 1), ((4, 28, 28, 256), 1, 2)],
-)
-def test_the_unit_that_keeps_only_its_input_equals_the_three_layers_in_float64(shape, size, stride):
-    """The two larger inputs take the compiled path, and the first of them Winograd's."""
-    generator, channels = np.random.default_rng(0), shape[-1]
-    x = generator.choice([17.0, 19, 21, 23], shape) + generator.uniform(-0.1, 0.1, shape)  # clear of ReLU's corner
-    gamma, beta = generator.uniform(0.5, 2, channels), generator.uniform(-0.05, 0.05, channels)
-    inputs = x, gamma, beta, generator.normal(size=(size, size, channels, 16))
-
-    def three_layers(x, gamma, beta, kernel):
-        mean, variance = tf.nn.moments(x, [0, 1, 2])
-        active = tf.nn.relu(tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-5))
-        return convolution.convolve(active, kernel, stride, "NHWC"), mean, np.var(x, (0, 1, 2), ddof=1)
-
-    found = with_gradients(lambda x, *weights: activated.convolve(x, weights, stride, 1e-5), *inputs)
-    assert_close(found, with_gradients(three_layers, *inputs, dtype="float64"), 1e-4)
 
 
 def test_batch_norm_across_identical_ranks_equals_that_of_the_joined_batch():

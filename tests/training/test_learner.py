@@ -72,9 +72,9 @@ def test_frozen_stages_have_no_backward_pass(kernels):
     weights = {name: variable.value() for name, variable in learner.network.variables.items()}
     batch = MicroBatch(tf.zeros([2, 48, 48, 3]), tf.zeros([2, 5]))
     graph = tf.function(step.gradients).get_concrete_function(weights, batch, inputs).graph
-    calls = [op.get_attr("f").name if op.type == "PartitionedCall" else op.type for op in graph.get_operations()]
-    forward, backward = ("Convolve", "InputGradient") if learner.network.kernels else ("_forward", "_backward")
-    assert sum(forward in name for name in calls) == 20 + bool(learner.network.kernels)  # our kernels run the stem too
+    calls = [op.type for op in graph.get_operations()]
+    forward, backward = ("Convolve", "InputGradient") if learner.network.kernels else ("Conv2D", "BackpropFilter")
+    assert sum(forward in name and "Backprop" not in name for name in calls) == 21
     assert sum(backward in name for name in calls) == 5  # the last stage
 
 

@@ -78,9 +78,6 @@ class FoldingLayers:
             return Deferred(value=self._products.max_pool(self.value_of(x), self._layers))
         return self._layers.max_pool(x)
 
-    def unit(self, unit: Unit, x: Tensor) -> Tensor:
-        return self._composed("unit", self._is_fixed(unit, x), unit, x)
-
     def norm_relu(self, name: str, x: Tensor) -> Tensor:
         return self._composed("norm_relu", self._is_fixed(name, x), name, x)
 
