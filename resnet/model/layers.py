@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from resnet.comm.collectives import Collectives
-from resnet.model import convolution, normalisation, transformer
+from resnet.model import functional
 from resnet.model.fused import attention
 from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES
 from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
@@ -44,8 +44,8 @@ class BatchStatistics:
             sizes = [total.shape[0] for total in totals]
             count = np.repeat(counts, sizes).astype(np.float32)
             total, square = xla.optimization_barrier(tf.concat(totals, 0), tf.concat(squares, 0))
-            mean, variance = normalisation.moments(total, square, count)
-            pieces = [tf.split(self._weighted(each), sizes) for each in (mean, normalisation.unbiased(variance, count))]
+            mean, variance = functional.moments(total, square, count)
+            pieces = [tf.split(self._weighted(each), sizes) for each in (mean, functional.unbiased(variance, count))]
             moments |= dict(zip(self._sums, zip(*pieces, strict=True), strict=True))
         return {f"{norm}/{kind}": moments[norm][i] for norm in moments for i, kind in enumerate(MOVING_STATISTICS)}
 
@@ -76,19 +76,19 @@ class PlainLayers(Layers):
 
     def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
         kernel = tf.cast(self._values[f"{name}/kernel"], x.dtype)
-        return convolution.convolve(x, kernel, stride, self._layout)
+        return functional.convolve(x, kernel, stride, self._layout)
 
     def norm(self, name: str, x: tf.Tensor) -> tf.Tensor:
         if x.shape.rank == 2:
             shape = [-1 if axis == "N" else x.shape[1] if axis == "C" else 1 for axis in self._layout]
             return tf.reshape(PlainLayers.norm(self, name, tf.reshape(x, shape)), [-1, x.shape[1]])
-        gamma, beta, mean, variance = (self._values[f"{name}/{kind}"] for kind in NORM_VARIABLES)
+        gamma, beta, *moving = self._variables(name, *NORM_VARIABLES)
         if self._statistics is None:
-            return normalisation.with_statistics(x, gamma, beta, mean, variance, self._epsilon, self._layout)
+            return functional.batch_norm(x, gamma, beta, self._epsilon, self._layout, moving)[0]
         if across := self._statistics.across:
-            y, *batch = normalisation.across_ranks(x, gamma, beta, self._epsilon, self._layout, across, name)
+            y, *batch = functional.batch_norm_across_ranks(x, gamma, beta, self._epsilon, self._layout, across, name)
         else:
-            y, *batch = normalisation.within_batch(x, gamma, beta, self._epsilon, self._layout)
+            y, *batch = functional.batch_norm(x, gamma, beta, self._epsilon, self._layout)
         self._statistics.note(name, batch)
         return y
 
@@ -99,14 +99,14 @@ class PlainLayers(Layers):
         return shortcut + tf.cast(branch, shortcut.dtype)
 
     def max_pool(self, x: tf.Tensor) -> tf.Tensor:
-        padded = tf.pad(x, convolution.padding(1, self._layout), constant_values=x.dtype.min)
+        padded = tf.pad(x, functional.padding(1, self._layout), constant_values=x.dtype.min)
         return tf.nn.max_pool2d(padded, 3, 2, "VALID", data_format=self._layout)
 
     def mean(self, x: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(tf.cast(x, tf.float32), self._positions)
 
     def dense(self, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
-        return self._channels_last(transformer.project, x, *self._variables(name, "kernel", "bias"), self.matmul)
+        return self._channels_last(functional.project, x, *self._variables(name, "kernel", "bias"), self.matmul)
 
     def channels(self, x: tf.Tensor) -> int:
         return int(x.shape[self._channel_axis(x)])
@@ -131,14 +131,14 @@ class PlainLayers(Layers):
         return x.shape[self._positions[0]], x.shape[self._positions[1]]
 
     def grouped_conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int, groups: int) -> tf.Tensor:
-        return convolution.convolve_groups(x, tf.cast(self._values[f"{name}/kernel"], x.dtype), stride, self._layout)
+        return functional.convolve_groups(x, tf.cast(self._values[f"{name}/kernel"], x.dtype), stride, self._layout)
 
     def average_pool(self, x: tf.Tensor) -> tf.Tensor:
         return tf.nn.avg_pool2d(x, 2, 2, "SAME", data_format=self._layout)
 
     def unit_dense(self, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
         kernel = tf.math.l2_normalize(self._values[f"{name}/kernel"], 0)
-        return self._channels_last(transformer.project, x, kernel, None, self.matmul)
+        return self._channels_last(functional.project, x, kernel, None, self.matmul)
 
     def bias(self, name: str, x: tf.Tensor) -> tf.Tensor:
         return self._channels_last(tf.add, x, tf.cast(self._values[f"{name}/bias"], x.dtype))
@@ -147,11 +147,11 @@ class PlainLayers(Layers):
         return self._channels_last(tf.multiply, x, tf.cast(self._values[f"{name}/gamma"], x.dtype))
 
     def layer_norm(self, name: str, x: tf.Tensor, epsilon: float = 1e-6) -> tf.Tensor:
-        y = self._channels_last(transformer.layer_norm, x, *self._variables(name, "gamma", "beta"), epsilon)
+        y = self._channels_last(functional.layer_norm, x, *self._variables(name, "gamma", "beta"), epsilon)
         return y if y.shape.rank == 2 else tf.cast(y, self.dtype)
 
     def gelu(self, x: tf.Tensor) -> tf.Tensor:
-        return transformer.gelu(x)
+        return functional.gelu(x)
 
     def sigmoid(self, x: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(x)
@@ -177,17 +177,17 @@ class PlainLayers(Layers):
         return tf.reduce_sum(weights * values, self._positions) / tf.reduce_sum(weights, self._positions)
 
     def patches(self, name: str, x: tf.Tensor, filters: int, size: int) -> tf.Tensor:
-        return self._channels_last(transformer.patches, x, *self._variables(name, "kernel", "bias"))
+        return self._channels_last(functional.patches, x, *self._variables(name, "kernel", "bias"))
 
     def tokens(self, name: str, x: tf.Tensor, grid: int) -> tf.Tensor:
-        return self._channels_last(transformer.tokens, x, *self._variables(name, *TOKEN_VARIABLES))
+        return self._channels_last(functional.tokens, x, *self._variables(name, *TOKEN_VARIABLES))
 
     def attention(self, x: tf.Tensor, heads: int) -> tf.Tensor:
         is_fused = self.fuses_attention and attention.suits_cudnn(x, heads)
-        return attention.through_cudnn(x, heads) if is_fused else transformer.attention(x, heads)
+        return attention.through_cudnn(x, heads) if is_fused else functional.attention(x, heads)
 
     def token_map(self, x: tf.Tensor, height: int, width: int) -> tf.Tensor:
-        return self._channels_last(transformer.token_map, tf.cast(x, self.dtype), height, width)
+        return self._channels_last(functional.token_map, tf.cast(x, self.dtype), height, width)
 
     def _variables(self, name: str, *kinds: str) -> list[tf.Tensor]:
         return [self._values[f"{name}/{kind}"] for kind in kinds]

@@ -12,11 +12,10 @@ from resnet.config.model import ModelSpec
 from resnet.model import matmul
 from resnet.model import pixels as inputs
 from resnet.model.architectures import run_backbone, run_head
-from resnet.model.compiled_layers import CompiledLayers
-from resnet.model.folding.layers import Deferred, FoldingLayers
-from resnet.model.folding.products import CompiledProducts
+from resnet.model.folding import CompiledProducts, Deferred, FoldingLayers
 from resnet.model.fused.layers import FusedLayers
 from resnet.model.inventory import inventory_of
+from resnet.model.kernels.layers import CompiledLayers
 from resnet.model.kernels.ops import Kernels
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.packing import Packing

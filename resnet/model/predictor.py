@@ -15,11 +15,10 @@ from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.model import pixels as inputs
 from resnet.model.architectures import run_backbone, run_head
-from resnet.model.compiled_layers import CompiledLayers
-from resnet.model.folding.layers import Deferred, FoldingLayers
-from resnet.model.folding.products import CompiledProducts, Products
+from resnet.model.folding import CompiledProducts, Deferred, FoldingLayers, Products
 from resnet.model.inventory import inventory_of
 from resnet.model.kernels import library
+from resnet.model.kernels.layers import CompiledLayers
 from resnet.model.layers import PlainLayers
 
 # A large batch goes through the backbone in parts, which saves memory and is no slower.

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from resnet.model import normalisation, transformer
-from resnet.model.fused import batch_norm, pooling, tokens
+from resnet.model import functional
+from resnet.model.fused import gradients
 from resnet.model.layers import PlainLayers
 from resnet.parts.backbones import BACKBONES
 from resnet.training.update.step import MicroBatch
@@ -31,12 +31,12 @@ def assert_alike(fused, plain, inputs, tolerance):
 @pytest.mark.parametrize("shape", [(3, 5, 7, 6), (8, 64, 64, 16)], ids=["small", "large"])
 def test_batch_norm(shape, rectify):
     def fused(x, gamma, beta):
-        y, *sums = batch_norm.normalise(x, gamma, beta, EPSILON, rectify)
-        mean, variance = normalisation.moments(*sums, count := np.prod(shape[:3]))
-        return y, mean, normalisation.unbiased(variance, count)
+        y, *sums = gradients.batch_norm(x, gamma, beta, EPSILON, rectify)
+        mean, variance = functional.moments(*sums, count := np.prod(shape[:3]))
+        return y, mean, functional.unbiased(variance, count)
 
     def plain(x, gamma, beta):
-        y, *moments = normalisation.within_batch(x, gamma, beta, EPSILON, "NHWC")
+        y, *moments = functional.batch_norm(x, gamma, beta, EPSILON, "NHWC")
         return tf.nn.relu(y) if rectify else y, *moments
 
     x, gamma, beta = normal(shape, shape[-1:], shape[-1:])
@@ -49,11 +49,11 @@ def test_a_norm_folded_into_its_kernel_loses_no_more_than_the_type_does(dtype, t
     """Its input follows a ReLU, so its mean is far from 0, and one filter has a gamma of 0."""
 
     def folded(x, *weights):
-        y, *moments = batch_norm.normalise_product(tf.cast(x, dtype), *weights, EPSILON)
+        y, *moments = gradients.conv_batch_norm(tf.cast(x, dtype), *weights, EPSILON)
         return tf.cast(y, tf.float32), *moments
 
     def plain(x, kernel, gamma, beta):
-        return normalisation.within_batch(tf.nn.conv2d(x, kernel, 1, "VALID"), gamma, beta, EPSILON, "NHWC")
+        return functional.batch_norm(tf.nn.conv2d(x, kernel, 1, "VALID"), gamma, beta, EPSILON, "NHWC")
 
     x, kernel, gamma, beta = normal((4, 12, 12, 8), (1, 1, 8, 32), (32,), (32,))
     inputs = tf.cast(tf.cast(tf.nn.relu(x + 1), dtype), tf.float32), kernel, gamma * np.arange(32).clip(0, 1), beta
@@ -64,7 +64,7 @@ def test_a_norm_folded_into_its_kernel_loses_no_more_than_the_type_does(dtype, t
 def test_max_pooling_is_exact_also_among_equal_values(sides):
     x = tf.round(normal((2, *sides, 3))[0])
     plain = PlainLayers({}, None, "NHWC", EPSILON).max_pool
-    assert_alike(pooling.max_pool, plain, [x], 1e-7)
+    assert_alike(gradients.max_pool, plain, [x], 1e-7)
 
 
 def test_a_transformers_layers():
@@ -72,8 +72,8 @@ def test_a_transformers_layers():
         return lambda x, gamma, beta: gelu(layer_norm(x * 2 + 1, gamma, beta, EPSILON))
 
     inputs = normal((2, 9, 16), (16,), (16,))
-    fused = block(lambda *arguments: tokens.layer_norm(*arguments, tf.float32), tokens.gelu)
-    plain = block(transformer.layer_norm, transformer.gelu)
+    fused = block(lambda *arguments: gradients.layer_norm(*arguments, tf.float32), gradients.gelu)
+    plain = block(functional.layer_norm, functional.gelu)
     assert_alike(fused, plain, inputs, 1e-5)
 
 
@@ -86,8 +86,8 @@ def program_of(learner):
     inputs = tf.nest.map_structure(
         lambda each: each if each is None else tf.constant(each), learner.step_inputs(np.ones(5, "f"))
     )
-    gradients = tf.function(lambda: step.gradients(step.weights(), batch, inputs), jit_compile=True, autograph=False)
-    return gradients.experimental_get_compiler_ir()(stage="hlo")
+    compiled = tf.function(lambda: step.gradients(step.weights(), batch, inputs), jit_compile=True, autograph=False)
+    return compiled.experimental_get_compiler_ir()(stage="hlo")
 
 
 @pytest.mark.parametrize("head", ["linear", "csra"])

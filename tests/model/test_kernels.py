@@ -8,7 +8,7 @@ import tensorflow as tf
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from resnet.model.kernels import blocks, differentiable, library
+from resnet.model.kernels import gradients, library
 from resnet.model.kernels.ops import Features, Norm
 from resnet.objective.optimizer import Optimizer
 from tests.gradients import assert_close, with_gradients
@@ -31,7 +31,7 @@ def check_convolution(kernels, shape, filters, size, stride):
     generator = np.random.default_rng(0)
     inputs = generator.normal(size=shape), generator.normal(size=(size, size, shape[-1], filters))
     exact = with_gradients(functools.partial(plain_convolution, stride=stride), *inputs, dtype="float64")
-    ours = functools.partial(differentiable.convolve, kernels, stride=stride)
+    ours = functools.partial(gradients.convolve, kernels, stride=stride)
     assert_close(with_gradients(ours, *inputs), exact, 3e-5)
 
 
@@ -93,7 +93,7 @@ def moving_for(gamma):
 
 
 def our_norm(gamma, beta, moving):
-    return blocks.BatchNorm(gamma, beta, EPSILON, moving_for(gamma) if moving else None)
+    return gradients.BatchNorm(gamma, beta, EPSILON, moving_for(gamma) if moving else None)
 
 
 def plain_block(kind, x, weights, strides, projects, moving):
@@ -115,14 +115,14 @@ def plain_block(kind, x, weights, strides, projects, moving):
 
 def our_block(kernels, kind, x, weights, strides, projects, moving):
     used = [
-        (our_norm(gamma, beta, moving), blocks.Convolution(kernels, kernel, stride))
+        (our_norm(gamma, beta, moving), gradients.Convolution(kernels, kernel, stride))
         for (gamma, beta, kernel), stride in zip(weights, strides, strict=True)
     ]
     units = used[0] if projects else None, used[projects:]
     if kind == "preactivation":
-        y = blocks.preactivation_block(*units, Features(x))
+        y = gradients.preactivation_block(*units, Features(x))
     else:
-        y = Features(blocks.residual_block(*units, x, x if kind == "standard" else tf.identity(x)))
+        y = Features(gradients.residual_block(*units, x, x if kind == "standard" else tf.identity(x)))
     moments = [] if y.moments is None else tf.unstack(y.moments)
     return y.values, [] if moving else [norm.statistics for norm, _ in used], moments
 
@@ -167,7 +167,7 @@ def test_the_stems_pool_equals_its_layers(kernels, shape, moving):
         return tf.nn.max_pool2d(padded, 3, 2, "VALID")
 
     def ours(x, gamma, beta):
-        return blocks.norm_pool(kernels, our_norm(gamma, beta, moving), x)
+        return gradients.norm_pool(kernels, our_norm(gamma, beta, moving), x)
 
     assert_close(with_gradients(ours, *inputs), with_gradients(plain, *inputs, dtype="float64"), 1e-4)
 
@@ -274,7 +274,7 @@ def test_results_do_not_depend_on_timing(kernels):
     generator = np.random.default_rng(0)
     inputs = generator.normal(size=(8, 28, 28, 64)), generator.normal(size=(3, 3, 64, 64))
     for stride in (1, 2):
-        convolve = functools.partial(differentiable.convolve, kernels, stride=stride)
+        convolve = functools.partial(gradients.convolve, kernels, stride=stride)
         assert len({b"".join(map(bytes, map(np.array, with_gradients(convolve, *inputs)))) for _ in range(10)}) == 1
 
 

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from resnet.config.model import ModelSpec
-from resnet.model import convolution, normalisation
+from resnet.model import functional
 from resnet.model.inventory import Inventory, inventory_of
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network
@@ -19,7 +19,7 @@ def test_convolution_and_its_gradients_equal_those_in_float64(size, stride, chan
     """float64 does not go through oneDNN."""
     generator = np.random.default_rng(0)
     inputs = generator.normal(size=(4, 24, 23, channels)), generator.normal(size=(size, size, channels, filters))
-    plain = functools.partial(convolution.convolve, stride=stride, layout="NHWC")
+    plain = functools.partial(functional.convolve, stride=stride, layout="NHWC")
     exact = with_gradients(plain, *inputs, dtype="float64")
     assert_close(with_gradients(plain, *inputs), exact, 1e-4)
 
@@ -33,8 +33,8 @@ def test_batch_norm_across_identical_ranks_equals_that_of_the_joined_batch():
 
     generator = np.random.default_rng(0)
     inputs = generator.normal(50, 2, (3, 4, 5, 6)), generator.normal(size=6), generator.normal(size=6)
-    shared = with_gradients(lambda *x: normalisation.across_ranks(*x, 1e-5, "NHWC", Twins(), "n"), *inputs)
-    alone = with_gradients(lambda *x: normalisation.within_batch(*x, 1e-5, "NHWC"), *inputs)
+    shared = with_gradients(lambda *x: functional.batch_norm_across_ranks(*x, 1e-5, "NHWC", Twins(), "n"), *inputs)
+    alone = with_gradients(lambda *x: functional.batch_norm(*x, 1e-5, "NHWC"), *inputs)
     alone[2] *= (59 / 60) * (120 / 119)  # Bessel's correction for twice the count
     for found, expected in zip(shared, alone, strict=True):
         np.testing.assert_allclose(found, expected, atol=5e-4)

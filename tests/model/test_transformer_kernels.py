@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from resnet.model.kernels import differentiable, library
+from resnet.model.kernels import gradients, library
 from tests.gradients import assert_close, with_gradients
 
 
@@ -27,7 +27,7 @@ def normal(*shapes):
 
 @pytest.mark.parametrize("shape", [(2, 5, 7), (3, 50, 300), (2, 3, 4, 20)])
 def test_dense(kernels, shape):
-    ours = functools.partial(differentiable.dense, kernels)
+    ours = functools.partial(gradients.dense, kernels)
     check(ours, lambda x, kernel, bias: x @ kernel + bias, *normal(shape, (shape[-1], 70), 70))
 
 
@@ -37,16 +37,14 @@ def test_layer_norm_with_a_mean_far_from_zero(kernels, shape):
         return tf.nn.batch_normalization(x, *tf.nn.moments(x, [-1], keepdims=True), beta, gamma, 1e-6)
 
     x, gamma, beta = normal(shape, shape[-1], shape[-1])
-    check(
-        functools.partial(differentiable.layer_norm, kernels, epsilon=1e-6), plain, x + 50, gamma, beta, tolerance=1e-4
-    )
+    check(functools.partial(gradients.layer_norm, kernels, epsilon=1e-6), plain, x + 50, gamma, beta, tolerance=1e-4)
 
 
 def test_gelu_is_exact_to_a_floats_rounding(kernels):
     x = np.float32([*np.linspace(-15, 15, 30_001), -1e30, 1e30, -1e-30, 1e-30])
-    found, exact = differentiable.gelu(kernels, tf.constant(x)), tf.nn.gelu(np.float64(x))
+    found, exact = gradients.gelu(kernels, tf.constant(x)), tf.nn.gelu(np.float64(x))
     assert (np.abs(found.numpy() - exact) <= 4e-7 * np.abs(x)).all()
-    check(functools.partial(differentiable.gelu, kernels), tf.nn.gelu, x[:-4], tolerance=1e-6)
+    check(functools.partial(gradients.gelu, kernels), tf.nn.gelu, x[:-4], tolerance=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +60,7 @@ def test_attention(kernels, batch, tokens, heads, width, spread):
         return tf.reshape(tf.einsum("bhqk,bkhc->bqhc", weights, v), [batch, tokens, -1])
 
     (qkv,) = normal((batch, tokens, 3 * heads * width))
-    check(functools.partial(differentiable.attention, kernels, heads=heads), plain, qkv * spread, tolerance=3e-5)
+    check(functools.partial(gradients.attention, kernels, heads=heads), plain, qkv * spread, tolerance=3e-5)
 
 
 def test_channels_that_are_no_heads_are_refused(kernels):

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.model.convolution import convolve_groups
+from resnet.model.functional import convolve_groups
 from resnet.model.inventory import inventory_of
 from resnet.model.variables import trainable_names
 from resnet.parts.backbones.standard import VARIANTS

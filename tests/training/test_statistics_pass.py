@@ -12,7 +12,7 @@ from resnet.comm.runtime import Runtime
 from resnet.comm.world import World
 from resnet.evaluation.run import evaluate
 from resnet.inputs.pipeline import preview
-from resnet.model.convolution import convolve
+from resnet.model.functional import convolve
 from resnet.model.network import Network
 from resnet.records import open_splits
 from resnet.training.control.statistics_pass import StatisticsPass

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow import Tensor
 from tensorflow.compiler.tf2xla.python import xla
 
-from resnet.model import transformer
+from resnet.model import functional
 
 _TYPES = {tf.bfloat16: "BF16", tf.float16: "F16"}
 _WIDEST_HEAD, _HEAD_MULTIPLE = 128, 8
@@ -23,7 +23,7 @@ def suits_cudnn(x: Tensor, heads: int) -> bool:
 
 
 def through_cudnn(x: Tensor, heads: int) -> Tensor:
-    return transformer.attention(x, heads, _attend)
+    return functional.attention(x, heads, _attend)
 
 
 @tf.custom_gradient

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from resnet.config.execution import FastPaths
-from resnet.model.fused import batch_norm, pooling, tokens
+from resnet.model.fused import gradients
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.parts.layers import Parameter, Unit
 
@@ -53,13 +53,13 @@ class FusedLayers(PlainLayers):
         return super().norm_relu(name, x)
 
     def relu(self, x: Tensor) -> Tensor:
-        return batch_norm.relu(x)
+        return gradients.relu(x)
 
     def conv_norm(self, unit: Unit, x: Tensor) -> Tensor:
         if not (self._statistics and x.dtype != tf.float32 and folds_norm(unit, x.shape)):
             return super().conv_norm(unit, x)
         kernel, (gamma, beta) = self._values[f"{unit.conv}/kernel"], self._variables(unit.norm, "gamma", "beta")
-        y, *batch = batch_norm.normalise_product(_every(unit.stride, x), kernel, gamma, beta, self._epsilon)
+        y, *batch = gradients.conv_batch_norm(_every(unit.stride, x), kernel, gamma, beta, self._epsilon)
         self._statistics.note(unit.norm, batch)
         return y
 
@@ -68,13 +68,13 @@ class FusedLayers(PlainLayers):
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float = 1e-6) -> Tensor:
         gamma, beta = self._variables(name, "gamma", "beta")
-        return tokens.layer_norm(x, gamma, beta, epsilon, tf.float32 if x.shape.rank == 2 else self.dtype)
+        return gradients.layer_norm(x, gamma, beta, epsilon, tf.float32 if x.shape.rank == 2 else self.dtype)
 
     def gelu(self, x: Tensor) -> Tensor:
-        return tokens.gelu(x)
+        return gradients.gelu(x)
 
     def max_pool(self, x: Tensor) -> Tensor:
-        return pooling.max_pool(x)
+        return gradients.max_pool(x)
 
     def apply(self, function: Callable[..., Any], *inputs: Tensor | Parameter) -> Tensor:
         y, batch = super().apply(function, *inputs), next(x.shape[0] for x in inputs if not isinstance(x, Parameter))
@@ -82,6 +82,6 @@ class FusedLayers(PlainLayers):
 
     def _normalise(self, statistics: BatchStatistics, name: str, x: Tensor, rectify: bool) -> Tensor:
         gamma, beta = self._variables(name, "gamma", "beta")
-        y, total, squares = batch_norm.normalise(x, gamma, beta, self._epsilon, rectify)
+        y, total, squares = gradients.batch_norm(x, gamma, beta, self._epsilon, rectify)
         statistics.note_sums(name, total, squares, x.shape[:-1].num_elements())
         return y

@@ -63,7 +63,7 @@ class Kernels:
         inputs = {"x": x, "kernel": kernel, "norm": norm, "dy": dy, "stride": stride}
         (d_kernel,) = self._call("KernelGradient", [kernel.shape], **inputs)
         row, is_moving = [x.shape[-1] if norm else 0], bool(norm and norm.is_moving)
-        with tf.control_dependencies([d_kernel]):  # or it would be left until last, and every dy kept
+        with tf.control_dependencies([d_kernel]):  # Otherwise it runs last, and every dy is kept until then.
             dx, *d_norm = self._call("InputGradient", [x.shape, row, row], addend=addend, is_moving=is_moving, **inputs)
         return [dx, *d_norm, d_kernel] if norm else [dx, d_kernel]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tensorflow import Tensor
 
 from resnet.model.inventory import MOVING_STATISTICS
-from resnet.model.kernels import blocks, differentiable
+from resnet.model.kernels import gradients
 from resnet.model.kernels.ops import Features, Kernels
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.parts.layers import Unit
@@ -21,28 +21,28 @@ class CompiledLayers(PlainLayers):
         self._last: Features | None = None  # a pre-activation block measures its output for the next
 
     def conv(self, name: str, x: Tensor, filters: int, size: int, stride: int = 1) -> Tensor:
-        return differentiable.convolve(self._kernels, x, self._values[f"{name}/kernel"], stride)
+        return gradients.convolve(self._kernels, x, self._values[f"{name}/kernel"], stride)
 
     def dense(self, name: str, x: Tensor, units: int) -> Tensor:
         if x.shape.rank == 2:  # too few rows to repay packing the kernel
             return super().dense(name, x, units)
-        return differentiable.dense(self._kernels, x, *self._variables(name, "kernel", "bias"))
+        return gradients.dense(self._kernels, x, *self._variables(name, "kernel", "bias"))
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float = 1e-6) -> Tensor:
         gamma, beta = self._variables(name, "gamma", "beta")
-        return differentiable.layer_norm(self._kernels, x, gamma, beta, epsilon)
+        return gradients.layer_norm(self._kernels, x, gamma, beta, epsilon)
 
     def gelu(self, x: Tensor) -> Tensor:
-        return differentiable.gelu(self._kernels, x)
+        return gradients.gelu(self._kernels, x)
 
     def attention(self, x: Tensor, heads: int) -> Tensor:
-        return differentiable.attention(self._kernels, x, heads)
+        return gradients.attention(self._kernels, x, heads)
 
     def norm_pool(self, name: str, x: Tensor) -> Tensor:
         if not self._fuses_norms:
             return super().norm_pool(name, x)
         norm = self._batch_norm(name)
-        y = blocks.norm_pool(self._kernels, norm, x)
+        y = gradients.norm_pool(self._kernels, norm, x)
         self._note(name, norm)
         return y
 
@@ -51,7 +51,7 @@ class CompiledLayers(PlainLayers):
             return super().preactivation_block(projection, branch, x)
         used = {unit: self._use_of(unit) for unit in filter(None, [projection, *branch])}
         features = self._last if self._last and self._last.values is x else Features(x)
-        self._last = blocks.preactivation_block(
+        self._last = gradients.preactivation_block(
             used[projection] if projection else None, [used[unit] for unit in branch], features
         )
         for unit, (norm, _) in used.items():
@@ -62,22 +62,22 @@ class CompiledLayers(PlainLayers):
         if not self._fuses_norms:
             return super().residual_block(projection, branch, x, shortcut)
         used = {unit: self._use_of(unit) for unit in filter(None, [projection, *branch])}
-        y = blocks.residual_block(
+        y = gradients.residual_block(
             used[projection] if projection else None, [used[unit] for unit in branch], x, shortcut
         )
         for unit, (norm, _) in used.items():
             self._note(unit.norm, norm)
         return y
 
-    def _use_of(self, unit: Unit) -> blocks.Unit:
+    def _use_of(self, unit: Unit) -> gradients.Unit:
         kernel = self._values[f"{unit.conv}/kernel"]
-        return self._batch_norm(unit.norm), blocks.Convolution(self._kernels, kernel, unit.stride)
+        return self._batch_norm(unit.norm), gradients.Convolution(self._kernels, kernel, unit.stride)
 
-    def _batch_norm(self, name: str) -> blocks.BatchNorm:
+    def _batch_norm(self, name: str) -> gradients.BatchNorm:
         gamma, beta = self._variables(name, "gamma", "beta")
         moving = None if self._statistics else self._variables(name, *MOVING_STATISTICS)
-        return blocks.BatchNorm(gamma, beta, self._epsilon, moving)
+        return gradients.BatchNorm(gamma, beta, self._epsilon, moving)
 
-    def _note(self, name: str, norm: blocks.BatchNorm) -> None:
+    def _note(self, name: str, norm: gradients.BatchNorm) -> None:
         if self._statistics:
             self._statistics.note(name, list(norm.statistics))
