@@ -31,11 +31,11 @@ def our_tasks(job: Job, records: str) -> Tasks:
 
     runtime = start_for_training(World(), "auto", Trial(job.flags["precision"], xla=True))
     from resnet.inputs.pipeline import Sampler, training_batches
-    from resnet.model.predictor import Predictor
+    from resnet.model.network import Network
 
     run, size = resolved(job, runtime), job.flags["batch_size"]
     settings = InferenceSettings(precision=job.flags["precision"], xla=True)
-    predictor, take = Predictor(run.spec, initial_weights(run.spec, 0), settings), updates(run)
+    predictor, take = Network.frozen(run.spec, initial_weights(run.spec, 0), settings), updates(run)
     pixels = np.random.default_rng(0).integers(0, 256, (size, *run.spec.shape, 3), np.uint8)
 
     def predict(count: int) -> None:

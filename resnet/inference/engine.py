@@ -21,7 +21,6 @@ from resnet.inputs.decoding import decode_image
 from resnet.inputs.viewing import evaluation_view, over_turns
 from resnet.model.heat import Heat, on_picture
 from resnet.model.network import Network
-from resnet.model.predictor import Predictor
 from resnet.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ class Engine:
     ) -> None:
         self._spec = spec = model.spec
         self._weights = model.weights
-        self._predictor = Predictor(spec, model.weights, settings)
+        self._network = Network.frozen(spec, model.weights, settings)
         self._threads = threads
         self._doubts: set[Doubt] = set()
         # The original's preprocessing is a central square, so it cannot stand in for any other view.
@@ -74,7 +73,7 @@ class Engine:
             if good:
                 upright = np.stack([views.upright for views in seen])
                 sideways = {row: views.sideways for row, views in enumerate(seen) if views.sideways is not None}
-                yield Outputs(good, *over_turns(self._predictor.infer, upright, sideways))
+                yield Outputs(good, *over_turns(self._network.infer, upright, sideways))
 
     def explain(
         self, picture: object, choose: Callable[[np.ndarray], list[Label]]
@@ -82,9 +81,9 @@ class Engine:
         """The picture's pixels, and a heat map of their size for each label that `choose` takes from the logits."""
         pixels = self._pixels(picture)
         upright, sideways = self._views(pixels)
-        heats = {0: Heat(self._network, upright)}
+        heats = {0: Heat(self._plain_network, upright)}
         if sideways is not None:
-            heats |= {turns: Heat(self._network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
+            heats |= {turns: Heat(self._plain_network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
         logits = np.stack([heat.logits - TURN_MARGIN * bool(turns) for turns, heat in heats.items()])
         labels, maps = choose(logits.max(axis=0)), {}
         for row, (turns, heat) in enumerate(heats.items()):  # a class's map is from the view that gave its score
@@ -94,8 +93,8 @@ class Engine:
         return pixels, [(label, maps[label.index]) for label in labels]
 
     @functools.cached_property
-    def _network(self) -> Network:
-        """Only heat maps need one, for its gradients."""
+    def _plain_network(self) -> Network:
+        """Heat maps are always computed in float32, on TensorFlow's plain ops."""
         return Network(self._spec, self._weights)
 
     def _decode_ahead(

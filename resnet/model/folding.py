@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from resnet.config.model import ModelSpec
 from resnet.model import functional
+from resnet.model.architectures import run_backbone
 from resnet.model.inventory import NORM_VARIABLES
 from resnet.model.kernels.ops import Kernels, Norm, Packed, as_map
 from resnet.parts.layers import Layers, Parameter, Tensor, Unit
@@ -35,12 +37,20 @@ class Product:
     function: str = "none"
 
 
-class Products:
-    """Runs products on TensorFlow's ops. Weights are prepared on first use and kept, so they must not change."""
+class Folding:
+    """Runs a backbone with its layers folded, on TensorFlow's ops.
 
-    def __init__(self, weights: Mapping[str, Any], epsilon: float) -> None:
+    Weights are prepared on first use and kept. So the layers of those that are `changing` are not folded.
+    """
+
+    def __init__(self, weights: Mapping[str, Any], epsilon: float, changing: Collection[str] = ()) -> None:
         self._weights, self._epsilon = weights, epsilon
+        self.changing_layers = {name[:end] for name in changing for end in range(len(name)) if name[end] == "/"}
         self._prepared: dict[Hashable, Any] = {}
+
+    def run_backbone(self, spec: ModelSpec, layers: Layers, images: Tensor) -> Tensor:
+        deferring: Any = _DeferringLayers(layers, self)
+        return deferring.value_of(run_backbone(spec, deferring, Deferred(value=images)))
 
     def run(self, product: Product, layers: Layers) -> Tensor:
         x = layers.relu(layers.norm(product.before, product.x)) if product.before else product.x
@@ -87,11 +97,11 @@ class Products:
         return np.asarray(self._weights[name]).astype(np.float64)
 
 
-class CompiledProducts(Products):
+class CompiledFolding(Folding):
     """Runs each product as one call of our kernels."""
 
-    def __init__(self, weights: Mapping[str, Any], epsilon: float, kernels: Kernels) -> None:
-        super().__init__(weights, epsilon)
+    def __init__(self, kernels: Kernels, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._kernels = kernels
 
     def run(self, product: Product, layers: Layers) -> Tensor:
@@ -131,18 +141,17 @@ class Deferred:
     is_rectified: bool = False  # after that norm
 
 
-class FoldingLayers:
-    """Stands in for `layers`, and passes on whatever it cannot fold. `changing` are the variables that learn."""
+class _DeferringLayers:
+    """Stands in for `layers`, and passes on whatever it cannot fold."""
 
-    def __init__(self, layers: Layers, products: Products, changing: Collection[str] = ()) -> None:
-        self._layers, self._products = layers, products
-        self._changing = {name[:end] for name in changing for end in range(len(name)) if name[end] == "/"}
+    def __init__(self, layers: Layers, folding: Folding) -> None:
+        self._layers, self._folding = layers, folding
 
     def value_of(self, x: Any) -> Any:
         if not isinstance(x, Deferred):
             return x
         if (work := x.work) is not None:
-            x.value = self._products.run(work, self._layers) if isinstance(work, Product) else work()
+            x.value = self._folding.run(work, self._layers) if isinstance(work, Product) else work()
             x.work = x.norm = None  # This frees the inputs.
         return x.value
 
@@ -186,7 +195,7 @@ class FoldingLayers:
 
     def max_pool(self, x: Tensor) -> Tensor:
         if isinstance(x, Deferred):
-            return Deferred(value=self._products.max_pool(self.value_of(x), self._layers))
+            return Deferred(value=self._folding.max_pool(self.value_of(x), self._layers))
         return self._layers.max_pool(x)
 
     def preactivation_block(self, projection: Unit | None, branch: Sequence[Unit], x: Tensor) -> Tensor:
@@ -214,7 +223,7 @@ class FoldingLayers:
     def _is_fixed(self, *arguments: Any) -> bool:
         """Whether a layer's tensors are all deferred, and its names those of weights that do not change."""
         return not any(
-            isinstance(each, tf.Tensor) or (isinstance(each, str) and each in self._changing)
+            isinstance(each, tf.Tensor) or (isinstance(each, str) and each in self._folding.changing_layers)
             for each in tf.nest.flatten([_layer_of(argument) for argument in arguments])
         )
 

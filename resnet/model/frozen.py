@@ -1,32 +1,39 @@
-"""A network cut in two: the backbone runs once for each picture, and the head runs on what it gave.
+"""What the feature cache keeps of a picture, so that a frozen backbone runs only once for it.
 
-What is kept is a feature map for each mirror image of --eval_flips. For a head that only pools, it is a map of two
-positions with the same mean and maximum, so every head runs unchanged.
+It keeps a feature map for each mirror image of --eval_flips. For a head that only pools, that is a map of two positions
+with the same mean and maximum as the real one, so every head runs on the cache unchanged.
 """
 
 import dataclasses
-from collections.abc import Mapping
+import importlib
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from resnet.config.execution import InferenceSettings
 from resnet.config.model import ModelSpec
 from resnet.images.views import MIRRORS
-from resnet.model.architectures import run_head
-from resnet.model.inventory import inventory_of
-from resnet.model.layers import BatchStatistics, PlainLayers
-from resnet.model.network import Network
-from resnet.model.predictor import Predictor
+from resnet.model.inventory import Inventory, inventory_of
 
 
 def kept_for(spec: ModelSpec) -> tuple[tuple[int, ...], type]:
     """The shape and type of one picture's maps."""
     inventory = inventory_of(dataclasses.replace(spec, image_size=spec.eval_size or spec.image_size))
-    mirrors = len(MIRRORS[spec.eval_flips])
-    if inventory.head_only_pools:
-        return (mirrors, 1, 2, inventory.feature_count), np.float32
-    return (mirrors, *inventory.feature_sides, inventory.feature_count), np.float16
+    sides = (1, 2) if inventory.head_only_pools else inventory.feature_sides
+    return (len(MIRRORS[spec.eval_flips]), *sides, inventory.feature_count), kept_type(inventory)
+
+
+def kept_type(inventory: Inventory) -> type:
+    """Whole maps are large, so they are kept in half precision."""
+    return np.float32 if inventory.head_only_pools else np.float16
+
+
+def compact(feature_map: tf.Tensor, inventory: Inventory) -> tf.Tensor:
+    """The smallest map from which the network's head gives the same logits."""
+    if not inventory.head_only_pools:
+        return feature_map
+    mean, most = tf.reduce_mean(feature_map, [1, 2]), tf.reduce_max(feature_map, [1, 2])
+    return tf.stack([most, 2 * mean - most], axis=1)[:, None]
 
 
 def pooled(maps: np.ndarray) -> np.ndarray:
@@ -34,53 +41,8 @@ def pooled(maps: np.ndarray) -> np.ndarray:
     return np.concatenate([maps.mean(axis=(-3, -2)), maps.max(axis=(-3, -2))], axis=-1)
 
 
-class BackboneNetwork:
-    """It computes in float32."""
-
-    def __init__(
-        self, spec: ModelSpec, weights: Mapping[str, np.ndarray], cpu_kernels: str = "auto", xla: bool | None = None
-    ) -> None:
-        self.spec, self._type = spec, kept_for(spec)[1]
-        self.has_gpu = bool(tf.config.get_visible_devices("GPU"))
-        self._head_only_pools = inventory_of(spec).head_only_pools
-        self._predictor = Predictor(spec, weights, InferenceSettings(cpu_kernels=cpu_kernels, xla=xla))
-        self._map = self._predictor.batched(self._kept)
-
-    def maps(self, pixels: np.ndarray) -> np.ndarray:
-        """[pictures, mirror images, height, width, channels]"""
-        mirrored = (np.flip(pixels, tuple(1 + axis for axis in axes)) for axes in MIRRORS[self.spec.eval_flips])
-        return np.stack([self._map(each) for each in mirrored], axis=1).astype(self._type)
-
-    def _kept(self, pixels: tf.Tensor) -> tf.Tensor:
-        features = self._predictor.feature_map(pixels)
-        if not self._head_only_pools:
-            return features
-        mean, most = tf.reduce_mean(features, [1, 2]), tf.reduce_max(features, [1, 2])
-        return tf.stack([most, 2 * mean - most], axis=1)[:, None]
-
-
-class HeadNetwork(Network):
-    """Takes a BackboneNetwork's maps where a Network takes pictures. It computes in float32."""
-
-    def normalise(self, pixels: tf.Tensor) -> tf.Tensor:
-        return tf.cast(pixels, tf.float32)
-
-    def apply(
-        self,
-        images: tf.Tensor,
-        statistics: BatchStatistics | None = None,
-        values: Mapping[str, tf.Tensor] | None = None,
-        dropout_seed: tf.Tensor | None = None,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        values = self.packing.for_layers(values or self.packing.unpack(self.variables))
-        layers = PlainLayers(values, statistics, "NHWC", self.spec.batch_norm_epsilon)
-        layers.dropout_seed = dropout_seed
-        return layers.mean(images), run_head(self.spec, layers, images)
-
-    def for_inference(self) -> Network:
-        return self
-
-    def infer(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        outputs = self.apply(self.normalise(pixels.reshape(-1, *pixels.shape[2:])))
-        features, logits = (rows.numpy().reshape(*pixels.shape[:2], -1).mean(axis=1) for rows in outputs)
-        return features, logits
+def __getattr__(name: str) -> Any:
+    """BackboneNetwork and HeadNetwork, until their callers have moved."""
+    if name not in ("BackboneNetwork", "HeadNetwork"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("resnet.model.predictor"), name)

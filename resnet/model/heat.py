@@ -18,7 +18,7 @@ class Heat:
 
     def __init__(self, network: Network, view: np.ndarray) -> None:
         self._network, self._mirrors = network, MIRRORS[network.spec.eval_flips]
-        self._maps = network.feature_map(np.stack([np.flip(view, axes) for axes in self._mirrors]))
+        self._maps = network.features(network.normalise(np.stack([np.flip(view, axes) for axes in self._mirrors])))
         self.logits: np.ndarray = network.head(self._maps).numpy().mean(axis=0)
 
     def grids(self, classes: Sequence[int]) -> list[np.ndarray]:

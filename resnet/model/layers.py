@@ -10,6 +10,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from resnet.comm.collectives import Collectives
 from resnet.model import functional
+from resnet.model.backend import Backend
 from resnet.model.fused import attention
 from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES
 from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
@@ -59,20 +60,17 @@ class PlainLayers(Layers):
     def __init__(
         self,
         values: Mapping[str, tf.Tensor],
-        statistics: BatchStatistics | None,
-        layout: str,
         epsilon: float,
+        backend: Backend,
+        statistics: BatchStatistics | None = None,
+        dropout_seed: tf.Tensor | None = None,
     ) -> None:
-        self._values = values
-        self._statistics = statistics
-        self._layout = layout
-        self._positions = [layout.index("H"), layout.index("W")]
-        self._epsilon = epsilon
-        self._dropouts = 0
-        self.dropout_seed: tf.Tensor | None = None  # two integers; without it, nothing is dropped
-        self.dtype = tf.float32  # of maps
-        self.matmul: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = tf.matmul  # of dense layers
-        self.fuses_attention = False  # only where XLA compiles for a GPU
+        """One instance serves one forward pass. `dropout_seed` is two integers; without it, nothing is dropped."""
+        self._values, self._epsilon, self._backend, self._statistics = values, epsilon, backend, statistics
+        self._dtype, self._layout = backend.dtype, backend.layout
+        self._positions = [self._layout.index("H"), self._layout.index("W")]
+        self._dropout_seed, self._dropouts = dropout_seed, 0
+        self.matmul: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = tf.matmul  # Dense layers multiply with this.
 
     def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
         kernel = tf.cast(self._values[f"{name}/kernel"], x.dtype)
@@ -112,10 +110,10 @@ class PlainLayers(Layers):
         return int(x.shape[self._channel_axis(x)])
 
     def dropout(self, x: tf.Tensor, rate: float) -> tf.Tensor:
-        if self.dropout_seed is None:
+        if self._dropout_seed is None:
             return x
         self._dropouts += 1
-        draws = tf.random.stateless_uniform(tf.shape(x), self.dropout_seed + tf.constant([self._dropouts, 0]))
+        draws = tf.random.stateless_uniform(tf.shape(x), self._dropout_seed + tf.constant([self._dropouts, 0]))
         return x * tf.cast(tf.cast(draws >= rate, tf.float32) / (1 - rate), x.dtype)
 
     def apply(self, function: Callable[..., Any], *inputs: tf.Tensor | Parameter) -> tf.Tensor:
@@ -125,7 +123,7 @@ class PlainLayers(Layers):
             return tf.cast(self._transposed(x, [0, 2, 3, 1]), tf.float32)
 
         y = function(*map(given, inputs))
-        return self._transposed(tf.cast(y, self.dtype), [0, 3, 1, 2]) if y.shape.rank == 4 else y
+        return self._transposed(tf.cast(y, self._dtype), [0, 3, 1, 2]) if y.shape.rank == 4 else y
 
     def sides(self, x: tf.Tensor) -> tuple[int, int]:
         return x.shape[self._positions[0]], x.shape[self._positions[1]]
@@ -148,7 +146,7 @@ class PlainLayers(Layers):
 
     def layer_norm(self, name: str, x: tf.Tensor, epsilon: float = 1e-6) -> tf.Tensor:
         y = self._channels_last(functional.layer_norm, x, *self._variables(name, "gamma", "beta"), epsilon)
-        return y if y.shape.rank == 2 else tf.cast(y, self.dtype)
+        return y if y.shape.rank == 2 else tf.cast(y, self._dtype)
 
     def gelu(self, x: tf.Tensor) -> tf.Tensor:
         return functional.gelu(x)
@@ -183,14 +181,17 @@ class PlainLayers(Layers):
         return self._channels_last(functional.tokens, x, *self._variables(name, *TOKEN_VARIABLES))
 
     def attention(self, x: tf.Tensor, heads: int) -> tf.Tensor:
-        is_fused = self.fuses_attention and attention.suits_cudnn(x, heads)
+        is_fused = attention.suits_cudnn(x, heads) and self._may_fuse_attention()
         return attention.through_cudnn(x, heads) if is_fused else functional.attention(x, heads)
 
     def token_map(self, x: tf.Tensor, height: int, width: int) -> tf.Tensor:
-        return self._channels_last(functional.token_map, tf.cast(x, self.dtype), height, width)
+        return self._channels_last(functional.token_map, tf.cast(x, self._dtype), height, width)
+
+    def _may_fuse_attention(self) -> bool:
+        return self._backend.may_fuse_attention()
 
     def _variables(self, name: str, *kinds: str) -> list[tf.Tensor]:
-        return [self._values[f"{name}/{kind}"] for kind in kinds]
+        return [tf.convert_to_tensor(self._values[f"{name}/{kind}"]) for kind in kinds]
 
     def _channel_axis(self, x: tf.Tensor) -> int:
         return 1 if self._layout == "NCHW" and x.shape.rank == 4 else -1

@@ -51,6 +51,11 @@ class Packing:
             name: tf.transpose(each, _FROM_STORED) if name in self._turned else each for name, each in tensors.items()
         }
 
+    def variables_of(self, arrays: Mapping[str, np.ndarray]) -> dict[str, tf.Variable]:
+        """A variable for each group, from arrays as a checkpoint has them."""
+        groups = dict.fromkeys(self.group_of.values())
+        return {group: tf.Variable(self.array_of(group, arrays), dtype=tf.float32) for group in groups}
+
     def array_of(self, group: str, arrays: Mapping[str, np.ndarray], prefix: str = "") -> np.ndarray:
         """One group, from arrays as a checkpoint has them, whose names carry `prefix`."""
         members = [

@@ -16,7 +16,7 @@ from resnet.comm import self_check
 from resnet.config.model import ModelSpec
 from resnet.config.recipes import load_recipe
 from resnet.fit import folders, measuring, stages
-from resnet.model.frozen import BackboneNetwork
+from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.parts.heads.kernel import STANDARDISE
 from resnet.training.control.stopping import STOP_FILE
@@ -120,13 +120,13 @@ def test_a_worse_unfrozen_run_does_not_replace_the_frozen_one(given, tmp_path, m
 @pytest.fixture
 def computed(monkeypatch):
     """The side of each picture that went through the backbone for the cache."""
-    sides, maps = [], BackboneNetwork.maps
+    sides, maps = [], Network.maps
 
     def counting(network, pixels):
         sides.extend([pixels.shape[1]] * len(pixels))
         return maps(network, pixels)
 
-    monkeypatch.setattr(BackboneNetwork, "maps", counting)
+    monkeypatch.setattr(Network, "maps", counting)
     monkeypatch.setattr(measuring, "_time_backbone", lambda spec: 1e6)
     monkeypatch.setattr(stages, "elapsed", lambda: 0)
     return sides

@@ -8,7 +8,7 @@ from resnet.cli import fit
 from resnet.config.model import ModelSpec
 from resnet.config.recipes import load_recipe
 from resnet.fit import folders
-from resnet.model.frozen import BackboneNetwork
+from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.training.solving import mirrors
 from tests.support import read_metrics
@@ -56,8 +56,8 @@ def fitted(root, axis, *flags):
 
 @pytest.mark.slow
 def test_mirrored_classes_get_no_flips_and_no_second_pass(tmp_path, monkeypatch):
-    mirrors_seen, maps = [], BackboneNetwork.maps
-    monkeypatch.setattr(BackboneNetwork, "maps", lambda n, p: mirrors_seen.append(n.spec.eval_flips) or maps(n, p))
+    mirrors_seen, maps = [], Network.maps
+    monkeypatch.setattr(Network, "maps", lambda n, p: mirrors_seen.append(n.spec.eval_flips) or maps(n, p))
     frozen, unfrozen = fitted(tmp_path, 1)
     assert mirrors_seen[-1] == "horizontal"
     assert frozen["eval_flips"] == unfrozen["eval_flips"] == "none"

@@ -13,7 +13,7 @@ from resnet.comm.world import World
 from resnet.evaluation.run import evaluate
 from resnet.images import decode
 from resnet.images.views import squash_for
-from resnet.model.predictor import Predictor
+from resnet.model.network import Network
 from resnet.model.pretrained import load_weights
 from tests.data_support import opened, picture, write_shard
 from tests.deep_pictures import png
@@ -60,7 +60,7 @@ def test_evaluate_explain_and_both_exports_agree_with_predict(folders, command, 
 
     write_shard(tmp_path / "records/0.tfrecords", [{"image": data, "label": 0} for data in files])
     dataset, logits = opened(tmp_path / "records", class_num=model.spec.class_num), []
-    predictor = Predictor(model.spec, load_weights(folders[0]).weights)
+    predictor = Network.frozen(model.spec, load_weights(folders[0]).weights)
     evaluate(predictor, dataset, World(), 3, on_batch=lambda found, _: logits.extend(found))
     np.testing.assert_allclose(tf.sigmoid(logits), expected, atol=1e-4)
 

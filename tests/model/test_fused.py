@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from resnet.model import functional
+from resnet.model.backend import Backend
 from resnet.model.fused import gradients
 from resnet.model.layers import PlainLayers
 from resnet.parts.backbones import BACKBONES
@@ -63,7 +64,7 @@ def test_a_norm_folded_into_its_kernel_loses_no_more_than_the_type_does(dtype, t
 @pytest.mark.parametrize("sides", [(8, 6), (7, 9), (1, 2)])
 def test_max_pooling_is_exact_also_among_equal_values(sides):
     x = tf.round(normal((2, *sides, 3))[0])
-    plain = PlainLayers({}, None, "NHWC", EPSILON).max_pool
+    plain = PlainLayers({}, EPSILON, Backend()).max_pool
     assert_alike(gradients.max_pool, plain, [x], 1e-7)
 
 

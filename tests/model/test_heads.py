@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from resnet.config.model import ModelSpec
 from resnet.model.architectures import run_head
+from resnet.model.backend import Backend
 from resnet.model.inventory import inventory_of
 from resnet.model.layers import PlainLayers
 
@@ -20,8 +21,8 @@ FORMULAS = {"linear": lambda x: x.mean((1, 2)) @ KERNEL, "max": lambda x: x.max(
 
 
 def logits_of(head, kernel=KERNEL, seed=None, **settings):
-    layers = PlainLayers({"logits/dense/kernel": tf.identity(kernel), "logits/dense/bias": BIAS}, None, "NHWC", 1e-5)
-    layers.dropout_seed = seed
+    values = {"logits/dense/kernel": tf.identity(kernel), "logits/dense/bias": BIAS}
+    layers = PlainLayers(values, 1e-5, Backend(), dropout_seed=seed)
     return run_head(ModelSpec(head=head, class_num=5, **settings), layers, tf.constant(FEATURES))
 
 

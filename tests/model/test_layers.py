@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from resnet.config.model import ModelSpec
 from resnet.model import functional
+from resnet.model.backend import Backend
 from resnet.model.inventory import Inventory, inventory_of
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network
@@ -45,7 +46,7 @@ def test_channels_first_gives_the_same_logits(architecture):
     """Through XLA, which runs the GPU's layout on a CPU."""
     spec = ModelSpec(architecture=architecture, depth=18, width=2, class_num=3)
     images = np.random.default_rng(0).uniform(-1, 1, (4, 64, 64, 3)).astype(np.float32)
-    last, first = (Network(spec, initial_weights(spec, 0), channels_first=layout) for layout in (False, True))
+    last, first = (Network(spec, initial_weights(spec, 0), Backend(layout=layout)) for layout in ("NHWC", "NCHW"))
     compiled = tf.function(lambda x: first.apply(x, BatchStatistics())[1], jit_compile=True, autograph=False)
     np.testing.assert_allclose(compiled(images), last.apply(images, BatchStatistics())[1], atol=1e-3)
 

@@ -9,6 +9,7 @@ from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
+from resnet.model.backend import Backend
 from resnet.model.inventory import inventory_of
 from resnet.model.network import Network
 from resnet.model.variables import initial_weights, trainable_names
@@ -53,10 +54,10 @@ def test_a_checkpoint_keeps_the_shape_for_any_size(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("precision", "channels_first", "xla", "tolerance"),
-    [("float32", True, True, 1e-4), ("bfloat16", False, False, 0.1), ("float16", True, False, 0.02)],
+    ("precision", "layout", "xla", "tolerance"),
+    [("float32", "NCHW", True, 1e-4), ("bfloat16", "NHWC", False, 0.1), ("float16", "NCHW", False, 0.02)],
 )
-def test_every_form_has_the_same_logits_and_gradients(precision, channels_first, xla, tolerance):
+def test_every_form_has_the_same_logits_and_gradients(precision, layout, xla, tolerance):
     spec = dataclasses.replace(TINY, depth=1, head="csra")
     weights = initial_weights(spec, 0)
     images = np.random.default_rng(0).normal(size=(2, *spec.shape, 3)).astype(np.float32)
@@ -68,7 +69,7 @@ def test_every_form_has_the_same_logits_and_gradients(precision, channels_first,
 
         return tf.function(compute, jit_compile=xla, autograph=False)(images, weights)
 
-    found = results(Network(spec, weights, precision, channels_first), xla)
+    found = results(Network(spec, weights, Backend(dtype=tf.as_dtype(precision), layout=layout)), xla)
     for ours, expected in zip(found, results(Network(spec, weights)), strict=True):
         assert ours.dtype == tf.float32
         np.testing.assert_allclose(ours, expected, atol=tolerance * np.abs(expected).max())

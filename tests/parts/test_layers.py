@@ -11,6 +11,7 @@ import tensorflow as tf
 import resnet
 from resnet.config.model import ModelSpec
 from resnet.inference.export.onnx_model import build_onnx
+from resnet.model.backend import Backend
 from resnet.model.inventory import inventory_of
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.network import Network
@@ -72,7 +73,7 @@ def test_a_head_that_mixes_classes_or_lacks_a_bias_has_no_classifier(head):
 def test_batch_norm_of_a_vector_is_over_the_batch(layout):
     x, statistics = np.random.default_rng(0).random((6, 3), "f"), BatchStatistics()
     values = {f"bn/{kind}": tf.ones(3) for kind in ("gamma", "beta", "moving_mean", "moving_variance")}
-    y = PlainLayers(values, statistics, layout, 1e-4).norm("bn", tf.constant(x))
+    y = PlainLayers(values, 1e-4, Backend(layout=layout), statistics).norm("bn", tf.constant(x))
     np.testing.assert_allclose(y, (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-4) + 1, atol=1e-5)
     np.testing.assert_allclose(statistics.values["bn/moving_mean"], x.mean(0), atol=1e-6)
 

@@ -11,7 +11,7 @@ from resnet.comm.world import World
 from resnet.config.model import ModelSpec
 from resnet.config.records import RecordSettings
 from resnet.evaluation.cache import filling
-from resnet.model.frozen import BackboneNetwork
+from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.parts.sources import digest_of
 from resnet.records import open_splits
@@ -38,7 +38,7 @@ def cached(model_dir, data_dir, **schema):
         weights = initial_weights(spec, 0)
         features, store = filling.load(model_dir, dataset, spec, weights, World())
         found = features.done
-        list(filling.fill(features, store, dataset, BackboneNetwork(spec, weights), World(), 1))
+        list(filling.fill(features, store, dataset, Network.frozen(spec, weights), World(), 1))
     return found
 
 

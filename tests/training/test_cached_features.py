@@ -9,7 +9,7 @@ import pytest
 from resnet import UserError
 from resnet.checkpoints import file, folder
 from resnet.config.model import ModelSpec
-from resnet.model.frozen import BackboneNetwork, HeadNetwork
+from resnet.model.backend import Backend
 from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.training.control.stopping import STOP_FILE
@@ -23,8 +23,8 @@ TINY = ModelSpec(architecture="v1.5", depth=18, width=2, class_num=3, image_size
 @pytest.fixture
 def computed(monkeypatch):
     """The sizes of the batches that went through the backbone."""
-    sizes, maps = [], BackboneNetwork.maps
-    monkeypatch.setattr(BackboneNetwork, "maps", lambda self, pixels: sizes.append(len(pixels)) or maps(self, pixels))
+    sizes, maps = [], Network.maps
+    monkeypatch.setattr(Network, "maps", lambda self, pixels: sizes.append(len(pixels)) or maps(self, pixels))
     return sizes
 
 
@@ -40,7 +40,7 @@ def test_the_two_halves_give_what_the_whole_network_gives(head):
     spec = dataclasses.replace(TINY, head=head, prototypes=5 * (head == "kernel"))
     weights = initial_weights(spec, 0)
     pixels = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), np.uint8)
-    halves = HeadNetwork(spec, weights).infer(BackboneNetwork(spec, weights).maps(pixels))
+    halves = Network(spec, weights, Backend(head_only=True)).infer(Network.frozen(spec, weights).maps(pixels))
     for ours, whole in zip(halves, Network(spec, weights).infer(pixels), strict=True):
         np.testing.assert_allclose(ours, whole, atol=(3e-3 if head == "csra" else 1e-5) * np.abs(whole).max())
 
@@ -54,8 +54,8 @@ def test_only_the_head_learns(finished):
 
 def test_a_stopped_run_keeps_its_features_and_ends_the_same(shapes, finished, tmp_path, computed, monkeypatch):
     with monkeypatch.context() as patch:
-        maps = BackboneNetwork.maps
-        patch.setattr(BackboneNetwork, "maps", lambda *given: (tmp_path / STOP_FILE).touch() or maps(*given))
+        maps = Network.maps
+        patch.setattr(Network, "maps", lambda *given: (tmp_path / STOP_FILE).touch() or maps(*given))
         stopped = train_here(shapes, tmp_path, **SETTINGS)
     assert (stopped.stopped_by, stopped.checkpoint) == ("stop_file", None)
     assert 0 < sum(computed) < 65

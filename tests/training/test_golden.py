@@ -11,6 +11,7 @@ from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.inputs.pipeline import Batch
+from resnet.model.backend import Backend
 from resnet.model.kernels import library
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network
@@ -52,13 +53,11 @@ on_all_kernels = pytest.mark.parametrize("kernels", [*library.runnable_sets(), "
 def test_forward(depth, kernels):
     golden = np.load(GOLDEN / "forward.npz")
     spec = ModelSpec(depth=depth, class_num=11166)
-    network = Network(spec, formula_weights(spec), kernels=library.load(kernels))
+    network = Network(spec, formula_weights(spec), Backend(kernels=library.load(kernels)))
     for size in (224, 65):
         for mode in ("infer", "train"):
             statistics = BatchStatistics() if mode == "train" else None
-            # Training passes values, which selects the tuned convolutions; prediction does not.
-            values = dict(network.variables) if statistics else None
-            features, logits = network.apply(formula_images(size, 2, size), statistics, values)
+            features, logits = network.apply(formula_images(size, 2, size), statistics)
             key = f"resnet{depth}_{size}_{mode}"
             np.testing.assert_allclose(features, golden[f"{key}_features"], atol=5e-5, rtol=0)
             np.testing.assert_allclose(logits[:, :512], golden[f"{key}_logits"], atol=5e-5, rtol=0)

@@ -157,7 +157,7 @@ def test_every_op_has_a_gpu_kernel_or_an_xla_lowering(ranks, settings, monkeypat
     graphs = [
         tf.function(learner.step.run).get_concrete_function([batch] * learner.config.batch.accumulation_steps, inputs),
         tf.function(learner.step.penalty).get_concrete_function(),
-        learner.network._infer.get_concrete_function(),
+        learner.network._infer.graph.get_concrete_function(),
     ]
     definitions = [function.graph.as_graph_def() for function in graphs]
     assert [without_a_gpu_kernel(definition) for definition in definitions] == [set()] * 3

@@ -8,7 +8,9 @@ import pytest
 
 from resnet.config.model import ModelSpec
 from resnet.config.train import TrainConfig
-from resnet.model.frozen import HeadNetwork, pooled
+from resnet.model.backend import Backend
+from resnet.model.frozen import pooled
+from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.parts.heads.kernel import PROTOTYPES, STANDARDISE
 from resnet.parts.heads.linear import CLASSIFIER
@@ -72,7 +74,8 @@ def test_few_prototypes_are_raised_but_a_run_keeps_those_that_it_began_with():
 
 
 def test_a_class_with_one_picture_is_still_learnt():
-    logits = HeadNetwork(SPEC, initial_weights(SPEC, 0) | solved(MAPS)).infer(MAPS + np.roll(MAPS, 1, 0) / 4)[1]
+    head = Network(SPEC, initial_weights(SPEC, 0) | solved(MAPS), Backend(head_only=True))
+    logits = head.infer(MAPS + np.roll(MAPS, 1, 0) / 4)[1]
     assert logits[:, 0].argmax() == 0
 
 
@@ -83,4 +86,4 @@ def test_a_head_of_stored_pictures_is_the_gaussian_kernel_that_it_was():
         f"{PROTOTYPES}/bias": np.full(60, -2, np.float32),
     }
     expected = np.exp(2 * (units @ units.T - 1)) @ weights[f"{CLASSIFIER}/kernel"]
-    np.testing.assert_allclose(HeadNetwork(spec, weights).infer(MAPS)[1], expected, atol=1e-4)
+    np.testing.assert_allclose(Network(spec, weights, Backend(head_only=True)).infer(MAPS)[1], expected, atol=1e-4)

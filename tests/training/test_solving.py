@@ -8,7 +8,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score
 
 from resnet.config.model import ModelSpec
-from resnet.model.frozen import HeadNetwork, pooled
+from resnet.model.backend import Backend
+from resnet.model.frozen import pooled
+from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.training.solving import calibration, ridge, solve_head
 
@@ -46,7 +48,7 @@ def head_logits(maps, labels, new_maps, **settings):
     spec = ModelSpec(architecture="v1.5", depth=18, width=1, head="kernel", class_num=labels.shape[1], **settings)
     spec = dataclasses.replace(spec, random_features=True)
     weights = initial_weights(spec, 0) | solve_head(pooled(maps), labels, spec, 0.7)
-    return HeadNetwork(spec, weights).infer(new_maps)[1]
+    return Network(spec, weights, Backend(head_only=True)).infer(new_maps)[1]
 
 
 def rings(count, seed, mirrors=1):

@@ -1,12 +1,11 @@
 """The layers of a training step that XLA compiles, for NHWC with known shapes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
 
-from resnet.config.execution import FastPaths
 from resnet.model.fused import gradients
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.parts.layers import Parameter, Unit
@@ -27,16 +26,10 @@ def _every(stride: int, x: Tensor) -> Tensor:
 
 
 class FusedLayers(PlainLayers):
-    def __init__(
-        self, values: Mapping[str, Tensor], statistics: BatchStatistics | None, epsilon: float, paths: FastPaths
-    ) -> None:
-        super().__init__(values, statistics, "NHWC", epsilon)
-        self.fuses_attention, self._has_graphs = paths.fused_attention, paths.cuda_graphs
-
     def conv(self, name: str, x: Tensor, filters: int, size: int, stride: int = 1) -> Tensor:
         # A small batch waits for the host to start each convolution. XLA can put a matrix product in a CUDA graph.
         is_small = x.shape[0] <= _SMALL_BATCH and x.shape[:-1].num_elements() <= _FEW_POSITIONS * stride**2
-        if self._has_graphs and size == 1 and is_small:
+        if self._backend.step_paths.cuda_graphs and size == 1 and is_small:
             # Taken as it is stored, with a row for each filter, so that its gradient needs no transpose either.
             stored = tf.transpose(self._values[f"{name}/kernel"], [3, 0, 1, 2])
             x, kernel = _every(stride, x), tf.cast(tf.reshape(stored, [filters, -1]), x.dtype)
@@ -68,7 +61,7 @@ class FusedLayers(PlainLayers):
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float = 1e-6) -> Tensor:
         gamma, beta = self._variables(name, "gamma", "beta")
-        return gradients.layer_norm(x, gamma, beta, epsilon, tf.float32 if x.shape.rank == 2 else self.dtype)
+        return gradients.layer_norm(x, gamma, beta, epsilon, tf.float32 if x.shape.rank == 2 else self._dtype)
 
     def gelu(self, x: Tensor) -> Tensor:
         return gradients.gelu(x)
@@ -79,6 +72,9 @@ class FusedLayers(PlainLayers):
     def apply(self, function: Callable[..., Any], *inputs: Tensor | Parameter) -> Tensor:
         y, batch = super().apply(function, *inputs), next(x.shape[0] for x in inputs if not isinstance(x, Parameter))
         return tf.ensure_shape(y, [batch, *y.shape[1:]])  # a user's ops may have lost it
+
+    def _may_fuse_attention(self) -> bool:
+        return self._backend.step_paths.fused_attention
 
     def _normalise(self, statistics: BatchStatistics, name: str, x: Tensor, rectify: bool) -> Tensor:
         gamma, beta = self._variables(name, "gamma", "beta")

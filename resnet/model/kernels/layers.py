@@ -1,30 +1,31 @@
 """The layers of a network on our compiled kernels, for float32 and NHWC with known shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from tensorflow import Tensor
 
 from resnet.model.inventory import MOVING_STATISTICS
 from resnet.model.kernels import gradients
-from resnet.model.kernels.ops import Features, Kernels
-from resnet.model.layers import BatchStatistics, PlainLayers
+from resnet.model.kernels.ops import Features
+from resnet.model.layers import PlainLayers
 from resnet.parts.layers import Unit
 
 
 class CompiledLayers(PlainLayers):
-    def __init__(
-        self, values: Mapping[str, Tensor], statistics: BatchStatistics | None, epsilon: float, kernels: Kernels
-    ) -> None:
-        super().__init__(values, statistics, "NHWC", epsilon)
-        self._kernels = kernels
-        self._fuses_norms = not (statistics and statistics.across)  # no sum over ranks fits inside a kernel
-        self._last: Features | None = None  # a pre-activation block measures its output for the next
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        assert self._backend.kernels
+        self._kernels = self._backend.kernels
+        # No allreduce fits inside a kernel, so --sync_bn leaves batch norm to TensorFlow.
+        self._fuses_norms = not (self._statistics and self._statistics.across)
+        self._last: Features | None = None  # A pre-activation block measures its output for the next.
 
     def conv(self, name: str, x: Tensor, filters: int, size: int, stride: int = 1) -> Tensor:
-        return gradients.convolve(self._kernels, x, self._values[f"{name}/kernel"], stride)
+        return gradients.convolve(self._kernels, x, self._variables(name, "kernel")[0], stride)
 
     def dense(self, name: str, x: Tensor, units: int) -> Tensor:
-        if x.shape.rank == 2:  # too few rows to repay packing the kernel
+        if x.shape.rank == 2:  # So few rows would not repay packing the kernel.
             return super().dense(name, x, units)
         return gradients.dense(self._kernels, x, *self._variables(name, "kernel", "bias"))
 
@@ -70,7 +71,7 @@ class CompiledLayers(PlainLayers):
         return y
 
     def _use_of(self, unit: Unit) -> gradients.Unit:
-        kernel = self._values[f"{unit.conv}/kernel"]
+        [kernel] = self._variables(unit.conv, "kernel")
         return self._batch_norm(unit.norm), gradients.Convolution(self._kernels, kernel, unit.stride)
 
     def _batch_norm(self, name: str) -> gradients.BatchNorm:

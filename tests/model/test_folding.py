@@ -11,7 +11,6 @@ from resnet.errors import UserError
 from resnet.model.kernels import library
 from resnet.model.kernels.ops import Kernels
 from resnet.model.network import Network
-from resnet.model.predictor import Predictor
 from tests.gradients import assert_close
 from tests.learners import formula_weights, make_learner, random_batch, update, values_of
 
@@ -34,8 +33,8 @@ def tangled(layers, images):
     return layers.norm("c2", layers.max_pool(layers.add(shared, layers.dense("c1", layers.concat(x, x), 16))))
 
 
-def model_of(**network):
-    spec = ModelSpec(**{"class_num": 7, "image_size": 56, **network})
+def model_of(**shape):
+    spec = ModelSpec(**{"class_num": 7, "image_size": 56, **shape})
     return spec, formula_weights(spec)
 
 
@@ -44,7 +43,7 @@ def pictures(count, side=56):
 
 
 @pytest.mark.parametrize(
-    "network",
+    "shape",
     [
         {"depth": 18, "width": 16},
         {"depth": 26, "width": 4, "eval_flips": "both"},
@@ -57,20 +56,20 @@ def pictures(count, side=56):
     ],
     ids=str,
 )
-def test_every_backbone(network):
-    spec, weights = model_of(**network)
+def test_every_backbone(shape):
+    spec, weights = model_of(**shape)
     exact = Network(spec, weights).infer(pictures(3))
     for choice in CHOICES:
-        assert_close(Predictor(spec, weights, InferenceSettings(cpu_kernels=choice)).infer(pictures(3)), exact, 2e-5)
+        network = Network.frozen(spec, weights, InferenceSettings(cpu_kernels=choice))
+        assert_close(network.infer(pictures(3)), exact, 2e-5)
 
 
-@pytest.mark.parametrize(
-    "network", [{**STANDARD, "width": 16, "image_size": 224}, {**DINO, "image_size": 224}], ids=str
-)
-def test_the_batch_does_not_change_a_pictures_features(network):
-    predictor, pixels = Predictor(*model_of(**network)), pictures(11, 224)
-    alone = [predictor.feature_map(tf.constant(one[None]))[0] for one in pixels]
-    np.testing.assert_array_equal(predictor.feature_map(tf.constant(pixels)), alone)
+@pytest.mark.parametrize("shape", [{**STANDARD, "width": 16, "image_size": 224}, {**DINO, "image_size": 224}], ids=str)
+def test_the_batch_does_not_change_a_pictures_features(shape):
+    network, pixels = Network.frozen(*model_of(**shape)), pictures(11, 224)
+    alone = [network.features(network.normalise(one[None]))[0] for one in pixels]
+    np.testing.assert_array_equal(network.features(network.normalise(pixels)), alone)
+    np.testing.assert_array_equal(network.maps(pixels), [network.maps(one[None])[0] for one in pixels])
 
 
 @pytest.fixture
@@ -85,9 +84,9 @@ def packed(monkeypatch):
 def test_each_kernel_is_packed_once_and_no_batch_norm_runs(packed, monkeypatch):
     monkeypatch.delattr(tf.raw_ops, "FusedBatchNormV3")
     spec, weights = model_of(**STANDARD)
-    predictor = Predictor(spec, weights)
+    network = Network.frozen(spec, weights)
     for count in (3, 3, 1):
-        predictor.infer(pictures(count))
+        network.infer(pictures(count))
     assert len(packed) == sum(value.ndim == 4 for value in weights.values())
 
 
@@ -120,33 +119,33 @@ def test_evaluation_in_training_follows_the_weights():
 
 
 @pytest.mark.parametrize(
-    ("network", "precision", "least", "most"),
+    ("shape", "precision", "least", "most"),
     [(STANDARD, "float32", 0, 2e-5), (STANDARD, "float16", 1e-5, 1e-2), (DINO, "bfloat16", 1e-4, 5e-2)],
     ids=str,
 )
-def test_a_gpus_path_compiles_once_and_fills_up_a_short_batch(network, precision, least, most):
-    spec, weights = model_of(**network)
-    predictor = Predictor(spec, weights, InferenceSettings(xla=True, precision=precision))
+def test_a_gpus_path_compiles_once_and_fills_up_a_short_batch(shape, precision, least, most):
+    spec, weights = model_of(**shape)
+    network = Network.frozen(spec, weights, InferenceSettings(xla=True, precision=precision))
     exact = Network(spec, weights).infer(pictures(4))[1]
     for count in (4, 3):
-        assert least <= np.abs(predictor.infer(pictures(count))[1] - exact[:count]).max() / np.abs(exact).max() < most
-    assert predictor._infer._graph.experimental_get_tracing_count() == 1
+        assert least <= np.abs(network.infer(pictures(count))[1] - exact[:count]).max() / np.abs(exact).max() < most
+    assert network._infer.graph.experimental_get_tracing_count() == 1
 
 
 def test_with_a_gpu_xla_is_the_default_from_the_second_batch(monkeypatch):
     spec, weights = model_of(**STANDARD)
     exact = Network(spec, weights).infer(pictures(2))
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
-    predictor = Predictor(spec, weights)
+    network = Network.frozen(spec, weights)
     for traces in (0, 1):
-        assert_close(predictor.infer(pictures(2)), exact, 2e-5)
-        assert predictor._infer._graph.experimental_get_tracing_count() == traces
-    assert predictor._infer._graph._jit_compile
-    assert not Predictor(*model_of(architecture="tangled"))._infer._graph._jit_compile
+        assert_close(network.infer(pictures(2)), exact, 2e-5)
+        assert network._infer.graph.experimental_get_tracing_count() == traces
+    assert network._infer.graph._jit_compile
+    assert not Network.frozen(*model_of(architecture="tangled"))._infer.graph._jit_compile
 
 
 def test_numbers_beyond_float16_are_refused():
     spec, weights = model_of(**STANDARD)
     weights["bn1/gamma"] *= 1e5
     with pytest.raises(UserError, match="outgrow float16; use --precision=bfloat16"):
-        Predictor(spec, weights, InferenceSettings(precision="float16")).infer(pictures(1))
+        Network.frozen(spec, weights, InferenceSettings(precision="float16")).infer(pictures(1))

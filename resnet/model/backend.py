@@ -1,0 +1,67 @@
+"""How a network is computed. That is chosen once, from the settings and the device, before the network is made."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import tensorflow as tf
+
+from resnet.comm.runtime import may_fuse_attention
+from resnet.config.execution import PLAIN, FastPaths, InferenceSettings
+from resnet.config.model import ModelSpec
+from resnet.config.resolved import ExecutionConfig
+from resnet.model.inventory import inventory_of
+from resnet.model.kernels import library
+from resnet.model.kernels.ops import Kernels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """The default is TensorFlow's plain ops in float32. They have a gradient and can be exported."""
+
+    dtype: tf.DType = tf.float32  # of the activations
+    layout: str = "NHWC"
+    kernels: Kernels | None = None  # Our CPU kernels need known shapes, so inference on them runs eagerly.
+    step_paths: FastPaths = PLAIN  # These apply within a training step only.
+    head_only: bool = False  # The network takes cached feature maps in place of pictures.
+    folds: bool = False  # The weights are final, so batch norm can be folded into them.
+    uses_graph: bool = True  # This and the next three are about inference.
+    uses_xla: bool = False
+    starts_eagerly: bool = False  # The first batch does not wait for the compiler.
+    may_fuse_attention: Callable[[], bool] = lambda: False  # It is asked late, since it may run the self-check.
+
+    @classmethod
+    def for_training(cls, execution: ExecutionConfig, head_only: bool = False) -> Self:
+        paths = execution.paths
+        kernels = library.load(execution.cpu_kernels) if uses_cpu_kernels(execution) else None
+        if head_only:  # A head computes in float32 on plain ops, but the optimiser still uses the kernels.
+            return cls(kernels=kernels, head_only=True)
+        return cls(
+            dtype=tf.as_dtype(execution.precision),
+            layout="NHWC" if paths.xla or kernels else execution.data_format,  # XLA chooses a layout of its own.
+            kernels=kernels,
+            step_paths=paths,
+            uses_graph=not kernels,
+            uses_xla=paths.xla and has_gpu(),
+        )
+
+    @classmethod
+    def for_inference(cls, spec: ModelSpec, settings: InferenceSettings) -> Self:
+        dtype, inventory = tf.as_dtype(settings.precision), inventory_of(spec)
+        # A user's own ops may be ones that XLA lacks.
+        xla = has_gpu() and not inventory.has_tensorflow_ops if settings.xla is None else settings.xla
+        if not (has_gpu() or xla):  # The ops are few and large here, and tracing would delay the first result.
+            kernels = library.load(settings.cpu_kernels) if dtype == tf.float32 else None
+            return cls(dtype=dtype, kernels=kernels, folds=True, uses_graph=False)
+        fuses = functools.cache(lambda: xla and inventory.has_class_token and may_fuse_attention(dtype.name))
+        return cls(dtype=dtype, folds=True, uses_xla=xla, starts_eagerly=settings.xla is None, may_fuse_attention=fuses)
+
+
+def uses_cpu_kernels(execution: ExecutionConfig) -> bool:
+    """Whether --cpu_kernels has any effect on training."""
+    return execution.precision == "float32" and not execution.paths.xla and not has_gpu()
+
+
+def has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
