@@ -14,7 +14,6 @@ from resnet.evaluation.table import label_codes
 from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.inputs.viewing import over_turns
 from resnet.model.network import Network
-from resnet.model.predictor import Predictor
 from resnet.records import Dataset
 
 
@@ -25,7 +24,7 @@ class Evaluation:
 
 
 def evaluate(
-    network: Network | Predictor,
+    network: Network,
     dataset: Dataset,
     world: World,
     batch_size: int,
@@ -38,7 +37,7 @@ def evaluate(
 ) -> Evaluation:
     """Collective. `on_batch(logits, batch)` sees each local batch, and may return True to end this rank's share.
 
-    With the data set's `features`, the network is a HeadNetwork. The `digests` of an earlier call save reading each
+    With the data set's `features`, the network is only a head. The `digests` of an earlier call save reading each
     record a second time.
     """
     spec = network.spec

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from resnet.comm.world import World
+from resnet.config.execution import InferenceSettings
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.evaluation.cache.filling import batch_size
@@ -17,7 +18,7 @@ from resnet.images import BadImage
 from resnet.images.views import squash_for
 from resnet.inputs.decoding import decode_image
 from resnet.inputs.pipeline import picture_sizes
-from resnet.model.frozen import BackboneNetwork
+from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.records import BadRecord, Dataset
 
@@ -85,8 +86,9 @@ def _look_at_pictures(dataset: Dataset) -> tuple[list[tuple[int, ...]], float]:
 
 
 def _time_backbone(spec: ModelSpec) -> float:
-    network = BackboneNetwork(spec, initial_weights(spec, 0), xla=False)  # compiling would take longer than timing
-    shape = batch_size(spec, network.has_gpu), *spec.eval_shape, 3
+    # Compiling would take longer than the timing itself.
+    network = Network.frozen(spec, initial_weights(spec, 0), InferenceSettings(xla=False))
+    shape = batch_size(spec, not network.is_on_cpu), *spec.eval_shape, 3
     pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     network.maps(pixels)  # loads the libraries and traces
     seconds: list[float] = []

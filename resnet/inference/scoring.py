@@ -139,12 +139,16 @@ def score(
 ) -> Outcome | None:
     """Collective. None on the other ranks than 0."""
     from resnet.evaluation.run import evaluate
-    from resnet.model.frozen import HeadNetwork
-    from resnet.model.predictor import Predictor
+    from resnet.model.backend import Backend
+    from resnet.model.network import Network
 
     dataset, spec, features = task.dataset, task.model.spec, _cached_features(task, world)
-    weights = task.model.weights
-    network = world.together(lambda: HeadNetwork(spec, weights) if features else Predictor(spec, weights, task.speed))
+
+    def load_network() -> Network:
+        backend = Backend(head_only=True) if features else Backend.for_inference(spec, task.speed)
+        return Network(spec, task.model.weights, backend)
+
+    network = world.together(load_network)
     shape = len(dataset), spec.class_num
     maker = world.together(lambda: TableMaker(shape, spec.activation, task.positive_from, world))
     log.info("Scoring %d records of %s on %d rank(s)", len(dataset), dataset.source, world.size)

@@ -18,7 +18,8 @@ from resnet.errors import UserError
 from resnet.evaluation.cache.features import Features
 from resnet.evaluation.cache.store import Store
 from resnet.inputs.pipeline import Batch, evaluation_batches
-from resnet.model.frozen import BackboneNetwork, kept_for
+from resnet.model.frozen import kept_for
+from resnet.model.network import Network
 from resnet.records import Dataset
 
 _LEAST_BATCH, _MOST_BATCH, _PIXELS_ON_GPU = 16, 128, 64 * 224 * 224
@@ -65,10 +66,10 @@ def load(
 
 
 def fill(
-    features: Features, store: Store | None, dataset: Dataset, network: BackboneNetwork, world: World, threads: int
+    features: Features, store: Store | None, dataset: Dataset, network: Network, world: World, threads: int
 ) -> Generator[Timing, None, None]:
     """Collective. Each item adds one batch from every rank. Closing it saves what is new."""
-    size = batch_size(network.spec, all(world.allgather(network.has_gpu)))
+    size = batch_size(network.spec, not any(world.allgather(network.is_on_cpu)))
     saved, saved_at = features.done, time.monotonic()
     missing = np.arange(saved, len(dataset))
     own = missing[(missing - saved) // size % world.size == world.rank].tolist()

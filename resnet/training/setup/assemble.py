@@ -18,6 +18,7 @@ from resnet.config.resolved import Run
 from resnet.inputs.pipeline import Sampler, training_batches
 from resnet.inputs.sampling import Order
 from resnet.model.architectures import describe_network
+from resnet.model.backend import uses_cpu_kernels
 from resnet.model.kernels import library
 from resnet.records import Dataset
 from resnet.training.callbacks import Callbacks
@@ -39,7 +40,7 @@ from resnet.training.setup.interrupts import InterruptibleWorld
 from resnet.training.setup.start import Start
 from resnet.training.update import footprint
 from resnet.training.update.compile_cache import CompileCache
-from resnet.training.update.learner import Learner, uses_cpu_kernels
+from resnet.training.update.learner import Learner
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from resnet.checkpoints.file import MODEL
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import SharedError, World
+from resnet.config.execution import InferenceSettings
 from resnet.evaluation.cache import filling
 from resnet.evaluation.cache.features import Features
-from resnet.model.frozen import BackboneNetwork, pooled
+from resnet.model.frozen import pooled
+from resnet.model.network import Network
 from resnet.progress import ProgressBar
 from resnet.records import Dataset
 from resnet.splits.cataloguing import catalog_of
@@ -76,7 +78,8 @@ def cache_features(
         return found, None
     log.info("Computing features of %d of the %d records", total - before, total)
     execution, threads = run.update.execution, run.inputs.num_preprocess_threads
-    network = BackboneNetwork(run.spec, weights, execution.cpu_kernels, None if execution.paths.xla else False)
+    speed = InferenceSettings(cpu_kernels=execution.cpu_kernels, xla=None if execution.paths.xla else False)
+    network = Network.frozen(run.spec, weights, speed)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(ProgressBar("Features", "images", total - before))
         rounds = {}

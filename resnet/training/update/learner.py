@@ -16,12 +16,11 @@ from resnet.checkpoints.file import AVERAGE, MEASURED, MODEL
 from resnet.comm.collectives import Collectives
 from resnet.comm.memory import spare_on_host
 from resnet.config.model import ModelSpec
-from resnet.config.resolved import ExecutionConfig, UpdateConfig
+from resnet.config.resolved import UpdateConfig
 from resnet.inputs.order import Purpose, uniform
 from resnet.inputs.pipeline import Batch
-from resnet.model.frozen import HeadNetwork
+from resnet.model.backend import Backend
 from resnet.model.inventory import inventory_of
-from resnet.model.kernels import library
 from resnet.model.network import Network
 from resnet.model.variables import trainable_names
 from resnet.objective import class_weights, mixup, schedules
@@ -67,11 +66,6 @@ class Started:
     streaks: Streaks
 
 
-def uses_cpu_kernels(config: ExecutionConfig) -> bool:
-    """Whether --cpu_kernels has any effect."""
-    return config.precision == "float32" and not config.paths.xla and not tf.config.get_visible_devices("GPU")
-
-
 class Learner:
     def __init__(
         self,
@@ -85,11 +79,8 @@ class Learner:
         self.config, self.state, self._collectives, execution = config, state, collectives, config.execution
         self.scales_loss = execution.precision == "float16"
         weights = {name.removeprefix(MODEL): value for name, value in tensors.items() if name.startswith(MODEL)}
-        kernels = library.load(execution.cpu_kernels) if uses_cpu_kernels(execution) else None
         flat_groups = _flat_groups(config, spec) if execution.paths.xla else None
-        kind = HeadNetwork if config.cache_features else Network
-        channels_first = execution.data_format == "NCHW"
-        self.network = kind(spec, weights, execution.precision, channels_first, kernels, flat_groups, execution.paths)
+        self.network = Network(spec, weights, Backend.for_training(execution, config.cache_features), flat_groups)
         self.step = Step(config, self.network, collectives)
         # Only Horovod lets the host talk to other ranks during a step. One rank on a CPU would gain nothing.
         is_like_a_gpu = execution.paths.xla or not self.network.is_on_cpu
