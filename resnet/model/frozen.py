@@ -5,8 +5,6 @@ with the same mean and maximum as the real one, so every head runs on the cache 
 """
 
 import dataclasses
-import importlib
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -39,10 +37,3 @@ def compact(feature_map: tf.Tensor, inventory: Inventory) -> tf.Tensor:
 def pooled(maps: np.ndarray) -> np.ndarray:
     """The mean and the maximum of each map, side by side."""
     return np.concatenate([maps.mean(axis=(-3, -2)), maps.max(axis=(-3, -2))], axis=-1)
-
-
-def __getattr__(name: str) -> Any:
-    """BackboneNetwork and HeadNetwork, until their callers have moved."""
-    if name not in ("BackboneNetwork", "HeadNetwork"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("resnet.model.predictor"), name)

@@ -2,9 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -39,16 +38,10 @@ class Network:
         self,
         spec: ModelSpec,
         weights: Mapping[str, Any],
-        backend: Any = None,
-        flat_groups: Any = None,
-        *former: Any,
+        backend: Backend | None = None,
+        flat_groups: Callable[[str], Hashable] | None = None,
     ) -> None:
         """`flat_groups` is for XLA: weights for which it gives the same answer are held as one variable."""
-        if former:  # Learner still passes the precision, channels_first, the kernels, the groups and the paths.
-            (kernels, groups, paths), layout = former, "NCHW" if flat_groups else "NHWC"
-            given = {"precision": backend, "data_format": layout, "paths": paths}
-            execution: Any = SimpleNamespace(**given, cpu_kernels=kernels.instruction_set if kernels else "tensorflow")
-            backend, flat_groups = Backend.for_training(execution, type(self) is not Network), groups
         self.spec, self.inventory = spec, inventory_of(spec)
         self.backend = backend = backend or Backend()
         self.kernels, self.is_on_cpu = backend.kernels, not has_gpu()
@@ -58,10 +51,6 @@ class Network:
         self.variables = _Constants(weights) if backend.folds else self.packing.variables_of(weights)
         self._folding = self._fold(weights) if backend.folds else None
         self._infer, self._cache_entries = _Runner(self.predict, self), _Runner(self._compact_features, self)
-
-    @property
-    def has_gpu(self) -> bool:
-        return not self.is_on_cpu
 
     @classmethod
     def frozen(cls, spec: ModelSpec, weights: Mapping[str, Any], settings: InferenceSettings | None = None) -> Self:
