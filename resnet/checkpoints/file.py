@@ -26,18 +26,6 @@ _CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # by version; nothing else diff
 _CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE, MEASURED = "model/", "ema/", "measured/"
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
-_LATER_FIELDS = (
-    "head",
-    "transformer",
-    "head_dropout",
-    "prototypes",
-    "random_features",
-    "eval_size",
-    "view",
-    "interpolation",
-    "eval_flips",
-    "rendering",
-)
 _PIECE_ELEMENTS = 1 << 16
 _HEADER_LENGTH = struct.Struct("<Q")
 
@@ -66,9 +54,6 @@ def write(path: Path, checkpoint: Checkpoint, check: Callable[[str, np.ndarray],
     # safetensors' own writer copies every tensor while holding the interpreter lock, which would stall training.
     tensors = {name: np.ascontiguousarray(checkpoint.tensors[name]) for name in sorted(checkpoint.tensors)}
     model = dataclasses.asdict(checkpoint.spec)
-    for name in _LATER_FIELDS:  # so that releases without them can open a model that uses none
-        if model[name] == getattr(ModelSpec, name):
-            del model[name]
     description = json.dumps({"step": checkpoint.step, "model": model, "state": checkpoint.state})
     metadata = {"format": FORMAT, "version": str(VERSION), "crc32c": "0" * 8, "description": description}
     header = _header(metadata, tensors)
@@ -117,15 +102,39 @@ def _parse(path: str | Path, content: bytes) -> Checkpoint:
         raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match; use an earlier checkpoint")
     if version not in _CHECKSUM_KEYS:
         raise UserError(f"{path} has format version {version}; upgrade {FORMAT} to open it")
-    description = json.loads(metadata["description"])
-    model: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in description["model"].items()
+    description = upgrade(json.loads(metadata["description"]))
+    return Checkpoint(_spec_of(description["model"], path), description["step"], tensors, description["state"])
+
+
+def upgrade(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Bring the description in a checkpoint of any release to today's form.
+
+    A field that is missing takes the value with which that release computed, whatever the default has become since.
+    """
+    earlier = {
+        "head": "linear",
+        "transformer": None,
+        "head_dropout": 0.0,
+        "prototypes": 0,
+        "random_features": False,
+        "eval_size": None,
+        "view": "crop",
+        "interpolation": "bilinear",
+        "eval_flips": "none",
+        "rendering": [[], []],
     }
-    if model.get("transformer"):
-        model["transformer"] = Transformer(*model["transformer"])
-    if "rendering" in model:
-        model["rendering"] = Rendering.from_json(model["rendering"])
-    return Checkpoint(ModelSpec(**model), description["step"], tensors, description["state"])
+    return {**description, "model": earlier | description["model"]}
+
+
+def _spec_of(stored: Mapping[str, Any], path: str | Path) -> ModelSpec:
+    if unknown := stored.keys() - {each.name for each in dataclasses.fields(ModelSpec)}:
+        raise UserError(
+            f"{path} describes its model with the unknown field {min(unknown)}; upgrade {FORMAT} to open it"
+        )
+    model: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+    model["transformer"] = model["transformer"] and Transformer(*model["transformer"])
+    model["rendering"] = Rendering.from_json(model["rendering"])
+    return ModelSpec(**model)
 
 
 def read_state(path: Path) -> Mapping[str, Any]:
