@@ -22,7 +22,7 @@ from resnet.parts.backbones.transformers import Transformer
 
 FORMAT = "resnet-horovod"
 VERSION = 2
-_CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # by version; nothing else differs
+_CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # The versions differ only in their checksum.
 _CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE, MEASURED = "model/", "ema/", "measured/"
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
@@ -31,7 +31,12 @@ _HEADER_LENGTH = struct.Struct("<Q")
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    def __init__(self, cause: str, cure: str) -> None:
+        super().__init__(cause, cure)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Checkpoint:
     spec: ModelSpec
     step: int
     tensors: Mapping[str, np.ndarray]
-    state: Mapping[str, Any] = field(default_factory=dict)  # what resuming needs, as JSON values
+    state: Mapping[str, Any] = field(default_factory=dict)  # This is what resuming needs, as JSON values.
 
     def group(self, prefix: str) -> dict[str, np.ndarray]:
         return {name.removeprefix(prefix): value for name, value in self.tensors.items() if name.startswith(prefix)}
@@ -92,14 +97,14 @@ def _parse(path: str | Path, content: bytes) -> Checkpoint:
         tensors = dict(sorted(safetensors.numpy.load(content).items()))
         metadata = _metadata(content)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged ({error}); use an earlier checkpoint") from error
+        raise DamagedCheckpoint(f"{path} is damaged ({error})", "use an earlier checkpoint") from error
     if metadata.get("format") != FORMAT:
-        raise DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint of {FORMAT}; use another")
+        raise DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint of {FORMAT}", "use another")
     version = metadata.get("version", "")
     # A later version may have a checksum of another kind; a file whose version is damaged still has one of these.
     keys = [_CHECKSUM_KEYS[version]] if version in _CHECKSUM_KEYS else metadata.keys() & _CHECKSUM_KEYS.values()
     if any(metadata.get(key) != _checksum(key, metadata, tensors) for key in keys):
-        raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match; use an earlier checkpoint")
+        raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match", "use an earlier checkpoint")
     if version not in _CHECKSUM_KEYS:
         raise UserError(f"{path} has format version {version}; upgrade {FORMAT} to open it")
     description = upgrade(json.loads(metadata["description"]))
@@ -142,7 +147,7 @@ def read_state(path: Path) -> Mapping[str, Any]:
     try:
         return dict(json.loads(_metadata(_read(path, _read_header))["description"])["state"])
     except (struct.error, AttributeError, KeyError, TypeError, ValueError):
-        return read(path).state  # which tells a bad read from a damaged file
+        return read(path).state  # A full read tells a passing fault from a damaged file.
 
 
 def is_checkpoint(path: str | Path) -> bool:

@@ -45,7 +45,7 @@ def read_newest(folder: str | Path) -> Checkpoint | None:
         try:
             return file.read(path)
         except DamagedCheckpoint as error:
-            log.warning("WARNING: %s", str(error).rpartition(";")[0] + "; falling back to the checkpoint before it")
+            log.warning("WARNING: %s; falling back to the checkpoint before it", error.cause)
     if paths:
         raise UserError(
             f"all {len(paths)} checkpoints in {folder} are damaged; restore one from a backup, "

@@ -36,7 +36,7 @@ class Outputs(NamedTuple, Generic[T]):
 
 class _Views(NamedTuple):
     upright: np.ndarray
-    sideways: np.ndarray | None = None  # as `over_turns` takes it
+    sideways: np.ndarray | None = None  # Only a picture that may lie on its side has this view.
 
 
 class Engine:
@@ -86,7 +86,8 @@ class Engine:
             heats |= {turns: Heat(self._plain_network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
         logits = np.stack([heat.logits - TURN_MARGIN * bool(turns) for turns, heat in heats.items()])
         labels, maps = choose(logits.max(axis=0)), {}
-        for row, (turns, heat) in enumerate(heats.items()):  # a class's map is from the view that gave its score
+        # A class's map comes from the view that gave its score.
+        for row, (turns, heat) in enumerate(heats.items()):
             won = [label.index for label in labels if logits[:, label.index].argmax() == row]
             for index, grid in zip(won, heat.grids(won), strict=True):
                 maps[index] = np.rot90(on_picture(grid, self._spec, np.rot90(pixels, turns).shape[:2]), -turns).copy()
@@ -146,5 +147,5 @@ def _read(path: Path) -> bytes:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise BadImage("the file is larger than the limit of 1 GiB")
         return path.read_bytes()
-    except (OSError, ValueError) as error:  # a path with a NUL gives ValueError
+    except (OSError, ValueError) as error:  # A path with a NUL gives ValueError.
         raise BadImage(getattr(error, "strerror", None) or str(error)) from None

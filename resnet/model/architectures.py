@@ -1,5 +1,6 @@
 """A network is a backbone and a head, each found by the name in its ModelSpec."""
 
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,6 +10,7 @@ from resnet.parts.backbones import BACKBONES
 from resnet.parts.backbones.transformers import TRANSFORMERS
 from resnet.parts.heads import HEADS
 from resnet.parts.layers import Layers, Tensor
+from resnet.parts.registry import Registry
 
 
 def forward(spec: ModelSpec, layers: Layers, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,11 +20,11 @@ def forward(spec: ModelSpec, layers: Layers, images: Tensor) -> tuple[Tensor, Te
 
 
 def run_backbone(spec: ModelSpec, layers: Layers, images: Tensor) -> Tensor:
-    return BACKBONES.bind(BACKBONES.choose(spec.architecture, _settings(spec)))(layers, images)
+    return part_of(spec, BACKBONES, spec.architecture)(layers, images)
 
 
 def run_head(spec: ModelSpec, layers: Layers, feature_map: Tensor) -> Tensor:
-    return HEADS.bind(HEADS.choose(spec.head, _settings(spec)))(layers, feature_map, spec.class_num)
+    return part_of(spec, HEADS, spec.head)(layers, feature_map, spec.class_num)
 
 
 def last_stage(spec: ModelSpec) -> int:
@@ -31,7 +33,7 @@ def last_stage(spec: ModelSpec) -> int:
 
 
 def stage_of(spec: ModelSpec, variable: str) -> int:
-    """Of one of the backbone's variables; the stem is 0."""
+    """Return the stage that holds one of the backbone's variables. The stem is stage 0."""
     stages = enumerate(BACKBONES[spec.architecture].stages_at(spec.depth))
     found = [number for number, patterns in stages if any(fnmatchcase(variable, pattern) for pattern in patterns)]
     if len(found) != 1:
@@ -52,9 +54,9 @@ def describe_network(spec: ModelSpec) -> str:
     return backbone + ("" if spec.head == ModelSpec.head else f" with head {spec.head}")
 
 
-def _settings(spec: ModelSpec) -> dict[str, Any]:
-    """A network may depend only on what its checkpoint describes, since prediction has no other flags."""
-    return {
+def part_of(spec: ModelSpec, registry: Registry[Any], name: str) -> Callable[..., Tensor]:
+    """A part may depend only on what its checkpoint describes, since prediction has no other flags."""
+    settings = {
         "resnet_size": spec.depth,
         "width": spec.width,
         "class_num": spec.class_num,
@@ -63,3 +65,4 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
         "random_features": spec.random_features,
         "transformer": spec.transformer,
     }
+    return registry.bind(registry.choose(name, settings))

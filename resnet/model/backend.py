@@ -20,7 +20,7 @@ from resnet.model.kernels.ops import Kernels
 class Backend:
     """The default is TensorFlow's plain ops in float32. They have a gradient and can be exported."""
 
-    dtype: tf.DType = tf.float32  # of the activations
+    dtype: tf.DType = tf.float32  # Activations have this type, and weights stay in float32.
     layout: str = "NHWC"
     kernels: Kernels | None = None  # Our CPU kernels need known shapes, so inference on them runs eagerly.
     step_paths: FastPaths = PLAIN  # These apply within a training step only.

@@ -31,8 +31,8 @@ class Product:
     x: Tensor
     name: str
     stride: int = 1
-    before: str | None = None  # a batch norm
-    folded: tuple[tuple[str, str], ...] = ()  # the method and the name of each layer that scales or shifts the result
+    before: str | None = None  # This names a batch norm.
+    folded: tuple[tuple[str, str], ...] = ()  # Each is the method and name of a layer that scales or shifts the result.
     addend: Tensor | None = None
     function: str = "none"
 
@@ -75,7 +75,7 @@ class Folding:
         return self._prepared[key]
 
     def _folded(self, product: Product) -> tuple[Tensor, Tensor]:
-        """The kernel and the bias."""
+        """Return the kernel and the bias, with the layers that follow folded in."""
         kernel = tf.convert_to_tensor(self._weights[f"{product.name}/kernel"], tf.float32)
         factor, bias = np.ones(kernel.shape[-1]), np.zeros(kernel.shape[-1])
         for method, name in product.folded:
@@ -135,10 +135,10 @@ class CompiledFolding(Folding):
 class Deferred:
     """A tensor that depends on no changing weight, and so needs no gradient."""
 
-    work: Product | Callable[[], tf.Tensor] | None = None  # until it has a value
+    work: Product | Callable[[], tf.Tensor] | None = None  # This is dropped once it has given the value.
     value: tf.Tensor | None = None
-    norm: tuple[str, "Deferred"] | None = None  # if it is that batch norm of another
-    is_rectified: bool = False  # after that norm
+    norm: tuple[str, "Deferred"] | None = None  # The tensor is this batch norm of that other tensor.
+    is_rectified: bool = False  # A ReLU follows that norm.
 
 
 class _DeferringLayers:

@@ -27,7 +27,10 @@ def kept_type(inventory: Inventory) -> type:
 
 
 def compact(feature_map: tf.Tensor, inventory: Inventory) -> tf.Tensor:
-    """The smallest map from which the network's head gives the same logits."""
+    """Return the smallest map from which the network's head gives the same logits.
+
+    The second position, 2 * mean - maximum, restores the mean, and is never above the maximum.
+    """
     if not inventory.head_only_pools:
         return feature_map
     mean, most = tf.reduce_mean(feature_map, [1, 2]), tf.reduce_max(feature_map, [1, 2])

@@ -14,7 +14,7 @@ _CLASSES_AT_ONCE = 8
 
 
 class Heat:
-    """Of one picture in the network's view."""
+    """The heat maps of one picture, which is given in the network's view."""
 
     def __init__(self, network: Network, view: np.ndarray) -> None:
         self._network, self._mirrors = network, MIRRORS[network.spec.eval_flips]
@@ -32,20 +32,21 @@ class Heat:
         return grids
 
     def _weights(self, classes: Sequence[int]) -> np.ndarray:
-        """[classes, mirror images, channels]"""
+        """Return each logit's gradient, summed over the positions: [classes, mirror images, channels]."""
         copies = tf.tile(self._maps, [len(classes), 1, 1, 1])
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(copies)
             logits = tf.gather(self._network.head(copies), np.repeat(classes, len(self._mirrors)), batch_dims=1)
         weights = tape.gradient(logits, copies).numpy().sum(axis=(1, 2)).reshape(len(classes), len(self._mirrors), -1)
-        if self._network.inventory.has_class_token:  # it has no position, so its weights are tried on each patch
+        # The class token has no position, so its weights are tried on each patch.
+        if self._network.inventory.has_class_token:
             of_token, of_patch = np.split(weights, 2, axis=-1)
             of_patch += of_token
         return weights
 
 
 def on_picture(grid: np.ndarray, spec: ModelSpec, sides: Sequence[int]) -> np.ndarray:
-    """float32 of the picture's height and width, from 0 to 1. What the view leaves out is 0."""
+    """Stretch a grid over the whole picture, as float32 from 0 to 1. What the view leaves out is 0."""
     window = window_of(spec, tf.constant(sides, tf.float32), tf)
     corner, blocks, ratio, size, before, _ = (np.asarray(value, int) for value in window)
     # A transformer leaves out the pixels beyond its last whole patch.

@@ -9,14 +9,16 @@ from typing import Any
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.model.architectures import run_backbone, run_head
+from resnet.model.architectures import part_of
+from resnet.parts.backbones import BACKBONES
 from resnet.parts.checks import traced_shape
+from resnet.parts.heads import HEADS
 from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
 from resnet.parts.plugins import describe_failure
 
 MOVING_STATISTICS = ("moving_mean", "moving_variance")
 NORM_VARIABLES = ("gamma", "beta", *MOVING_STATISTICS)
-_MAP, _SEQUENCE, _VECTOR = 3, 2, 1  # axes after the batch
+_MAP, _SEQUENCE, _VECTOR = 3, 2, 1  # Each has so many axes after the batch.
 _KINDS = {
     _MAP: "a map of [batch, height, width, channels]",
     _SEQUENCE: "a sequence of [batch, tokens, channels]",
@@ -27,27 +29,31 @@ _TOKEN_DEVIATION = 0.02
 
 @dataclass
 class Inventory:
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in the order of the forward pass
-    head: list[str] = field(default_factory=list)  # the head's variables
-    classifier: str | None = None  # the layer, if any, whose kernel and bias have a column that serves each logit alone
-    branch_ends: list[str] = field(default_factory=list)  # zeroing one shuts a residual branch, which still learns
-    distributions: dict[str, tuple[float, float]] = field(default_factory=dict)  # mean and std of each parameter
-    feature_count: int = 0
-    feature_sides: tuple[int, ...] = ()  # of the backbone's map
-    has_class_token: bool = False  # that map is one of `token_map`
-    head_only_pools: bool = False  # it sees that map through `mean` and `max` alone
-    has_open_branches: bool = False  # some branch ends in nothing that could be zeroed
+    """What running a network on shapes alone tells about it."""
+
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # These are in the order of the forward pass.
+    head: list[str] = field(default_factory=list)  # These variables belong to the head.
+    classifier: str | None = None  # This dense layer has a column of weights and a bias for each logit alone.
+    branch_ends: list[str] = field(default_factory=list)  # Zeroing one shuts a residual branch, which still learns.
+    distributions: dict[str, tuple[float, float]] = field(default_factory=dict)  # Each is a starting mean and std.
+    feature_count: int = 0  # The backbone's map has so many channels, and the height and width below.
+    feature_sides: tuple[int, ...] = ()
+    has_class_token: bool = False  # That map comes from `token_map`.
+    head_only_pools: bool = False  # The head reads that map only through `mean` and `max`.
+    has_open_branches: bool = False  # Some residual branch ends in no layer that could be zeroed.
     has_dropout: bool = False
-    has_tensorflow_ops: bool = False
-    needs_sides: bool = False  # it is traced for a known height and width
+    has_tensorflow_ops: bool = False  # Some part calls `layers.apply`.
+    needs_sides: bool = False  # A graph of the network needs a known height and width.
 
 
 @dataclass(frozen=True)
 class Symbol:
-    sides: tuple[int, ...]  # without the batch
-    scaled_by: str | None = None  # the kernel or gamma of the layer that made it
-    depth: int = 0  # layers on the longest path to it
-    columns_of: str | None = None  # the dense layer that it comes from, with no mixing of channels since
+    """Stands for a tensor, with its shape and where it came from."""
+
+    sides: tuple[int, ...]  # The batch is left out.
+    scaled_by: str | None = None  # This is the kernel or gamma of the layer that made it.
+    depth: int = 0  # The longest path to it has so many layers.
+    columns_of: str | None = None  # It comes from this dense layer, and no layer has mixed its channels since.
 
     def next(self, sides: Sequence[int], scaled_by: str | None = None) -> "Symbol":
         return Symbol(tuple(map(int, sides)), scaled_by, self.depth + 1)
@@ -64,20 +70,21 @@ class Symbol:
 def inventory_of(spec: ModelSpec) -> Inventory:
     layers = Recorder()
     found = layers.found
+    backbone, head = part_of(spec, BACKBONES, spec.architecture), part_of(spec, HEADS, spec.head)
     with _blaming(f"the backbone {spec.architecture}"):
-        feature_map = run_backbone(spec, layers, Symbol((*spec.shape, 3)))
+        feature_map = backbone(layers, Symbol((*spec.shape, 3)))
         sides = _sides(feature_map, _MAP, "its result")
         found.feature_sides, found.feature_count = sides[:-1], sides[-1]
         found.has_class_token = feature_map is layers.last_token_map
     in_backbone = len(found.shapes)
     with _blaming(f"the head {spec.head}"):
         watched: Any = _Watched(layers, feature_map)
-        logits = run_head(spec, watched, feature_map)
+        logits = head(watched, feature_map, spec.class_num)
         found.head_only_pools = watched.readers <= {"mean", "max", "channels"}
         if _sides(logits, _VECTOR, "its result") != (spec.class_num,):
             raise UserError(f"it returns {logits}; return one logit for each of the {spec.class_num} classes")
     if found.needs_sides and not found.has_tensorflow_ops and spec.eval_shape != spec.shape:
-        inventory_of(replace(spec, image_size=spec.eval_size or spec.image_size))  # refuses a size that is too small
+        inventory_of(replace(spec, image_size=spec.eval_size or spec.image_size))  # This refuses too small a size.
     found.head = list(found.shapes)[in_backbone:]
     found.classifier = logits.columns_of if f"{logits.columns_of}/bias" in found.shapes else None
     return found
@@ -102,6 +109,8 @@ class _Watched:
 
 
 class Recorder(Layers):
+    """Layers that compute only shapes, and record the variables that they would need."""
+
     def __init__(self) -> None:
         self.found = Inventory()
         self.last_token_map: Symbol | None = None
@@ -144,7 +153,7 @@ class Recorder(Layers):
     def add(self, shortcut: Symbol, branch: Symbol) -> Symbol:
         if shortcut.sides != branch.sides:
             raise UserError(f"it adds {shortcut} and {branch}; give both the same shape")
-        if shortcut.columns_of and shortcut.columns_of == branch.columns_of:  # two poolings; no residual block
+        if shortcut.columns_of and shortcut.columns_of == branch.columns_of:  # This is a sum of two poolings.
             return branch.by_column(branch.sides)
         longer = max(branch, shortcut, key=lambda x: x.depth)
         if longer.scaled_by:
@@ -276,7 +285,7 @@ def _blaming(part: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(str(error) if part.removeprefix("the ") in str(error) else f"in {part}, {error}") from error
+        raise UserError(f"in {part}, {error}") from error
     except Exception as error:
         cure = (
             "build it from the methods of `layers`, such as layers.channels, and put TensorFlow's ops in layers.apply"

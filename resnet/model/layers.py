@@ -24,12 +24,12 @@ class BatchStatistics:
     """
 
     across: Collectives | None = None
-    weight: float = 1  # of this batch in the mean over ranks and micro-batches
+    weight: float = 1  # This is the batch's share in the mean over ranks and micro-batches.
     _moments: dict[str, Sequence[tf.Tensor]] = field(default_factory=dict)
     _sums: dict[str, tuple[tf.Tensor, tf.Tensor, int]] = field(default_factory=dict)
 
     def note(self, norm: str, moments: Sequence[tf.Tensor]) -> None:
-        """The mean and the unbiased variance."""
+        """Keep the batch's mean and unbiased variance for one norm."""
         self._moments[norm] = list(map(self._weighted, moments))
 
     def note_sums(self, norm: str, total: tf.Tensor, squares: tf.Tensor, count: int) -> None:
@@ -38,7 +38,7 @@ class BatchStatistics:
 
     @property
     def values(self) -> dict[str, tf.Tensor]:
-        """By the name of the moving statistic."""
+        """The batch's statistics, each under the name of the moving statistic that it updates."""
         moments = dict(self._moments)
         if self._sums:
             totals, squares, counts = zip(*self._sums.values(), strict=True)

@@ -1,4 +1,7 @@
-"""Matrix products whose precision is stated, which TensorFlow's own op leaves to a setting of the whole process."""
+"""Matrix products that state their precision.
+
+TensorFlow's own op leaves TF32 to a setting of the whole process, but a training step wants it for the backbone only.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -10,7 +10,7 @@ from resnet.model.architectures import last_stage, stage_of
 from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES, Inventory, inventory_of
 
 Weights = dict[str, np.ndarray]
-_TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal cut at two deviations
+_TRUNCATED_DEVIATION = 0.87962566103423978  # A standard normal has this deviation once it is cut at 2.
 
 
 def variable_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

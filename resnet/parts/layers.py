@@ -45,7 +45,7 @@ class Layers(Protocol):
         """--zero_init_residual zeroes the layer that ends the longer of the two paths."""
 
     def max_pool(self, x: Tensor) -> Tensor:
-        """3x3, stride 2, padding 1."""
+        """Pool over 3x3 windows, with stride 2 and padding 1."""
 
     def mean(self, x: Tensor) -> Tensor:
         """Average a map over height and width."""
@@ -57,7 +57,7 @@ class Layers(Protocol):
         return int(x.shape[-1])
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        """In training only. The mask follows from the seed and the place in the sample stream."""
+        """Drop values, in training only. The mask follows from the seed and the place in the sample stream."""
         return x
 
     def parameter(self, name: str, shape: Sequence[int], mean: float = 0.0, std: float = 0.0) -> Parameter:
@@ -77,7 +77,7 @@ class Layers(Protocol):
         raise _lacking(self)
 
     def average_pool(self, x: Tensor) -> Tensor:
-        """2x2, stride 2. The last row or column of an odd side is averaged alone."""
+        """Pool over 2x2 windows, with stride 2. The last row or column of an odd side is averaged alone."""
         raise _lacking(self)
 
     def unit_dense(self, name: str, x: Tensor, units: int) -> Tensor:
@@ -97,7 +97,7 @@ class Layers(Protocol):
         raise _lacking(self)
 
     def gelu(self, x: Tensor) -> Tensor:
-        """The exact one."""
+        """This is the exact GELU, not the approximation by tanh."""
         raise _lacking(self)
 
     def sigmoid(self, x: Tensor) -> Tensor:
@@ -107,11 +107,11 @@ class Layers(Protocol):
         raise _lacking(self)
 
     def multiply(self, x: Tensor, factor: Tensor | float) -> Tensor:
-        """By a number, by a tensor of the same shape, or a map by a vector of its channels."""
+        """Multiply by a number, by a tensor of the same shape, or a map by a vector of its channels."""
         raise _lacking(self)
 
     def concat(self, *inputs: Tensor) -> Tensor:
-        """Along the channels."""
+        """Join tensors along their channels."""
         raise _lacking(self)
 
     def max(self, x: Tensor) -> Tensor:

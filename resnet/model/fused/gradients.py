@@ -52,7 +52,7 @@ class _Table(NamedTuple):
     """Batch norm's constants, with one value for each channel."""
 
     mean: Tensor
-    inverse: Tensor  # of the standard deviation
+    inverse: Tensor  # This is 1 over the standard deviation.
     scale: Tensor
     shift: Tensor
 

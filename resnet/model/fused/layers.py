@@ -11,7 +11,7 @@ from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.parts.layers import Parameter, Unit
 
 _SMALL_BATCH, _FEW_POSITIONS = 16, 16_384
-_POSITIONS_TO_FOLD = 16  # for each filter; with fewer, the work on the kernel outweighs that on the map
+_POSITIONS_TO_FOLD = 16  # With fewer for each filter, the work on the kernel outweighs that on the map.
 
 
 def folds_norm(unit: Unit, shape: Sequence[int]) -> bool:
@@ -30,7 +30,7 @@ class FusedLayers(PlainLayers):
         # A small batch waits for the host to start each convolution. XLA can put a matrix product in a CUDA graph.
         is_small = x.shape[0] <= _SMALL_BATCH and x.shape[:-1].num_elements() <= _FEW_POSITIONS * stride**2
         if self._backend.step_paths.cuda_graphs and size == 1 and is_small:
-            # Taken as it is stored, with a row for each filter, so that its gradient needs no transpose either.
+            # The kernel is read as stored, with a row for each filter, so its gradient needs no transpose either.
             stored = tf.transpose(self._values[f"{name}/kernel"], [3, 0, 1, 2])
             x, kernel = _every(stride, x), tf.cast(tf.reshape(stored, [filters, -1]), x.dtype)
             y = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), kernel, transpose_b=True)
@@ -71,7 +71,7 @@ class FusedLayers(PlainLayers):
 
     def apply(self, function: Callable[..., Any], *inputs: Tensor | Parameter) -> Tensor:
         y, batch = super().apply(function, *inputs), next(x.shape[0] for x in inputs if not isinstance(x, Parameter))
-        return tf.ensure_shape(y, [batch, *y.shape[1:]])  # a user's ops may have lost it
+        return tf.ensure_shape(y, [batch, *y.shape[1:]])  # A user's ops may have lost the batch size.
 
     def _may_fuse_attention(self) -> bool:
         return self._backend.step_paths.fused_attention

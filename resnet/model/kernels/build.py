@@ -18,24 +18,25 @@ import tensorflow as tf
 from resnet.errors import UserError
 from resnet.files import write_atomically
 
-# The fastest first. The names of the features are both the compiler's and those of /proc/cpuinfo.
+# The fastest set comes first. The names of the features are both the compiler's and those of /proc/cpuinfo.
 INSTRUCTION_SETS = {"avx512": ("avx512f", "avx2", "fma"), "avx2": ("avx2", "fma")}
 SOURCE = Path(__file__).with_name("source")
-_OPS = SOURCE / "ops.cc"  # the only file with TensorFlow's slow headers, and the same for every set
+_OPS = SOURCE / "ops.cc"  # Only this has TensorFlow's slow headers, so it is compiled once for all sets.
 _FLAGS = (
-    *("-march=x86-64", "-fno-fast-math"),  # a site's wrapper may aim at the login node, or assume that NaN never occurs
+    # A site's compiler wrapper may aim at the login node, or assume that NaN never occurs.
+    *("-march=x86-64", "-fno-fast-math"),
     *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ffp-contract=fast", "-DNDEBUG"),
 )
 
 
 def library_path(instruction_set: str) -> Path:
-    """Named after all that it is made from, so that a stale library is never loaded."""
+    """A library is named after all that it is made from, so that a stale library is never loaded."""
     home = os.environ.get("RESNET_KERNELS_DIR") or Path(sys.prefix, "lib", "resnet-horovod")
     return Path(home, f"{instruction_set}-{_fingerprint()}.so")
 
 
 def compile_missing() -> list[Path]:
-    """Returns every library."""
+    """Return the path of every library, also of those that were there."""
     if platform.machine() != "x86_64":
         raise UserError(f"the CPU kernels are for x86-64, not {platform.machine()}; training works without them")
     paths = {name: library_path(name) for name in INSTRUCTION_SETS}

@@ -64,9 +64,9 @@ class BatchNorm:
     gamma: Tensor
     beta: Tensor
     epsilon: float
-    moving: Sequence[Tensor] | None = None  # a mean and a variance to use in place of the batch's
-    statistics: Sequence[Tensor] = ()  # the batch's mean and Bessel-corrected variance
-    gradients: Sequence[Tensor] = ()  # of gamma and beta
+    moving: Sequence[Tensor] | None = None  # This mean and variance replace the batch's.
+    statistics: Sequence[Tensor] = ()  # These become the batch's mean and Bessel-corrected variance.
+    gradients: Sequence[Tensor] = ()  # These become the gradients of gamma and beta.
 
     def of(self, kernels: Kernels, x: Features) -> Norm:
         moments = tf.stack(self.moving) if self.moving else x.moments

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def runnable_sets() -> list[str]:
-    """The fastest first."""
+    """Return the instruction sets that this processor has, with the fastest first."""
     features = set(Path("/proc/cpuinfo").read_text().split())
     return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
 

@@ -10,21 +10,21 @@ from tensorflow import Tensor
 
 class Features(NamedTuple):
     values: Tensor
-    moments: Tensor | None = None  # of each channel, where the op that made the values took them too
+    moments: Tensor | None = None  # The op that made the values may have measured each channel too.
 
 
 class Norm(NamedTuple):
     """Batch norm, as the table that source/norm.h describes."""
 
     table: Tensor
-    is_moving: bool = False  # its statistics do not depend on the batch
+    is_moving: bool = False  # Its statistics do not depend on the batch.
 
 
 class Packed(NamedTuple):
     """A kernel in the order that the products read."""
 
     values: Tensor
-    sides: tuple[int, ...]  # as HWIO
+    sides: tuple[int, ...]  # These are the sides of the kernel before packing, as HWIO.
     winograd: bool
 
 
@@ -38,7 +38,7 @@ class Kernels:
             self._nothing = tf.zeros([0])
 
     def norm(self, x: Features, gamma: Tensor, beta: Tensor, epsilon: float) -> list[Tensor]:
-        """The norm's table, the mean and the Bessel-corrected variance."""
+        """Return the norm's table, the mean and the Bessel-corrected variance."""
         shapes = [None, gamma.shape, gamma.shape]
         return self._call("Norm", shapes, x=x.values, moments=x.moments, gamma=gamma, beta=beta, epsilon=epsilon)
 
@@ -59,7 +59,7 @@ class Kernels:
     def gradients(
         self, x: Tensor, kernel: Tensor, dy: Tensor, stride: int, norm: Norm | None = None, addend: Tensor | None = None
     ) -> list[Tensor]:
-        """Of x, plus the addend; with a norm, of gamma and of beta; and of the kernel."""
+        """Return the gradient of x plus the addend, then those of any norm's gamma and beta, then the kernel's."""
         inputs = {"x": x, "kernel": kernel, "norm": norm, "dy": dy, "stride": stride}
         (d_kernel,) = self._call("KernelGradient", [kernel.shape], **inputs)
         row, is_moving = [x.shape[-1] if norm else 0], bool(norm and norm.is_moving)
@@ -95,7 +95,7 @@ class Kernels:
     def join_gradients(
         self, branch: Tensor, norm: Norm, shortcut: Tensor, shortcut_norm: Norm | None, y: Tensor, dy: Tensor
     ) -> list[Tensor]:
-        """Of the branch, its gamma and its beta; then the same of the shortcut."""
+        """Return the gradients of the branch, its gamma and its beta, and then the same of the shortcut."""
         inputs = {"branch": branch, "norm": norm, "shortcut": shortcut, "shortcut_norm": shortcut_norm}
         row, other_row = branch.shape[-1:], branch.shape[-1:] if shortcut_norm else [0]
         shapes = [branch.shape, row, row, branch.shape, other_row, other_row]
@@ -105,7 +105,7 @@ class Kernels:
         return self._call("MaxPool", [_strided(x, 2, x.shape[-1])], x=x, norm=norm)[0]
 
     def max_pool_gradients(self, x: Tensor, norm: Norm, dy: Tensor) -> list[Tensor]:
-        """Of x, gamma and beta."""
+        """Return the gradients of x, gamma and beta."""
         shapes = [x.shape, x.shape[-1:], x.shape[-1:]]
         return self._call("MaxPoolGradient", shapes, x=x, norm=norm, dy=dy, is_moving=norm.is_moving)
 
@@ -113,7 +113,7 @@ class Kernels:
         return self._call("LayerNorm", [x.shape], x=x, gamma=gamma, beta=beta, epsilon=epsilon)[0]
 
     def layer_norm_gradients(self, x: Tensor, gamma: Tensor, dy: Tensor, epsilon: float) -> list[Tensor]:
-        """Of x, gamma and beta."""
+        """Return the gradients of x, gamma and beta."""
         shapes = [x.shape, gamma.shape, gamma.shape]
         return self._call("LayerNormGradient", shapes, x=x, gamma=gamma, dy=dy, epsilon=epsilon)
 
@@ -142,7 +142,7 @@ class Kernels:
         self._op("ApplyAdamw")(gradient=gradient, **handles, **numbers)
 
     def _call(self, name: str, shapes: list[Any], **arguments: Any) -> list[Tensor]:
-        nothing = self._nothing if tf.executing_eagerly() else []  # a list would cost an eager op its fast path
+        nothing = self._nothing if tf.executing_eagerly() else []  # A list would cost an eager op its fast path.
         given: dict[str, Any] = {
             key: nothing if value is None else value.table if isinstance(value, Norm) else value
             for key, value in arguments.items()

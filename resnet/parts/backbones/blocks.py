@@ -9,7 +9,7 @@ BLOCKS = {
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
     200: (3, 24, 36, 3),
-    26: (2, 2, 2, 2),  # timm's addition: ResNet-18 with bottlenecks
+    26: (2, 2, 2, 2),  # This is timm's ResNet-18 with bottlenecks.
 }
 
 

@@ -11,10 +11,11 @@ from resnet.parts.layers import Layers, Tensor, Unit
 
 
 class Variant(NamedTuple):
-    stem: str = ""  # "c": three 3x3 convolutions. "d": and shortcuts that average. "t": as "d", with a narrower first
+    # The stem "c" is three 3x3 convolutions. "d" adds shortcuts that average, and "t" also narrows the first one.
+    stem: str = ""
     groups: int = 1
-    group_width: int = 64  # of the first stage's 3x3 convolutions, at --width=64
-    excites: bool = False  # squeeze and excitation
+    group_width: int = 64  # A group in the first stage has so many channels at --width=64.
+    excites: bool = False  # Each block ends in squeeze and excitation.
 
     @property
     def keeps_width(self) -> bool:
@@ -97,7 +98,7 @@ def _convolved(layers: Layers, unit: Unit, x: Tensor, groups: int) -> Tensor:
 
 
 def _excited(layers: Layers, scope: str, x: Tensor, channels: int) -> Tensor:
-    squeezed = max((channels // 16 + 4) // 8 * 8, 8)  # a sixteenth, to the nearest multiple of 8
+    squeezed = max((channels // 16 + 4) // 8 * 8, 8)  # This rounds a sixteenth to a multiple of 8.
     hidden = layers.relu(layers.dense(f"{scope}.fc1", layers.mean(x), squeezed))
     return layers.multiply(x, layers.sigmoid(layers.dense(f"{scope}.fc2", hidden, channels)))
 

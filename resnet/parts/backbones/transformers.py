@@ -13,7 +13,7 @@ class Transformer(NamedTuple):
     """What a transformer has besides its depth and width."""
 
     patch: int
-    grid: int  # the side of the stored position embeddings
+    grid: int  # The stored position embeddings are a square of this side.
     heads: int
     mlp_width: int
     epsilon: float
