@@ -116,7 +116,7 @@ def upgrade(description: Mapping[str, Any]) -> dict[str, Any]:
 
     A field that is missing takes the value with which that release computed, whatever the default has become since.
     """
-    earlier = {
+    earlier: dict[str, Any] = {
         "head": "linear",
         "transformer": None,
         "head_dropout": 0.0,
