@@ -23,7 +23,7 @@ from contenders import HERE, ONE_THREAD, time_together, torch_settings
 from run import build_records, parse_with_common_flags, report
 
 from resnet.config.model import ModelSpec
-from resnet.model.inventory import MOVING_STATISTICS
+from resnet.model.structure import MOVING_STATISTICS
 from resnet.model.variables import kind_of, variable_shapes
 
 sys.path.append(str(HERE.parent))

@@ -18,7 +18,7 @@ from resnet.config.recipes import load_recipe
 from resnet.config.resolved import DataFacts, UpdateConfig
 from resnet.config.train import TrainConfig
 from resnet.model.architectures import forward
-from resnet.model.inventory import MOVING_STATISTICS
+from resnet.model.structure import MOVING_STATISTICS
 from resnet.model.variables import kind_of, trainable_names, variable_shapes
 from resnet.parts.heads.linear import CLASSIFIER
 from resnet.parts.layers import Layers

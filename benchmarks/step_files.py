@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from resnet.config.model import ModelSpec
-from resnet.model.inventory import inventory_of
+from resnet.model.structure import structure_of
 from resnet.model.variables import initial_weights
 
 CHECK_BATCH = 4
@@ -49,7 +49,7 @@ def program_name(precision: str, batch: int | str) -> str:
 
 def make_weights(spec: ModelSpec) -> dict[str, np.ndarray]:
     """Weak branches keep a deep new network from magnifying rounding errors until nothing can be checked."""
-    weights, branch_ends = initial_weights(spec, 0), inventory_of(spec).branch_ends
+    weights, branch_ends = initial_weights(spec, 0), structure_of(spec).branch_ends
     return {name: value * _BRANCH_GAIN if name in branch_ends else value for name, value in weights.items()}
 
 

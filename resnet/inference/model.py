@@ -21,8 +21,8 @@ from resnet.images import BadImage
 from resnet.inference.listing import in_folder
 from resnet.inference.selection import ExplainedSelector, Label, Selector
 from resnet.inference.weights import class_names, classifier, read_model
-from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
+from resnet.model.structure import structure_of
 
 __all__ = ["Explanation", "Label", "Model", "Picture", "list_images", "load_model"]
 
@@ -51,7 +51,7 @@ class Model:
         self.spec: ModelSpec = pretrained.spec
         self.class_names: tuple[str, ...] = class_names(self.spec)
         self._engine = Engine(pretrained, threads, settings=settings)
-        self._feature_count = inventory_of(self.spec).feature_count
+        self._feature_count = structure_of(self.spec).feature_count
         self._description = dataclasses.replace(pretrained, weights={})
 
     def predict(

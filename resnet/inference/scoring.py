@@ -26,8 +26,8 @@ from resnet.inference.selection import read_thresholds
 from resnet.inference.splits import Split, is_own_data, subfolder
 from resnet.inference.weights import classifier, read_model
 from resnet.inputs.selection import at_most
-from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
+from resnet.model.structure import structure_of
 from resnet.parts.plugins import load_plugins
 from resnet.progress import ProgressBar
 from resnet.records import Dataset, Source, open_dataset
@@ -183,7 +183,7 @@ def _cached_features(task: Task, world: World) -> "Features | None":
     from resnet.inputs.pipeline import has_sideways
 
     spec = task.model.spec
-    if not task.cache_in or task.speed.precision != "float32" or not inventory_of(spec).head_only_pools:
+    if not task.cache_in or task.speed.precision != "float32" or not structure_of(spec).head_only_pools:
         return None
     if len(task.dataset) > min(world.allgather(filling.most_records(spec, world))) // 2:
         return None

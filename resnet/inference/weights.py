@@ -14,8 +14,7 @@ from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.model.architectures import describe_network
 from resnet.model.pretrained import Pretrained, load_weights
-from resnet.model.sizes import check_other_size
-from resnet.model.variables import variable_shapes
+from resnet.model.variables import check_other_size, variable_shapes
 from resnet.parts.plugins import load_plugins
 from resnet.parts.views import VIEWS
 from resnet.records.dictionary import read_dictionary

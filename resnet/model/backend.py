@@ -11,9 +11,9 @@ from resnet.comm.runtime import may_fuse_attention
 from resnet.config.execution import PLAIN, FastPaths, InferenceSettings
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import ExecutionConfig
-from resnet.model.inventory import inventory_of
 from resnet.model.kernels import library
 from resnet.model.kernels.ops import Kernels
+from resnet.model.structure import structure_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +48,13 @@ class Backend:
 
     @classmethod
     def for_inference(cls, spec: ModelSpec, settings: InferenceSettings) -> Self:
-        dtype, inventory = tf.as_dtype(settings.precision), inventory_of(spec)
+        dtype, structure = tf.as_dtype(settings.precision), structure_of(spec)
         # A user's own ops may be ones that XLA lacks.
-        xla = has_gpu() and not inventory.has_tensorflow_ops if settings.xla is None else settings.xla
+        xla = has_gpu() and not structure.has_tensorflow_ops if settings.xla is None else settings.xla
         if not (has_gpu() or xla):  # The ops are few and large here, and tracing would delay the first result.
             kernels = library.load(settings.cpu_kernels) if dtype == tf.float32 else None
             return cls(dtype=dtype, kernels=kernels, folds=True, uses_graph=False)
-        fuses = functools.cache(lambda: xla and inventory.has_class_token and may_fuse_attention(dtype.name))
+        fuses = functools.cache(lambda: xla and structure.has_class_token and may_fuse_attention(dtype.name))
         return cls(dtype=dtype, folds=True, uses_xla=xla, starts_eagerly=settings.xla is None, may_fuse_attention=fuses)
 
 

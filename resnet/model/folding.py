@@ -15,8 +15,8 @@ import tensorflow as tf
 from resnet.config.model import ModelSpec
 from resnet.model import functional
 from resnet.model.architectures import run_backbone
-from resnet.model.inventory import NORM_VARIABLES
 from resnet.model.kernels.ops import Kernels, Norm, Packed, as_map
+from resnet.model.structure import NORM_VARIABLES
 from resnet.parts.layers import Layers, Parameter, Tensor, Unit
 
 _LEAST_WINOGRAD_CHANNELS, _LEAST_WINOGRAD_SIDE = 32, 3

@@ -11,27 +11,27 @@ import tensorflow as tf
 
 from resnet.config.model import ModelSpec
 from resnet.images.views import MIRRORS
-from resnet.model.inventory import Inventory, inventory_of
+from resnet.model.structure import Structure, structure_of
 
 
 def kept_for(spec: ModelSpec) -> tuple[tuple[int, ...], type]:
     """The shape and type of one picture's maps."""
-    inventory = inventory_of(dataclasses.replace(spec, image_size=spec.eval_size or spec.image_size))
-    sides = (1, 2) if inventory.head_only_pools else inventory.feature_sides
-    return (len(MIRRORS[spec.eval_flips]), *sides, inventory.feature_count), kept_type(inventory)
+    structure = structure_of(dataclasses.replace(spec, image_size=spec.eval_size or spec.image_size))
+    sides = (1, 2) if structure.head_only_pools else structure.feature_sides
+    return (len(MIRRORS[spec.eval_flips]), *sides, structure.feature_count), kept_type(structure)
 
 
-def kept_type(inventory: Inventory) -> type:
+def kept_type(structure: Structure) -> type:
     """Whole maps are large, so they are kept in half precision."""
-    return np.float32 if inventory.head_only_pools else np.float16
+    return np.float32 if structure.head_only_pools else np.float16
 
 
-def compact(feature_map: tf.Tensor, inventory: Inventory) -> tf.Tensor:
+def compact(feature_map: tf.Tensor, structure: Structure) -> tf.Tensor:
     """Return the smallest map from which the network's head gives the same logits.
 
     The second position, 2 * mean - maximum, restores the mean, and is never above the maximum.
     """
-    if not inventory.head_only_pools:
+    if not structure.head_only_pools:
         return feature_map
     mean, most = tf.reduce_mean(feature_map, [1, 2]), tf.reduce_max(feature_map, [1, 2])
     return tf.stack([most, 2 * mean - most], axis=1)[:, None]

@@ -10,7 +10,7 @@ from tensorflow import Tensor
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from resnet.comm.collectives import Collectives
-from resnet.model.positions import bicubic_matrix
+from resnet.model.variables import bicubic_matrix
 
 WIDEST_VECTOR = 16  # floats
 _LEAST_SLICE = 32  # channels

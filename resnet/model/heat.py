@@ -39,7 +39,7 @@ class Heat:
             logits = tf.gather(self._network.head(copies), np.repeat(classes, len(self._mirrors)), batch_dims=1)
         weights = tape.gradient(logits, copies).numpy().sum(axis=(1, 2)).reshape(len(classes), len(self._mirrors), -1)
         # The class token has no position, so its weights are tried on each patch.
-        if self._network.inventory.has_class_token:
+        if self._network.structure.has_class_token:
             of_token, of_patch = np.split(weights, 2, axis=-1)
             of_patch += of_token
         return weights

@@ -12,7 +12,7 @@ from resnet.comm.collectives import Collectives
 from resnet.model import functional
 from resnet.model.backend import Backend
 from resnet.model.fused import attention
-from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES
+from resnet.model.structure import MOVING_STATISTICS, NORM_VARIABLES
 from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
 
 

@@ -19,10 +19,10 @@ from resnet.model.architectures import run_backbone, run_head
 from resnet.model.backend import Backend, has_gpu
 from resnet.model.folding import CompiledFolding, Folding
 from resnet.model.fused.layers import FusedLayers
-from resnet.model.inventory import inventory_of
 from resnet.model.kernels.layers import CompiledLayers
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.packing import Packing
+from resnet.model.structure import structure_of
 
 # On our CPU kernels, a large batch goes through the backbone in parts, which saves memory and is no slower.
 _PIXELS_PER_THREAD = 8 * 224 * 224
@@ -42,12 +42,12 @@ class Network:
         flat_groups: Callable[[str], Hashable] | None = None,
     ) -> None:
         """`flat_groups` is for XLA: weights for which it gives the same answer are held as one variable."""
-        self.spec, self.inventory = spec, inventory_of(spec)
+        self.spec, self.structure = spec, structure_of(spec)
         self.backend = backend = backend or Backend()
         self.kernels, self.is_on_cpu = backend.kernels, not has_gpu()
         self._eager_layers = CompiledLayers if backend.kernels and not backend.head_only else PlainLayers
         self._step_layers = FusedLayers if backend.step_paths.xla else self._eager_layers
-        self.packing = Packing(self.inventory.shapes, flat_groups)
+        self.packing = Packing(self.structure.shapes, flat_groups)
         self.variables = _Constants(weights) if backend.folds else self.packing.variables_of(weights)
         self._folding = self._fold(weights) if backend.folds else None
         self._infer, self._cache_entries = _Runner(self.predict, self), _Runner(self._compact_features, self)
@@ -125,7 +125,7 @@ class Network:
     def maps(self, pixels: np.ndarray) -> np.ndarray:
         """What the feature cache keeps of these pictures: [pictures, mirror images, height, width, channels]."""
         mirrored = (np.flip(pixels, tuple(1 + axis for axis in axes)) for axes in MIRRORS[self.spec.eval_flips])
-        return np.stack(list(map(self._cache_entries, mirrored)), axis=1).astype(frozen.kept_type(self.inventory))
+        return np.stack(list(map(self._cache_entries, mirrored)), axis=1).astype(frozen.kept_type(self.structure))
 
     def fold_all_but(self, changing: Collection[str]) -> None:
         """From now on our kernels run the other layers as inference does, up to the first that changes."""
@@ -171,7 +171,7 @@ class Network:
         return tf.concat([self.features(self.normalise(part)) for part in parts], 0)
 
     def _compact_features(self, pixels: Tensor) -> Tensor:
-        return frozen.compact(self._features_in_parts(pixels), self.inventory)
+        return frozen.compact(self._features_in_parts(pixels), self.structure)
 
 
 class _Constants(dict[str, Tensor]):
@@ -195,7 +195,7 @@ class _Runner:
 
     def __init__(self, function: Callable[[Tensor], Any], network: Network) -> None:
         self._backend = backend = network.backend
-        sides = network.spec.eval_shape if network.inventory.needs_sides else (None, None)
+        sides = network.spec.eval_shape if network.structure.needs_sides else (None, None)
         signature = None if backend.folds else [tf.TensorSpec([None, *sides, 3], tf.float32)]
         self.graph = tf.function(function, signature, jit_compile=backend.uses_xla, autograph=False)
         self._later = self.graph if backend.uses_graph else function

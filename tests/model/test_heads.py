@@ -5,8 +5,8 @@ import tensorflow as tf
 from resnet.config.model import ModelSpec
 from resnet.model.architectures import run_head
 from resnet.model.backend import Backend
-from resnet.model.inventory import inventory_of
 from resnet.model.layers import PlainLayers
+from resnet.model.structure import structure_of
 
 RANDOM = np.random.RandomState(0)
 FEATURES, KERNEL, BIAS = (RANDOM.randn(*shape).astype(np.float32) for shape in [(2, 3, 4, 6), (6, 5), (5,)])
@@ -37,8 +37,8 @@ def test_dropout_changes_the_formula_only_in_training(head):
 @pytest.mark.parametrize("head", FORMULAS)
 def test_a_logit_trains_only_its_own_column_of_the_classifier(head):
     """Ranks exchange only the columns of the classes that the loss weighs."""
-    inventory = inventory_of(ModelSpec(head=head, depth=18, width=1, class_num=5))
-    assert (inventory.classifier, inventory.has_open_branches, inventory.has_dropout) == ("logits/dense", False, False)
+    structure = structure_of(ModelSpec(head=head, depth=18, width=1, class_num=5))
+    assert (structure.classifier, structure.has_open_branches, structure.has_dropout) == ("logits/dense", False, False)
     with tf.GradientTape() as tape:
         tape.watch(kernel := tf.constant(KERNEL))
         logit = logits_of(head, kernel)[:, 3]

@@ -7,9 +7,9 @@ import tensorflow as tf
 from resnet.config.model import ModelSpec
 from resnet.model import functional
 from resnet.model.backend import Backend
-from resnet.model.inventory import Inventory, inventory_of
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network
+from resnet.model.structure import Structure, structure_of
 from resnet.model.variables import initial_value, initial_weights, variable_shapes
 from tests.gradients import assert_close, with_gradients
 
@@ -57,14 +57,14 @@ def test_depth_counts_the_layers_on_the_main_path(architecture, depth, blocks):
     spec = ModelSpec(architecture=architecture, depth=depth, class_num=3)
     names = variable_shapes(spec)
     assert sum(name.endswith("kernel") and "_b1" not in name and "downsample" not in name for name in names) == depth
-    assert len(inventory_of(spec).branch_ends) == blocks
+    assert len(structure_of(spec).branch_ends) == blocks
 
 
 def test_starting_values():
-    inventory = Inventory({"a/kernel": (3, 3, 64, 256), "logits/dense/kernel": (200, 100)})
-    kernel = initial_value("a/kernel", inventory, seed=1)
+    structure = Structure({"a/kernel": (3, 3, 64, 256), "logits/dense/kernel": (200, 100)})
+    kernel = initial_value("a/kernel", structure, seed=1)
     assert kernel.std() == pytest.approx((9 * 64) ** -0.5, rel=0.01)
     assert np.abs(kernel).max() == pytest.approx(2 / 0.8796 * kernel.std(), rel=0.01)
-    head = initial_value("logits/dense/kernel", inventory, seed=1)
+    head = initial_value("logits/dense/kernel", structure, seed=1)
     assert (head.min(), head.max()) == pytest.approx((-(0.02**0.5), 0.02**0.5), rel=0.01)
-    assert not np.array_equal(kernel, initial_value("a/kernel", inventory, seed=2))
+    assert not np.array_equal(kernel, initial_value("a/kernel", structure, seed=2))

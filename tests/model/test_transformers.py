@@ -10,8 +10,8 @@ from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.model.backend import Backend
-from resnet.model.inventory import inventory_of
 from resnet.model.network import Network
+from resnet.model.structure import structure_of
 from resnet.model.variables import initial_weights, trainable_names
 from resnet.parts.backbones.transformers import Transformer
 from resnet.training.setup.resolve import resolve
@@ -25,7 +25,7 @@ DATA = DataFacts(100, 3)
 def test_a_stage_is_a_block_and_all_leaves_the_head():
     assert {name.split(".")[1] for name in trainable_names(TINY, 1) if "blocks" in name} == {"1"}
     assert "norm/gamma" in trainable_names(TINY, 1)
-    assert trainable_names(TINY, freeze_bn=True) == list(inventory_of(TINY).shapes)
+    assert trainable_names(TINY, freeze_bn=True) == list(structure_of(TINY).shapes)
     for backbone, stages in {"dinov2": 12, "v1.5": 4, "mlimages": 5}.items():
         run = resolve(TrainConfig(architecture=backbone, freeze_stages="all"), DATA, 1)
         assert run.update.freeze_stages == stages
@@ -43,14 +43,14 @@ def test_a_stage_is_a_block_and_all_leaves_the_head():
 )
 def test_what_cannot_be_built_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
-        inventory_of(resolve(TrainConfig(**settings), DATA, 1).spec)
+        structure_of(resolve(TrainConfig(**settings), DATA, 1).spec)
 
 
 def test_a_checkpoint_keeps_the_shape_for_any_size(tmp_path):
     file.write(tmp_path / "c", file.Checkpoint(TINY, 0, {}))
     spec = resolve(TrainConfig(image_size=64), DATA, 1, weights=file.read(tmp_path / "c").spec).spec
     assert spec.transformer.grid == 3
-    assert inventory_of(spec).shapes == inventory_of(TINY).shapes
+    assert structure_of(spec).shapes == structure_of(TINY).shapes
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import tensorflow as tf
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.model.functional import convolve_groups
-from resnet.model.inventory import inventory_of
+from resnet.model.structure import structure_of
 from resnet.model.variables import trainable_names
 from resnet.parts.backbones.standard import VARIANTS
 
@@ -30,9 +30,9 @@ def test_every_variant_has_stages_and_branches_that_can_start_shut():
     for name in VARIANTS:
         spec = ModelSpec(architecture=name, depth=26, width=1, class_num=2)
         assert {variable.split(".")[0] for variable in trainable_names(spec, 3)[:-2]} == {"layer4"}
-        assert [end.split(".")[-1] for end in inventory_of(spec).branch_ends] == ["bn3/gamma"] * 8
+        assert [end.split(".")[-1] for end in structure_of(spec).branch_ends] == ["bn3/gamma"] * 8
 
 
 def test_groups_need_bottlenecks():
     with pytest.raises(UserError, match="use --resnet_size=26"):
-        inventory_of(ModelSpec(architecture="resnext_32x4d", depth=18, class_num=2))
+        structure_of(ModelSpec(architecture="resnext_32x4d", depth=18, class_num=2))

@@ -23,7 +23,7 @@ def test_each_stage_and_the_head_learn_at_their_own_rate(xla):
     scalars = learner.step_inputs(np.ones(5)).scalars
     learner.step.optimizer.apply(gradients, scalars.lr, scalars.number)
     after = values_of(learner)
-    for name in (name for name in learner.network.inventory.shapes if "moving" not in name):
+    for name in (name for name in learner.network.structure.shapes if "moving" not in name):
         factor, start = FACTORS.get(name.split("/")[0].split(".")[0], 3), before[f"model/{name}"]
         expected = start - 0.5 * factor * (1 + 0.25 * start)
         np.testing.assert_allclose(after[f"model/{name}"], expected, atol=1e-5, err_msg=name)

@@ -12,10 +12,10 @@ import resnet
 from resnet.config.model import ModelSpec
 from resnet.inference.export.onnx_model import build_onnx
 from resnet.model.backend import Backend
-from resnet.model.inventory import inventory_of
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained, load_weights
+from resnet.model.structure import structure_of
 from resnet.model.variables import initial_weights
 from resnet.objective.loss import batch_loss
 from tests.learners import Clones, make_learner, random_batch, update, update_config
@@ -32,7 +32,7 @@ ODD = ModelSpec(architecture="odd", class_num=3, image_size=18)
 
 
 def test_the_longer_path_is_the_residual_branch():
-    assert inventory_of(ODD).branch_ends == ["b/gamma"]
+    assert structure_of(ODD).branch_ends == ["b/gamma"]
 
 
 @resnet.register_head("everything")
@@ -66,7 +66,7 @@ def test_onnx_agrees_with_tensorflow(head):
 )
 def test_a_head_that_mixes_classes_or_lacks_a_bias_has_no_classifier(head):
     resnet.register_head("mixing")(head)
-    assert inventory_of(dataclasses.replace(ODD, head="mixing")).classifier is None
+    assert structure_of(dataclasses.replace(ODD, head="mixing")).classifier is None
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])

@@ -16,7 +16,7 @@ from resnet.files import StorageError, atomic_writer
 from resnet.inputs.pipeline import Batch
 from resnet.inputs.selection import order_of
 from resnet.model.frozen import kept_for
-from resnet.model.inventory import inventory_of
+from resnet.model.structure import structure_of
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.plugins import plugin_digests
 from resnet.parts.sources import digest_of_package
@@ -31,9 +31,9 @@ class Store:
     """Features can be computed again, so a file that cannot be read or written only costs time."""
 
     def __init__(self, model_dir: Path, dataset: Dataset, spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> None:
-        inventory, checksum = inventory_of(spec), Checksum()
-        for name in inventory.shapes:
-            if name not in inventory.head:
+        structure, checksum = structure_of(spec), Checksum()
+        for name in structure.shapes:
+            if name not in structure.head:
                 checksum.update(np.ascontiguousarray(weights[name]))
         without_head = dataclasses.replace(
             spec, head="", prototypes=0, random_features=False, head_dropout=0.0, activation="", class_names=None

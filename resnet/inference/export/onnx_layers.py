@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, compose, helper, numpy_helper
 
-from resnet.model.inventory import NORM_VARIABLES
-from resnet.model.positions import bicubic_matrix
 from resnet.model.pretrained import Pretrained
+from resnet.model.structure import NORM_VARIABLES
+from resnet.model.variables import bicubic_matrix
 from resnet.parts.layers import TOKEN_VARIABLES, Layers
 
 

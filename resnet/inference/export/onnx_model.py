@@ -13,8 +13,8 @@ from resnet.inference.export.description import description
 from resnet.inference.export.onnx_layers import Graph
 from resnet.inference.export.onnx_view import as_float_planes, evaluation_view, reversed_planes, with_turns
 from resnet.model.architectures import describe_network, run_backbone, run_head
-from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
+from resnet.model.structure import structure_of
 
 # Old on purpose: every runtime that a cluster is likely to have reads these.
 _OPSET, _IR_VERSION = 13, 7
@@ -30,7 +30,7 @@ class Backbone:
 
 
 def check_exportable(spec: ModelSpec) -> None:
-    if inventory_of(spec).has_tensorflow_ops:
+    if structure_of(spec).has_tensorflow_ops:
         raise UserError(
             f"{describe_network(spec)} uses layers.apply, whose ops cannot be written as ONNX; export a SavedModel"
         )
@@ -42,7 +42,7 @@ def build_onnx(model: Pretrained, resize: bool, backbone: Backbone | None = None
     `backbone` takes the place of the model's own.
     """
     check_exportable(model.spec)
-    spec, graph, inventory = model.spec, Graph(model), inventory_of(model.spec)
+    spec, graph, structure = model.spec, Graph(model), structure_of(model.spec)
     pixels = evaluation_view(graph, "images", spec) if resize else as_float_planes(graph, "images")
     pixels, margins = with_turns(graph, "images", pixels, spec) if resize and spec.view in ODD_AXIS else (pixels, None)
     mean, std = map(graph.constant, normalisation(spec))
@@ -52,7 +52,7 @@ def build_onnx(model: Pretrained, resize: bool, backbone: Backbone | None = None
     maps = graph.include(backbone.onnx, images, backbone.shape) if backbone else run_backbone(spec, graph, images)
     features, logits = graph.mean(maps), run_head(spec, graph, maps)
     if len(mirrors) > 1:
-        features = _mean_of_parts(graph, features, len(mirrors), inventory.feature_count)
+        features = _mean_of_parts(graph, features, len(mirrors), structure.feature_count)
         logits = _mean_of_parts(graph, logits, len(mirrors), spec.class_num)
     if margins:
         features, logits = _over_turns(graph, features, logits, margins, spec)
@@ -61,7 +61,7 @@ def build_onnx(model: Pretrained, resize: bool, backbone: Backbone | None = None
     graph.node(spec.activation.capitalize(), logits, output="scores")
 
     sides = ["height", "width"] if resize else list(spec.eval_shape)
-    widths = {"scores": spec.class_num, "logits": spec.class_num, "features": inventory.feature_count}
+    widths = {"scores": spec.class_num, "logits": spec.class_num, "features": structure.feature_count}
     inputs = [helper.make_tensor_value_info("images", TensorProto.UINT8, ["batch", *sides, 3])]
     outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", size]) for name, size in widths.items()]
     exported = _as_model(graph, spec, inputs, outputs)
@@ -99,7 +99,7 @@ def _over_turns(graph: Graph, features: str, logits: str, margins: str, spec: Mo
         shape = graph.node("Concat", graph.node("Shape", margins), graph.constant([-1, width], np.int64), axis=0)
         return graph.node("Reshape", rows, shape)
 
-    upright = graph.node("Gather", in_parts(features, inventory_of(spec).feature_count), graph.constant(0, np.int64))
+    upright = graph.node("Gather", in_parts(features, structure_of(spec).feature_count), graph.constant(0, np.int64))
     margin_of_part = graph.node("Reshape", margins, graph.constant([-1, 1, 1], np.int64))
     lowered = graph.node("Sub", in_parts(logits, spec.class_num), margin_of_part)
     return upright, graph.node("ReduceMax", lowered, axes=[0], keepdims=0)

@@ -5,10 +5,10 @@ from typing import Any
 
 from tensorflow import Tensor
 
-from resnet.model.inventory import MOVING_STATISTICS
 from resnet.model.kernels import gradients
 from resnet.model.kernels.ops import Features
 from resnet.model.layers import PlainLayers
+from resnet.model.structure import MOVING_STATISTICS
 from resnet.parts.layers import Unit
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import hub
 from resnet.model.pretrained.fitting import Pretrained, misfits
+from resnet.model.structure import structure_of
 from resnet.model.variables import Weights
 from resnet.parts.backbones import BACKBONES
 
@@ -38,9 +38,9 @@ def converted(
 
 def read_backbone(path: Path, spec: ModelSpec) -> Pretrained:
     """For a backbone that is plugged in."""
-    inventory = inventory_of(spec)
-    arrays = converted(hub.read_tensors(path), BACKBONES[spec.architecture].weight_names, inventory.distributions)
-    shapes = {name: shape for name, shape in inventory.shapes.items() if name not in inventory.head}
+    structure = structure_of(spec)
+    arrays = converted(hub.read_tensors(path), BACKBONES[spec.architecture].weight_names, structure.distributions)
+    shapes = {name: shape for name, shape in structure.shapes.items() if name not in structure.head}
     if problems := misfits(shapes, arrays):
         raise UserError(
             f"{path} does not fit the backbone {spec.architecture}: {problems}; let its weight_names give the layer "

@@ -11,10 +11,10 @@ import numpy as np
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import hub
 from resnet.model.pretrained.fitting import Pretrained, misfits
 from resnet.model.pretrained.pytorch import converted
+from resnet.model.structure import structure_of
 from resnet.model.variables import Weights
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.backbones.blocks import BLOCKS, resnet_blocks
@@ -71,9 +71,9 @@ def read_model(path: Path, config: Config) -> Pretrained:
             f"{path} and the configuration beside it make no {kind} ({type(error).__name__}: {error}); "
             "download the model again"
         ) from None
-    inventory = inventory_of(spec)
+    structure = structure_of(spec)
     has_head = f"{CLASSIFIER}/kernel" in arrays
-    shapes = {name: shape for name, shape in inventory.shapes.items() if has_head or name not in inventory.head}
+    shapes = {name: shape for name, shape in structure.shapes.items() if has_head or name not in structure.head}
     if problems := misfits(shapes, arrays):
         raise UserError(f"{path} does not fit its {hub.CONFIG_FILE}: {problems}; give a {kind} for classification")
     weights = {name: np.ascontiguousarray(arrays[name], np.float32) for name in shapes}

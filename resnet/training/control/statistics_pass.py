@@ -10,8 +10,8 @@ from resnet.comm.collectives import connect
 from resnet.comm.flat import flatten, unflatten
 from resnet.comm.world import World
 from resnet.inputs.augmentation import apply_batched
-from resnet.model.inventory import MOVING_STATISTICS
 from resnet.model.layers import BatchStatistics
+from resnet.model.structure import MOVING_STATISTICS
 from resnet.model.variables import kind_of
 from resnet.training.control.activities import Activities
 from resnet.training.control.loader import Loader
@@ -33,7 +33,7 @@ class StatisticsPass:
         It takes the batches that follow the last step. The position stays, so a longer run still trains on them.
         """
         learner, config, network = self.learner, self.learner.config, self.learner.network_to_evaluate()
-        shapes = {name: shape for name, shape in network.inventory.shapes.items() if kind_of(name) in MOVING_STATISTICS}
+        shapes = {name: shape for name, shape in network.structure.shapes.items() if kind_of(name) in MOVING_STATISTICS}
         if not config.recompute_bn or not shapes or learner.measured:
             return None
         across = connect(self.world, "mpi4py") if config.execution.sync_bn and self.world.size > 1 else None

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from resnet.config.model import ModelSpec
-from resnet.model.inventory import inventory_of
+from resnet.model.structure import structure_of
 
 
 def match_classes(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:
@@ -26,7 +26,7 @@ def _unique(names: dict[int, str], form: Callable[[str], str], taken: set[int]) 
 
 def class_variables(spec: ModelSpec) -> list[str]:
     """Those with a last axis of one entry for each class. Empty if the head depends on the classes in another way."""
-    inventory, larger = inventory_of(spec), inventory_of(dataclasses.replace(spec, class_num=spec.class_num + 1))
-    changed = [name for name, shape in inventory.shapes.items() if larger.shapes.get(name) != shape]
-    own = {f"{inventory.classifier}/kernel", f"{inventory.classifier}/bias"}
-    return changed if set(changed) == own and larger.shapes.keys() == inventory.shapes.keys() else []
+    structure, larger = structure_of(spec), structure_of(dataclasses.replace(spec, class_num=spec.class_num + 1))
+    changed = [name for name, shape in structure.shapes.items() if larger.shapes.get(name) != shape]
+    own = {f"{structure.classifier}/kernel", f"{structure.classifier}/bias"}
+    return changed if set(changed) == own and larger.shapes.keys() == structure.shapes.keys() else []

@@ -11,8 +11,7 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.images.views import check_view
 from resnet.inputs.sampling import check_sampler
-from resnet.model.sizes import check_other_size
-from resnet.model.variables import trainable_names
+from resnet.model.variables import check_other_size, trainable_names
 from resnet.parts.augmentations import AUGMENTATIONS
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.checks import traced_shape

@@ -10,8 +10,8 @@ from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
-from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained, load_weights
+from resnet.model.structure import structure_of
 from resnet.model.variables import Weights, initial_value
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.heads.kernel import KERNEL
@@ -40,26 +40,26 @@ def read_pretrained(asked: TrainConfig, data: DataFacts) -> Pretrained | None:
 def first_weights(
     asked: TrainConfig, run: Run, pretrained: Pretrained | None, label_counts: Callable[[float], np.ndarray]
 ) -> Weights:
-    inventory = inventory_of(run.spec)
+    structure = structure_of(run.spec)
     weights, kept_classes = _kept_weights(asked, run.spec, pretrained) if pretrained else ({}, {})
     if not pretrained and (run.update.freeze_stages or asked.freeze_bn):
         log.warning("WARNING: without --pretrain_ckpt, the frozen variables keep their random starting values")
     if asked.zero_init_residual and not pretrained:
-        weights = {name: np.zeros(inventory.shapes[name], np.float32) for name in inventory.branch_ends}
-        if inventory.has_open_branches or not weights:
+        weights = {name: np.zeros(structure.shapes[name], np.float32) for name in structure.branch_ends}
+        if structure.has_open_branches or not weights:
             log.warning(
                 "WARNING: --zero_init_residual reaches only branches of layers.add that end in conv, norm or dense"
             )
-    if asked.head_bias == "frequency" and not all(name in weights for name in inventory.head):
-        if not inventory.classifier:
+    if asked.head_bias == "frequency" and not all(name in weights for name in structure.head):
+        if not structure.classifier:
             raise UserError(
                 f"--head_bias=frequency needs a head that ends in layers.dense, unlike {run.spec.head}; drop it"
             )
         counts = label_counts(run.inputs.counted_from)
-        weights[f"{inventory.classifier}/bias"] = frequency_bias(counts, run.data.count, run.spec.activation)
+        weights[f"{structure.classifier}/bias"] = frequency_bias(counts, run.data.count, run.spec.activation)
     weights = {
-        name: weights[name] if name in weights else initial_value(name, inventory, asked.random_seed)
-        for name in inventory.shapes
+        name: weights[name] if name in weights else initial_value(name, structure, asked.random_seed)
+        for name in structure.shapes
     }
     if pretrained and kept_classes:
         for name in class_variables(run.spec):
@@ -75,7 +75,7 @@ def frequency_bias(positives: np.ndarray, count: int, activation: str) -> np.nda
 
 def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -> tuple[Weights, dict[int, int]]:
     """Whole variables, and for other classes than theirs, the index that each of ours had."""
-    theirs, ours, weights = pretrained.spec, inventory_of(spec), dict(pretrained.weights)
+    theirs, ours, weights = pretrained.spec, structure_of(spec), dict(pretrained.weights)
     mismatches = [
         f"--{flag} is {getattr(spec, field)} but the weights have {getattr(theirs, field)}"
         for field, flag in _BACKBONE_FLAGS.items()
@@ -94,7 +94,7 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
     are_renamed = theirs.class_names and spec.class_names and theirs.class_names != spec.class_names
     by_class = class_variables(spec) if are_renamed and pretrained.is_ours else []
     kept = match_classes(theirs.class_names or (), spec.class_names or ()) if by_class else {}
-    if not any(name in weights for name in inventory_of(theirs).head):
+    if not any(name in weights for name in structure_of(theirs).head):
         reason = "the weights have none"
     elif theirs.head != spec.head:
         reason = f"the weights have the head {theirs.head}"

@@ -8,7 +8,7 @@ from resnet.config.resolved import Run, UpdateConfig
 from resnet.errors import UserError
 from resnet.model.architectures import run_backbone, run_head
 from resnet.model.fused.layers import folds_norm
-from resnet.model.inventory import Recorder, Symbol
+from resnet.model.structure import ShapeLayers, Symbol
 from resnet.model.variables import trainable_names, variable_shapes
 from resnet.parts.layers import Unit
 from resnet.parts.optimizers import OPTIMIZERS
@@ -69,7 +69,7 @@ def _too_large(config: UpdateConfig, cause: str, fitting: int | None) -> UserErr
     return UserError(f"a step with --batch_size={batch.batch_size} {cause}; {cure}")
 
 
-class _Counter(Recorder):
+class _Counter(ShapeLayers):
     """Notes the bytes of each layer's input for one image, from the first layer that learns."""
 
     def __init__(self, config: UpdateConfig, trainable: set[str], batch_size: int) -> None:

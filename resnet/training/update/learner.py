@@ -20,8 +20,8 @@ from resnet.config.resolved import UpdateConfig
 from resnet.inputs.order import Purpose, uniform
 from resnet.inputs.pipeline import Batch
 from resnet.model.backend import Backend
-from resnet.model.inventory import inventory_of
 from resnet.model.network import Network
+from resnet.model.structure import structure_of
 from resnet.model.variables import trainable_names
 from resnet.objective import class_weights, mixup, schedules
 from resnet.objective.class_weights import Streaks
@@ -189,7 +189,7 @@ class Learner:
             raise footprint.ran_out(self.config, self.network.spec, memory) from error
 
     def _dropout_seed(self, batch: Batch) -> np.ndarray | None:
-        if not self.network.inventory.has_dropout:
+        if not self.network.structure.has_dropout:
             return None
         draws = uniform(self.config.random_seed, Purpose.DROPOUT, np.array([batch.position]), 2)
         return (draws[0] * 2**30).astype(np.int32)
@@ -232,7 +232,7 @@ def _to_host(tensors: Any) -> Any:
 def _flat_groups(config: UpdateConfig, spec: ModelSpec) -> Callable[[str], Hashable]:
     """Tensors that an update treats alike share a variable. The classifier's large gradient is spared the copy."""
     trainable = set(trainable_names(spec, config.freeze_stages, config.freeze_bn))
-    classifier, moving = f"{inventory_of(spec).classifier}/kernel", set(moving_statistics(config, inventory_of(spec)))
+    classifier, moving = f"{structure_of(spec).classifier}/kernel", set(moving_statistics(config, structure_of(spec)))
     factors = rate_factors(config.optimizer, spec)
 
     def group(name: str) -> Hashable:

@@ -15,10 +15,10 @@ from resnet.comm.flat import Tensors
 from resnet.config.resolved import UpdateConfig
 from resnet.errors import UserError
 from resnet.inputs.augmentation import apply_batched
-from resnet.model.inventory import MOVING_STATISTICS, Inventory
 from resnet.model.layers import BatchStatistics
 from resnet.model.matmul import tensor_float_32
 from resnet.model.network import Network
+from resnet.model.structure import MOVING_STATISTICS, Structure
 from resnet.model.variables import kind_of, trainable_names
 from resnet.objective import mixup
 from resnet.objective.loss import batch_loss
@@ -94,12 +94,12 @@ class Step:
             rate_factors(config.optimizer, network.spec),
         )
         self.ema = {name: tf.Variable(value) for name, value in network.variables.items() if config.ema_decay}
-        moving = {name: shapes[name] for name in moving_statistics(config, network.inventory)}
-        if config.freeze_stages and not moving.keys() - network.inventory.head:
+        moving = {name: shapes[name] for name in moving_statistics(config, network.structure)}
+        if config.freeze_stages and not moving.keys() - network.structure.head:
             network.fold_all_but([*self._trainable, *moving])
         small = {_LOSS: (), _PLAIN_LOSS: (), **moving}
         self.exchange = Exchange(
-            config, self._packing, self._trainable, network.inventory.classifier, small, ranks.size
+            config, self._packing, self._trainable, network.structure.classifier, small, ranks.size
         )
 
         self.last_norm = tf.Variable(0.0)
@@ -232,9 +232,9 @@ class Step:
         return self._compiled(function) if self._xla else function
 
 
-def moving_statistics(config: UpdateConfig, inventory: Inventory) -> list[str]:
+def moving_statistics(config: UpdateConfig, structure: Structure) -> list[str]:
     """Those that a step moves."""
-    names = inventory.head if config.cache_features else inventory.shapes
+    names = structure.head if config.cache_features else structure.shapes
     return [name for name in names if kind_of(name) in MOVING_STATISTICS and not config.freeze_bn]
 
 

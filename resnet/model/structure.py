@@ -28,7 +28,7 @@ _TOKEN_DEVIATION = 0.02
 
 
 @dataclass
-class Inventory:
+class Structure:
     """What running a network on shapes alone tells about it."""
 
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # These are in the order of the forward pass.
@@ -67,8 +67,8 @@ class Symbol:
         return f"[batch, {', '.join(map(str, self.sides))}]"
 
 
-def inventory_of(spec: ModelSpec) -> Inventory:
-    layers = Recorder()
+def structure_of(spec: ModelSpec) -> Structure:
+    layers = ShapeLayers()
     found = layers.found
     backbone, head = part_of(spec, BACKBONES, spec.architecture), part_of(spec, HEADS, spec.head)
     with _blaming(f"the backbone {spec.architecture}"):
@@ -84,7 +84,7 @@ def inventory_of(spec: ModelSpec) -> Inventory:
         if _sides(logits, _VECTOR, "its result") != (spec.class_num,):
             raise UserError(f"it returns {logits}; return one logit for each of the {spec.class_num} classes")
     if found.needs_sides and not found.has_tensorflow_ops and spec.eval_shape != spec.shape:
-        inventory_of(replace(spec, image_size=spec.eval_size or spec.image_size))  # This refuses too small a size.
+        structure_of(replace(spec, image_size=spec.eval_size or spec.image_size))  # This refuses too small a size.
     found.head = list(found.shapes)[in_backbone:]
     found.classifier = logits.columns_of if f"{logits.columns_of}/bias" in found.shapes else None
     return found
@@ -108,11 +108,11 @@ class _Watched:
         return call
 
 
-class Recorder(Layers):
+class ShapeLayers(Layers):
     """Layers that compute only shapes, and record the variables that they would need."""
 
     def __init__(self) -> None:
-        self.found = Inventory()
+        self.found = Structure()
         self.last_token_map: Symbol | None = None
 
     def conv(self, name: str, x: Symbol, filters: int, size: int, stride: int = 1) -> Symbol:
