@@ -60,16 +60,16 @@ def updates(run: "Run", ranks: int = 1) -> Callable[..., None]:
     As one of several `ranks`, it finds every sum done at once.
     """
     from resnet.comm.collectives import SingleRank
-    from resnet.training.bench.measure import frozen_learner, noise_batch, take_updates
+    from resnet.training.bench.measure import frozen_trainer, noise_batch, take_updates
 
     others = SingleRank()
     others.size = ranks
-    learner, noise = frozen_learner(run, others), noise_batch(run, run.update.batch.batch_size, 0)
+    trainer, noise = frozen_trainer(run, others), noise_batch(run, run.update.batch.batch_size, 0)
     present = np.asarray(noise.labels.any(axis=0))
 
     def take(count: int, batches: Iterator[Any] | None = None) -> None:
-        take_updates(learner, ([next(batches) if batches else noise] for _ in range(count)), present)
-        if learner.state.skipped:
+        take_updates(trainer, ([next(batches) if batches else noise] for _ in range(count)), present)
+        if trainer.state.skipped:
             sys.exit("an update was skipped, so its time would mean nothing")
 
     return take

@@ -23,7 +23,7 @@ def measure(form: str, architecture: str, batch_size: int) -> dict[str, float]:
     from resnet.config.resolved import DataFacts
     from resnet.config.train import TrainConfig
     from resnet.model import layers, network
-    from resnet.training.bench.measure import frozen_learner, noise_batch
+    from resnet.training.bench.measure import frozen_trainer, noise_batch
     from resnet.training.setup.resolve import resolve
 
     if form == "plain":
@@ -31,11 +31,11 @@ def measure(form: str, architecture: str, batch_size: int) -> dict[str, float]:
     kernels = "auto" if form == "compiled" else "tensorflow"
     config = TrainConfig(architecture=architecture, resnet_size=NETWORKS[architecture], cpu_kernels=kernels)
     run = resolve(config, DataFacts(1, 1000), ranks=1)
-    learner, batch = frozen_learner(run, SingleRank()), noise_batch(run, batch_size, seed=0)
+    trainer, batch = frozen_trainer(run, SingleRank()), noise_batch(run, batch_size, seed=0)
     times = []
     for _ in range(1 + STEPS):
         began = time.perf_counter()
-        learner.update([batch], batch.labels.sum(axis=0) > 0)
+        trainer.finish(trainer.start([batch], batch.labels.sum(axis=0) > 0))
         times.append(time.perf_counter() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     return {"images/s": batch_size / float(np.median(times[1:])), "peak GB": peak}

@@ -25,7 +25,6 @@ from resnet.config.train import TrainConfig
 from resnet.files import atomic_writer
 from resnet.model.variables import initial_weights
 from resnet.records import open_splits
-from resnet.training.control.checkpoint_writer import CheckpointWriter
 from resnet.training.setup.resolve import resolve
 from resnet.training.state import TrainState
 
@@ -115,23 +114,26 @@ def checkpoint_cost() -> dict[str, dict[str, float]]:
     """
     start_tensorflow()
     from resnet.comm.collectives import SingleRank
+    from resnet.comm.watchdog import Watchdog
     from resnet.inputs.pipeline import Batch
-    from resnet.training.update.learner import Learner
+    from resnet.training.callbacks import Callbacks
+    from resnet.training.control.saver import CheckpointSaver
+    from resnet.training.control.stopping import Caught, StopRequests
+    from resnet.training.setup.start import Start
+    from resnet.training.trainer import Trainer
 
     with tempfile.TemporaryDirectory() as folder:
         run = resolve(TrainConfig(model_dir=folder, batch_size=2, lr=0, max_to_keep=1), DataFacts(1, 11166), 1)
         weights = {MODEL + name: value for name, value in initial_weights(run.spec, 0).items()}
-        learner = Learner(run.update, run.spec, weights, TrainState(), SingleRank())
-        saver = CheckpointWriter(run, World(), lambda: None, lambda *_: None, lambda step: run.settings)
+        trainer = Trainer(run.update, run.spec, weights, TrainState(), SingleRank())
+        world, start, requests = World(), Start(run, trainer.state, {}, False), StopRequests(Caught(), None, 0, 0)
+        saver = CheckpointSaver(start, trainer, world, Watchdog(world, 0), requests, None, Callbacks((), world))
         pixels = np.random.default_rng(0).integers(0, 256, (2, 224, 224, 3), np.uint8)
         batch = Batch(pixels, np.zeros((2, 11166), np.float32), np.arange(2), {})
 
-        def save() -> None:
-            saver.save(learner.snapshot(), learner.state, None)
-
         def train() -> None:
             for _ in range(3):
-                learner.update([batch], batch.labels[0] > 0)
+                trainer.finish(trainer.start([batch], batch.labels[0] > 0))
             saver.wait()
 
         def train_beside_bare_write() -> None:
@@ -142,7 +144,7 @@ def checkpoint_cost() -> dict[str, dict[str, float]]:
             writing.result()
 
         # Train alone; start a save and train beside it; start a save and wait for it. The first turn warms up.
-        actions = (train, save, train, save, saver.wait, train_beside_bare_write)
+        actions = (train, saver.save, train, saver.save, saver.wait, train_beside_bare_write)
         turns = [[seconds_of(action) for action in actions] for _ in range(1 + CHECKPOINT_REPEATS)]
     alone, blocked, beside, started, waited, beside_bare = np.array(turns[1:]).T
     synchronous = np.median(started + waited)

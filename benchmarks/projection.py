@@ -87,12 +87,12 @@ class _Products(Layers):
 def messages_of(config: UpdateConfig, ranks: int) -> Iterator[Message]:
     """The backward pass takes two thirds of the time, shared among layers by their arithmetic."""
     from resnet.model.packing import Packing
-    from resnet.training.update.exchange import Exchange
+    from resnet.training.update.allreduce import Allreduce
 
     products = _Products()
     forward(SPEC, products, (SPEC.image_size, 3))
     statistics = {name: shape for name, shape in SHAPES.items() if kind_of(name) in MOVING_STATISTICS}
-    exchange = Exchange(config, Packing(SHAPES), trainable_names(SPEC), CLASSIFIER, statistics, ranks)
+    exchange = Allreduce(config, Packing(SHAPES), trainable_names(SPEC), CLASSIFIER, statistics, ranks)
     # Evenly spread labels touch the most classes, so real ones send less of the head.
     unweighted = (1 - LABELS_PER_IMAGE / SPEC.class_num) ** config.batch.global_batch_size * (
         1 - config.loss.neg_select

@@ -12,10 +12,10 @@ from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.inputs.pipeline import Batch
 from resnet.model.variables import kind_of, variable_shapes
-from resnet.objective.class_weights import presence
+from resnet.objective.loss import present_classes
 from resnet.training.setup.resolve import model_spec, resolve
 from resnet.training.state import TrainState
-from resnet.training.update.learner import Learner
+from resnet.training.trainer import Trainer
 from tests.support import ROOT
 
 GOLDEN = ROOT / "tests" / "golden"
@@ -63,7 +63,7 @@ def make_learner(class_num=5, state=None, ranks=None, **settings):
     settings = {"resnet_size": 18, "width": 4, "batch_size": 4, "warmup": 0, **settings}
     spec = model_spec(TrainConfig(**settings), DataFacts(100, class_num))
     tensors = {MODEL + name: value for name, value in formula_weights(spec).items()}
-    return Learner(update_config(**settings), spec, tensors, state or TrainState(), ranks or SingleRank())
+    return Trainer(update_config(**settings), spec, tensors, state or TrainState(), ranks or SingleRank())
 
 
 def random_batch(seed, count=4, class_num=5, position=0):
@@ -74,9 +74,9 @@ def random_batch(seed, count=4, class_num=5, position=0):
 
 
 def update(learner, *batches):
-    present = presence(np.concatenate([batch.labels for batch in batches]), 0.7)
-    return learner.update(batches, present, with_penalty=True)
+    present = present_classes(np.concatenate([batch.labels for batch in batches]), 0.7)
+    return learner.finish(learner.start(batches, present, with_penalty=True))
 
 
 def values_of(learner):
-    return {name: np.array(value) for name, value in learner.snapshot().items()}
+    return {name: np.array(value) for name, value in learner.state_dict().items()}

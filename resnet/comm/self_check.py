@@ -116,7 +116,7 @@ def _key(gpu: Gpu | None, trial: Trial, wanted: FastPaths) -> str:
     package = Path(__file__).parent.parent
     code = [
         path.read_bytes()
-        for folder in ("model", "training/update")
+        for folder in ("model", "objective", "training")
         for path in sorted((package / folder).rglob("*.py"))
     ]
     facts = device, sys.modules["tensorflow"].__version__, xla_settings.OWN_FLAGS, trial, wanted, code

@@ -18,6 +18,8 @@ from resnet.images.views import PADDING, fit_each
 from resnet.inputs.mosaic import lay_out
 from resnet.inputs.order import Purpose, uniform
 from resnet.parts.augmentations import AUGMENTATIONS
+from resnet.parts.layers import Tensor
+from resnet.parts.lazy import tf
 from resnet.parts.plugins import describe_failure
 from resnet.parts.registry import Choice
 
@@ -77,6 +79,21 @@ def apply_batched(chain: Sequence[Choice], images: Any, draws: Any) -> Any:
         assert batched is not None
         images = batched(images, draws[:, _RELEASED_COLUMNS[choice.name]], **choice.settings)
     return images
+
+
+def mixup(images: Tensor, labels: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Blend each sample with its neighbour (Zhang et al., 2018). The pairs are the same on any number of ranks."""
+    partners = np.arange(images.shape[0]) ^ 1
+    other_images, other_labels = tf.gather(images, partners), tf.gather(labels, partners)
+    unknown = tf.minimum(labels, other_labels) < 0
+    mixed_labels = tf.where(unknown, -1.0, share * labels + (1 - share) * other_labels)
+    return share * images + (1 - share) * other_images, mixed_labels
+
+
+def mixup_lambda(alpha: float, seed: int, position: int) -> float:
+    """Draw the share that each sample keeps in the step that starts at `position`."""
+    words = [*divmod(seed, 1 << 32), *divmod(position, 1 << 32)]
+    return float(np.random.RandomState(words).beta(alpha, alpha))
 
 
 def random_streams(name: str, seed: int, positions: np.ndarray) -> list[Any]:

@@ -1,1 +1,1 @@
-"""The loss of a batch, class weights, mixup, the optimiser and schedules."""
+"""The loss, the optimiser and the schedules."""

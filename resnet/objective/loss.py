@@ -1,32 +1,78 @@
-"""A batch's loss from float32 logits: summed over classes and averaged over images. A label of -1 costs nothing."""
+"""The loss of a batch, and the weights of its classes. `resnet.parts.losses` has the formula of each loss."""
 
-import tensorflow as tf
+from typing import NamedTuple
 
+import numpy as np
+
+from resnet.config.labels import is_present
 from resnet.config.objective import LossConfig
+from resnet.parts.layers import Tensor
+from resnet.parts.lazy import tf
 from resnet.parts.losses import LOSSES, MASK
 
+_POWERS = {"sqrt": 0.5, "balanced": 1.0}
+_LARGEST_WEIGHT = 100.0  # With a larger weight, one picture would decide a step.
 
-def batch_loss(
-    config: LossConfig, logits: tf.Tensor, labels: tf.Tensor, class_weights: tf.Tensor | float = 1.0
-) -> tf.Tensor:
+
+def batch_loss(config: LossConfig, logits: Tensor, labels: Tensor, class_weights: Tensor = 1.0) -> Tensor:
+    """Sum the loss of float32 logits over classes, and average it over images. A label of -1 costs nothing."""
     known = tf.cast(labels >= 0, tf.float32)
-    costs = costs_of(config, tf.convert_to_tensor(logits), _targets(config, labels * known, known), known)
+    costs = costs_of(config, tf.convert_to_tensor(logits), _smoothed_targets(config, labels * known, known), known)
     if config.positive_weights:
         costs *= 1 + (tf.constant(config.positive_weights) - 1) * labels * known
     return tf.reduce_sum(tf.reduce_mean(costs * known, 0) * class_weights)
 
 
-def costs_of(config: LossConfig, logits: tf.Tensor, targets: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+def costs_of(config: LossConfig, logits: Tensor, targets: Tensor, known: Tensor) -> Tensor:
+    """Return the unreduced loss, with one value for each image and class."""
     mask = {MASK: known} if MASK in config.loss.settings else {}
     return LOSSES.bind(config.loss)(logits, targets, **mask)
 
 
-def _targets(config: LossConfig, labels: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+def _smoothed_targets(config: LossConfig, labels: Tensor, known: Tensor) -> Tensor:
     smoothing = config.label_smoothing
     if LOSSES[config.loss.name].activation == "sigmoid":
         return labels * (1 - smoothing) + smoothing / 2
     # Under softmax, several labels share the probability, and an image with none costs nothing.
+    # Smoothing is spread over the known classes only.
     total = tf.reduce_sum(labels, 1, keepdims=True)
     classes = labels.shape[-1]
-    spread = smoothing / classes * (classes / tf.maximum(tf.reduce_sum(known, 1, keepdims=True), 1))  # over the known
+    spread = smoothing / classes * (classes / tf.maximum(tf.reduce_sum(known, 1, keepdims=True), 1))
     return (tf.math.divide_no_nan(labels, total) * (1 - smoothing) + spread) * tf.sign(total)
+
+
+def positive_weights(kind: str, counts: np.ndarray) -> tuple[float, ...]:
+    """Weigh each class's positive labels by how rare they are. Without any label, there are no weights.
+
+    The average positive label keeps a weight of 1, so that the same learning rates suit.
+    """
+    if not counts.any():
+        return ()
+    # Counts may come from a sample, so a class that has none is taken to be as rare as the rarest.
+    weights = np.maximum(counts, counts[counts > 0].min()) ** -_POWERS[kind]
+    return tuple(np.minimum(weights * counts.sum() / (weights * counts).sum(), _LARGEST_WEIGHT).tolist())
+
+
+def present_classes(labels: np.ndarray, threshold: float) -> np.ndarray:
+    """Mark the classes that some image of a batch has."""
+    return np.asarray(is_present(labels, threshold).any(axis=0))
+
+
+class ClassCounters(NamedTuple):
+    """The ML-Images loss weighs a class by how many steps in a row it has been present, or absent but sampled."""
+
+    pos_count: np.ndarray
+    neg_count: np.ndarray
+
+    @classmethod
+    def zeros(cls, class_num: int) -> "ClassCounters":
+        return cls(np.zeros(class_num, np.int32), np.zeros(class_num, np.int32))
+
+    def advance(self, present: np.ndarray, sampled: np.ndarray) -> tuple["ClassCounters", np.ndarray]:
+        """Return the counters after a step, and that step's weights. `sampled` marks the absent classes to train."""
+        positive = np.where(present, self.pos_count + 1, 0).astype(np.int32)
+        negative = np.where(present, 0, self.neg_count + sampled).astype(np.int32)
+        when_present = np.maximum(-np.log10((0.01 + positive) / 10), 0.01)
+        when_absent = -np.log10((8 + negative) / 10)
+        weights = np.where(present, when_present, sampled * np.where(when_absent > 0.01, when_absent, 0.001))
+        return ClassCounters(positive, negative), weights.astype(np.float32)

@@ -31,7 +31,7 @@ class Optimizer:
         self._kernels = kernels
         self._rate_factors = rate_factors or {}
         self._config = config
-        self._variables = variables
+        self.variables = variables
         self._decays = {name: _weight_decay(config, name) for name in variables}
         self.slots = {
             slot: {name: tf.Variable(tf.zeros(variable.shape)) for name, variable in variables.items()}
@@ -42,7 +42,7 @@ class Optimizer:
         """`number` is that of this step, from 1."""
         rule = OPTIMIZERS.bind(self._config.optimizer)
         for name, gradient in gradients.items():
-            variable, slots = self._variables[name], {slot: each[name] for slot, each in self.slots.items()}
+            variable, slots = self.variables[name], {slot: each[name] for slot, each in self.slots.items()}
             factor = self._rate_factors.get(name, 1)
             rate = lr if factor == 1 else lr * factor
             rule(Update(name, variable, slots, gradient, self._decays[name], rate, number, self._kernels))
@@ -50,5 +50,5 @@ class Optimizer:
     def penalty(self) -> tf.Tensor:
         """The term of the loss whose gradient is weight decay."""
         decays = {} if OPTIMIZERS[self._config.optimizer.name].decouples_decay else self._decays
-        terms = (decay * tf.nn.l2_loss(self._variables[name]) for name, decay in decays.items() if decay)
+        terms = (decay * tf.nn.l2_loss(self.variables[name]) for name, decay in decays.items() if decay)
         return tf.add_n([tf.zeros([]), *terms])

@@ -39,6 +39,10 @@ class TrainState:
     def from_saved(cls, saved: Mapping[str, Any]) -> "TrainState":
         return cls(**{entry.name: saved[entry.name] for entry in dataclasses.fields(cls) if entry.name in saved})
 
+    def uncounted(self, split: str, records: Mapping[int, str]) -> dict[int, str]:
+        """Return those unreadable records, each with its reason, that are not yet in `bad_records`."""
+        return {record: why for record, why in records.items() if f"{split} {record}" not in self.bad_records}
+
     def count_evaluation(self, score: float) -> None:
         self.evaluated_step = self.step
         if score > self.best_score or self.best_step == self.step:  # a step is scored again with measured statistics

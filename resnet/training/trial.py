@@ -43,7 +43,7 @@ def numbers(trial: Trial, runtime: Runtime, seed: int = 0) -> Numbers:
     from resnet.comm.collectives import SingleRank
     from resnet.inputs.augmentation import batched_draws
     from resnet.inputs.pipeline import Batch
-    from resnet.training.update.learner import OPTIMIZER, Learner, Started
+    from resnet.training.trainer import OPTIMIZER, PendingStep, Trainer
 
     shape = {"architecture": "trial", "image_size": _SIDE, "batch_size": _BATCH, "data_format": trial.data_format}
     learning = {"loss": "bce", "lr": 0, "warmup": 0, "weight_decay": 0, "batch_norm_decay": 0.5}
@@ -53,10 +53,10 @@ def numbers(trial: Trial, runtime: Runtime, seed: int = 0) -> Numbers:
     run = resolve(config, DataFacts(1, _CLASSES), 1, runtime)
     weights = {MODEL + name: value for name, value in initial_weights(run.spec, seed).items()}
     state = TrainState(loss_scale=256 if trial.precision == "float16" else 1)
-    learner = Learner(replace(run.update, augmentations=inputs.batched), run.spec, weights, state, SingleRank())
+    trainer = Trainer(replace(run.update, augmentations=inputs.batched), run.spec, weights, state, SingleRank())
 
     random = np.random.default_rng(seed)
-    started: list[Started] = []
+    started: list[PendingStep] = []
     for step in range(_STEPS):  # a CUDA graph is recorded in one step and replayed in the next
         # The colours tell the labels. A gradient without such a signal would be mostly rounding noise.
         labels = random.random((_BATCH, _CLASSES)) < 0.5
@@ -65,9 +65,9 @@ def numbers(trial: Trial, runtime: Runtime, seed: int = 0) -> Numbers:
         batch = Batch(
             pixels.astype(np.uint8), labels.astype(np.float32), positions, {}, 0, batched_draws(inputs, positions)
         )
-        started.append(learner.start([batch], np.ones(_CLASSES, bool), after=started[-1] if started else None))
-    found = {"the loss": np.array([learner.finish(each).cost for each in started])}
-    for name, value in learner.snapshot().items():
+        started.append(trainer.start([batch], np.ones(_CLASSES, bool), after=started[-1] if started else None))
+    found = {"the loss": np.array([trainer.finish(each).cost for each in started])}
+    for name, value in trainer.state_dict().items():
         if name.startswith(OPTIMIZER):
             found[f"the gradient of {name.split('/', 2)[2]}"] = value
         elif "/moving_" in name:

@@ -38,7 +38,7 @@ def test_a_transformers_update_is_one_graph_that_starts_while_the_last_one_runs(
     counts = {name: steps[8][name] - steps[2][name] for name in steps[0]}
     assert counts["launches"] == counts["graph_launches"] == pytest.approx(6, abs=1)  # one may be on its way
     assert counts["launches_while_busy"] > 0  # a host that waits for each result has none
-    [step] = (text for name, text in programs.items() if "alone_in_one" in name)
+    [step] = (text for name, text in programs.items() if "train_step" in name)
     assert re.findall(r'target="__cudnn\$(\w+)', step) == ["fmhaSoftmax", "fmhaSoftmaxBackward"]
 
 
@@ -46,9 +46,7 @@ def test_a_deterministic_resnet_trains_in_tf32_and_is_scored_without(train):
     network = "--architecture=resnext_32x4d", "--resnet_size=26", "--width=16", "--image_size=32"
     log, _, programs = train(*network, "--deterministic")
     assert "trains the backbone's float32 in TF32" in log
-    [step], scoring = (
-        [text for name, text in programs.items() if kind in name] for kind in ("alone_in_one", "predict")
-    )
+    [step], scoring = ([text for name, text in programs.items() if kind in name] for kind in ("train_step", "predict"))
     convolutions = [re.findall(r".*__cudnn\$conv.*", text) for text in (step, *scoring)]
     assert not any("HIGHEST" in line.upper() for line in convolutions[0])
     assert sum("feature_group_count=32" in line for line in convolutions[0]) == 3 * 8

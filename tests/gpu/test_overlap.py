@@ -33,10 +33,10 @@ def count_steps_by_kernels_before_their_copies():
     from resnet.config.train import TrainConfig
     from resnet.model.packing import Packing
     from resnet.training.setup.resolve import resolve
-    from resnet.training.update.exchange import Exchange
+    from resnet.training.update.allreduce import Allreduce
 
     shapes = {str(number): (1 << 20,) for number in range(SEGMENTS - 1)}
-    exchange = Exchange(resolve(TrainConfig(), DataFacts(1, 2), 2).update, Packing(shapes), list(shapes), None, {}, 2)
+    exchange = Allreduce(resolve(TrainConfig(), DataFacts(1, 2), 2).update, Packing(shapes), list(shapes), None, {}, 2)
     segment = tf.function(lambda x: x * x, jit_compile=True, autograph=False)
 
     def sum_on_host(tensor, name):

@@ -16,7 +16,7 @@ from resnet.inputs.order import records_at, weighted_records_at
 from resnet.inputs.pipeline import Sampler, training_batches
 from resnet.inputs.sampling import check_sampler, sample_order
 from resnet.records import BadRecord, Record
-from resnet.training.update.learner import Learner
+from resnet.training.trainer import Trainer
 from tests.inputs.test_pipeline import config, encode, joined, noise
 from tests.runs import train_here
 
@@ -160,8 +160,8 @@ def test_cached_features_of_a_selection_follow_the_sampler(shapes, tmp_path, mon
         drawn.extend(joined(batches, "records").tolist())
         return real_update(learner, batches, *arguments)
 
-    drawn, real_update = [], Learner.start
+    drawn, real_update = [], Trainer.start
     register_sampler("only_one")(only_one)
-    monkeypatch.setattr(Learner, "start", update)
+    monkeypatch.setattr(Trainer, "start", update)
     train_here(shapes, tmp_path, sampler="only_one", cache_features=True, max_train_records=12, max_iter=3, loss="bce")
     assert drawn == [5] * 12

@@ -10,7 +10,7 @@ from resnet.model import normalisation, transformer
 from resnet.model.fused import batch_norm, pooling, tokens
 from resnet.model.layers import PlainLayers
 from resnet.parts.backbones import BACKBONES
-from resnet.training.update.step import MicroBatch
+from resnet.training.trainer import MicroBatch
 from tests.gradients import assert_close, with_gradients
 from tests.learners import make_learner
 
@@ -79,15 +79,12 @@ def test_a_transformers_layers():
 
 def program_of(learner):
     """The step's HLO, before XLA changes it for a device."""
-    step, batch = (
-        learner.step,
-        MicroBatch(tf.zeros([2, 32, 32, 3], tf.uint8), tf.zeros([2, 5]), None, tf.zeros([2, 12])),
-    )
+    batch = MicroBatch(tf.zeros([2, 32, 32, 3], tf.uint8), tf.zeros([2, 5]), None, tf.zeros([2, 12]))
     inputs = tf.nest.map_structure(
         lambda each: each if each is None else tf.constant(each), learner.step_inputs(np.ones(5, "f"))
     )
-    gradients = tf.function(lambda: step.gradients(step.weights(), batch, inputs), jit_compile=True, autograph=False)
-    return gradients.experimental_get_compiler_ir()(stage="hlo")
+    gradients = tf.function(learner.forward_backward, jit_compile=True, autograph=False)
+    return gradients.experimental_get_compiler_ir(learner.weights(), batch, inputs)(stage="hlo")
 
 
 @pytest.mark.parametrize("head", ["linear", "csra"])

@@ -31,7 +31,7 @@ def strike(name, loop, batch):
         Path(loop.saver._config.model_dir, "STOP").touch()
         time.sleep(0.6)
     elif name == "drift":
-        bias = loop.updater.learner.network.variables["logits/dense/bias"]
+        bias = loop.trainer.network.variables["logits/dense/bias"]
         bias.assign(bias + 1e-6)
     elif name == "nan":
         return dataclasses.replace(batch, labels=batch.labels * float("inf"))
@@ -53,7 +53,7 @@ def start_device(*arguments, real=run._start_device):
     from resnet.training.loop import Loop  # only now may TensorFlow be imported
 
     def run_with_faults(loop, real=Loop.run):
-        loop.loader.batches = with_faults(loop, loop.loader.batches)
+        loop.loader = with_faults(loop, loop.loader)
         return real(loop)
 
     Loop.run = run_with_faults

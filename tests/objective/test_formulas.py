@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from resnet.objective import mixup, schedules
-from resnet.objective.imbalance import positive_weights
-from resnet.objective.loss import batch_loss
+from resnet.inputs.augmentation import mixup, mixup_lambda
+from resnet.objective import schedules
+from resnet.objective.loss import batch_loss, positive_weights
 from resnet.objective.optimizer import Optimizer
 from tests.learners import update_config
 
@@ -143,10 +143,10 @@ def test_weight_decay_needs_no_momentum(momentum):
 
 
 def test_mixup_blends_neighbours_and_keeps_ignored_labels_ignored():
-    images, labels = mixup.mix(tf.constant([0.0, 4, 8, 12]), tf.constant([[1.0, -1], [0, 1], [1, 0], [1, 1]]), 0.75)
+    images, labels = mixup(tf.constant([0.0, 4, 8, 12]), tf.constant([[1.0, -1], [0, 1], [1, 0], [1, 1]]), 0.75)
     np.testing.assert_array_equal(images, [1, 3, 9, 11])
     np.testing.assert_array_equal(labels, [[0.75, -1], [0.25, -1], [1, 0.25], [1, 0.75]])
-    shares = [mixup.draw_lambda(0.4, 7, position) for position in range(1000)]
+    shares = [mixup_lambda(0.4, 7, position) for position in range(1000)]
     assert (np.mean(shares), np.var(shares)) == pytest.approx((0.5, 1 / (4 * (2 * 0.4 + 1))), rel=0.08)
 
 

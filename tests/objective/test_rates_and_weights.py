@@ -8,7 +8,7 @@ from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.training.setup.resolve import cautions, resolve
 from resnet.training.setup.start import find_start
-from resnet.training.update.rates import rate_factors
+from resnet.training.update.parameters import lr_factors
 from tests.learners import make_learner, values_of
 
 FACTORS = {"conv1": 1 / 32, "bn1": 1 / 32, "layer1": 1 / 16, "layer2": 1 / 8, "layer3": 1 / 4, "layer4": 1 / 2}
@@ -18,10 +18,10 @@ FACTORS = {"conv1": 1 / 32, "bn1": 1 / 32, "layer1": 1 / 16, "layer2": 1 / 8, "l
 def test_each_stage_and_the_head_learn_at_their_own_rate(xla):
     settings = {"lr": 0.5, "weight_decay": 0.25, "bn_weight_decay": 1, "head_lr_factor": 3, "layer_decay": 0.5}
     learner = make_learner(architecture="v1.5", xla=xla, **settings)
-    before, trained = values_of(learner), learner.step.optimizer.slots["momentum"]
+    before, trained = values_of(learner), learner.optimizer.slots["momentum"]
     gradients = {name: np.ones(slot.shape, np.float32) for name, slot in trained.items()}
     scalars = learner.step_inputs(np.ones(5)).scalars
-    learner.step.optimizer.apply(gradients, scalars.lr, scalars.number)
+    learner.optimizer.apply(gradients, scalars.lr, scalars.number)
     after = values_of(learner)
     for name in (name for name in learner.network.inventory.shapes if "moving" not in name):
         factor, start = FACTORS.get(name.split("/")[0].split(".")[0], 3), before[f"model/{name}"]
@@ -31,7 +31,7 @@ def test_each_stage_and_the_head_learn_at_their_own_rate(xla):
 
 def test_each_block_of_a_transformer_is_a_stage():
     run = resolve(TrainConfig(architecture="vit", resnet_size=2, width=8, layer_decay=0.5), DataFacts(40, 2), 1)
-    factors = rate_factors(run.update.optimizer, run.spec)
+    factors = lr_factors(run.update.optimizer, run.spec)
     names = "patches/kernel", "blocks.0.qkv/kernel", "blocks.1.qkv/kernel", "norm/gamma", "logits/dense/bias"
     assert [factors[name] for name in names] == [1 / 8, 1 / 4, 1 / 2, 1 / 2, 1]
 

@@ -15,8 +15,7 @@ from resnet.model.kernels import library
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network
 from resnet.model.variables import trainable_names, variable_shapes
-from resnet.objective import class_weights
-from resnet.objective.loss import batch_loss
+from resnet.objective.loss import ClassCounters, batch_loss, present_classes
 from resnet.objective.schedules import learning_rate
 from resnet.training.setup.resolve import resolve
 from resnet.training.state import TrainState
@@ -66,16 +65,16 @@ def test_forward(depth, kernels):
 
 def test_loss():
     golden = np.load(GOLDEN / "loss.npz")
-    streaks = class_weights.Streaks.start(12)
+    counters = ClassCounters.zeros(12)
     for step, labels in enumerate(golden["labels"]):
-        present = class_weights.presence(labels, 0.7)
-        streaks, weights = class_weights.advance(streaks, present, golden["neg_select"][step] > 0)
+        present = present_classes(labels, 0.7)
+        counters, weights = counters.advance(present, golden["neg_select"][step] > 0)
         logits = tf.constant(golden["logits"][step])
         with tf.GradientTape() as tape:
             tape.watch(logits)
             cost = batch_loss(update_config(loss="mlimages").loss, logits, labels, weights)
-        np.testing.assert_array_equal(streaks.pos_count, golden["pos_count"][step])
-        np.testing.assert_array_equal(streaks.neg_count, golden["neg_count"][step])
+        np.testing.assert_array_equal(counters.pos_count, golden["pos_count"][step])
+        np.testing.assert_array_equal(counters.neg_count, golden["neg_count"][step])
         np.testing.assert_allclose(weights, golden["loss_coef"][step], atol=2e-6, rtol=0)
         np.testing.assert_allclose(cost, golden["cross_entropy_cost"][step], rtol=1e-5)
         np.testing.assert_allclose(tape.gradient(cost, logits), golden["grad_logits"][step], atol=2e-6, rtol=0)
@@ -137,9 +136,9 @@ def restart(learner):
     weights = formula_weights(learner.network.spec)
     for name, variable in learner.network.variables.items():
         variable.assign(learner.network.packing.array_of(name, weights))
-    for velocity in learner.step.optimizer.slots["momentum"].values():
+    for velocity in learner.optimizer.slots["momentum"].values():
         velocity.assign(tf.zeros_like(velocity))
-    learner.state, learner.streaks = TrainState(), class_weights.Streaks.start(12)
+    learner.state, learner.counters = TrainState(), ClassCounters.zeros(12)
 
 
 def check_three_updates(nudge, learner):

@@ -8,10 +8,9 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from resnet.comm.collectives import SingleRank
-from resnet.training.update import exchange
-from resnet.training.update.learner import Learner
+from resnet.training.trainer import MicroBatch, Trainer
+from resnet.training.update import allreduce
 from resnet.training.update.segments import Segments
-from resnet.training.update.step import MicroBatch
 from tests.learners import Clones, make_learner, random_batch, update, values_of
 
 CLASSES = 600  # enough for the head to travel as columns
@@ -73,11 +72,11 @@ def test_the_gpus_step_skips_what_is_not_finite_and_resumes_exactly():
     learner = make_learner(CLASSES, ranks=Clones(2), **settings)
     assert len(learner.network.variables) == 4  # kernels, the head, batch norm, and its statistics
     assert update(learner, sparse_batch(0)).applied
-    saved, copy = learner.snapshot(), values_of(learner)
+    saved, copy = learner.state_dict(), values_of(learner)
     assert not update(learner, dataclasses.replace(sparse_batch(1), images=sparse_batch(1).images * np.nan)).applied
     np.testing.assert_equal(values_of(learner), copy)
 
-    resumed = Learner(learner.config, learner.network.spec, saved, dataclasses.replace(learner.state), Clones(2))
+    resumed = Trainer(learner.config, learner.network.spec, saved, dataclasses.replace(learner.state), Clones(2))
     assert update(learner, sparse_batch(2)).applied
     np.testing.assert_equal(saved, copy)
     update(resumed, sparse_batch(2))
@@ -94,7 +93,7 @@ def test_only_classes_with_a_weight_travel_and_the_result_is_the_same(monkeypatc
         return values_of(learner), int(ranks.sent)
 
     sparse, sent = train()
-    monkeypatch.setattr(exchange, "sends_columns", lambda *_: False)
+    monkeypatch.setattr(allreduce, "sends_columns", lambda *_: False)
     dense, all_sent = train()
     np.testing.assert_equal(sparse, dense)
     assert (all_sent - sent) in (2 * 32 * (CLASSES - 128), 32 * (2 * CLASSES - 384))
@@ -154,9 +153,10 @@ def test_every_op_has_a_gpu_kernel_or_an_xla_lowering(ranks, settings, monkeypat
     learner = make_learner(CLASSES, ranks=Clones(ranks) if ranks > 1 else SingleRank(), **settings)
     batch = MicroBatch(tf.zeros([4, 48, 48, 3], tf.uint8), tf.zeros([4, CLASSES]))
     inputs = learner.step_inputs(np.ones(CLASSES, np.float32))
+    batches, columns = [batch] * learner.config.batch.accumulation_steps, learner._columns(inputs.class_weights)
     graphs = [
-        tf.function(learner.step.run).get_concrete_function([batch] * learner.config.batch.accumulation_steps, inputs),
-        tf.function(learner.step.penalty).get_concrete_function(),
+        tf.function(learner.run).get_concrete_function(batches, inputs, columns),
+        tf.function(learner.penalty).get_concrete_function(),
         learner.network._infer.get_concrete_function(),
     ]
     definitions = [function.graph.as_graph_def() for function in graphs]

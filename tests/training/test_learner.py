@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from resnet.comm.collectives import SingleRank
 from resnet.training.state import TrainState
-from resnet.training.update.step import MicroBatch, Step
-from tests.learners import Clones, make_learner, random_batch, update, update_config, values_of
+from resnet.training.trainer import MicroBatch
+from tests.learners import Clones, make_learner, random_batch, update, values_of
 
 KERNEL = "model/stages_3_block_1/conv2_b2/conv2d/kernel"
 
@@ -25,7 +24,7 @@ def test_a_step_that_is_not_finite_leaves_no_trace():
 
 def test_a_snapshot_keeps_its_values_while_training_goes_on():
     learner = make_learner(ema_decay=0.9, optimizer="adamw")
-    snapshot, copy = learner.snapshot(), values_of(learner)
+    snapshot, copy = learner.state_dict(), values_of(learner)
     update(learner, random_batch(0))
     np.testing.assert_equal({name: np.array(value) for name, value in snapshot.items()}, copy)
     assert not np.array_equal(values_of(learner)[KERNEL], copy[KERNEL])
@@ -66,12 +65,11 @@ def test_three_micro_batches_send_no_more_than_one():
 
 @pytest.mark.parametrize("kernels", ["tensorflow", "auto"])
 def test_frozen_stages_have_no_backward_pass(kernels):
-    learner = make_learner(cpu_kernels=kernels)
-    step = Step(update_config(freeze_stages=3), learner.network, SingleRank())
+    learner = make_learner(cpu_kernels=kernels, freeze_stages=3)
     inputs = learner.step_inputs(np.ones(5, np.float32))
     weights = {name: variable.value() for name, variable in learner.network.variables.items()}
     batch = MicroBatch(tf.zeros([2, 48, 48, 3]), tf.zeros([2, 5]))
-    graph = tf.function(step.gradients).get_concrete_function(weights, batch, inputs).graph
+    graph = tf.function(learner.forward_backward).get_concrete_function(weights, batch, inputs).graph
     calls = [op.get_attr("f").name if op.type == "PartitionedCall" else op.type for op in graph.get_operations()]
     forward, backward = ("Convolve", "InputGradient") if learner.network.kernels else ("_forward", "_backward")
     assert sum(forward in name for name in calls) == 20 + bool(learner.network.kernels)  # our kernels run the stem too

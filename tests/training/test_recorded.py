@@ -55,7 +55,7 @@ def score_as(monkeypatch, scores):
 
     def scripted(evaluator):
         found, bad = evaluate(evaluator)
-        return found | {"mAP": scores[evaluator.learner.state.step]}, bad
+        return found | {"mAP": scores[evaluator.trainer.state.step]}, bad
 
     monkeypatch.setattr(Evaluator, "evaluate", scripted)
 
@@ -81,7 +81,7 @@ def test_a_command_that_takes_no_step_records_nothing(shapes, run, monkeypatch):
     train_here(shapes, run, max_iter=3, loss="bce", log_interval=7, trackers="mlflow")
     (run / "STOP").touch()
     assert train_here(shapes, run, **SETTINGS | {"max_iter": 9, "lr": 0.05}).stopped_by == "stop_file"
-    monkeypatch.setattr("resnet.training.update.learner.Learner.start", lambda *_: 1 / 0)
+    monkeypatch.setattr("resnet.training.trainer.Trainer.start", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train_here(shapes, run, **SETTINGS | {"max_iter": 9, "lr": 0.05})
     assert records_of(run) == before

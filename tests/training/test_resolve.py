@@ -7,7 +7,7 @@ from resnet import TrainConfig, UserError
 from resnet.comm.runtime import Runtime
 from resnet.config.resolved import DataFacts
 from resnet.objective.schedules import learning_rate
-from resnet.training.control.stragglers import find_stragglers
+from resnet.training.control.agreement import find_stragglers
 from resnet.training.setup.resolve import cautions, resolve, split_batch
 from resnet.training.setup.weights import frequency_bias
 

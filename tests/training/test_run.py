@@ -28,7 +28,7 @@ from resnet.records import Dataset
 from resnet.training.control.evaluator import Evaluator
 from resnet.training.control.stopping import SIGNALS, catching_signals
 from resnet.training.setup.start import find_start
-from resnet.training.update.learner import Learner
+from resnet.training.trainer import Trainer
 from tests.runs import SMALL, assert_same_checkpoint, train_here
 from tests.support import ROOT, read_metrics
 
@@ -211,8 +211,8 @@ def test_one_infinite_number_is_never_saved(shapes, copied, monkeypatch):
     def with_infinity(learner):
         return snapshot(learner) | {"ema/last": np.append(np.ones(100_000), np.inf).astype(np.float32)}
 
-    snapshot = Learner.snapshot
-    monkeypatch.setattr(Learner, "snapshot", with_infinity)
+    snapshot = Trainer.state_dict
+    monkeypatch.setattr(Trainer, "state_dict", with_infinity)
     before = steps_saved(copied)
     with pytest.raises(UserError, match="ema/last is not finite at step 7, so nothing was saved"):
         train_here(shapes, copied, **SETTINGS | {"max_iter": 7})

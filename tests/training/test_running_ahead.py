@@ -25,12 +25,12 @@ def test_starting_ahead_changes_no_bit_even_across_a_skipped_step(xla):
     batches[2] = dataclasses.replace(batches[2], images=batches[2].images * np.nan)
     assert [update(waiting, batch).applied for batch in batches] == [True, True, False, True]
 
-    ahead.rehearse(batches[:1])
+    ahead.compile(batches[:1])
     started = []
     for batch in batches:
         started.append(ahead.start([batch], batch.labels.any(axis=0), after=started[-1] if started else None))
     assert [ahead.finish(each).applied for each in started[:3]] == [True, True, False]
-    assert np.isnan(started[3].job.result()[0].norm)
+    assert np.isnan(started[3].job.result().gradient_norm)
     assert update(ahead, batches[3]).applied
     assert ahead.state == waiting.state
     np.testing.assert_equal(values_of(ahead), values_of(waiting))
@@ -93,7 +93,7 @@ def test_one_rank_compiles_once_for_all_ranks_and_every_restart(shapes, tmp_path
         variables = {"XLA_FLAGS": f"--xla_dump_to={tmp_path}/dumps --xla_dump_hlo_as_text --xla_dump_include_timestamp"}
         settings = {"xla": True, "max_iter": steps, "deterministic": True, "recompute_bn": 0, "compression": "fp16"}
         run_resnet("train", *flags(shapes / "train", tmp_path / name, **settings), ranks=2, env=variables)
-        dumps = list(tmp_path.glob("dumps/*unpack_and_apply*before_optimizations.txt"))
+        dumps = list(tmp_path.glob("dumps/*update_from_buckets*before_optimizations.txt"))
         return len([path.unlink() for path in dumps])
 
     assert [compiled("resumed", 3), compiled("resumed", 6), compiled("straight", 6)] == [1, 0, 1]

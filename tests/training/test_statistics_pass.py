@@ -15,7 +15,7 @@ from resnet.inputs.pipeline import preview
 from resnet.model.convolution import convolve
 from resnet.model.network import Network
 from resnet.records import open_splits
-from resnet.training.control.statistics_pass import StatisticsPass
+from resnet.training import loop
 from resnet.training.control.stopping import StopRequests
 from resnet.training.setup.resolve import facts_of, resolve
 from resnet.training.setup.start import find_start
@@ -58,15 +58,15 @@ def test_the_model_has_the_statistics_of_its_averaged_weights_and_was_scored_wit
 
 
 def test_a_run_made_longer_and_stopped_while_measuring_ends_as_an_unbroken_one(shapes, finished, tmp_path, monkeypatch):
-    def signalled(statistics_pass, real=StatisticsPass.run):
+    def signalled(*arguments, real=loop.recompute_statistics):
         reasons = iter([None, "signal"])
         with monkeypatch.context() as patch:
             patch.setattr(StopRequests, "reason", lambda _: next(reasons))
-            return real(statistics_pass)
+            return real(*arguments)
 
     train_here(shapes, tmp_path, **SETTINGS | {"max_iter": 2})
     with monkeypatch.context() as patch:
-        patch.setattr(StatisticsPass, "run", signalled)
+        patch.setattr(loop, "recompute_statistics", signalled)
         stopped = train_here(shapes, tmp_path, **SETTINGS)
     assert (stopped.step, stopped.stopped_by, stopped.scores) == (3, "signal", {})
     assert not folder.read_newest(tmp_path).group(file.MEASURED)

@@ -20,24 +20,24 @@ from resnet.config.resolved import Run
 from resnet.inputs.augmentation import batched_draws
 from resnet.inputs.pipeline import READY_BATCHES, Batch, Sampler, training_batches
 from resnet.model.variables import initial_weights
-from resnet.objective.class_weights import presence
+from resnet.objective.loss import present_classes
 from resnet.parts.samplers import SAMPLERS, UNIFORM
 from resnet.records import Dataset
 from resnet.training.bench.scaling import TARGET_EFFICIENCY, batch_for_target
-from resnet.training.control.activities import TRACING_SECONDS
+from resnet.training.control.stopping import TRACING_SECONDS
 from resnet.training.state import TrainState
+from resnet.training.trainer import Trainer
 from resnet.training.update import footprint
-from resnet.training.update.learner import Learner
 
 _LEAST_INPUT_SECONDS = 2.0
 _UPDATES_IN_A_ROW = 20
 
 
-def frozen_learner(run: Run, ranks: Collectives) -> Learner:
+def frozen_trainer(run: Run, ranks: Collectives) -> Trainer:
     """At a rate of 0 an update does all its work, and noise cannot make it diverge."""
     config = dataclasses.replace(run.update, schedule=dataclasses.replace(run.update.schedule, lr=0, warmup=0))
     weights = initial_weights(run.spec, config.random_seed)
-    return Learner(config, run.spec, {MODEL + name: weights.pop(name) for name in list(weights)}, TrainState(), ranks)
+    return Trainer(config, run.spec, {MODEL + name: weights.pop(name) for name in list(weights)}, TrainState(), ranks)
 
 
 def noise_batch(run: Run, size: int, seed: int) -> Batch:
@@ -49,15 +49,15 @@ def noise_batch(run: Run, size: int, seed: int) -> Batch:
     return Batch(tf.identity(pixels), labels, np.arange(size), {}, draws=batched_draws(run.inputs, np.arange(size)))
 
 
-def take_updates(learner: Learner, steps: Iterable[Sequence[Batch]], present: np.ndarray) -> None:
+def take_updates(trainer: Trainer, steps: Iterable[Sequence[Batch]], present: np.ndarray) -> None:
     """As the loop does: each starts before the host has the result of the one before."""
     last = None
     for batches in steps:
-        started = learner.start(batches, present, after=last)
+        started = trainer.start(batches, present, after=last)
         if last:
-            learner.finish(last)
+            trainer.finish(last)
         last = started
-    learner.finish(started)
+    trainer.finish(started)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,17 +77,18 @@ class Bench:
         world.together(lambda: footprint.check(self.run, self.runtime.gpu_memory))
         size, present = batches.batch_size, self._present()
         self.watchdog.enter("loading", TRACING_SECONDS)
-        learner = frozen_learner(self.run, SingleRank())
-        seconds = {"compute": self._time_updates(learner, size, present)}
-        messages = learner.blank_messages(present)
-        del learner
+        trainer = frozen_trainer(self.run, SingleRank())
+        seconds = {"compute": self._time_updates(trainer, size, present)}
+        columns = trainer.allreduce.columns_for(trainer.class_weights(present, trainer.state, trainer.counters)[1])
+        messages = [bucket.blank(columns) for bucket in trainer.allreduce.buckets]
+        del trainer
         together, batch = seconds["compute"], size
         if world.size > 1:
-            together = self._time_updates(frozen_learner(self.run, ranks), size, present)
+            together = self._time_updates(frozen_trainer(self.run, ranks), size, present)
             seconds["allreduce"] = self._time_allreduce(messages, ranks)
         if seconds["compute"] < TARGET_EFFICIENCY * together:
             other = size // 4 * 2 or 2 * size  # even, for mixup; smaller where it can be, since memory may be full
-            compute = {other: self._time_updates(frozen_learner(self.run, SingleRank()), other, present)}
+            compute = {other: self._time_updates(frozen_trainer(self.run, SingleRank()), other, present)}
             compute[size] = seconds["compute"]
             batch = batch_for_target(compute, size, seconds["allreduce"], together, batches.accumulation_steps)
         cores = None
@@ -119,7 +120,7 @@ class Bench:
                 labels = np.concatenate(
                     [batch.labels for batch in itertools.islice(batches, config.batch.accumulation_steps)]
                 )
-        return np.asarray(self.world.sum(presence(labels, config.loss.mask_thres).astype(np.float32)) > 0)
+        return np.asarray(self.world.sum(present_classes(labels, config.loss.mask_thres).astype(np.float32)) > 0)
 
     def _slowest(self, action: Callable[[], object], activity: str) -> float:
         self.watchdog.enter(activity, TRACING_SECONDS)
@@ -134,10 +135,10 @@ class Bench:
         self.watchdog.enter("loading", TRACING_SECONDS)
         return max(self.world.allgather(statistics.median(times)))
 
-    def _time_updates(self, learner: Learner, size: int, present: np.ndarray) -> float:
+    def _time_updates(self, trainer: Trainer, size: int, present: np.ndarray) -> float:
         batches = [noise_batch(self.run, size, self.world.rank)] * self.run.update.batch.accumulation_steps
         count = _UPDATES_IN_A_ROW if self.runtime.gpu else 1  # a GPU works on one while its host starts the next
-        return self._slowest(lambda: take_updates(learner, [batches] * count, present), "computing a step") / count
+        return self._slowest(lambda: take_updates(trainer, [batches] * count, present), "computing a step") / count
 
     def _time_allreduce(self, messages: list[np.ndarray], ranks: Collectives) -> float:
         tensors = [tf.identity(message) for message in messages]

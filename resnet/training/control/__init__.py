@@ -1,1 +1,1 @@
-"""What the loop calls between updates: batches, checkpoints, evaluation, stopping and faults."""
+"""What the loop calls between steps, to agree, save, validate and stop."""

@@ -1,9 +1,10 @@
-"""Evaluation during training: the scores of `resnet evaluate`, with the loss added."""
+"""Validation during training gives the scores of `resnet evaluate`, and the loss."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
 from resnet.config.resolved import EvaluationConfig, Limits
 from resnet.evaluation.cache.features import Features
@@ -11,40 +12,34 @@ from resnet.evaluation.run import evaluate
 from resnet.inputs.pipeline import Batch
 from resnet.objective.loss import batch_loss
 from resnet.records import Dataset
-from resnet.training.control.activities import Activities
-from resnet.training.control.bad_records import Unreadable
-from resnet.training.control.stopping import StopRequests
+from resnet.training.control.stopping import SLOW_SECONDS, TRACING_SECONDS, StopRequests
 from resnet.training.state import is_multiple
-from resnet.training.update.learner import Learner
+from resnet.training.trainer import Trainer
 
 
 @dataclass
 class Evaluator:
     config: EvaluationConfig
     limits: Limits
-    learner: Learner
+    trainer: Trainer
     dataset: Dataset | None
     world: World
     requests: StopRequests
-    activities: Activities
-    features: Features | None = None  # of the data set
-    scores: dict[str, float] = field(default_factory=dict)  # the latest
-    digests: dict[str, str] = field(default_factory=dict)  # of the pictures and labels, once all have been scored
-    interrupted_by: str | None = None  # why the latest evaluation was given up
+    watchdog: Watchdog
+    features: Features | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # They identify the pictures and labels that were scored.
+    interrupted_by: str | None = None  # This says why the latest evaluation was given up.
 
     def __post_init__(self) -> None:
-        self._network = self.learner.network_to_evaluate()
+        self._network = self.trainer.network_to_evaluate()
 
     def is_time(self, step: int) -> bool:
         is_wanted = is_multiple(step, self.config.test_interval) if step else self.config.eval_at_start
         return self.dataset is not None and (is_wanted or self.limits.is_last(step))
 
-    def is_due(self) -> bool:
-        state = self.learner.state
-        return self.is_time(state.step) and state.evaluated_step != state.step
-
-    def evaluate(self) -> tuple[dict[str, float] | None, Unreadable]:
-        """Collective. Returns the scores, or None if any rank gave up to stop, and the unreadable records.
+    def evaluate(self) -> tuple[dict[str, float] | None, dict[int, str]]:
+        """Score on all ranks. Return the scores, or None if a rank gave up to stop, and the unreadable records.
 
         The loss gives every class a weight of 1 and has no weight decay, so it is comparable over a whole run.
         """
@@ -55,13 +50,13 @@ class Evaluator:
             nonlocal stop
             if len(logits):
                 total_loss[0] += float(batch_loss(config.loss, logits, batch.labels)) * len(logits)
-            self.activities.evaluating(is_first_batch=False)
+            self.watchdog.enter("evaluating", SLOW_SECONDS)
             stop = self.requests.reason()
             return stop is not None
 
-        self.activities.evaluating(is_first_batch=True)
+        self.watchdog.enter("evaluating", TRACING_SECONDS)
         reading = config.batch_size, config.loss.mask_thres, config.num_preprocess_threads
-        with self.learner.using_measured_statistics():
+        with self.trainer.using_measured_statistics():
             network = self._network.for_inference()
             result = evaluate(network, self.dataset, self.world, *reading, on_batch, self.features, None, self.digests)
         self.interrupted_by = next(filter(None, self.world.allgather(stop)), None)

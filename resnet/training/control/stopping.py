@@ -17,6 +17,8 @@ from resnet.errors import EXIT_INTERRUPTED
 
 SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 STOP_FILE = "STOP"
+# Whatever --stall_timeout is, the watchdog allows this long for building a graph, and for a save or a validation batch.
+TRACING_SECONDS, SLOW_SECONDS = 900, 120
 _STOP_FILE_POLL_SECONDS = 0.5
 _ASSUMED_BYTES_PER_SECOND = 50e6
 

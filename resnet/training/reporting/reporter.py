@@ -15,7 +15,7 @@ from resnet.config.resolved import Run
 from resnet.training.reporting import system_use
 from resnet.training.reporting.run_logger import RunLogger
 from resnet.training.state import TrainState
-from resnet.training.update.learner import UpdateResult
+from resnet.training.trainer import StepResult
 
 log = logging.getLogger(__name__)
 _FIRST_LINES = (2, 5, 10, 20, 50)  # steps after the start
@@ -44,11 +44,11 @@ class Reporter:
     def is_due(self, step: int) -> bool:
         return self._logger is not None and (step % self._config.log_interval == 0 or step == self._last_step)
 
-    def note_step(self, update: UpdateResult, input_seconds: float) -> dict[str, float]:
+    def note_step(self, update: StepResult, seconds: float, input_seconds: float) -> dict[str, float]:
         """Returns the step's metrics, whether they are logged or not."""
         step = self._state.step
         self._steps += 1
-        self._seconds += update.seconds
+        self._seconds += seconds
         self._input_seconds += input_seconds
         self._costs, self._cost_sum = self._costs + 1, self._cost_sum + update.plain_cost
         metrics = self._metrics(update)
@@ -84,7 +84,7 @@ class Reporter:
     def close(self) -> None:
         self._closing.close()
 
-    def _metrics(self, update: UpdateResult) -> dict[str, float]:
+    def _metrics(self, update: StepResult) -> dict[str, float]:
         state = self._state
         return {
             "loss": update.cost + update.penalty,

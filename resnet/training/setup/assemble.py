@@ -21,15 +21,9 @@ from resnet.model.architectures import describe_network
 from resnet.model.kernels import library
 from resnet.records import Dataset
 from resnet.training.callbacks import Callbacks
-from resnet.training.control.activities import Activities
-from resnet.training.control.bad_records import BadRecords
-from resnet.training.control.checkpoint_saver import CheckpointSaver
-from resnet.training.control.checkpoint_writer import CheckpointWriter
 from resnet.training.control.evaluator import Evaluator
-from resnet.training.control.loader import Loader
-from resnet.training.control.statistics_pass import StatisticsPass
+from resnet.training.control.saver import CheckpointSaver
 from resnet.training.control.stopping import STOP_FILE, StopRequests
-from resnet.training.control.updater import Updater
 from resnet.training.loop import Loop
 from resnet.training.reporting.profiling import Profiler
 from resnet.training.reporting.reporter import Reporter
@@ -37,9 +31,10 @@ from resnet.training.reporting.run_logger import RunLogger
 from resnet.training.setup.features import prepare_features
 from resnet.training.setup.interrupts import InterruptibleWorld
 from resnet.training.setup.start import Start
+from resnet.training.trainer import Trainer
 from resnet.training.update import footprint
 from resnet.training.update.compile_cache import CompileCache
-from resnet.training.update.learner import Learner, uses_cpu_kernels
+from resnet.training.update.parameters import uses_cpu_kernels
 
 log = logging.getLogger(__name__)
 
@@ -65,59 +60,44 @@ def assemble(
     if uses_cpu_kernels(execution):
         kernels = world.together(lambda: library.load(execution.cpu_kernels))
         log.info("CPU kernels: %s", library.describe(kernels, execution.cpu_kernels))
-    stop_file = Path(run.checkpoints.model_dir) / STOP_FILE if world.is_root else None
-    saved_bytes = 3 * sum(tensor.nbytes for tensor in start.tensors.values())
+    model_dir = Path(run.checkpoints.model_dir)
+    stop_file = model_dir / STOP_FILE if world.is_root else None
 
     def stop_requests(saved_bytes: int) -> StopRequests:
         return StopRequests(signalled, stop_file, run.limits.time_limit, saved_bytes)
 
     features = prepare_features(start, datasets, InterruptibleWorld(world, signalled), stop_requests(0), watchdog)
     logger = world.together(lambda: closing(RunLogger(run.logs, run.settings, state)) if world.is_root else None)
-    learner = Learner(run.update, run.spec, start.tensors, state, collectives)
+    trainer = Trainer(run.update, run.spec, start.tensors, state, collectives)
 
     batch, steps = run.update.batch, state.step + state.skipped
     sampler = Sampler(state.position, batch.batch_size, world.rank, world.size, order, steps, batch.accumulation_steps)
     if features:
-        batches = closing(features["train"].training_batches(sampler, order, run.inputs.random_seed))
+        loader = features["train"].training_batches(sampler, order, run.inputs.random_seed)
     else:
         spare = functools.partial(spare_on_host, world.local_size)
-        batches = closing(training_batches(datasets["train"], run.inputs, sampler, runtime.gpu and "/GPU:0", spare))
-    requests = stop_requests(saved_bytes)
-    activities = Activities(watchdog, world.is_root)
-    first_step, first_settings = state.step, start.settings_without_steps or run.settings
-
-    def settings_at(step: int) -> Mapping[str, Any]:
-        return run.settings if step > first_step else first_settings
-
-    def note_save(step: int, path: Path, settings: Mapping[str, Any]) -> None:
-        assert logger  # only rank 0 writes
-        logger.note_save(step, settings)
-        callbacks.note_save(step, path)
-
-    writer = closing(CheckpointWriter(run, world, logger.sync if logger else lambda: None, note_save, settings_at))
-    saver = CheckpointSaver(run.checkpoints, run.limits, writer, learner, activities, requests, start.resumed)
-    bad_records = BadRecords(run.limits, datasets, state, saver, world.is_root)
-    if features:
-        bad_records.count("train", features["train"].bad)
-    loader = Loader(
-        run.update, run.spec.class_num, batches, world, state, requests, callbacks, saver, bad_records, activities
-    )
-    profiler = closing(Profiler(run.logs.profile_steps, run.logs.log_dir if world.is_root else None))
-    programs = CompileCache(Path(run.checkpoints.model_dir), runtime.cache_key, world) if execution.paths.xla else None
-    return Loop(
-        limits=run.limits,
-        state=state,
-        loader=loader,
-        updater=Updater(learner, run.limits.max_skipped_steps, loader, saver, requests, activities, profiler, programs),
-        saver=saver,
-        statistics_pass=StatisticsPass(learner, loader, world, activities),
+        loader = training_batches(datasets["train"], run.inputs, sampler, runtime.gpu and "/GPU:0", spare)
+    requests = stop_requests(3 * sum(tensor.nbytes for tensor in start.tensors.values()))
+    loop = Loop(
+        trainer=trainer,
+        loader=closing(loader),
         evaluator=Evaluator(
-            run.evaluation, run.limits, learner, datasets.get("val"), world, requests, activities, features.get("val")
+            run.evaluation, run.limits, trainer, datasets.get("val"), world, requests, watchdog, features.get("val")
         ),
-        bad_records=bad_records,
+        saver=closing(CheckpointSaver(start, trainer, world, watchdog, requests, logger, callbacks)),
+        profiler=closing(Profiler(run.logs.profile_steps, run.logs.log_dir if world.is_root else None)),
+        compile_cache=CompileCache(model_dir, runtime.cache_key, world) if execution.paths.xla else None,
         reporter=closing(Reporter(run, state, world.size, logger, start.resumed)),
         callbacks=callbacks,
+        limits=run.limits,
+        datasets=datasets,
+        world=world,
+        requests=requests,
+        watchdog=watchdog,
     )
+    if features:
+        loop.count_bad_records("train", features["train"].bad)
+    return loop
 
 
 def _describe(run: Run, world: World, runtime: Runtime, averaging: str, datasets: Mapping[str, Dataset]) -> None:

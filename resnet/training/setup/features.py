@@ -14,8 +14,7 @@ from resnet.model.frozen import BackboneNetwork, pooled
 from resnet.progress import ProgressBar
 from resnet.records import Dataset
 from resnet.splits.cataloguing import catalog_of
-from resnet.training.control.activities import TRACING_SECONDS
-from resnet.training.control.stopping import StopRequests
+from resnet.training.control.stopping import TRACING_SECONDS, StopRequests
 from resnet.training.setup.interrupts import Interrupted, StoppedAtFeatures
 from resnet.training.setup.start import Start
 from resnet.training.solving import solve_head

@@ -21,7 +21,7 @@ from resnet.config.resolved import BatchConfig, DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.model.architectures import last_stage
-from resnet.objective.imbalance import positive_weights
+from resnet.objective.loss import positive_weights
 from resnet.objective.schedules import learning_rate
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, usual_prototypes

@@ -1,1 +1,1 @@
-"""One update of the weights, on this rank's device."""
+"""What `Trainer.train_step` needs to run fast on a device and across ranks."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -20,13 +20,13 @@ _MOST_NEGATIVES_FOR_COLUMNS = 0.5
 
 
 def sends_columns(config: LossConfig, class_num: int) -> bool:
-    """Whether most of the head's gradient is zero. The ML-Images loss gives most classes no weight in a step."""
-    # Not for any loss with such weights: another's cost for one class may depend on the logits of others.
+    """Return whether most of the head's gradient is zero. The ML-Images loss gives most classes no weight in a step."""
+    # This holds for that loss only, since another's cost for one class may depend on the logits of others.
     is_sparse = config.loss.name == "mlimages" and config.neg_select <= _MOST_NEGATIVES_FOR_COLUMNS
     return is_sparse and class_num >= _LEAST_CLASSES_FOR_COLUMNS
 
 
-class Exchange:
+class Allreduce:
     def __init__(
         self,
         config: UpdateConfig,
@@ -37,6 +37,9 @@ class Exchange:
         ranks: int,
     ) -> None:
         """`small` is what the forward pass gives: the loss and batch statistics. It travels first, in float32."""
+        self._on_gpu = bool(tf.config.get_visible_devices("GPU"))
+        # A rank that computes on its CPU calls this once it has its own gradients, and only waits for the others.
+        self.on_computed: Callable[[], None] = lambda: None
         shapes, in_half = packing.shapes, config.execution.compression == "fp16"
         self.buckets = [Bucket(small, ranks, in_half=False)]
         kernel = f"{classifier}/kernel"
@@ -52,6 +55,9 @@ class Exchange:
     def columns_for(self, class_weights: np.ndarray) -> Columns | None:
         return Columns.of(class_weights != 0) if self._has_columns else None
 
+    def calls_on_computed(self, ranks: Collectives) -> bool:
+        return not self._on_gpu and ranks.overlaps and ranks.size > 1
+
     def pack(self, tensors: Tensors, scale: tf.Tensor) -> list[tf.Tensor]:
         return [bucket.pack(tensors, scale) for bucket in self.buckets]
 
@@ -65,26 +71,28 @@ class Exchange:
         # Each sum must start before the next segment does, or a GPU's would wait for that segment too. TensorFlow
         # runs what follows a compiled program in any order, but what follows a cheap op on the same thread, nearest
         # first. On a GPU every op is cheap, so the segment is put one op further away than the sum.
-        on_gpu = bool(tf.config.get_visible_devices("GPU"))
         messages: list[tf.Tensor] = []
         pending, flat = iter(packed), tf.constant([-1])
-        turn = flat  # even a constant may be left until last
+        turn = flat  # Even a constant may be left until last.
         for bucket in self.buckets:
             with tf.control_dependencies([turn]):
                 messages.append(_cheap_op(bucket.before_sum(next(pending), columns)))
-            turn = _cheap_op(messages[-1]) if on_gpu else messages[-1]
+            turn = _cheap_op(messages[-1]) if self._on_gpu else messages[-1]
         with tf.control_dependencies(messages):
             probe = messages[-1][:1]
-        with tf.device("CPU"), tf.control_dependencies([tf.identity(probe)]):  # only a copy waits for a GPU
-            computed_at = tf.numpy_function(time.time, [], tf.float64)  # --deterministic refuses tf.timestamp
+        with tf.device("CPU"), tf.control_dependencies([tf.identity(probe)]):  # Only a copy waits for a GPU.
+            computed_at = tf.numpy_function(time.time, [], tf.float64)  # --deterministic refuses tf.timestamp.
 
         totals = []
         with tf.control_dependencies([] if ranks.overlaps else [computed_at]):
             for number, (bucket, message) in enumerate(zip(self.buckets, messages, strict=True)):
                 # On a CPU, a costly op is queued if a cheap one is ready too, so a reshape puts the sum first.
-                own = message if on_gpu else tf.reshape(message, flat)
+                own = message if self._on_gpu else tf.reshape(message, flat)
                 total = ranks.sum(own, f"gradients_{number}" if number else "statistics")
                 totals.append(bucket.after_sum(total, columns))
+        if self.calls_on_computed(ranks):
+            with tf.control_dependencies([computed_at]):
+                tf.numpy_function(lambda: self.on_computed(), [], [])
         return totals, computed_at
 
     def unpack(self, totals: Sequence[tf.Tensor], scale: tf.Tensor) -> Tensors:
