@@ -2,19 +2,21 @@
 
 import pytest
 import tensorflow as tf
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from resnet.checkpoints import file, folder
-from resnet.errors import UserError
 from resnet.model.pretrained import load_weights
 
 
 def from_the_hub(source):
+    """Skip only if the hub's own client can neither reach the weights nor find them cached. None of our errors skip."""
+    name = source.removeprefix("hf:")
     try:
-        return load_weights(source)
-    except UserError as error:
-        if "Hugging Face hub" not in str(error):
-            raise
-        pytest.skip(str(error))
+        hf_hub_download(name if "/" in name else f"timm/{name}", "model.safetensors")
+    except LocalEntryNotFoundError:
+        pytest.skip(f"needs {name} from the Hugging Face hub, which cannot be reached")
+    return load_weights(source)
 
 
 def write_bundle(prefix, arrays):

@@ -1,6 +1,5 @@
 """The code that trains, against numbers from the original graph."""
 
-import contextlib
 import json
 
 import numpy as np
@@ -18,7 +17,6 @@ from resnet.model.variables import trainable_names, variable_shapes
 from resnet.objective.loss import ClassCounters, batch_loss, present_classes
 from resnet.objective.schedules import learning_rate
 from resnet.training.setup.resolve import resolve
-from resnet.training.state import TrainState
 from tests.learners import (
     GOLDEN,
     Clones,
@@ -89,19 +87,22 @@ def test_learning_rate(recipe):
 
 
 NORM = "model/stages_2_block_2/conv2_b2_bn/batch_normalization/"
-SLICES = {  # the variable, the part of it, and the tolerance at each step
-    "first_conv": ("model/init/init_conv/conv2d/kernel", np.s_[3, 3], (3e-4, 2e-3, 5e-3)),
-    "bn_gamma": (NORM + "gamma", np.s_[:], (2e-5, 1e-4, 3e-4)),
-    "bn_beta": (NORM + "beta", np.s_[:], (2e-5, 1e-4, 3e-4)),
+# Each triple has the absolute tolerance at each step. One ReLU input of the first step is within rounding of zero, and
+# its sign moves the next loss by 0.004. The tolerances allow either sign; golden/README.md has the figures.
+LOSS_TOLERANCES, LOGIT_TOLERANCES = (1e-4, 1e-2, 1e-2), (5e-5, 5e-3, 5e-2)
+SLICES = {  # Each has the variable, the part of it, and its tolerances.
+    "first_conv": ("model/init/init_conv/conv2d/kernel", np.s_[3, 3], (5e-4, 2e-3, 5e-3)),
+    "bn_gamma": (NORM + "gamma", np.s_[:], (3e-5, 2e-4, 4e-4)),
+    "bn_beta": (NORM + "beta", np.s_[:], (2e-5, 3e-4, 8e-4)),
     "bn_moving_mean": (NORM + "moving_mean", np.s_[:], (2e-6, 1e-5, 2e-4)),
     "bn_moving_variance": (NORM + "moving_variance", np.s_[:], (2e-6, 1e-5, 2e-4)),
     "last_bn_moving_variance": (
         "model/global_pool/bn/batch_normalization/moving_variance",
         np.s_[:256],
-        (2e-6, 1e-5, 2e-4),
+        (2e-6, 3e-5, 2e-4),
     ),
-    "dense_kernel": ("model/logits/dense/kernel", np.s_[:16], (1e-6, 5e-5, 3e-4)),
-    "dense_bias": ("model/logits/dense/bias", np.s_[:], (1e-6, 2e-5, 1e-4)),
+    "dense_kernel": ("model/logits/dense/kernel", np.s_[:16], (1e-6, 1e-4, 4e-4)),
+    "dense_bias": ("model/logits/dense/bias", np.s_[:], (1e-6, 4e-5, 1e-4)),
     "pos_count": ("loss/pos_count", np.s_[:], (0, 0, 0)),
     "neg_count": ("loss/neg_count", np.s_[:], (0, 0, 0)),
 }
@@ -110,12 +111,7 @@ SLICES = {  # the variable, the part of it, and the tolerance at each step
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", [*library.runnable_sets(), "tensorflow", "xla"])
 def test_three_updates(kernels):
-    """One ReLU input of the first step is within rounding of zero, and its sign moves the next loss by 0.0035.
-
-    It goes the other way than in the original for about one rounding in six, with TensorFlow's plain ops too.
-    So a miss is tried again with each pixel moved by one float32 step, which cannot mend a real fault.
-    With XLA this is a GPU's step: plain layers, flat variables, and segments whose gradients go through buckets.
-    """
+    """With XLA this is a GPU's step: fused layers, flat variables, and segments whose gradients go through buckets."""
     on_gpu = {"xla": True, "ranks": Clones(2)}
     learner = make_learner(
         12,
@@ -123,36 +119,15 @@ def test_three_updates(kernels):
         **on_gpu if kernels == "xla" else {"cpu_kernels": kernels},
     )
     learner.network.normalise = lambda images: images  # the formula images enter as they are
-    *first_tries, last_try = range(6)
-    for nudge in first_tries:
-        with contextlib.suppress(AssertionError):
-            return check_three_updates(nudge, learner)
-        restart(learner)
-    return check_three_updates(last_try, learner)
-
-
-def restart(learner):
-    """Without compiling again."""
-    weights = formula_weights(learner.network.spec)
-    for name, variable in learner.network.variables.items():
-        variable.assign(learner.network.packing.array_of(name, weights))
-    for velocity in learner.optimizer.slots["momentum"].values():
-        velocity.assign(tf.zeros_like(velocity))
-    learner.state, learner.counters = TrainState(), ClassCounters.zeros(12)
-
-
-def check_three_updates(nudge, learner):
     golden = np.load(GOLDEN / "step.npz")
     for step in range(3):
         images = formula_images(1000 + step, 4, 64)
-        if nudge:
-            images = np.nextafter(images, np.random.default_rng(nudge).choice(np.float32([-2, 2]), images.shape))
         logits = learner.network.apply(images, BatchStatistics())[1]
-        np.testing.assert_allclose(logits, golden["logits"][step], atol=(5e-5, 2e-3, 3e-2)[step], rtol=0)
+        np.testing.assert_allclose(logits, golden["logits"][step], atol=LOGIT_TOLERANCES[step], rtol=0)
         outcome = update(learner, Batch(images, golden["labels"][step], np.arange(4), {}))
-        tolerance = (1e-4, 1e-3, 5e-3)[step]
+        tolerance = LOSS_TOLERANCES[step]
         assert outcome.cost == pytest.approx(golden["cross_entropy_cost"][step], abs=tolerance)
-        assert outcome.cost + outcome.penalty == pytest.approx(golden["loss"][step], abs=tolerance)
+        assert outcome.penalty == pytest.approx(golden["loss"][step] - golden["cross_entropy_cost"][step], abs=1e-4)
         assert outcome.lr == pytest.approx(golden["learning_rate"][step])
         values = values_of(learner)
         for key, (name, part, tolerances) in SLICES.items():
