@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 import resnet
 from resnet import TrainConfig, UserError
 from resnet.checkpoints import folder
+from resnet.checkpoints.file import Checkpoint
 from resnet.cli.data import stats
 from resnet.config.labels import ABOVE_ZERO
 from resnet.config.model import ModelSpec
@@ -17,6 +19,7 @@ from resnet.config.resolved import DataFacts
 from resnet.records.mirrors import UP_DOWN, mirror_pairs
 from resnet.training.setup.input_cautions import unsuited_view
 from resnet.training.setup.resolve import resolve
+from resnet.training.setup.resume import upgrade
 from tests.data_support import built, picture, save_pictures, write_shard
 from tests.runs import assert_same_checkpoint, train_here
 
@@ -25,8 +28,14 @@ OF_ML_IMAGES = ("mlimages", "crop", True, True, True)
 ARROWS = DataFacts(100, 3, ("turn_left", "stop", "turn_right"))
 
 
+def upgraded(settings):
+    """Return the settings of a resumed run whose release stored only these."""
+    checkpoint = Checkpoint(ModelSpec(class_num=3), 0, {}, {"settings": settings, "best_step": -1})
+    return None if settings is None else upgrade(checkpoint, Path()).state["settings"]
+
+
 def shown(data, begun=None, **settings):
-    return tuple(map(resolve(TrainConfig(**settings), data, 1, begun=begun).settings.get, SHOWN))
+    return tuple(map(resolve(TrainConfig(**settings), data, 1, begun=upgraded(begun)).settings.get, SHOWN))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +85,7 @@ def test_the_contact_sheet_of_a_small_set_shows_whole_pictures_in_their_own_colo
     ],
 )
 def test_zooming_out_stands_in_only_for_a_new_runs_default_crop(settings, begun, chain):
-    run = resolve(TrainConfig(**settings), DataFacts(99, 3), 1, begun=begun)
+    run = resolve(TrainConfig(**settings), DataFacts(99, 3), 1, begun=upgraded(begun))
     assert [each.name for each in run.inputs.augmentations] == chain
 
 
@@ -175,7 +184,7 @@ def test_a_flip_that_was_asked_for_or_has_no_effect_is_not_refused():
     for flips in (True, False):
         assert resolve(TrainConfig(flip_horizontal=flips), ARROWS, 1).settings["flip_horizontal"] == flips
     assert resolve(TrainConfig(cache_features=True), ARROWS, 1).spec.eval_flips == "none"
-    assert resolve(TrainConfig(), ARROWS, 1, begun={"flip_horizontal": True}).settings["flip_horizontal"]
+    assert resolve(TrainConfig(), ARROWS, 1, begun=upgraded({"flip_horizontal": True})).settings["flip_horizontal"]
 
 
 @pytest.fixture
@@ -217,7 +226,9 @@ def test_soft_labels_are_counted_by_one_rule(soft, tmp_path, capsys, manifest, t
 )
 def test_a_run_that_has_counted_keeps_its_counts(begun, expected):
     asked, asked_for = TrainConfig(mask_thres=0.6, class_weights="sqrt"), []
-    run = resolve(asked, DataFacts(9, 2), 1, begun=begun, label_counts=lambda x: asked_for.append(x) or np.ones(2))
+    run = resolve(
+        asked, DataFacts(9, 2), 1, begun=upgraded(begun), label_counts=lambda x: asked_for.append(x) or np.ones(2)
+    )
     assert [run.inputs.counted_from, *asked_for] == [expected, expected]
 
 

@@ -53,7 +53,7 @@ def apply_changes(
     acting = set() if is_scored else {*_OF_SCORES, "max_val_records"}
     if not checkpoint.group(MEASURED):
         acting.add("recompute_bn")
-    if not (0 <= saved["max_iter"] <= state.step or state.has_stalled_for(saved.get("early_stopping", 0))):
+    if not (0 <= saved["max_iter"] <= state.step or state.has_stalled_for(saved["early_stopping"])):
         lengths = (name for name, change in changes.items() if change.rule == OnResume.KEEP_STEPS)
         acting |= {"early_stopping", *lengths}  # they may end the run here
     is_last = run.limits.is_last(state.step)

@@ -10,11 +10,10 @@ import numpy as np
 
 from resnet.comm.runtime import Runtime
 from resnet.config import resolved
-from resnet.config.defaults import MANY_CLASSES, ML_IMAGES, data_defaults, filled
+from resnet.config.defaults import MANY_CLASSES, data_defaults, filled
 from resnet.config.durations import Duration, in_steps
 from resnet.config.execution import PLAIN, FastPaths
 from resnet.config.inputs import InputConfig
-from resnet.config.labels import ABOVE_ZERO
 from resnet.config.model import ModelSpec
 from resnet.config.objective import LossConfig, OptimizerConfig
 from resnet.config.resolved import BatchConfig, DataFacts, Run
@@ -73,7 +72,7 @@ def resolve(
         "batch_norm_epsilon": spec.batch_norm_epsilon,
         "batch_size": batch.batch_size,
         "global_batch_size": batch.global_batch_size,
-        "counted_from": _counted_from(asked, begun or {}),
+        "counted_from": _counted_from(asked, begun),
         "bn_weight_decay": _given(asked.bn_weight_decay, 0.1 if fine_tunes else 0.0),
         "freeze_stages": max(
             last_stage(spec) if asked.freeze_stages == "all" or asked.cache_features else int(asked.freeze_stages),
@@ -96,15 +95,16 @@ def resolve(
 def _with_defaults(asked: TrainConfig, data: DataFacts, begun: Mapping[str, Any] | None = None) -> TrainConfig:
     """A run that has begun keeps what it began with, whatever the defaults are by now."""
     if begun is not None:
-        return dataclasses.replace(asked, **filled(vars(asked), {**ML_IMAGES, **begun}))
+        return dataclasses.replace(asked, **filled(vars(asked), begun))
     is_softmax = LOSSES[asked.loss].activation == "softmax" if asked.loss else data.single_label
     return dataclasses.replace(asked, **data_defaults(vars(asked), data.class_num, is_softmax))
 
 
-def _counted_from(asked: TrainConfig, begun: Mapping[str, Any]) -> float:
+def _counted_from(asked: TrainConfig, begun: Mapping[str, Any] | None) -> float:
     """A run whose order or class weights rest on counts goes on with the counts that it began with."""
-    has_counted = begun.get("sampler", UNIFORM) != UNIFORM or begun.get("class_weights", "none") != "none"
-    return float(begun.get("counted_from", ABOVE_ZERO)) if has_counted else asked.mask_thres
+    if begun and (begun["sampler"] != UNIFORM or begun["class_weights"] != "none"):
+        return float(begun["counted_from"])
+    return asked.mask_thres
 
 
 def _paths(settings: Mapping[str, Any], runtime: Runtime) -> FastPaths:

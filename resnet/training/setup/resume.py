@@ -1,12 +1,16 @@
 """What may change when a run resumes. Each setting declares its own rule, in `on_resume`."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from resnet.checkpoints.file import Checkpoint
+from resnet.checkpoints.history import METRICS_FILE, read_history
 from resnet.config.declare import OnResume, declarations
 from resnet.config.defaults import ML_IMAGES
+from resnet.config.labels import ABOVE_ZERO
 from resnet.config.pictures import Rendering
 from resnet.config.resolved import Run
 from resnet.config.train import TrainConfig
@@ -29,12 +33,24 @@ class Change(NamedTuple):
 Changes = Mapping[str, Change]
 
 
-def changed_settings(checkpoint: Checkpoint, run: Run) -> Changes:
-    # A release that lacked a setting behaved as its default does.
+def upgrade(checkpoint: Checkpoint, model_dir: Path) -> Checkpoint:
+    """Fill in the state that earlier releases did not store, so that their runs go on as they began."""
+    # A release that lacked a setting behaved as its default does, or as these values do.
     defaults = {name: each.default for name, each in declarations(TrainConfig).items() if each.default is not None}
-    before = defaults | dict(ML_IMAGES) | {"head": checkpoint.spec.head, "fold": None} | checkpoint.state["settings"]
-    if before["cache_features"]:  # whatever the flag said
-        before["precision"] = "float32"
+    former = {**ML_IMAGES, "head": checkpoint.spec.head, "fold": None, "recompute_bn": 0, "counted_from": ABOVE_ZERO}
+    settings = defaults | former | checkpoint.state["settings"]
+    if settings["cache_features"]:  # Such a run computed in float32, whatever its flag said.
+        settings["precision"] = "float32"
+    state = {**checkpoint.state, "settings": settings}
+    if "best_step" not in state:  # The best score was noted only in the metrics.
+        for step, score in zip(*read_history(model_dir / METRICS_FILE).series("val/mAP"), strict=True):
+            if step <= state.get("evaluated_step", -1) and score > state.get("best_score", -1):
+                state |= {"best_step": step, "best_score": score}
+    return dataclasses.replace(checkpoint, state=state)
+
+
+def changed_settings(checkpoint: Checkpoint, run: Run) -> Changes:
+    before = checkpoint.state["settings"]
     return {
         name: Change(name, before[name], run.settings[name], declared.rule.on_resume)
         for name, declared in declarations(TrainConfig).items()
@@ -86,7 +102,3 @@ def check_global_batch(changes: Changes, asked: TrainConfig, ranks: int) -> None
         raise UserError(
             f"another global batch would move the lengths counted in epochs; give them in steps, as {pinned}"
         )
-
-
-def worth_logging(changes: Changes) -> list[Change]:
-    return sorted(change for change in changes.values() if change.rule != OnResume.IGNORE)

@@ -11,9 +11,9 @@ import numpy as np
 
 from resnet.checkpoints import folder
 from resnet.checkpoints.file import MODEL, Checkpoint
-from resnet.checkpoints.history import METRICS_FILE, read_history
 from resnet.comm.runtime import Runtime
 from resnet.comm.world import World
+from resnet.config.declare import OnResume
 from resnet.config.defaults import ML_IMAGES
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
@@ -48,12 +48,13 @@ def find_start(
     given = asked  # a copy does not know which flags were given
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
+        checkpoint = resume.upgrade(checkpoint, Path(asked.model_dir))
         data = dataclasses.replace(data, rendering=resume.kept_rendering(asked, data.rendering, checkpoint))
         saved = checkpoint.state["settings"]
         if asked.pretrain_ckpt:  # the run has what it took from those weights, which may be gone by now
             asked = _with_view_of(checkpoint.spec, asked, ML_IMAGES)  # `resolve` keeps those
-        if asked.recompute_bn is None:  # a run from a release without the setting ends as it would have there
-            asked = dataclasses.replace(asked, recompute_bn=saved.get("recompute_bn", 0))
+        if asked.recompute_bn is None:
+            asked = dataclasses.replace(asked, recompute_bn=saved["recompute_bn"])
         run = resolve(asked, data, ranks, runtime, checkpoint.spec, saved, label_counts)
         return _resumed(given, run, ranks, checkpoint)
     if any(Path(asked.model_dir).glob("*.ckpt*.index")) and not asked.pretrain_ckpt:
@@ -104,14 +105,10 @@ def _resumed(asked: TrainConfig, run: Run, ranks: int, checkpoint: Checkpoint) -
         return Start(run, state, {}, resumed=True)
     if checkpoint.step:  # a solved head has taken none
         resume.check_global_batch(changes, asked, ranks)
-    if "best_step" not in checkpoint.state:  # an earlier release noted it only in the metrics
-        for step, score in zip(*read_history(Path(asked.model_dir, METRICS_FILE)).series("val/mAP"), strict=True):
-            if step <= state.evaluated_step and score > state.best_score:
-                state.best_step, state.best_score = step, score
     without_steps, with_steps = record.apply_changes(changes, asked, run, checkpoint, state)
     log.info("Resuming from step %d", checkpoint.step)
-    for change in resume.worth_logging(changes):
-        if change.name not in record.OF_FIRST_WEIGHTS:
+    for change in sorted(changes.values()):
+        if change.rule != OnResume.IGNORE and change.name not in record.OF_FIRST_WEIGHTS:
             log.info("Changed since the checkpoint: %s", change)
     if "precision" in changes or run.update.cache_features:
         state.loss_scale, state.steps_at_scale = first_loss_scale(run.update.execution.precision), 0
