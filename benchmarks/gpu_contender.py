@@ -30,7 +30,7 @@ def our_tasks(job: Job, records: str) -> Tasks:
     from resnet.records import open_splits
 
     runtime = start_for_training(World(), "auto", Trial(job.flags["precision"], xla=True))
-    from resnet.inputs.pipeline import Sampler, training_batches
+    from resnet.inputs.pipeline import Sampler, create_loader
     from resnet.model.predictor import Predictor
 
     run, size = resolved(job, runtime), job.flags["batch_size"]
@@ -45,7 +45,7 @@ def our_tasks(job: Job, records: str) -> Tasks:
     tasks: Tasks = {"training/ours": take, "prediction/ours": predict}
     if records:
         dataset = open_splits(records, TrainConfig(), World())[0]
-        batches = training_batches(dataset, run.inputs, Sampler(0, size), runtime.gpu and "/GPU:0")
+        batches = create_loader(dataset, run.inputs, Sampler(0, size), runtime.gpu and "/GPU:0")
         tasks[f"{FED_TASK}/ours"] = partial(take, batches=batches)
     return tasks
 

@@ -60,7 +60,7 @@ def updates(run: "Run", ranks: int = 1) -> Callable[..., None]:
     As one of several `ranks`, it finds every sum done at once.
     """
     from resnet.comm.collectives import SingleRank
-    from resnet.training.bench.measure import frozen_trainer, noise_batch, take_updates
+    from resnet.training.bench import frozen_trainer, noise_batch, take_updates
 
     others = SingleRank()
     others.size = ranks

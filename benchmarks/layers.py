@@ -23,7 +23,7 @@ def measure(form: str, architecture: str, batch_size: int) -> dict[str, float]:
     from resnet.config.resolved import DataFacts
     from resnet.config.train import TrainConfig
     from resnet.model import layers, network
-    from resnet.training.bench.measure import frozen_trainer, noise_batch
+    from resnet.training.bench import frozen_trainer, noise_batch
     from resnet.training.setup.resolve import resolve
 
     if form == "plain":

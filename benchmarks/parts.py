@@ -58,11 +58,11 @@ def feeds(records: str, threads: int) -> dict[str, Iterator[Any]]:
     """Ours reads records from disk. Bare decoding has the files in memory and does nothing else."""
     import tensorflow as tf
 
-    from resnet.inputs.pipeline import Sampler, training_batches
+    from resnet.inputs.pipeline import Sampler, create_loader
 
     def ours(for_gpu: bool, spare_memory: float = 0) -> Iterator[Any]:
         inputs = InputConfig.of(vars(config), 0, threads, is_compiled=for_gpu)
-        return training_batches(dataset, inputs, Sampler(0, BATCH), None, lambda: spare_memory)
+        return create_loader(dataset, inputs, Sampler(0, BATCH), None, lambda: spare_memory)
 
     config = TrainConfig()
     dataset, _ = open_splits(records, config, World())

@@ -73,11 +73,11 @@ def memory_by_epoch(folder: Path) -> list[float]:
 
     start_tensorflow()
     from resnet.config.inputs import AugmentSettings, InputConfig
-    from resnet.inputs.pipeline import Sampler, training_batches
+    from resnet.inputs.pipeline import Sampler, create_loader
 
     make_shards(folder, 8, 64)
     dataset, _ = open_splits(folder, RecordSettings(), worlds.World())
-    batches = training_batches(
+    batches = create_loader(
         dataset, InputConfig.of(vars(AugmentSettings(image_size=32)), seed=0, threads=1), Sampler(0, 32)
     )
     sizes = []

@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
         world.together(lambda: load_parts(config))
         run = world.together(lambda: resolve(config, facts, world.size, runtime))
         world.together(lambda: try_parts(run))
-        from resnet.training.bench.measure import Bench
+        from resnet.training.bench import Bench
 
         figures = Bench(run, dataset, world, runtime, watchdog, int(steps)).measure()
     if world.is_root:

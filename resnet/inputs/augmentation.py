@@ -1,6 +1,6 @@
-"""Resize a batch's crops and run the augmentations on them, each with its own random stream.
+"""The transforms of training: draw each crop, resize it, and augment it, each sample with its own random stream.
 
-OpenCV works on bytes, where TensorFlow's image ops go through floats.
+The host uses OpenCV, which works on bytes where TensorFlow's image ops go through floats.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from resnet.config.inputs import InputConfig
+from resnet.config.model import SHRINK_RATIOS
 from resnet.errors import UserError
 from resnet.images.views import PADDING, fit_each
 from resnet.inputs.mosaic import lay_out
@@ -28,6 +29,47 @@ _ALIGNMENT = 64
 # Released runs drew these from fixed columns of the crop's stream, and must resume with the same draws.
 _RELEASED_COLUMNS = {"flips": slice(2, 5), "rotate": slice(5, 7), "color_jitter": slice(7, 12)}
 _TRIALS = 16
+ASPECT_RANGE = (0.75, 1.33)  # times the aspect ratio of what the view shows
+_CROP_ATTEMPTS = 32
+_BICUBIC_MARGIN = 2  # so that its filter, not the decoder's averaging, shapes the result
+_FIRST_ATTEMPT_COLUMN = 12  # the columns between the corner's and this belong to our augmentations
+
+
+class Crops(NamedTuple):
+    """One row for each sample."""
+
+    ratio: np.ndarray  # the picture is first made this many times smaller, which a JPEG decoder does for free
+    box: np.ndarray  # top, left, height and width, in pixels of that smaller picture
+
+
+def draw_crops(config: InputConfig, positions: np.ndarray, sizes: np.ndarray, shapes: Any = None) -> Crops:
+    """`sizes` has each picture's height and width, and `shapes` those of its place, by default the whole input."""
+    shapes = config.shape if shapes is None else shapes
+    numbers = uniform(config.random_seed, Purpose.AUGMENT, positions, _FIRST_ATTEMPT_COLUMN + 2 * _CROP_ATTEMPTS)
+    crop = _crop_sizes(config, sizes, shapes, *np.split(numbers[:, _FIRST_ATTEMPT_COLUMN:], 2, axis=1))
+    corner = (numbers[:, :2] * (sizes - crop + 1)).astype(np.int64)
+    needed = fit_each(config.view, crop, shapes)[1] * (_BICUBIC_MARGIN if config.interpolation == "bicubic" else 1)
+    fitting = (crop // needed).min(axis=1, keepdims=True) >= np.array(SHRINK_RATIOS[1:])
+    ratio = np.array(SHRINK_RATIOS)[fitting.sum(axis=1)]
+    return Crops(ratio.astype(np.int32), (np.concatenate([corner, crop], axis=1) // ratio[:, None]).astype(np.int32))
+
+
+def _crop_sizes(
+    config: InputConfig, sizes: np.ndarray, shapes: Any, areas: np.ndarray, aspects: np.ndarray
+) -> np.ndarray:
+    """The first attempt that fits; the whole picture if none does, as in the original."""
+    if not config.random_crop:
+        return sizes
+    height, width = sizes[:, :1].astype(float), sizes[:, 1:].astype(float)
+    shown, _ = fit_each(config.view, sizes, shapes)
+    aspect = (ASPECT_RANGE[0] + aspects * (ASPECT_RANGE[1] - ASPECT_RANGE[0])) * (shown[:, 1:] / shown[:, :1])
+    shortest = np.ceil(np.sqrt(config.crop_min_area * height * width / aspect))
+    tallest = np.floor(np.minimum(height, width / aspect))
+    crop_height = np.floor(shortest + areas * (tallest - shortest + 1))
+    attempts = np.stack([crop_height, np.clip(np.ceil(crop_height * aspect), 1, width)], axis=2)
+    fits = shortest <= tallest
+    first = attempts[np.arange(len(sizes)), fits.argmax(axis=1)]
+    return np.where(fits.any(axis=1, keepdims=True), first, sizes).astype(np.int64)
 
 
 class _FixedDraws(NamedTuple):

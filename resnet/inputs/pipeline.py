@@ -23,10 +23,8 @@ from resnet.config.model import ModelSpec
 from resnet.images import BadImage
 from resnet.images.views import ODD_AXIS, may_lie_on_side, on_side
 from resnet.inputs import decoding, mosaic
-from resnet.inputs.augmentation import augment, batched_draws
-from resnet.inputs.crops import draw_crops
-from resnet.inputs.picture_cache import PictureCache
-from resnet.inputs.reading import Prepare, Read, Samples, read_or_skip, read_or_substitute, read_picture
+from resnet.inputs.augmentation import augment, batched_draws, draw_crops
+from resnet.inputs.reading import PictureCache, Prepare, Read, Samples, read_or_skip, read_or_substitute, read_picture
 from resnet.inputs.sampling import Order, sample_order
 from resnet.inputs.viewing import evaluation_view
 from resnet.records import BadRecord, Dataset
@@ -65,7 +63,7 @@ class Sampler:
         return self.start + (number * self.ranks + self.rank) * self.batch_size + np.arange(self.batch_size)
 
 
-def training_batches(
+def create_loader(
     dataset: Dataset,
     config: InputConfig,
     sampler: Sampler,
@@ -192,7 +190,7 @@ def has_sideways(dataset: Dataset, view: str) -> bool:
 
 def preview(dataset: Dataset, count: int, config: InputConfig) -> tuple[np.ndarray, np.ndarray]:
     """The first images and labels that training would see."""
-    with contextlib.closing(training_batches(dataset, config, Sampler(0, count))) as batches:
+    with contextlib.closing(create_loader(dataset, config, Sampler(0, count))) as batches:
         batch = next(batches)
     return batch.images.numpy(), batch.labels
 

@@ -3,22 +3,30 @@
 import functools
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.inputs import InputConfig
+from resnet.config.labels import PRESENT_FROM
 from resnet.errors import UserError
 from resnet.inputs.order import records_at, weighted_records_at
-from resnet.inputs.rarity import Rarity, find_rarity
 from resnet.parts.plugins import describe_failure
 from resnet.parts.registry import Choice
 from resnet.parts.samplers import SAMPLERS, UNIFORM
-from resnet.records import Dataset
+from resnet.progress import ProgressBar
+from resnet.records import BadRecord, Dataset, cache
 
 log = logging.getLogger(__name__)
 Order = Callable[[np.ndarray], np.ndarray]  # from positions in the stream to the numbers of records
-_MOST_TICKETS = 1 << 24
+_LARGEST_WEIGHT = 1 << 24
+_CHUNK = 4096  # records whose labels are packed into one array
+
+
+class Rarity(NamedTuple):
+    rarest: np.ndarray  # for each record; the commonest class if it has none, or cannot be read
+    counts: np.ndarray  # pictures that have each class
 
 
 def sample_order(dataset: Dataset, config: InputConfig, world: World) -> Order:
@@ -26,14 +34,16 @@ def sample_order(dataset: Dataset, config: InputConfig, world: World) -> Order:
     if config.sampler.name == UNIFORM:
         return functools.partial(records_at, count=len(dataset), seed=config.random_seed)
     rarity = find_rarity(dataset, world, config.counted_from)
-    tickets = world.together(lambda: tickets_of(config.sampler, rarity) if rarity else np.empty(len(dataset), np.int64))
-    world.broadcast_array(tickets)
-    least, most = np.array([tickets.min(), tickets.max()]) / tickets.mean()
+    weights = world.together(
+        lambda: integer_weights(config.sampler, rarity) if rarity else np.empty(len(dataset), np.int64)
+    )
+    world.broadcast_array(weights)
+    least, most = np.array([weights.min(), weights.max()]) / weights.mean()
     log.info("The sampler %s draws a picture %.3g to %.3g times in an epoch", config.sampler.name, least, most)
-    return functools.partial(weighted_records_at, ends=np.cumsum(tickets, out=tickets), seed=config.random_seed)
+    return functools.partial(weighted_records_at, ends=np.cumsum(weights, out=weights), seed=config.random_seed)
 
 
-def tickets_of(sampler: Choice, rarity: Rarity) -> np.ndarray:
+def integer_weights(sampler: Choice, rarity: Rarity) -> np.ndarray:
     """The weights as whole numbers, so that a machine's rounding does not move the order."""
     try:
         weights = np.asarray(SAMPLERS.bind(sampler)(*rarity), np.float64)
@@ -49,15 +59,64 @@ def tickets_of(sampler: Choice, rarity: Rarity) -> np.ndarray:
             f"the sampler {sampler.name} returns weights from {weights.min():g} to {weights.max():g}; "
             "return finite ones of at least 0, and not all 0"
         )
-    return np.maximum(np.rint(weights / weights.max() * _MOST_TICKETS).astype(np.int64), weights > 0)
+    return np.maximum(np.rint(weights / weights.max() * _LARGEST_WEIGHT).astype(np.int64), weights > 0)
 
 
 def check_sampler(sampler: Choice, count: int, class_num: int) -> None:
     """Try it on made-up labels, before the long pass over the real ones."""
     rarest = np.resize(np.arange(class_num, dtype=np.int32), count)
     rarity = Rarity(rarest, np.maximum(np.bincount(rarest, minlength=class_num), 1))
-    if not np.array_equal(tickets_of(sampler, rarity), tickets_of(sampler, rarity)):
+    if not np.array_equal(integer_weights(sampler, rarity), integer_weights(sampler, rarity)):
         raise UserError(
             f"the sampler {sampler.name} gave two results for the same labels, so a run could not resume exactly; "
             "use no random numbers in it"
         )
+
+
+def find_rarity(dataset: Dataset, world: World, threshold: float = PRESENT_FROM) -> Rarity | None:
+    """Collective. Only rank 0 gets the result."""
+    name = cache.key("rarity", dataset.fingerprint, threshold)
+    stamp = cache.key(dataset.class_num, dataset.class_names, dataset.schema)
+    saved = world.together(lambda: cache.load(name, stamp) if world.is_root else None)
+    if world.broadcast(saved is not None):
+        return Rarity(saved["rarest"], saved["counts"]) if saved else None
+    log.info("Reading the labels of %s records for the sampler; later runs use the cached result", f"{len(dataset):,}")
+    found = _scan(dataset, world, threshold)
+    world.on_root(lambda: cache.save(name, stamp, **found._asdict()))
+    return found if world.is_root else None
+
+
+def _scan(dataset: Dataset, world: World, threshold: float) -> Rarity:
+    own = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
+    chunks, end = world.together(lambda: _read_classes(dataset, own, world.size, threshold)), dataset.class_num
+    own_counts = sum((np.bincount(chunk, minlength=end + 1) for chunk in chunks), np.zeros(end + 1, np.int64))
+    counts = world.sum(own_counts[:end])
+    rare_first = np.argsort(counts, kind="stable")
+    places = np.append(np.argsort(rare_first), end - 1)  # the mark between records counts as the commonest class
+    rarest = np.zeros(len(dataset), np.int32)
+    for first, chunk in zip(own[::_CHUNK], chunks, strict=True):
+        starts = np.flatnonzero(chunk == end)
+        rarest[first : first + len(starts)] = rare_first[np.minimum.reduceat(places[chunk], starts)]
+    return Rarity(world.sum(rarest), counts)
+
+
+def _read_classes(dataset: Dataset, numbers: range, ranks: int, threshold: float) -> list[np.ndarray]:
+    """In each array, a record's classes follow a mark, which is the number of classes."""
+    chunks, mark = [], np.array([dataset.class_num])
+    with ProgressBar("Reading labels", "records", len(numbers) * ranks) as progress:
+        for first in range(0, len(numbers), _CHUNK):
+            classes = (_classes(dataset, number, threshold) for number in numbers[first : first + _CHUNK])
+            parts = [part for own in classes for part in (mark, own)]
+            chunks.append(np.concatenate(parts).astype(np.min_scalar_type(dataset.class_num)))
+            progress.advance(len(parts) // 2 * ranks)
+    return chunks
+
+
+def _classes(dataset: Dataset, number: int, threshold: float) -> np.ndarray:
+    try:
+        record = dataset.read(number)
+    except BadRecord:  # training names it when it meets it
+        return np.empty(0, np.int64)
+    except OSError as error:
+        raise UserError(f"cannot read {dataset.locate(number)}: {error.strerror}") from error
+    return record.present(threshold)

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resnet.config.inputs import AugmentSettings, InputConfig
-from resnet.inputs.augmentation import augment, random_streams
-from resnet.inputs.crops import draw_crops
+from resnet.inputs.augmentation import augment, draw_crops, random_streams
 from resnet.parts.augmentations import color_jitter, rotate
 
 PLAIN = {"flip_horizontal": False, "rotate": False, "color_jitter": False}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from resnet import TrainConfig, UserError, register_resize_schedule
 from resnet.config.inputs import InputConfig
 from resnet.config.resolved import DataFacts
-from resnet.inputs.pipeline import Sampler, training_batches
+from resnet.inputs.pipeline import Sampler, create_loader
 from resnet.training.setup.resolve import cautions, resolve
 from tests.inputs.test_pipeline import Numbered, encode, noise
 from tests.runs import assert_same_checkpoint, train_here
@@ -34,7 +34,7 @@ def test_sizes_only_grow_from_the_first_to_the_last(start, taller, wider, length
 def test_all_passes_of_a_step_have_its_size():
     sampler = Sampler(100, 2, rank=1, ranks=3, steps_before=1, accumulation_steps=2)
     inputs = config(start_size=8, image_size=32, resize_length=3)
-    with contextlib.closing(training_batches(Numbered([encode(noise(0))]), inputs, sampler)) as batches:
+    with contextlib.closing(create_loader(Numbered([encode(noise(0))]), inputs, sampler)) as batches:
         assert [batch.images.shape[1] for batch in itertools.islice(batches, 6)] == [16, 16, 24, 24, 32, 32]
 
 

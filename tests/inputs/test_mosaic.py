@@ -7,7 +7,7 @@ import pytest
 from resnet import UserError, register_mosaic
 from resnet.images.views import PADDING
 from resnet.inputs.mosaic import lay_out, unite
-from resnet.inputs.pipeline import Sampler, preview, training_batches
+from resnet.inputs.pipeline import Sampler, create_loader, preview
 from tests.inputs.test_pipeline import Numbered, config, encode, joined, with_bad_pictures
 
 
@@ -45,7 +45,7 @@ def test_any_ranks_from_any_start_make_the_same_mosaics_even_of_bad_pictures():
     settings = config(image_size=16, mosaic=0.5, randaugment=True)
 
     def take(sampler, count):
-        with contextlib.closing(training_batches(with_bad_pictures(), settings, sampler)) as batches:
+        with contextlib.closing(create_loader(with_bad_pictures(), settings, sampler)) as batches:
             return list(itertools.islice(batches, count))
 
     alone, ranks = take(Sampler(0, 6), 3), [take(Sampler(6, 2, rank, 2), 3) for rank in range(2)]

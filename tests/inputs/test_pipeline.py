@@ -13,7 +13,7 @@ from resnet.config.inputs import AugmentSettings, InputConfig
 from resnet.config.model import ModelSpec
 from resnet.config.pictures import AS_FILES_SAY
 from resnet.inputs.order import records_at
-from resnet.inputs.pipeline import Sampler, evaluation_batches, preview, training_batches
+from resnet.inputs.pipeline import Sampler, create_loader, evaluation_batches, preview
 from resnet.parts.augmentations.color_jitter import colour_matrix, recolour
 from resnet.parts.augmentations.rotate import rotate
 from resnet.records import Record
@@ -55,7 +55,7 @@ class Numbered:
 
 
 def take(dataset, sampler, count, device=None):
-    with contextlib.closing(training_batches(dataset, config(3, image_size=16), sampler, device)) as batches:
+    with contextlib.closing(create_loader(dataset, config(3, image_size=16), sampler, device)) as batches:
         return list(itertools.islice(batches, count))
 
 

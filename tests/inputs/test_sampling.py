@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from resnet import UserError, register_sampler
 from resnet.comm.world import World
 from resnet.config.pictures import AS_FILES_SAY
-from resnet.inputs import rarity
+from resnet.inputs import sampling
 from resnet.inputs.order import records_at, weighted_records_at
-from resnet.inputs.pipeline import Sampler, training_batches
+from resnet.inputs.pipeline import Sampler, create_loader
 from resnet.inputs.sampling import check_sampler, sample_order
 from resnet.records import BadRecord, Record
 from resnet.training.trainer import Trainer
@@ -106,9 +106,9 @@ def test_any_ranks_find_each_pictures_rarest_class(labels, ranks):
     present = [[index for index, value in (each or {}).items() if value >= 0.7] for each in labels]
     counts = np.array([sum(index in each for each in present) for index in range(6)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rarity, "_CHUNK", 4)
-        patch.setattr(rarity.cache, "load", lambda *_: None)
-        found = on_ranks(ranks, lambda world: rarity.find_rarity(Labelled(labels, 6), world))[0]
+        patch.setattr(sampling, "_CHUNK", 4)
+        patch.setattr(sampling.cache, "load", lambda *_: None)
+        found = on_ranks(ranks, lambda world: sampling.find_rarity(Labelled(labels, 6), world))[0]
     np.testing.assert_array_equal(found.counts, counts)
     assert counts[found.rarest].tolist() == [min(counts[each], default=counts.max()) for each in present]
 
@@ -129,7 +129,7 @@ def test_rare_classes_are_drawn_more_often_and_alike_on_every_rank(power, ratio)
 def test_batches_follow_the_sampler():
     dataset = Labelled([{0: 1}] + [{1: 1}] * 39, 2)
     settings = config(image_size=8, sampler="balanced", balance_power=1)
-    with contextlib.closing(training_batches(dataset, settings, Sampler(0, 10))) as batches:
+    with contextlib.closing(create_loader(dataset, settings, Sampler(0, 10))) as batches:
         assert joined(list(itertools.islice(batches, 4)), "labels").sum(axis=0).tolist() == [20, 20]
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from resnet import UserError, register_view
 from resnet.config.model import ModelSpec
 from resnet.images.views import PADDING, check_view
-from resnet.inputs.crops import draw_crops
+from resnet.inputs.augmentation import draw_crops
 from resnet.inputs.pipeline import preview
 from resnet.inputs.viewing import evaluation_view
 from resnet.parts.augmentations.rotate import rotate

@@ -1,6 +1,6 @@
 import pytest
 
-from resnet.training.bench.scaling import batch_for_target
+from resnet.training.bench import batch_for_target
 
 
 def cluster(batch, hidden_share):

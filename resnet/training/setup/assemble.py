@@ -15,7 +15,7 @@ from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
 from resnet.config.recipes import SHIPPED, load_recipe
 from resnet.config.resolved import Run
-from resnet.inputs.pipeline import Sampler, training_batches
+from resnet.inputs.pipeline import Sampler, create_loader
 from resnet.inputs.sampling import Order
 from resnet.model.architectures import describe_network
 from resnet.model.kernels import library
@@ -76,7 +76,7 @@ def assemble(
         loader = features["train"].training_batches(sampler, order, run.inputs.random_seed)
     else:
         spare = functools.partial(spare_on_host, world.local_size)
-        loader = training_batches(datasets["train"], run.inputs, sampler, runtime.gpu and "/GPU:0", spare)
+        loader = create_loader(datasets["train"], run.inputs, sampler, runtime.gpu and "/GPU:0", spare)
     requests = stop_requests(3 * sum(tensor.nbytes for tensor in start.tensors.values()))
     loop = Loop(
         trainer=trainer,

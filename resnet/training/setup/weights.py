@@ -1,7 +1,9 @@
 """The weights of a new run: pretrained where they fit, and otherwise new."""
 
+import collections
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +17,6 @@ from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.variables import Weights, initial_value
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.heads.kernel import KERNEL
-from resnet.training.setup.classes import class_variables, match_classes
 from resnet.training.setup.resolve import model_spec
 
 log = logging.getLogger(__name__)
@@ -120,3 +121,27 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
         return weights, {}
     log.info("The head is made anew: %s", reason)
     return backbone, {}
+
+
+def match_classes(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:
+    """Our index to theirs. A name matches exactly, or else apart from case and spacing; never if it stands twice."""
+    matches: dict[int, int] = {}
+    for form in (str, lambda name: " ".join(name.replace("_", " ").casefold().split())):
+        old = _unique(dict(enumerate(theirs)), form, set(matches.values()))
+        new = _unique(dict(enumerate(ours)), form, set(matches))
+        matches |= {index: old[name] for name, index in new.items() if name in old}
+    return matches
+
+
+def _unique(names: dict[int, str], form: Callable[[str], str], taken: set[int]) -> dict[str, int]:
+    forms = {index: form(name) for index, name in names.items() if index not in taken}
+    counts = collections.Counter(forms.values())
+    return {name: index for index, name in forms.items() if counts[name] == 1}
+
+
+def class_variables(spec: ModelSpec) -> list[str]:
+    """Those with a last axis of one entry for each class. Empty if the head depends on the classes in another way."""
+    inventory, larger = inventory_of(spec), inventory_of(dataclasses.replace(spec, class_num=spec.class_num + 1))
+    changed = [name for name, shape in inventory.shapes.items() if larger.shapes.get(name) != shape]
+    own = {f"{inventory.classifier}/kernel", f"{inventory.classifier}/bias"}
+    return changed if set(changed) == own and larger.shapes.keys() == inventory.shapes.keys() else []

@@ -6,7 +6,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -18,12 +18,11 @@ from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
 from resnet.config.resolved import Run
 from resnet.inputs.augmentation import batched_draws
-from resnet.inputs.pipeline import READY_BATCHES, Batch, Sampler, training_batches
+from resnet.inputs.pipeline import READY_BATCHES, Batch, Sampler, create_loader
 from resnet.model.variables import initial_weights
 from resnet.objective.loss import present_classes
 from resnet.parts.samplers import SAMPLERS, UNIFORM
 from resnet.records import Dataset
-from resnet.training.bench.scaling import TARGET_EFFICIENCY, batch_for_target
 from resnet.training.control.stopping import TRACING_SECONDS
 from resnet.training.state import TrainState
 from resnet.training.trainer import Trainer
@@ -31,6 +30,9 @@ from resnet.training.update import footprint
 
 _LEAST_INPUT_SECONDS = 2.0
 _UPDATES_IN_A_ROW = 20
+TARGET_EFFICIENCY = 0.9
+_BACKWARD_SHARE = 2 / 3  # of a pass's computation; only that can hide an allreduce
+_LEAST_GROWING_SHARE = 0.1  # keeps noise in two timings from giving an absurd batch
 
 
 def frozen_trainer(run: Run, ranks: Collectives) -> Trainer:
@@ -156,7 +158,7 @@ class Bench:
         self.watchdog.enter("waiting for input", TRACING_SECONDS)
         # At the size whose steps are timed, and without a pass over all labels, which would change no time.
         inputs = dataclasses.replace(self.run.inputs, growth=(), sampler=SAMPLERS.choose(UNIFORM, {}))
-        return contextlib.closing(training_batches(self.dataset, inputs, sampler))
+        return contextlib.closing(create_loader(self.dataset, inputs, sampler))
 
     def _time_input(self) -> tuple[float, float]:
         """By the clock, and of all threads together. Every picture is decoded, as in a set too large to keep."""
@@ -176,3 +178,22 @@ class Bench:
         self.watchdog.enter("loading", TRACING_SECONDS)
         by_clock, of_threads = np.max(self.world.allgather(seconds), axis=0).tolist()
         return by_clock, of_threads
+
+
+def batch_for_target(
+    compute: Mapping[int, float], batch: int, allreduce: float, together: float, accumulation_steps: int
+) -> int:
+    """The images per rank and pass. `compute` has the seconds of an update at `batch` and at one other size.
+
+    Computation is taken to grow in a straight line with the batch, and to hide the same share of itself as now.
+    """
+    now = compute[batch]
+    if now >= TARGET_EFFICIENCY * together:
+        return batch
+    exposed = together - now
+    hidden_share = min(max(allreduce - exposed, 0) / now, _BACKWARD_SHARE / accumulation_steps)
+    waiting_share = 1 / TARGET_EFFICIENCY - 1
+    needed = (exposed + hidden_share * now) / (waiting_share + hidden_share)
+    [other] = compute.keys() - {batch}
+    per_image = max((now - compute[other]) / (batch - other), _LEAST_GROWING_SHARE * now / batch)
+    return batch + math.ceil((needed - now) / per_image)
