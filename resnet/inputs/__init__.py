@@ -1,1 +1,1 @@
-"""From records to batches: order, decoding and augmentation."""
+"""The input pipeline orders, decodes and augments records. Start at `create_loader` in `pipeline.py`."""

@@ -1,4 +1,4 @@
-"""The transforms of training: draw each crop, resize it, and augment it, each sample with its own random stream.
+"""Draw each sample's crop, resize it and augment it, with its own random stream.
 
 The host uses OpenCV, which works on bytes where TensorFlow's image ops go through floats.
 """
@@ -24,22 +24,22 @@ from resnet.parts.lazy import tf
 from resnet.parts.plugins import describe_failure
 from resnet.parts.registry import Choice
 
-cv2.setNumThreads(0)  # batches already run side by side, and its own pool would take every core of the node
+cv2.setNumThreads(0)  # Batches already run side by side, and its own pool would take every core of the node.
 _ALIGNMENT = 64
 # Released runs drew these from fixed columns of the crop's stream, and must resume with the same draws.
 _RELEASED_COLUMNS = {"flips": slice(2, 5), "rotate": slice(5, 7), "color_jitter": slice(7, 12)}
 _TRIALS = 16
-ASPECT_RANGE = (0.75, 1.33)  # times the aspect ratio of what the view shows
+ASPECT_RANGE = (0.75, 1.33)  # These multiply the aspect ratio of what the view shows.
 _CROP_ATTEMPTS = 32
-_BICUBIC_MARGIN = 2  # so that its filter, not the decoder's averaging, shapes the result
-_FIRST_ATTEMPT_COLUMN = 12  # the columns between the corner's and this belong to our augmentations
+_BICUBIC_MARGIN = 2  # With it the bicubic filter shapes the result, not the decoder's averaging.
+_FIRST_ATTEMPT_COLUMN = 12  # The columns between the corner's and this belong to our augmentations.
 
 
 class Crops(NamedTuple):
-    """One row for each sample."""
+    """Each sample has a row. A crop is drawn before decoding, so that the decoder can skip the rest."""
 
-    ratio: np.ndarray  # the picture is first made this many times smaller, which a JPEG decoder does for free
-    box: np.ndarray  # top, left, height and width, in pixels of that smaller picture
+    ratio: np.ndarray  # The picture is first made this many times smaller, which a JPEG decoder does for free.
+    box: np.ndarray  # It has top, left, height and width, in pixels of that smaller picture.
 
 
 def draw_crops(config: InputConfig, positions: np.ndarray, sizes: np.ndarray, shapes: Any = None) -> Crops:
@@ -57,7 +57,7 @@ def draw_crops(config: InputConfig, positions: np.ndarray, sizes: np.ndarray, sh
 def _crop_sizes(
     config: InputConfig, sizes: np.ndarray, shapes: Any, areas: np.ndarray, aspects: np.ndarray
 ) -> np.ndarray:
-    """The first attempt that fits; the whole picture if none does, as in the original."""
+    """Take the first attempt that fits, or else the whole picture, as Tencent's code does."""
     if not config.random_crop:
         return sizes
     height, width = sizes[:, :1].astype(float), sizes[:, 1:].astype(float)
@@ -93,7 +93,7 @@ def augment(
     shape = shape or config.shape
     images = _aligned_bytes((len(positions), *shape, 3))
     layout = lay_out(config, positions, shape)
-    images[layout.samples[len(positions) :]] = PADDING  # a mosaic's tiles may leave gaps
+    images[layout.samples[len(positions) :]] = PADDING  # A mosaic's tiles may leave gaps.
     _, sizes = fit_each(config.view, crop_sizes, layout.shapes)
     places = np.column_stack([layout.samples, layout.tiles]).tolist()
     for crop, size, (sample, top, left, bottom, right) in zip(crops, sizes.tolist(), places, strict=True):
@@ -109,13 +109,13 @@ def augment(
 
 
 def batched_draws(config: InputConfig, positions: np.ndarray) -> np.ndarray | None:
-    """What `apply_batched` needs: the same numbers that the host would have used."""
+    """Draw for `apply_batched` the same numbers that the host would have used."""
     count = max((_RELEASED_COLUMNS[choice.name].stop for choice in config.batched), default=0)
     return uniform(config.random_seed, Purpose.AUGMENT, positions, count).astype(np.float32) if count else None
 
 
 def apply_batched(chain: Sequence[Choice], images: Any, draws: Any) -> Any:
-    """In TensorFlow's ops, from uint8 to uint8. Without draws, as for cached features, nothing changes."""
+    """Augment a uint8 batch on the device. Without draws, as for cached features, nothing changes."""
     for choice in () if draws is None else chain:
         batched = AUGMENTATIONS[choice.name].batched
         assert batched is not None
@@ -139,7 +139,7 @@ def mixup_lambda(alpha: float, seed: int, position: int) -> float:
 
 
 def random_streams(name: str, seed: int, positions: np.ndarray) -> list[Any]:
-    """One for each position. RandomState's distributions are frozen across NumPy releases; Generator's are not."""
+    """Make one for each position. RandomState's distributions are frozen across NumPy releases; Generator's are not."""
     if columns := _RELEASED_COLUMNS.get(name):
         return list(map(_FixedDraws, uniform(seed, Purpose.AUGMENT, positions, columns.stop)[:, columns]))
     digests = (hashlib.sha256(f"{seed} {position} {name}".encode()).digest() for position in positions.tolist())
@@ -166,7 +166,7 @@ def _paint(place: np.ndarray, crop: np.ndarray, size: Sequence[int], interpolati
     if (height, width) != place.shape[:2]:
         place[:] = PADDING
         place = place[(place.shape[0] - height) // 2 :, (place.shape[1] - width) // 2 :][:height, :width]
-    if interpolation == "bicubic":  # OpenCV's has another kernel, and aliases
+    if interpolation == "bicubic":  # OpenCV's bicubic filter has another kernel, and it aliases.
         place[:] = Image.fromarray(crop).resize((width, height), Image.Resampling.BICUBIC)
     else:
         cv2.resize(crop, (width, height), place, interpolation=cv2.INTER_LINEAR)
@@ -175,7 +175,7 @@ def _paint(place: np.ndarray, crop: np.ndarray, size: Sequence[int], interpolati
 def _apply(name: str, function: Callable[..., Any], image: np.ndarray, random: Any) -> None:
     try:
         result = function(image, random)
-    except Exception as error:  # the draws are fixed, so a retry would fail alike
+    except Exception as error:  # The draws are fixed, so a retry would fail alike.
         raise UserError(f"the augmentation {name} fails with {describe_failure(error)}; mend it") from error
     if result is image:
         return

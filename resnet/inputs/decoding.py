@@ -1,4 +1,4 @@
-"""From an image file's bytes to pixels: TensorFlow for plain JPEGs, `resnet.images` for all else."""
+"""Decode an image file's bytes, with TensorFlow for plain JPEGs and with `resnet.images` for all else."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _END_OF_JPEG = b"\xff\xd9"
 
 
 class Picture(NamedTuple):
-    """A JPEG that TensorFlow can decode, or raw RGB bytes."""
+    """It holds a JPEG that TensorFlow can decode, or raw RGB bytes."""
 
     data: bytes
     size: tuple[int, int]
@@ -22,21 +22,21 @@ class Picture(NamedTuple):
 
 
 def prepare(data: bytes, rendering: Rendering = AS_FILES_SAY) -> Picture:
-    """Read only the header of a plain JPEG. Raises BadImage."""
+    """Read only the header of a plain JPEG, or raise BadImage."""
     size = _plain_size(data, rendering)
     # Decoding a crop would miss that a file is cut below it.
     return Picture(data, size, True) if size and data.endswith(_END_OF_JPEG) else prepare_verified(data, rendering)
 
 
 def prepare_verified(data: bytes, rendering: Rendering = AS_FILES_SAY) -> Picture:
-    """As `prepare`, but the result is sure to decode."""
+    """This is like `prepare`, but the result is sure to decode."""
     size = _plain_size(data, rendering)
     is_sound = size and _try_tensorflow(data) is not None
     return Picture(data, size, True) if size and is_sound else _raw(images.decode(data, rendering))
 
 
 def decode_image(data: bytes, rendering: Rendering = AS_FILES_SAY, on_doubt: OnDoubt | None = None) -> np.ndarray:
-    """The whole picture as training reads it. Raises BadImage."""
+    """Decode the whole picture as training does, or raise BadImage."""
     pixels = _try_tensorflow(data) if _plain_size(data, rendering) else None
     return images.decode(data, rendering, on_doubt) if pixels is None else pixels
 
@@ -56,7 +56,7 @@ def decode_box(picture: Picture, ratio: int, box: np.ndarray) -> np.ndarray:
 
 
 def decode_shrunk(picture: Picture, ratio: int) -> np.ndarray:
-    """A whole JPEG. If the file is sound, `cut` takes from it the very pixels that `decode_box` gives."""
+    """Decode a whole JPEG. If the file is sound, `cut` takes from it the very pixels that `decode_box` gives."""
     return _pixels_of(tf.io.decode_jpeg(picture.data, 3, ratio, fancy_upscaling=False))
 
 
@@ -66,7 +66,7 @@ def cut(pixels: np.ndarray, box: np.ndarray) -> np.ndarray:
 
 
 def _pixels_of(tensor: tf.Tensor) -> np.ndarray:
-    """Without the copy that `numpy()` makes, during which no other thread could run Python."""
+    """This avoids the copy that `numpy()` makes, during which no other thread could run Python."""
     return np.asarray(memoryview(tensor))
 
 

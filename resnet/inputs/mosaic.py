@@ -1,4 +1,4 @@
-"""Samples that show several pictures, and have the labels of all.
+"""A mosaic is a sample that shows several pictures, and has the labels of all.
 
 A batch's rows are its samples' own pictures, and then the further ones of each mosaic among them.
 """
@@ -16,11 +16,11 @@ _LIKELY = 0.5
 
 
 class Layout(NamedTuple):
-    """For each row."""
+    """Each array has an entry for each picture of the batch."""
 
-    positions: np.ndarray  # in the stream, which choose its record and its crop
-    samples: np.ndarray  # the sample that shows it
-    tiles: np.ndarray  # top, left, bottom and right of its place in that sample
+    positions: np.ndarray  # Its position in the stream chooses its record and its crop.
+    samples: np.ndarray  # This sample shows it.
+    tiles: np.ndarray  # Its place in that sample is given as top, left, bottom and right.
 
     @property
     def shapes(self) -> np.ndarray:
@@ -42,7 +42,7 @@ def lay_out(config: InputConfig, positions: np.ndarray, shape: tuple[int, int]) 
 
 
 def unite(labels: np.ndarray, layout: Layout, count: int) -> np.ndarray:
-    """From the rows' labels to those of `count` samples: the highest confidence in any tile.
+    """Give each of `count` samples the highest confidence that any of its tiles has.
 
     A class that is unknown in one tile may be there, so it stays unknown unless another tile likely has it.
     """

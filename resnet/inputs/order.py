@@ -1,4 +1,4 @@
-"""Sample order and per-sample random numbers, as pure functions of seed and position.
+"""The order of samples and their random numbers are pure functions of seed and position.
 
 Training reads one endless stream: position p is place p % N of epoch p // N. Nothing here has state, so
 any rank can start anywhere, and nothing depends on NumPy's generators, which may change between releases.
@@ -49,7 +49,7 @@ def weighted_records_at(positions: np.ndarray, ends: np.ndarray, seed: int) -> n
 
 
 def uniform(seed: int, purpose: Purpose, positions: np.ndarray, count: int) -> np.ndarray:
-    """`count` numbers in [0, 1) for each position."""
+    """Draw `count` numbers in [0, 1) for each position."""
     keys = _keys(seed, purpose, np.asarray(positions, np.uint64))
     bits = _mix(keys[:, None] ^ _mix(np.arange(count, dtype=np.uint64)))
     return (bits >> np.uint64(11)) * 2.0**-53
@@ -68,7 +68,7 @@ def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
+    """This is SplitMix64's output function."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

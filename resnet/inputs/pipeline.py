@@ -1,4 +1,4 @@
-"""From records to batches, in threads.
+"""The loaders turn records into batches, in threads.
 
 A batch is the unit of work: one thread reads its records and decodes them. Only one thread at a time can run Python,
 so whatever takes long is a call that lets go of its lock and copies nothing. A picture that fails in the decoder costs
@@ -29,31 +29,31 @@ from resnet.inputs.sampling import Order, sample_order
 from resnet.inputs.viewing import evaluation_view
 from resnet.records import BadRecord, Dataset
 
-READY_BATCHES = 3  # beyond one for each thread. Meanwhile some wait for the disk, or for their copy to a GPU.
-_GROUP_SAMPLES = 4096  # shuffling so many at once takes hardly longer than one
+READY_BATCHES = 3  # These come on top of one for each thread, since some wait for the disk or a GPU.
+_GROUP_SAMPLES = 4096  # Shuffling so many at once takes hardly longer than one.
 
 
 @dataclass(frozen=True)
 class Batch:
-    images: Any  # uint8; a tensor on the rank's device for training, an array for evaluation
+    images: Any  # They are uint8, on the rank's device for training and in an array for evaluation.
     labels: np.ndarray
     records: np.ndarray
-    bad: dict[int, str]  # records met on the way that could not be read, and why
-    position: int = 0  # of the first sample in the training stream
-    draws: np.ndarray | None = None  # for the augmentations that are left to the step
-    sideways: dict[int, np.ndarray] = field(default_factory=dict)  # for `over_turns`, in evaluation
+    bad: dict[int, str]  # This says why each skipped record could not be read.
+    position: int = 0  # The first sample has this position in the training stream.
+    draws: np.ndarray | None = None  # These drive the augmentations that run on the device.
+    sideways: dict[int, np.ndarray] = field(default_factory=dict)  # Evaluation passes these to `over_turns`.
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """A rank's part of the stream: each forward pass takes `batch_size` samples for every rank, in rank order."""
+    """In each forward pass, every rank in turn takes the next `batch_size` samples of the stream."""
 
     start: int
     batch_size: int
     rank: int = 0
     ranks: int = 1
-    order: Order | None = None  # from `sample_order`; without it, this rank works one out alone
-    steps_before: int = 0  # skipped ones too
+    order: Order | None = None  # Without one from `sample_order`, this rank works one out alone.
+    steps_before: int = 0  # Skipped steps count too.
     accumulation_steps: int = 1
 
     def step(self, number: int) -> int:
@@ -70,7 +70,7 @@ def create_loader(
     device: str | None = None,
     spare_memory: Callable[[], float] = lambda: 0,
 ) -> Generator[Batch, None, None]:
-    """Endless. An unreadable record gives way to another that depends on its position alone.
+    """Yield training batches without end. An unreadable record is replaced by one that its position chooses.
 
     The pictures are decoded only once if all fit in the bytes that `spare_memory` gives.
     """
@@ -94,7 +94,7 @@ def create_loader(
             crops = map(cache.crop, found.records.tolist(), found.pictures, ratios.tolist(), boxes)
             images = augment(config, crops, boxes[:, 2:], positions, shape)
         with tf.device(device or "CPU"):
-            on_device = tf.raw_ops.Identity(input=images)  # tf.identity would first copy it on the host
+            on_device = tf.raw_ops.Identity(input=images)  # tf.identity would first copy it on the host.
         labels, draws = mosaic.unite(found.labels, layout, count), batched_draws(config, positions)
         return Batch(on_device, labels, found.records[:count], found.bad, int(positions[0]), draws)
 
@@ -126,13 +126,13 @@ def evaluation_batches(
     threads: int | None = None,
     records: Sequence[int] | None = None,
 ) -> Generator[Batch, None, None]:
-    """`records`, or else this rank's share of all. Unreadable ones are left out.
+    """Yield batches of `records`, or else of this rank's share of all. Unreadable ones are left out.
 
     The view is a graph, which prediction and the exports share, so tf.data's threads run it.
     """
     share = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
     own, types = share if records is None else records, (tf.string, tf.int32, tf.bool)
-    waiting: dict[int, Samples] = {}  # only pictures pass through the graph
+    waiting: dict[int, Samples] = {}  # Only pictures pass through the graph.
 
     def read(number: int, prepare: Prepare = decoding.prepare) -> Sequence[np.ndarray]:
         numbers = own[int(number) * batch_size : (int(number) + 1) * batch_size]
@@ -176,20 +176,20 @@ def evaluation_batches(
 
 
 def picture_sizes(dataset: Dataset, numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Height and width, of those that can be read. Of a plain JPEG, only the header is decoded."""
+    """Yield the height and width of each readable picture. Of a plain JPEG, only the header is decoded."""
     for number in numbers:
         with contextlib.suppress(BadRecord, BadImage):
             yield read_picture(dataset, number, decoding.prepare).picture.size
 
 
 def has_sideways(dataset: Dataset, view: str) -> bool:
-    """Whether evaluation would also turn some picture. Cached features hold the upright view only."""
+    """Return whether evaluation would also turn some picture. Cached features hold the upright view only."""
     sizes = picture_sizes(dataset, range(len(dataset) if view in ODD_AXIS else 0))
     return any(may_lie_on_side(view, np.array(size, np.float32)) for size in sizes)
 
 
 def preview(dataset: Dataset, count: int, config: InputConfig) -> tuple[np.ndarray, np.ndarray]:
-    """The first images and labels that training would see."""
+    """Return the first images and labels that training would see."""
     with contextlib.closing(create_loader(dataset, config, Sampler(0, count))) as batches:
         batch = next(batches)
     return batch.images.numpy(), batch.labels
@@ -199,6 +199,6 @@ def _options(threads: int) -> tf.data.Options:
     options = tf.data.Options()
     options.deterministic = True
     options.autotune.enabled = False
-    options.threading.private_threadpool_size = threads + 1  # one may be waiting for the disk
+    options.threading.private_threadpool_size = threads + 1  # One thread may be waiting for the disk.
     options.threading.max_intra_op_parallelism = 1
     return options

@@ -22,13 +22,13 @@ Prepare = Callable[[bytes, Rendering], Picture]
 _SUBSTITUTE_ATTEMPTS = 200
 _SHARE_OF_MEMORY = 1 / 3
 _BYTES_BETWEEN_CHECKS = 1 << 25
-_ENTRY_BYTES = 1000  # of Python's objects
+_ENTRY_BYTES = 1000  # Python's own objects take about this much.
 _LOCKS = 251
 
 
 class Labelled(NamedTuple):
     picture: Picture
-    indices: np.ndarray  # as in a Record
+    indices: np.ndarray  # These two are as in a Record.
     values: np.ndarray
 
 
@@ -64,7 +64,7 @@ class _Collector:
         except (BadRecord, BadImage) as error:
             self.bad[number] = str(error)
             return False
-        except StorageError as error:  # the loop saves before it raises an OSError
+        except StorageError as error:  # The loop saves before it raises an OSError.
             raise OSError(errno.EIO, str(error)) from error
         except OSError as error:
             raise OSError(error.errno, f"{error.strerror} at {self._dataset.locate(number)}") from error
@@ -92,7 +92,7 @@ def read_or_skip(dataset: Dataset, numbers: Iterable[int], read: Read) -> Sample
 
 
 def read_or_substitute(dataset: Dataset, positions: np.ndarray, numbers: np.ndarray, seed: int, read: Read) -> Samples:
-    """One sample for each position, so that every rank keeps a full batch."""
+    """Read one sample for each position, so that every rank keeps a full batch."""
     collector = _Collector(dataset, read)
     for position, number in zip(positions, numbers.tolist(), strict=True):
         if collector.add(number):
@@ -107,13 +107,13 @@ def read_or_substitute(dataset: Dataset, positions: np.ndarray, numbers: np.ndar
 
 
 class PictureCache:
-    """Safe from any thread. Once the whole set turns out not to fit, it lets go of everything."""
+    """Any thread may use it. Once the whole set turns out not to fit, it lets go of everything."""
 
     def __init__(self, dataset: Dataset, spare_memory: Callable[[], float]) -> None:
         self._dataset, self._spare_memory = dataset, spare_memory
         self._records: dict[int, Labelled] = {}
-        self._pixels: dict[tuple[int, int], np.ndarray] = {}  # of JPEGs, by record and by how much they are shrunk
-        self._locks = [threading.Lock() for _ in range(_LOCKS)]  # so that two threads never do the same work
+        self._pixels: dict[tuple[int, int], np.ndarray] = {}  # Decoded JPEGs are kept by record and shrink ratio.
+        self._locks = [threading.Lock() for _ in range(_LOCKS)]  # With these, two threads never do the same work.
         self._counting = threading.Lock()
         self._bytes, self._checked_at = 0, 0
         self.is_on = spare_memory() > 0
@@ -128,14 +128,14 @@ class PictureCache:
             return found
 
     def crop(self, number: int, picture: Picture, ratio: int, box: np.ndarray) -> np.ndarray:
-        """As `decoding.decode_box`."""
+        """Return the same pixels as `decoding.decode_box`."""
         if not (self.is_on and picture.is_jpeg):
             return decoding.decode_box(picture, ratio, box)
         with self._locks[number % _LOCKS]:
             if (whole := self._pixels.get((number, ratio))) is None:
                 try:
                     whole = self._pixels[number, ratio] = decoding.decode_shrunk(picture, ratio)
-                except tf.errors.InvalidArgumentError:  # the damage may lie outside the crop
+                except tf.errors.InvalidArgumentError:  # The damage may lie outside the crop.
                     return decoding.decode_box(picture, ratio, box)
                 self._count(whole.nbytes)
         return decoding.cut(whole, box)

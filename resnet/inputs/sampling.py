@@ -1,4 +1,4 @@
-"""The order of the records under a sampler: like the plain order, a pure function of seed and position."""
+"""A sampler weighs each picture by its rarest class. The order stays a pure function of seed and position."""
 
 import functools
 import logging
@@ -19,18 +19,18 @@ from resnet.progress import ProgressBar
 from resnet.records import BadRecord, Dataset, cache
 
 log = logging.getLogger(__name__)
-Order = Callable[[np.ndarray], np.ndarray]  # from positions in the stream to the numbers of records
+Order = Callable[[np.ndarray], np.ndarray]  # It maps positions in the stream to the numbers of records.
 _LARGEST_WEIGHT = 1 << 24
-_CHUNK = 4096  # records whose labels are packed into one array
+_CHUNK = 4096  # The labels of this many records are packed into one array.
 
 
 class Rarity(NamedTuple):
-    rarest: np.ndarray  # for each record; the commonest class if it has none, or cannot be read
-    counts: np.ndarray  # pictures that have each class
+    rarest: np.ndarray  # A record that has no class, or cannot be read, gets the commonest one.
+    counts: np.ndarray  # This many pictures have each class.
 
 
 def sample_order(dataset: Dataset, config: InputConfig, world: World) -> Order:
-    """Collective."""
+    """Every rank must call this."""
     if config.sampler.name == UNIFORM:
         return functools.partial(records_at, count=len(dataset), seed=config.random_seed)
     rarity = find_rarity(dataset, world, config.counted_from)
@@ -44,7 +44,7 @@ def sample_order(dataset: Dataset, config: InputConfig, world: World) -> Order:
 
 
 def integer_weights(sampler: Choice, rarity: Rarity) -> np.ndarray:
-    """The weights as whole numbers, so that a machine's rounding does not move the order."""
+    """Round the sampler's weights to whole numbers, so that a machine's rounding does not move the order."""
     try:
         weights = np.asarray(SAMPLERS.bind(sampler)(*rarity), np.float64)
     except Exception as error:
@@ -74,7 +74,7 @@ def check_sampler(sampler: Choice, count: int, class_num: int) -> None:
 
 
 def find_rarity(dataset: Dataset, world: World, threshold: float = PRESENT_FROM) -> Rarity | None:
-    """Collective. Only rank 0 gets the result."""
+    """Every rank must call this, but only rank 0 gets the result."""
     name = cache.key("rarity", dataset.fingerprint, threshold)
     stamp = cache.key(dataset.class_num, dataset.class_names, dataset.schema)
     saved = world.together(lambda: cache.load(name, stamp) if world.is_root else None)
@@ -92,7 +92,7 @@ def _scan(dataset: Dataset, world: World, threshold: float) -> Rarity:
     own_counts = sum((np.bincount(chunk, minlength=end + 1) for chunk in chunks), np.zeros(end + 1, np.int64))
     counts = world.sum(own_counts[:end])
     rare_first = np.argsort(counts, kind="stable")
-    places = np.append(np.argsort(rare_first), end - 1)  # the mark between records counts as the commonest class
+    places = np.append(np.argsort(rare_first), end - 1)  # The mark between records counts as the commonest class.
     rarest = np.zeros(len(dataset), np.int32)
     for first, chunk in zip(own[::_CHUNK], chunks, strict=True):
         starts = np.flatnonzero(chunk == end)
@@ -115,7 +115,7 @@ def _read_classes(dataset: Dataset, numbers: range, ranks: int, threshold: float
 def _classes(dataset: Dataset, number: int, threshold: float) -> np.ndarray:
     try:
         record = dataset.read(number)
-    except BadRecord:  # training names it when it meets it
+    except BadRecord:  # Training names it when it meets it.
         return np.empty(0, np.int64)
     except OSError as error:
         raise UserError(f"cannot read {dataset.locate(number)}: {error.strerror}") from error

@@ -1,4 +1,4 @@
-"""Parts of a data set: some of its records, or a random sample that depends on nothing but its size."""
+"""Select some records of a data set, or a random sample that depends on nothing but its size."""
 
 import hashlib
 from typing import Any
@@ -8,11 +8,11 @@ import numpy as np
 from resnet.inputs.order import records_at
 from resnet.records import Dataset, Record
 
-_SEED = 0  # not the run's, so that runs with different seeds are scored on the same records
+_SEED = 0  # It is not the run's seed, so that runs with different seeds are scored on the same records.
 
 
 class Subset(Dataset):
-    """The records with these `numbers`, numbered from 0."""
+    """It has the records with these `numbers`, numbered from 0."""
 
     def __init__(self, whole: Dataset, numbers: np.ndarray) -> None:
         vars(self).update(vars(whole))
@@ -33,7 +33,7 @@ class Subset(Dataset):
 
 
 class Sample(Subset):
-    """The records at `places` of a fixed shuffle."""
+    """It has the records at `places` of a fixed shuffle."""
 
     def __init__(self, whole: Dataset, places: range) -> None:
         super().__init__(whole, records_at(np.arange(places.start, places.stop), len(whole), _SEED))
@@ -42,7 +42,7 @@ class Sample(Subset):
 
 
 def order_of(dataset: Dataset) -> str:
-    """The same for data sets that begin with the same records in the same order."""
+    """The result is the same for data sets that begin with the same records in the same order."""
     if isinstance(dataset, Sample):
         return f"{dataset.whole.fingerprint} shuffled, from {dataset.places.start}"
     return dataset.fingerprint

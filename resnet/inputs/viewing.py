@@ -1,4 +1,4 @@
-"""A model's view of a whole picture, in TensorFlow's ops."""
+"""Resize a whole picture for evaluation, as the model's --view says, in TensorFlow's ops."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,7 +10,7 @@ from resnet.images.views import PADDING, QUARTER_TURNS, TURN_MARGIN, window_of
 
 
 def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
-    """From uint8 of any height and width to uint8 of `spec.eval_shape`.
+    """Resize a uint8 picture of any height and width to `spec.eval_shape`.
 
     It is smoothed as in training: a network that learnt on averaged pixels does worse on aliased ones.
     """
@@ -31,7 +31,7 @@ def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
 def over_turns(
     infer: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], views: np.ndarray, sideways: Mapping[int, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Features and logits. `sideways` has, by row, the view `on_side` of each picture that may lie on its side.
+    """Return features and logits. `sideways` has, by row, the view `on_side` of each picture that may lie on its side.
 
     The features are always those of the picture as it is, like cached ones.
     """

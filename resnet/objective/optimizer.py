@@ -48,7 +48,7 @@ class Optimizer:
             rule(Update(name, variable, slots, gradient, self._decays[name], rate, number, self._kernels))
 
     def penalty(self) -> tf.Tensor:
-        """The term of the loss whose gradient is weight decay."""
+        """Return the term of the loss whose gradient is weight decay."""
         decays = {} if OPTIMIZERS[self._config.optimizer.name].decouples_decay else self._decays
         terms = (decay * tf.nn.l2_loss(self.variables[name]) for name, decay in decays.items() if decay)
         return tf.add_n([tf.zeros([]), *terms])

@@ -1,4 +1,4 @@
-"""Values that depend on the step. `step` is the number of updates already made."""
+"""These values depend on the step. `step` is the number of updates already made."""
 
 import math
 
@@ -14,7 +14,8 @@ def learning_rate(config: ScheduleConfig, step: int) -> float:
         return start + (peak - start) * step / config.warmup
     rises = step // config.lr_warmup_decay_step
     if config.lr_warmup_decay_factor:
-        return start * math.exp(min(rises * math.log(config.lr_warmup_decay_factor), 700))  # never overflows
+        # The limit prevents an overflow.
+        return start * math.exp(min(rises * math.log(config.lr_warmup_decay_factor), 700))
     progress = rises / math.ceil(config.warmup / config.lr_warmup_decay_step)
     return start ** (1 - progress) * peak**progress
 
@@ -25,5 +26,5 @@ def batch_norm_decay(step: int, decay: float, warms_up: bool) -> float:
 
 
 def ema_decay(step: int, limit: float) -> float:
-    """The warm-up of TensorFlow's ExponentialMovingAverage, which lets the starting weights fade quickly."""
+    """This is the warm-up of TensorFlow's ExponentialMovingAverage, which lets the starting weights fade quickly."""
     return min(limit, (1 + step) / (10 + step))

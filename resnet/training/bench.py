@@ -31,8 +31,8 @@ from resnet.training.update import footprint
 _LEAST_INPUT_SECONDS = 2.0
 _UPDATES_IN_A_ROW = 20
 TARGET_EFFICIENCY = 0.9
-_BACKWARD_SHARE = 2 / 3  # of a pass's computation; only that can hide an allreduce
-_LEAST_GROWING_SHARE = 0.1  # keeps noise in two timings from giving an absurd batch
+_BACKWARD_SHARE = 2 / 3  # Only this share of the computation can hide an allreduce.
+_LEAST_GROWING_SHARE = 0.1  # This keeps noise in two timings from giving an absurd batch.
 
 
 def frozen_trainer(run: Run, ranks: Collectives) -> Trainer:
@@ -43,7 +43,7 @@ def frozen_trainer(run: Run, ranks: Collectives) -> Trainer:
 
 
 def noise_batch(run: Run, size: int, seed: int) -> Batch:
-    """Random pixels, with one class for each image."""
+    """Make random pixels, with one class for each image."""
     spec, generator = run.spec, np.random.default_rng(seed)
     pixels = generator.integers(0, 256, (size, *spec.shape, 3), np.uint8)
     labels = np.zeros((size, spec.class_num), np.float32)
@@ -52,7 +52,7 @@ def noise_batch(run: Run, size: int, seed: int) -> Batch:
 
 
 def take_updates(trainer: Trainer, steps: Iterable[Sequence[Batch]], present: np.ndarray) -> None:
-    """As the loop does: each starts before the host has the result of the one before."""
+    """As in the loop, each step starts before the host has the result of the one before."""
     last = None
     for batches in steps:
         started = trainer.start(batches, present, after=last)
@@ -64,7 +64,7 @@ def take_updates(trainer: Trainer, steps: Iterable[Sequence[Batch]], present: np
 
 @dataclasses.dataclass(frozen=True)
 class Bench:
-    """Every method is collective. Times are seconds for one update, on the slowest rank, with all ranks busy."""
+    """All ranks call every method. Times are seconds for one update, on the slowest rank, with all ranks busy."""
 
     run: Run
     dataset: Dataset | None
@@ -89,14 +89,15 @@ class Bench:
             together = self._time_updates(frozen_trainer(self.run, ranks), size, present)
             seconds["allreduce"] = self._time_allreduce(messages, ranks)
         if seconds["compute"] < TARGET_EFFICIENCY * together:
-            other = size // 4 * 2 or 2 * size  # even, for mixup; smaller where it can be, since memory may be full
+            other = size // 4 * 2 or 2 * size  # Mixup needs an even size, and memory may not hold a larger one.
             compute = {other: self._time_updates(frozen_trainer(self.run, SingleRank()), other, present)}
             compute[size] = seconds["compute"]
             batch = batch_for_target(compute, size, seconds["allreduce"], together, batches.accumulation_steps)
         cores = None
         if self.dataset is not None:
             seconds["input"], cpu_seconds = self._time_input()
-            cores = math.ceil(cpu_seconds / together) + 1 if self.runtime.gpu else None  # one more starts the steps
+            # One more core starts the steps.
+            cores = math.ceil(cpu_seconds / together) + 1 if self.runtime.gpu else None
         return {
             "world_size": world.size,
             "device": str(self.runtime),
@@ -113,7 +114,7 @@ class Bench:
         }
 
     def _present(self) -> np.ndarray:
-        """The classes of a global batch, which decide how much of the head travels."""
+        """Mark the classes of a global batch, which decide how much of the head travels."""
         config = self.run.update
         if self.dataset is None:
             labels = noise_batch(self.run, config.batch.batch_size, self.world.rank).labels
@@ -139,7 +140,7 @@ class Bench:
 
     def _time_updates(self, trainer: Trainer, size: int, present: np.ndarray) -> float:
         batches = [noise_batch(self.run, size, self.world.rank)] * self.run.update.batch.accumulation_steps
-        count = _UPDATES_IN_A_ROW if self.runtime.gpu else 1  # a GPU works on one while its host starts the next
+        count = _UPDATES_IN_A_ROW if self.runtime.gpu else 1  # A GPU works on one while its host starts the next.
         return self._slowest(lambda: take_updates(trainer, [batches] * count, present), "computing a step") / count
 
     def _time_allreduce(self, messages: list[np.ndarray], ranks: Collectives) -> float:
@@ -156,15 +157,15 @@ class Bench:
         assert self.dataset is not None
         sampler = Sampler(0, self.run.update.batch.batch_size, self.world.rank, self.world.size)
         self.watchdog.enter("waiting for input", TRACING_SECONDS)
-        # At the size whose steps are timed, and without a pass over all labels, which would change no time.
+        # It reads at the size whose steps are timed. A sampler's pass over all labels would change no time.
         inputs = dataclasses.replace(self.run.inputs, growth=(), sampler=SAMPLERS.choose(UNIFORM, {}))
         return contextlib.closing(create_loader(self.dataset, inputs, sampler))
 
     def _time_input(self) -> tuple[float, float]:
-        """By the clock, and of all threads together. Every picture is decoded, as in a set too large to keep."""
+        """Return a step's wall time and CPU time. Every picture is decoded, as in a set too large to keep."""
         with self._reading() as batches:
             self.world.barrier()
-            # Drawn first, so that none of the timed batches was made beforehand.
+            # These are drawn first, so that none of the timed batches was made beforehand.
             buffered = self.run.inputs.num_preprocess_threads + READY_BATCHES
             for _ in itertools.islice(batches, buffered):
                 pass
@@ -183,7 +184,7 @@ class Bench:
 def batch_for_target(
     compute: Mapping[int, float], batch: int, allreduce: float, together: float, accumulation_steps: int
 ) -> int:
-    """The images per rank and pass. `compute` has the seconds of an update at `batch` and at one other size.
+    """Estimate the batch at which communication stops mattering. `compute` has a step's seconds at two sizes.
 
     Computation is taken to grow in a straight line with the batch, and to hide the same share of itself as now.
     """

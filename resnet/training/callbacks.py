@@ -19,7 +19,7 @@ class Callback:
     """Override any of these methods. One that returns True makes all ranks save and stop before the next step."""
 
     def on_step(self, step: int, metrics: Mapping[str, float]) -> bool | None:
-        """After every update. `metrics` has the fields of a line of metrics.jsonl, such as "loss" and "lr"."""
+        """This is called after every update. `metrics` has the fields of metrics.jsonl, such as "loss" and "lr"."""
         return None
 
     def on_evaluation(self, step: int, scores: Mapping[str, float]) -> bool | None:
@@ -27,7 +27,7 @@ class Callback:
         return None
 
     def on_save(self, step: int, path: Path) -> bool | None:
-        """Once a checkpoint is on disk, which may be some steps later."""
+        """This is called once a checkpoint is on disk, which may be some steps later."""
         return None
 
 
@@ -35,7 +35,7 @@ class Callbacks:
     """Calls rank 0's callbacks, always from the loop's thread."""
 
     def __init__(self, callbacks: Iterable[object], world: World) -> None:
-        """Collective."""
+        """Every rank must call this."""
         self._callbacks = world.together(lambda: _checked(callbacks) if world.is_root else [])
         self.exist = world.broadcast(bool(self._callbacks))
         self.hear_steps = any(_overrides(callback, "on_step") for callback in self._callbacks)
@@ -56,7 +56,7 @@ class Callbacks:
         self._saves.append((step, path))
 
     def finish(self) -> None:
-        """After the last save. A callback's error is raised only now, so that it costs no training."""
+        """Call this after the last save. A callback's error is raised only now, so that it costs no training."""
         self._report_saves()
         if self._error:
             raise self._error
@@ -74,7 +74,7 @@ class Callbacks:
             except (Exception, SystemExit) as error:
                 log.warning("A callback failed in %s, so the run saves and stops", event)
                 self._error, answer = error, True
-            # Not just any true value: a callback may end in a call that returns a count.
+            # Only True counts, since a callback may end in a call that returns a count.
             self.want_stop |= answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(np.all(answer)))
 
 

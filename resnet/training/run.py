@@ -1,4 +1,4 @@
-"""`train`: from the settings as asked, to a resolved run, to the loop."""
+"""`train` opens the data, resolves the settings, finds the starting weights, and runs the loop."""
 
 import contextlib
 import functools
@@ -37,16 +37,16 @@ from resnet.training.setup.resolve import cautions, facts_of, split_batch
 from resnet.training.setup.start import Start, broadcast_start, find_start
 
 log = logging.getLogger(__name__)
-_INDEXING_SECONDS = 6 * 3600  # a first look at terabytes of records can be slow without being stuck
+_INDEXING_SECONDS = 6 * 3600  # A first look at terabytes of records can be slow without being stuck.
 _LOADING_SECONDS = 900
 
 
 @dataclass(frozen=True)
 class TrainResult:
     step: int
-    stopped_by: str | None  # "signal", "stop_file", "time_limit" or "callback"; None if the run is finished
+    stopped_by: str | None  # It is "signal", "stop_file", "time_limit", "callback", or None if the run is finished.
     checkpoint: Path | None
-    scores: Mapping[str, float]  # of the last evaluation in this call
+    scores: Mapping[str, float]  # They are those of the last evaluation in this call.
 
 
 def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
@@ -94,7 +94,7 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
             reason = stop.reason
             checkpoint = world.on_root(lambda: finish(config.model_dir, reason))
             return TrainResult(state.step, reason, checkpoint, {})
-        del start  # TensorFlow has its own copy of the weights now
+        del start  # TensorFlow has its own copy of the weights now.
         pause = LauncherPause(
             world, signalled.continued, signalled.terminated, lambda: _describe_lost_steps(config.model_dir, state.step)
         )
@@ -136,13 +136,13 @@ def _store(seen: Seen | None, model_dir: Path) -> None:
 def _claim_folders(config: TrainConfig, stack: contextlib.ExitStack) -> None:
     stack.callback(FolderLock(Path(config.model_dir)).release)
     log_dir = Path(config.log_dir or config.model_dir)
-    with contextlib.suppress(StorageError):  # only a mistake is refused: logs can wait for their storage
+    with contextlib.suppress(StorageError):  # Only a mistake is refused: logs can wait for their storage.
         write_in(log_dir, lambda: check_writable(log_dir))
 
 
 def _start_device(config: TrainConfig, world: World) -> Runtime:
     if not config.check_only:
-        is_checked = config.max_iter == 0 and has_started()  # `fit` has done that, in the precision of its steps
+        is_checked = config.max_iter == 0 and has_started()  # `fit` has done that, in the precision of its steps.
         return start_for_training(world, config.device, None if is_checked else Trial.of(config))
     # A check looks for no GPU. Reading a TensorFlow 1 checkpoint may yet start TensorFlow, on rank 0 alone.
     threads, _ = prepare_tensorflow(world, config.device)
@@ -170,7 +170,7 @@ def _find_start(config: TrainConfig, world: World, runtime: Runtime, datasets: M
 
     start = broadcast_start(world, world.together(lambda: on_root() if world.is_root else None))
     for dataset in datasets.values():
-        dataset.rendering = start.run.spec.rendering  # a resumed run has its own
+        dataset.rendering = start.run.spec.rendering  # A resumed run has its own.
     return start
 
 

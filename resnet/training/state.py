@@ -15,25 +15,25 @@ def first_loss_scale(precision: str) -> float:
 
 
 def is_multiple(step: int, interval: int) -> bool:
-    """Never for an interval of 0."""
+    """No step is a multiple of an interval of 0."""
     return interval > 0 and step % interval == 0
 
 
 @dataclass
 class TrainState:
-    step: int = 0  # updates made
-    position: int = 0  # samples taken from the stream, those of skipped steps too
+    step: int = 0  # This counts the updates that were applied.
+    position: int = 0  # This counts the samples taken from the stream, also by skipped steps.
     evaluated_step: int = -1
-    best_step: int = -1  # of the highest validation mAP so far
+    best_step: int = -1  # This step has the highest validation mAP so far.
     best_score: float = -1.0
-    validation: str = ""  # the fingerprint of the records that are scored
-    scored_since: int = 0  # scores before this step are of other records or settings
+    validation: str = ""  # This is the fingerprint of the validation records.
+    scored_since: int = 0  # Scores before this step are of other records or settings.
     skipped: int = 0
     skipped_in_a_row: int = 0
     loss_scale: float = 1.0
     steps_at_scale: int = 0
-    gradient_norm: float = 64.0  # of the last update; fp16 compression scales by it
-    bad_records: list[str] = field(default_factory=list)  # such as "train 17"
+    gradient_norm: float = 64.0  # Compression to fp16 scales by the last update's norm.
+    bad_records: list[str] = field(default_factory=list)  # An entry looks like "train 17".
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "TrainState":
@@ -45,11 +45,11 @@ class TrainState:
 
     def count_evaluation(self, score: float) -> None:
         self.evaluated_step = self.step
-        if score > self.best_score or self.best_step == self.step:  # a step is scored again with measured statistics
+        if score > self.best_score or self.best_step == self.step:  # A step is scored again with measured statistics.
             self.best_step, self.best_score = self.step, score
 
     def has_stalled_for(self, steps: int) -> bool:
-        """Known only right after an evaluation. Never for 0 steps."""
+        """Return whether an evaluation has just found no gain for this many steps. With 0 it is never true."""
         return 0 < steps <= self.step - self.best_step and self.evaluated_step == self.step and self.best_step >= 0
 
     def count_update(self, gradient_norm: float, scales_loss: bool) -> None:

@@ -137,18 +137,25 @@ class Trainer:
         self._build_graphs()
 
     def train_step(
-        self, batch: MicroBatch, accumulated: Tensors | None, inputs: StepInputs, columns: Any, is_dry: bool = False
+        self,
+        batch: MicroBatch,
+        accumulated: Tensors | None,
+        inputs: StepInputs,
+        columns: Columns | None,
+        is_dry: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Run forward, loss and backward on a step's last micro-batch, then allreduce, then update.
 
         Return the metrics of `update`, and the time at which this rank had its own gradients if there are other ranks.
+        `columns` are the classes whose gradients must travel, and a dry run sends nothing.
         """
-        if self.ranks.size == 1:
+        if self.ranks.size == 1:  # One rank needs no allreduce.
             gradients = self.forward_backward(self.weights(), batch, inputs)
             means = _add(accumulated, self.network.packing.pack(gradients))
             return self.update(self._kept_flat(means), inputs), None
-        # Here `forward_backward` runs in segments, so that one bucket of gradients travels while the next is computed.
-        buckets = self._segments((self.weights(), self.last_norm.value(), inputs), (batch, accumulated))
+        # The backward pass is cut into segments, so that one bucket of gradients travels while the next is computed.
+        fixed = self.weights(), self.last_norm.value(), inputs
+        buckets = self._forward_backward_in_segments(fixed, (batch, accumulated))
         totals, computed_at = self.allreduce.sum(buckets, columns, SingleRank() if is_dry else self.ranks)
         return self._compiled_update(totals, inputs), computed_at
 
@@ -159,6 +166,7 @@ class Trainer:
         if config.mixup:
             images, labels = mixup(images, labels, scalars.mixup_lambda)
 
+        # Run the forward pass, the loss and the backward pass.
         statistics = BatchStatistics(self._sync_bn_ranks, self._share)
         values = network.packing.unpack(weights)
         _, logits = network.apply(images, None if config.freeze_bn else statistics, values, batch.dropout_seed)
@@ -198,7 +206,9 @@ class Trainer:
 
         # Without Horovod nothing can overlap, and synchronised batch norm has its own sums in the backward pass.
         is_cut = self.ranks.overlaps and not self.config.execution.sync_bn
-        self._segments = Segments(self._fill_buckets, program, self._xla) if is_cut else compiled(self._fill_buckets)
+        self._forward_backward_in_segments = (
+            Segments(self._fill_buckets, program, self._xla) if is_cut else compiled(self._fill_buckets)
+        )
         self._compiled_update = compiled(self._update_from_buckets)
         self._accumulate_graph = GraphFunction(compiled(self._accumulate))
         self.penalty = tf.function(self.optimizer.penalty, jit_compile=self._xla, autograph=False)

@@ -1,6 +1,6 @@
-"""The self-check's process: three real updates of a tiny network that has every layer with a fast path.
+"""The self-check runs this process. It takes three real steps of a tiny network that has every layer with a fast path.
 
-trial REQUEST OUTPUT, as `resnet.comm.self_check` starts it.
+`resnet.comm.self_check` starts it as `python -m resnet.training.trial REQUEST OUTPUT`.
 """
 
 import json
@@ -47,9 +47,9 @@ def numbers(trial: Trial, runtime: Runtime, seed: int = 0) -> Numbers:
 
     shape = {"architecture": "trial", "image_size": _SIDE, "batch_size": _BATCH, "data_format": trial.data_format}
     learning = {"loss": "bce", "lr": 0, "warmup": 0, "weight_decay": 0, "batch_norm_decay": 0.5}
-    learning |= {"rotate": True, "color_jitter": True}  # the step runs these too
+    learning |= {"rotate": True, "color_jitter": True}  # The step runs these too.
     config = TrainConfig(**shape, **learning, precision=trial.precision, xla=True, cpu_kernels="tensorflow")
-    inputs = resolve(config, DataFacts(1, _CLASSES), 1).inputs  # with the augmentations left to the step
+    inputs = resolve(config, DataFacts(1, _CLASSES), 1).inputs  # These leave the augmentations to the step.
     run = resolve(config, DataFacts(1, _CLASSES), 1, runtime)
     weights = {MODEL + name: value for name, value in initial_weights(run.spec, seed).items()}
     state = TrainState(loss_scale=256 if trial.precision == "float16" else 1)
@@ -57,7 +57,7 @@ def numbers(trial: Trial, runtime: Runtime, seed: int = 0) -> Numbers:
 
     random = np.random.default_rng(seed)
     started: list[PendingStep] = []
-    for step in range(_STEPS):  # a CUDA graph is recorded in one step and replayed in the next
+    for step in range(_STEPS):  # A CUDA graph is recorded in one step and replayed in the next.
         # The colours tell the labels. A gradient without such a signal would be mostly rounding noise.
         labels = random.random((_BATCH, _CLASSES)) < 0.5
         pixels = random.integers(0, 96, (_BATCH, _SIDE, _SIDE, 3)) + 128 * labels[:, None, None, :3]
@@ -82,7 +82,7 @@ def main(request: str, output: str) -> None:
     prepare_tensorflow(world, device)
     try:
         runtime = replace(start_tensorflow(world, paths), paths=paths)
-    except Exception as error:  # as when another process has the card to itself
+    except Exception as error:  # Another process may have the card to itself.
         _fail(error, EXIT_UNAVAILABLE)
     if device == "gpu" and not runtime.gpu:
         _fail("a second process finds no GPU", EXIT_UNAVAILABLE)
@@ -95,7 +95,8 @@ def main(request: str, output: str) -> None:
     except UserError:
         _fail("the card's memory is full", EXIT_UNAVAILABLE)
     except tf.errors.OpError as error:
-        _fail(error.message.rpartition("\n\n")[2].partition("[[")[0], EXIT_CRASH)  # without TensorFlow's traceback
+        # This leaves out TensorFlow's traceback.
+        _fail(error.message.rpartition("\n\n")[2].partition("[[")[0], EXIT_CRASH)
 
 
 def _fail(why: object, status: int) -> NoReturn:

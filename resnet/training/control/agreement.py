@@ -34,7 +34,7 @@ class Stop(NamedTuple):
 
 @dataclass(frozen=True)
 class StepBatch:
-    """This rank's micro-batches for one step, with what all ranks have agreed about that step."""
+    """This holds a rank's micro-batches for one step, and what all ranks have agreed about that step."""
 
     micro_batches: Sequence[Batch]
     input_seconds: float  # The device waited this long for them.

@@ -165,6 +165,6 @@ class CheckpointSaver:
 
 
 def weight_digest(tensors: Mapping[str, np.ndarray]) -> int:
-    """Any one changed bit changes it. It runs at memory speed, since training waits for it."""
+    """Any changed bit changes this checksum. It runs at memory speed, since training waits for it."""
     model = (tensor for name, tensor in tensors.items() if name.startswith(MODEL))
     return hash(tuple(int(tensor.view(np.uint32).sum(dtype=np.uint32)) for tensor in model))

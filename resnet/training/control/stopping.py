@@ -1,4 +1,4 @@
-"""One rank's reasons to stop. Nothing here saves or exits: the loop does that once all ranks agree."""
+"""Collect one rank's reasons to stop. Nothing here saves or exits: the loop does that once all ranks agree."""
 
 import contextlib
 import os
@@ -24,11 +24,11 @@ _ASSUMED_BYTES_PER_SECOND = 50e6
 
 
 class Caught(threading.Event):
-    """Set by any of SIGNALS."""
+    """Any of SIGNALS sets this event."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.continued = threading.Event()  # SIGCONT, with which a launcher begins to end its ranks
+        self.continued = threading.Event()  # A launcher sends SIGCONT before it ends its ranks.
         self.terminated = threading.Event()
 
 
@@ -75,12 +75,12 @@ def _listen(reader: socket.socket, caught: Caught) -> None:
 
 
 def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # Ctrl-C also ends the `tee` that reads our output
+    with contextlib.suppress(OSError):  # Ctrl-C also ends the `tee` that reads our output.
         world.say(message)
 
 
 def margin_of(time_limit: float) -> float:
-    """How early a run stops, besides the time that it needs to save."""
+    """Return how early a run stops, besides the time that it needs to save."""
     return min(60, max(3, time_limit / 20))
 
 
@@ -102,7 +102,7 @@ class StopRequests:
         return self._step_seconds[-1] if self._step_seconds else 0.0
 
     def note_step(self, seconds: float) -> None:
-        if self._steps:  # the first includes tracing
+        if self._steps:  # The first step includes tracing.
             self._step_seconds.append(seconds)
         self._steps += 1
 
@@ -117,7 +117,7 @@ class StopRequests:
     def _has_stop_file(self) -> bool:
         if self._stop_file and not self._stop_file_seen and time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _STOP_FILE_POLL_SECONDS
-            with contextlib.suppress(OSError):  # the next poll asks again
+            with contextlib.suppress(OSError):  # The next poll asks again.
                 self._stop_file_seen = self._stop_file.exists()
         return self._stop_file_seen
 

@@ -1,4 +1,4 @@
-"""Build the loop and its components from a resolved run. Imports TensorFlow, so start that first."""
+"""Build the loop and its components from a resolved run. This imports TensorFlow, so start that first."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Flags for sampling, augmentation and resizing that would not do what their user expects."""
+"""Catch flags for sampling, augmentation and resizing that would not do what their user expects."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from resnet.records.mirrors import UP_DOWN, mirror_pairs
 
 
 def check_flips(asked: TrainConfig, data: DataFacts) -> None:
-    """Of a new run."""
+    """Refuse a new run whose default flips would turn one class into another."""
     if pair := _flipped_unasked(asked, data):
         raise UserError(
             f"the classes {pair[0]!r} and {pair[1]!r} are named like mirror images, and a flip would turn one into "
@@ -26,7 +26,7 @@ def _flipped_unasked(asked: TrainConfig, data: DataFacts) -> tuple[str, str] | N
 
 
 def check_unlisted(asked: TrainConfig, data: DataFacts) -> None:
-    """Of a new run. Its settings then tell `evaluate` how to read the records."""
+    """A new run must say what an unlisted class means, and its settings then tell `evaluate`."""
     if data.is_partly_labelled and asked.unlisted is None:
         raise UserError(
             "the records are laid out as those of Open Images or LVIS, where a class that a picture does not list is "
@@ -35,7 +35,7 @@ def check_unlisted(asked: TrainConfig, data: DataFacts) -> None:
 
 
 def unsuited_view(theirs: ModelSpec, data: DataFacts) -> set[str]:
-    """What a new run must not take over from the model that it starts from, as it would spoil these labels."""
+    """Name the settings that a new run must not take from its starting model, as they would spoil these labels."""
     names = set()
     is_ml_images = (theirs.view, theirs.eval_crop) == (ML_IMAGES["view"], ML_IMAGES["eval_crop"])
     if is_ml_images and theirs.class_num != data.class_num:

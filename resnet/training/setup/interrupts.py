@@ -1,4 +1,4 @@
-"""Signals and stalls before the first step, where the loop is not yet there to notice them."""
+"""Handle signals and stalls before the first step, where the loop is not yet there to notice them."""
 
 import ctypes
 import os
@@ -35,13 +35,13 @@ class StoppedAtFeatures(BaseException):
 
 
 def stop_if_signalled(world: World, signalled: threading.Event) -> None:
-    """Collective."""
+    """Every rank must call this."""
     if any(world.allgather(signalled.is_set())):
         raise Interrupted
 
 
 class InterruptibleWorld(World):
-    """The same ranks, but a signal to any of them cuts short what they do in `together` and `on_root`."""
+    """It has the same ranks, but a signal to any of them cuts short what they do in `together` and `on_root`."""
 
     def __init__(self, world: World, signalled: threading.Event) -> None:
         vars(self).update(vars(world))
@@ -63,7 +63,7 @@ class InterruptibleWorld(World):
     def _have_all_finished(self, result: futures.Future[T]) -> bool:
         is_done = bool(futures.wait([result], _POLL_SECONDS).done)
         if is_done and not isinstance(result.exception(), UserError):
-            result.result()  # a crash waits for nobody
+            result.result()  # A crash waits for nobody.
         done, signalled = zip(*self.allgather((is_done, self._signalled.is_set())), strict=True)
         if any(signalled):
             raise Interrupted

@@ -34,13 +34,13 @@ def load_parts(asked: TrainConfig) -> None:
 
 
 def has_own_parts(asked: TrainConfig) -> bool:
-    """If so, even a check needs TensorFlow."""
+    """Return whether the user brings any part. If so, even --check_only needs TensorFlow."""
     named = ((LOSSES, asked.loss), (HEADS, asked.head), (BACKBONES, asked.architecture))
     return bool(asked.plugins) or any(name not in (None, *registry.built_in()) for registry, name in named)
 
 
 def try_parts(run: Run) -> None:
-    trainable_names(run.spec, run.update.freeze_stages)  # which checks the network's shapes and stages
+    trainable_names(run.spec, run.update.freeze_stages)  # This checks the network's shapes and stages.
     check_other_size(run.spec, run.spec.eval_size, "eval_size")
     for _, size in run.inputs.growth:
         check_other_size(run.spec, size, "start_size")
@@ -58,7 +58,7 @@ def try_parts(run: Run) -> None:
 
 
 def overruled_flags(asked: TrainConfig, run: Run) -> Iterator[str]:
-    """Cautions about flags that the user set, and that a part has a default of its own for."""
+    """Warn of each flag that the user set and that a part ignores, because it has a default of its own."""
     changed = {name for name, declared in declarations(TrainConfig).items() if getattr(asked, name) != declared.default}
     parts: list[tuple[Registry[Any], str]] = [
         (LOSSES, run.update.loss.loss.name),
@@ -84,7 +84,7 @@ def _try_loss(run: Run) -> None:
         raise
     except Exception as error:
         raise UserError(f"the loss {choice.name} fails with {describe_failure(error)}") from error
-    if found != shape:  # it would broadcast against the mask, and train on something else
+    if found != shape:  # It would broadcast against the mask, and train on something else.
         raise UserError(
             f"the loss {choice.name} returns the shape {list(found)} for logits of {list(shape)}; "
             "return a cost for each image and class, without a sum or mean"

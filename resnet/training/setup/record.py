@@ -1,4 +1,4 @@
-"""What changed settings mean for a resumed run's records and its best score.
+"""Decide what changed settings mean for a resumed run's records and its best score.
 
 A new value is recorded only once it has had an effect, and then with the old one.
 """
@@ -46,7 +46,7 @@ def apply_changes(
         if asked.is_given(name) and Path(str(changes[name].before)).name != Path(str(changes[name].now)).name:
             log.warning("WARNING: the run began with --%s=%s, and keeps to that", name, changes[name].before)
     rescoring = [str(change) for name, change in changes.items() if name in _OF_SCORES]
-    # Older checkpoints lack the fingerprint.
+    # Without a stored fingerprint, only a changed limit shows that the records differ.
     if validation and (validation != state.validation if state.validation else "max_val_records" in changes):
         rescoring.append(_OTHER_RECORDS)
     is_scored = not validation or state.evaluated_step == state.step
@@ -55,7 +55,7 @@ def apply_changes(
         acting.add("recompute_bn")
     if not (0 <= saved["max_iter"] <= state.step or state.has_stalled_for(saved["early_stopping"])):
         lengths = (name for name, change in changes.items() if change.rule == OnResume.KEEP_STEPS)
-        acting |= {"early_stopping", *lengths}  # they may end the run here
+        acting |= {"early_stopping", *lengths}  # They may end the run here.
     is_last = run.limits.is_last(state.step)
     if is_last or (state.has_stalled_for(run.limits.early_stopping) and not rescoring):
         allowed = {*acting, *_INCIDENTAL, *_BY_CIRCUMSTANCE, *OF_FIRST_WEIGHTS, "max_val_records"}

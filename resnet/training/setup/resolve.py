@@ -33,7 +33,7 @@ from resnet.training.setup.input_cautions import check_flips, check_unlisted, in
 
 _FINAL_BATCH_NORM_DECAY = 0.997
 _LEAST_EVALUATION_BATCH = 16
-_LONGEST_SHORT_RUN = 1000  # steps
+_LONGEST_SHORT_RUN = 1000  # This counts steps.
 _MOST_BATCHES_TO_MEASURE = 32
 _MOST_TO_INVERT = 8192
 _ONE_CPU = Runtime(threads=1)
@@ -61,7 +61,7 @@ def resolve(
         check_unlisted(asked, data)
     asked = _with_defaults(asked, data, begun)
     spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation, resumes=begun is not None)
-    fine_tunes = spec.activation == "softmax"  # the original's fine-tuning has defaults of its own
+    fine_tunes = spec.activation == "softmax"  # The original's fine-tuning has defaults of its own.
     settings: dict[str, Any] = dataclasses.asdict(asked) | {
         "class_num": spec.class_num,
         "architecture": spec.architecture,
@@ -79,7 +79,7 @@ def resolve(
             2 * asked.FixBlock2,
         ),
         "data_dir": asked.data_dir and str(Path(asked.data_dir).absolute()),
-        "precision": "float32" if asked.cache_features else asked.precision,  # of the cache and of a head on it
+        "precision": "float32" if asked.cache_features else asked.precision,  # The cache is in float32.
         "log_dir": asked.log_dir or asked.model_dir,
         "data_format": asked.data_format if runtime.gpu else "NHWC",
         "xla": _given(asked.xla, runtime.gpu is not None and not asked.sync_bn) and runtime.paths.xla,
@@ -178,7 +178,7 @@ def split_batch(asked: TrainConfig, ranks: int) -> BatchConfig:
 
 
 def cautions(asked: TrainConfig, run: Run, has_validation: bool) -> Iterator[str]:
-    """What is allowed, but seldom meant."""
+    """Warn of settings that are allowed, but seldom meant."""
     schedule, batch = run.update.schedule, run.update.batch
     if schedule.warmup and (last := learning_rate(schedule, schedule.warmup - 1)) > 2 * schedule.lr:
         yield f"warm-up ends at a rate of {last:.3g}, far above --lr={schedule.lr:g}; lower the warm-up flags"

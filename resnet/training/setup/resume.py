@@ -1,4 +1,4 @@
-"""What may change when a run resumes. Each setting declares its own rule, in `on_resume`."""
+"""Check what may change when a run resumes. Each setting declares its own rule, in `on_resume`."""
 
 import dataclasses
 import logging
@@ -81,7 +81,7 @@ def kept_rendering(asked: TrainConfig, found: Rendering, checkpoint: Checkpoint)
             f"cannot resume the run in {asked.model_dir} with {given.flags()}, since it began with {before}; "
             f"undo that, or start a new run in another --model_dir, perhaps with --pretrain_ckpt={asked.model_dir}"
         )
-    if found == given.filled_from(saved):  # a flag may confirm what the run began with, for a picture that needs one
+    if found == given.filled_from(saved):  # A flag may confirm what the run began with, for a picture that needs one.
         return found
     if found != saved:
         log.warning("WARNING: the run began with %s, and keeps to that", before)

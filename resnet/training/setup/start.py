@@ -1,4 +1,4 @@
-"""Where a run starts: its own checkpoint, pretrained weights or new ones. Only rank 0 reads any of them."""
+"""A run starts from its own checkpoint, from pretrained weights or from new ones. Only rank 0 reads any of them."""
 
 import dataclasses
 import logging
@@ -36,23 +36,23 @@ _VIEW = ("image_size", "eval_size", "view", "eval_crop", "interpolation", "eval_
 class Start:
     run: Run
     state: TrainState
-    tensors: Weights  # named as in a checkpoint
+    tensors: Weights  # They are named as in a checkpoint.
     resumed: bool
-    solves_head: bool = False  # its tensors are still to be replaced by the closed-form solution
-    settings_without_steps: Mapping[str, Any] | None = None  # to record until a resumed run has taken a step
+    solves_head: bool = False  # Its tensors are still to be replaced by the closed-form solution.
+    settings_without_steps: Mapping[str, Any] | None = None  # These are recorded until a resumed run takes a step.
 
 
 def find_start(
     asked: TrainConfig, data: DataFacts, ranks: int, runtime: Runtime, label_counts: Callable[[float], np.ndarray]
 ) -> Start:
-    given = asked  # a copy does not know which flags were given
+    given = asked  # A copy does not know which flags were given.
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
         checkpoint = resume.upgrade(checkpoint, Path(asked.model_dir))
         data = dataclasses.replace(data, rendering=resume.kept_rendering(asked, data.rendering, checkpoint))
         saved = checkpoint.state["settings"]
-        if asked.pretrain_ckpt:  # the run has what it took from those weights, which may be gone by now
-            asked = _with_view_of(checkpoint.spec, asked, ML_IMAGES)  # `resolve` keeps those
+        if asked.pretrain_ckpt:  # The run has what it took from those weights, which may be gone by now.
+            asked = _with_view_of(checkpoint.spec, asked, ML_IMAGES)  # `resolve` keeps the settings of ML_IMAGES.
         if asked.recompute_bn is None:
             asked = dataclasses.replace(asked, recompute_bn=saved["recompute_bn"])
         run = resolve(asked, data, ranks, runtime, checkpoint.spec, saved, label_counts)
@@ -74,7 +74,7 @@ def find_start(
 
 
 def _with_view_of(spec: ModelSpec, asked: TrainConfig, skipped: Collection[str] = ()) -> TrainConfig:
-    """The model's size and view, except where a flag gives them."""
+    """Take the model's size and view, except where a flag gives them."""
     names = [name for name in _VIEW if not asked.is_given(name) and getattr(spec, name) != getattr(asked, name)]
     names = [name for name in names if name not in skipped]
     taken = {name: getattr(spec, name) for name in names if name != "eval_size" or not asked.is_given("image_size")}
@@ -84,7 +84,7 @@ def _with_view_of(spec: ModelSpec, asked: TrainConfig, skipped: Collection[str] 
 
 
 def broadcast_start(world: World, start: Start | None) -> Start:
-    """Collective. Rank 0 gives its start, and every rank gets it."""
+    """Every rank must call this, and gets the start that rank 0 gives."""
     outline = None
     if start is not None:
         outline = dataclasses.replace(start, tensors={}), {k: (v.shape, v.dtype) for k, v in start.tensors.items()}
@@ -101,9 +101,9 @@ def broadcast_start(world: World, start: Start | None) -> Start:
 def _resumed(asked: TrainConfig, run: Run, ranks: int, checkpoint: Checkpoint) -> Start:
     changes, state = resume.changed_settings(checkpoint, run), TrainState.from_saved(checkpoint.state)
     resume.check_same_run(changes, checkpoint, run)
-    if asked.check_only:  # one process checks for many ranks, so it cannot judge their batch
+    if asked.check_only:  # One process checks for many ranks, so it cannot judge their batch.
         return Start(run, state, {}, resumed=True)
-    if checkpoint.step:  # a solved head has taken none
+    if checkpoint.step:  # A run with a solved head may have taken no step yet.
         resume.check_global_batch(changes, asked, ranks)
     without_steps, with_steps = record.apply_changes(changes, asked, run, checkpoint, state)
     log.info("Resuming from step %d", checkpoint.step)

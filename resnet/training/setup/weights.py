@@ -1,4 +1,4 @@
-"""The weights of a new run: pretrained where they fit, and otherwise new."""
+"""The weights of a new run are pretrained where they fit, and otherwise new."""
 
 import collections
 import dataclasses
@@ -69,13 +69,13 @@ def first_weights(
 
 
 def frequency_bias(positives: np.ndarray, count: int, activation: str) -> np.ndarray:
-    """The bias with which an untrained head predicts each class's frequency. Half a count keeps it finite."""
+    """Return the bias with which an untrained head predicts each class's frequency. Half a count keeps it finite."""
     frequency = (np.minimum(positives, count) + 0.5) / (count + 1)
     return np.log(frequency if activation == "softmax" else frequency / (1 - frequency)).astype(np.float32)
 
 
 def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -> tuple[Weights, dict[int, int]]:
-    """Whole variables, and for other classes than theirs, the index that each of ours had."""
+    """Return the variables that are kept whole, and if the classes differ, the old index of each class of ours."""
     theirs, ours, weights = pretrained.spec, inventory_of(spec), dict(pretrained.weights)
     mismatches = [
         f"--{flag} is {getattr(spec, field)} but the weights have {getattr(theirs, field)}"
@@ -124,7 +124,7 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
 
 
 def match_classes(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:
-    """Our index to theirs. A name matches exactly, or else apart from case and spacing; never if it stands twice."""
+    """Map our indices to theirs. A unique name matches exactly, or else apart from case and spacing."""
     matches: dict[int, int] = {}
     for form in (str, lambda name: " ".join(name.replace("_", " ").casefold().split())):
         old = _unique(dict(enumerate(theirs)), form, set(matches.values()))
@@ -140,7 +140,7 @@ def _unique(names: dict[int, str], form: Callable[[str], str], taken: set[int]) 
 
 
 def class_variables(spec: ModelSpec) -> list[str]:
-    """Those with a last axis of one entry for each class. Empty if the head depends on the classes in another way."""
+    """Name the variables whose last axis is the classes, or none if the head depends on the classes in other ways."""
     inventory, larger = inventory_of(spec), inventory_of(dataclasses.replace(spec, class_num=spec.class_num + 1))
     changed = [name for name, shape in inventory.shapes.items() if larger.shapes.get(name) != shape]
     own = {f"{inventory.classifier}/kernel", f"{inventory.classifier}/bias"}

@@ -25,11 +25,11 @@ class CompileCache:
     """
 
     def __init__(self, model_dir: Path, key: str, world: World) -> None:
-        """Collective. Without a `key` it trusts no archive."""
+        """Every rank must call this. Without a `key`, no archive is trusted."""
         self._folder, self._key, self._world = model_dir / FOLDER, (key or secrets.token_hex()).encode(), world
         self._scratch = xla_settings.scratch_folder()
         self._is_like_root = world.broadcast(key) == key
-        self._names: set[str] = set()  # the step's files; those of other programs are not worth keeping
+        self._names: set[str] = set()  # Only the step's files are worth keeping.
         if world.is_root:
             with contextlib.suppress(OSError):
                 for path in self._folder.glob("*.zip"):
@@ -38,12 +38,12 @@ class CompileCache:
                         log.info("Taking the compiled step from %s", self._folder)
 
     @contextlib.contextmanager
-    def compiling_once(self, rehearse: Callable[[], None]) -> Iterator[None]:
-        """Collective. Take the first step of a new shape within this. `rehearse` compiles it without other ranks."""
+    def compiling_once(self, dry_run: Callable[[], None]) -> Iterator[None]:
+        """All ranks take the first step of a new shape within this. `dry_run` compiles it without the others."""
         self._make_scratch()
         world, before, known = self._world, self._listing(), set(self._names)
         if world.size > 1:
-            world.together(lambda: rehearse() if world.is_root else None)
+            world.together(lambda: dry_run() if world.is_root else None)
             archive = world.broadcast(self._pack(self._names | self._listing() - before) if world.is_root else b"")
             if self._is_like_root and not world.is_root:
                 self._unpack(archive)
@@ -54,7 +54,7 @@ class CompileCache:
                 self._save(self._pack(self._names))
 
     def _make_scratch(self) -> None:
-        """Again each time, since a node may clean its temporary folder under a long job."""
+        """This is repeated for each use, since a node may clean its temporary folder under a long job."""
         if self._scratch:
             with contextlib.suppress(OSError):
                 self._scratch.mkdir(mode=0o700, exist_ok=True)
@@ -77,7 +77,7 @@ class CompileCache:
         if self._scratch:
             with zipfile.ZipFile(io.BytesIO(content)) as archive, contextlib.suppress(OSError):
                 for name in archive.namelist():
-                    with atomic_writer(self._scratch / Path(name).name) as file:  # XLA would stop at half a file
+                    with atomic_writer(self._scratch / Path(name).name) as file:  # XLA would stop at half a file.
                         file.write(archive.read(name))
                     self._names.add(name)
 

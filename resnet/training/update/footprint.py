@@ -1,4 +1,4 @@
-"""How much of a GPU's memory a step needs, from shapes alone. XLA takes minutes to find that a batch is too large."""
+"""Estimate a step's GPU memory from shapes alone, since XLA takes minutes to find that a batch is too large."""
 
 import math
 from dataclasses import replace
@@ -15,12 +15,12 @@ from resnet.parts.optimizers import OPTIMIZERS
 
 # benchmarks/gpu_counts.py sets the estimate beside the compiler's own figure.
 _LEAST_SHARE, _MOST_SHARE = 0.75, 1.3
-_LIBRARY_BYTES = 1 << 30  # cuDNN's and cuBLAS's workspaces, and the batches that wait on the card
-_LARGEST_AT_ONCE = 3  # a layer's input, its result, and the gradient of one of them
+_LIBRARY_BYTES = 1 << 30  # This covers cuDNN's and cuBLAS's workspaces, and the batches that wait on the card.
+_LARGEST_AT_ONCE = 3  # A layer holds its input, its result, and the gradient of one of them.
 
 
 def step_bytes(config: UpdateConfig, spec: ModelSpec, batch_size: int) -> int:
-    """The weights with the optimiser's state, and what the backward pass needs of the forward pass."""
+    """Count the weights, the optimiser's state, and the activations that the backward pass needs."""
     shapes, trainable = variable_shapes(spec), set(trainable_names(spec, config.freeze_stages, config.freeze_bn))
     slots = len(OPTIMIZERS[config.optimizer.optimizer.name].slots)
     copies = {name: 1 + bool(config.ema_decay) + (2 + slots) * (name in trainable) for name in shapes}
@@ -31,7 +31,7 @@ def step_bytes(config: UpdateConfig, spec: ModelSpec, batch_size: int) -> int:
 
 
 def fits(config: UpdateConfig, spec: ModelSpec, batch_size: int, memory: float) -> bool:
-    """Even if the estimate is low."""
+    """Return whether a step fits even if the estimate is low."""
     return _MOST_SHARE * step_bytes(config, spec, batch_size) + _LIBRARY_BYTES <= memory
 
 
@@ -54,7 +54,7 @@ def ran_out(config: UpdateConfig, spec: ModelSpec, memory: float = math.inf) -> 
 
 
 def _smaller_batches(config: UpdateConfig) -> list[int]:
-    """Those that keep the global batch, from the largest."""
+    """List the batch sizes that keep the global batch, from the largest."""
     batch, unit = config.batch, 2 if config.mixup else 1
     per_rank = batch.batch_size * batch.accumulation_steps
     return [size for size in range(batch.batch_size - unit, 0, -unit) if per_rank % size == 0]
@@ -78,7 +78,7 @@ class _Counter(Recorder):
         self._width = 4 if config.execution.precision == "float32" else 2
         self._folds = self._width == 2 and self._paths.xla and not config.freeze_bn
         self._learns = False
-        self.kept: dict[int, tuple[Symbol, int]] = {}  # by identity, since two layers may read one tensor
+        self.kept: dict[int, tuple[Symbol, int]] = {}  # The key is the identity, since two layers may read one tensor.
         self.largest = 0
 
     def _keep(self, x: Symbol, width: int | None = None) -> None:

@@ -19,14 +19,14 @@ _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 class _Segment:
     ops: list[tf.Operation]
     result: tf.Tensor
-    feeds: list[str]  # arguments of the whole function, and residuals of earlier segments
-    residuals: Tensors = field(default_factory=dict)  # what later segments need of this one
+    feeds: list[str]  # These are arguments of the whole function, and residuals of earlier segments.
+    residuals: Tensors = field(default_factory=dict)  # Later segments need these tensors of this one.
 
 
 class _Program(NamedTuple):
     run: Callable[..., Any]
     feeds: list[str]
-    taken: list[int]  # the segments whose bundles of small residuals it reads
+    taken: list[int]  # It reads the bundles of small residuals that these segments make.
 
 
 class Segments:
@@ -59,7 +59,7 @@ class Segments:
     def _make(self, traced: Any, batch: Iterable[tf.Tensor]) -> list[_Program]:
         segments, library = _cut(traced, batch), traced.graph.as_graph_def().library
         if any(tensor.dtype == tf.variant for segment in segments for tensor in segment.residuals.values()):
-            return []  # XLA cannot return the state of a loop, such as tf.map_fn's
+            return []  # XLA cannot return the state of a loop, such as tf.map_fn's.
         # The host pays for each tensor that it passes, so batch norm's many small ones go as one.
         small = [{k: tuple(each.shape) for k, each in one.residuals.items() if _is_small(each)} for one in segments]
         programs = []
@@ -104,7 +104,7 @@ def _cut(traced: Any, batch: Iterable[tf.Tensor]) -> list[_Segment]:
 
 
 def _bypass_identities(ops: Iterable[tf.Operation]) -> None:
-    """A custom gradient leaves one behind, whose input and output would both be kept."""
+    """A custom gradient leaves an identity op behind, whose input and output would both be kept."""
     for op in ops:
         for index, tensor in enumerate(list(op.inputs)):
             if tensor.op.type in ("Identity", "IdentityN"):
@@ -129,7 +129,7 @@ def _function_of(
     graph_def = tf.compat.v1.GraphDef(node=[op.node_def for op in segment.ops], library=library)
     graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
     names = {op.name for op in segment.ops}
-    for node in graph_def.node:  # drop ties to ops of other segments; the earlier ones are over by now
+    for node in graph_def.node:  # Control edges from earlier segments can go, since those have ended.
         node.input[:] = [name for name in node.input if not name.startswith("^") or name[1:] in names]
         node.attr.pop("_class", None)
 
