@@ -1,6 +1,6 @@
-"""Resize a batch's crops and run the augmentations on them, each with its own random stream.
+"""Draw each sample's crop, resize it and augment it, with its own random stream.
 
-OpenCV works on bytes, where TensorFlow's image ops go through floats.
+The host uses OpenCV, which works on bytes where TensorFlow's image ops go through floats.
 """
 
 import hashlib
@@ -13,19 +13,63 @@ import numpy as np
 from PIL import Image
 
 from resnet.config.inputs import InputConfig
+from resnet.config.model import SHRINK_RATIOS
 from resnet.errors import UserError
 from resnet.images.views import PADDING, fit_each
 from resnet.inputs.mosaic import lay_out
 from resnet.inputs.order import Purpose, uniform
 from resnet.parts.augmentations import AUGMENTATIONS
+from resnet.parts.layers import Tensor
+from resnet.parts.lazy import tf
 from resnet.parts.plugins import describe_failure
 from resnet.parts.registry import Choice
 
-cv2.setNumThreads(0)  # batches already run side by side, and its own pool would take every core of the node
+cv2.setNumThreads(0)  # Batches already run side by side, and its own pool would take every core of the node.
 _ALIGNMENT = 64
 # Released runs drew these from fixed columns of the crop's stream, and must resume with the same draws.
 _RELEASED_COLUMNS = {"flips": slice(2, 5), "rotate": slice(5, 7), "color_jitter": slice(7, 12)}
 _TRIALS = 16
+ASPECT_RANGE = (0.75, 1.33)  # These multiply the aspect ratio of what the view shows.
+_CROP_ATTEMPTS = 32
+_BICUBIC_MARGIN = 2  # With it the bicubic filter shapes the result, not the decoder's averaging.
+_FIRST_ATTEMPT_COLUMN = 12  # The columns between the corner's and this belong to our augmentations.
+
+
+class Crops(NamedTuple):
+    """Each sample has a row. A crop is drawn before decoding, so that the decoder can skip the rest."""
+
+    ratio: np.ndarray  # The picture is first made this many times smaller, which a JPEG decoder does for free.
+    box: np.ndarray  # It has top, left, height and width, in pixels of that smaller picture.
+
+
+def draw_crops(config: InputConfig, positions: np.ndarray, sizes: np.ndarray, shapes: Any = None) -> Crops:
+    """`sizes` has each picture's height and width, and `shapes` those of its place, by default the whole input."""
+    shapes = config.shape if shapes is None else shapes
+    numbers = uniform(config.random_seed, Purpose.AUGMENT, positions, _FIRST_ATTEMPT_COLUMN + 2 * _CROP_ATTEMPTS)
+    crop = _crop_sizes(config, sizes, shapes, *np.split(numbers[:, _FIRST_ATTEMPT_COLUMN:], 2, axis=1))
+    corner = (numbers[:, :2] * (sizes - crop + 1)).astype(np.int64)
+    needed = fit_each(config.view, crop, shapes)[1] * (_BICUBIC_MARGIN if config.interpolation == "bicubic" else 1)
+    fitting = (crop // needed).min(axis=1, keepdims=True) >= np.array(SHRINK_RATIOS[1:])
+    ratio = np.array(SHRINK_RATIOS)[fitting.sum(axis=1)]
+    return Crops(ratio.astype(np.int32), (np.concatenate([corner, crop], axis=1) // ratio[:, None]).astype(np.int32))
+
+
+def _crop_sizes(
+    config: InputConfig, sizes: np.ndarray, shapes: Any, areas: np.ndarray, aspects: np.ndarray
+) -> np.ndarray:
+    """Take the first attempt that fits, or else the whole picture, as Tencent's code does."""
+    if not config.random_crop:
+        return sizes
+    height, width = sizes[:, :1].astype(float), sizes[:, 1:].astype(float)
+    shown, _ = fit_each(config.view, sizes, shapes)
+    aspect = (ASPECT_RANGE[0] + aspects * (ASPECT_RANGE[1] - ASPECT_RANGE[0])) * (shown[:, 1:] / shown[:, :1])
+    shortest = np.ceil(np.sqrt(config.crop_min_area * height * width / aspect))
+    tallest = np.floor(np.minimum(height, width / aspect))
+    crop_height = np.floor(shortest + areas * (tallest - shortest + 1))
+    attempts = np.stack([crop_height, np.clip(np.ceil(crop_height * aspect), 1, width)], axis=2)
+    fits = shortest <= tallest
+    first = attempts[np.arange(len(sizes)), fits.argmax(axis=1)]
+    return np.where(fits.any(axis=1, keepdims=True), first, sizes).astype(np.int64)
 
 
 class _FixedDraws(NamedTuple):
@@ -49,7 +93,7 @@ def augment(
     shape = shape or config.shape
     images = _aligned_bytes((len(positions), *shape, 3))
     layout = lay_out(config, positions, shape)
-    images[layout.samples[len(positions) :]] = PADDING  # a mosaic's tiles may leave gaps
+    images[layout.samples[len(positions) :]] = PADDING  # A mosaic's tiles may leave gaps.
     _, sizes = fit_each(config.view, crop_sizes, layout.shapes)
     places = np.column_stack([layout.samples, layout.tiles]).tolist()
     for crop, size, (sample, top, left, bottom, right) in zip(crops, sizes.tolist(), places, strict=True):
@@ -65,13 +109,13 @@ def augment(
 
 
 def batched_draws(config: InputConfig, positions: np.ndarray) -> np.ndarray | None:
-    """What `apply_batched` needs: the same numbers that the host would have used."""
+    """Draw for `apply_batched` the same numbers that the host would have used."""
     count = max((_RELEASED_COLUMNS[choice.name].stop for choice in config.batched), default=0)
     return uniform(config.random_seed, Purpose.AUGMENT, positions, count).astype(np.float32) if count else None
 
 
 def apply_batched(chain: Sequence[Choice], images: Any, draws: Any) -> Any:
-    """In TensorFlow's ops, from uint8 to uint8. Without draws, as for cached features, nothing changes."""
+    """Augment a uint8 batch on the device. Without draws, as for cached features, nothing changes."""
     for choice in () if draws is None else chain:
         batched = AUGMENTATIONS[choice.name].batched
         assert batched is not None
@@ -79,8 +123,23 @@ def apply_batched(chain: Sequence[Choice], images: Any, draws: Any) -> Any:
     return images
 
 
+def mixup(images: Tensor, labels: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Blend each sample with its neighbour (Zhang et al., 2018). The pairs are the same on any number of ranks."""
+    partners = np.arange(images.shape[0]) ^ 1
+    other_images, other_labels = tf.gather(images, partners), tf.gather(labels, partners)
+    unknown = tf.minimum(labels, other_labels) < 0
+    mixed_labels = tf.where(unknown, -1.0, share * labels + (1 - share) * other_labels)
+    return share * images + (1 - share) * other_images, mixed_labels
+
+
+def mixup_lambda(alpha: float, seed: int, position: int) -> float:
+    """Draw the share that each sample keeps in the step that starts at `position`."""
+    words = [*divmod(seed, 1 << 32), *divmod(position, 1 << 32)]
+    return float(np.random.RandomState(words).beta(alpha, alpha))
+
+
 def random_streams(name: str, seed: int, positions: np.ndarray) -> list[Any]:
-    """One for each position. RandomState's distributions are frozen across NumPy releases; Generator's are not."""
+    """Make one for each position. RandomState's distributions are frozen across NumPy releases; Generator's are not."""
     if columns := _RELEASED_COLUMNS.get(name):
         return list(map(_FixedDraws, uniform(seed, Purpose.AUGMENT, positions, columns.stop)[:, columns]))
     digests = (hashlib.sha256(f"{seed} {position} {name}".encode()).digest() for position in positions.tolist())
@@ -107,7 +166,7 @@ def _paint(place: np.ndarray, crop: np.ndarray, size: Sequence[int], interpolati
     if (height, width) != place.shape[:2]:
         place[:] = PADDING
         place = place[(place.shape[0] - height) // 2 :, (place.shape[1] - width) // 2 :][:height, :width]
-    if interpolation == "bicubic":  # OpenCV's has another kernel, and aliases
+    if interpolation == "bicubic":  # OpenCV's bicubic filter has another kernel, and it aliases.
         place[:] = Image.fromarray(crop).resize((width, height), Image.Resampling.BICUBIC)
     else:
         cv2.resize(crop, (width, height), place, interpolation=cv2.INTER_LINEAR)
@@ -116,7 +175,7 @@ def _paint(place: np.ndarray, crop: np.ndarray, size: Sequence[int], interpolati
 def _apply(name: str, function: Callable[..., Any], image: np.ndarray, random: Any) -> None:
     try:
         result = function(image, random)
-    except Exception as error:  # the draws are fixed, so a retry would fail alike
+    except Exception as error:  # The draws are fixed, so a retry would fail alike.
         raise UserError(f"the augmentation {name} fails with {describe_failure(error)}; mend it") from error
     if result is image:
         return

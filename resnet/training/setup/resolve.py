@@ -10,18 +10,17 @@ import numpy as np
 
 from resnet.comm.runtime import Runtime
 from resnet.config import resolved
-from resnet.config.defaults import MANY_CLASSES, ML_IMAGES, data_defaults, filled
+from resnet.config.defaults import MANY_CLASSES, data_defaults, filled
 from resnet.config.durations import Duration, in_steps
 from resnet.config.execution import PLAIN, FastPaths
 from resnet.config.inputs import InputConfig
-from resnet.config.labels import ABOVE_ZERO
 from resnet.config.model import ModelSpec
 from resnet.config.objective import LossConfig, OptimizerConfig
 from resnet.config.resolved import BatchConfig, DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.model.architectures import last_stage
-from resnet.objective.imbalance import positive_weights
+from resnet.objective.loss import positive_weights
 from resnet.objective.schedules import learning_rate
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, usual_prototypes
@@ -34,7 +33,7 @@ from resnet.training.setup.input_cautions import check_flips, check_unlisted, in
 
 _FINAL_BATCH_NORM_DECAY = 0.997
 _LEAST_EVALUATION_BATCH = 16
-_LONGEST_SHORT_RUN = 1000  # steps
+_LONGEST_SHORT_RUN = 1000  # This counts steps.
 _MOST_BATCHES_TO_MEASURE = 32
 _MOST_TO_INVERT = 8192
 _ONE_CPU = Runtime(threads=1)
@@ -62,7 +61,7 @@ def resolve(
         check_unlisted(asked, data)
     asked = _with_defaults(asked, data, begun)
     spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation, resumes=begun is not None)
-    fine_tunes = spec.activation == "softmax"  # the original's fine-tuning has defaults of its own
+    fine_tunes = spec.activation == "softmax"  # The original's fine-tuning has defaults of its own.
     settings: dict[str, Any] = dataclasses.asdict(asked) | {
         "class_num": spec.class_num,
         "architecture": spec.architecture,
@@ -73,14 +72,14 @@ def resolve(
         "batch_norm_epsilon": spec.batch_norm_epsilon,
         "batch_size": batch.batch_size,
         "global_batch_size": batch.global_batch_size,
-        "counted_from": _counted_from(asked, begun or {}),
+        "counted_from": _counted_from(asked, begun),
         "bn_weight_decay": _given(asked.bn_weight_decay, 0.1 if fine_tunes else 0.0),
         "freeze_stages": max(
             last_stage(spec) if asked.freeze_stages == "all" or asked.cache_features else int(asked.freeze_stages),
             2 * asked.FixBlock2,
         ),
         "data_dir": asked.data_dir and str(Path(asked.data_dir).absolute()),
-        "precision": "float32" if asked.cache_features else asked.precision,  # of the cache and of a head on it
+        "precision": "float32" if asked.cache_features else asked.precision,  # The cache is in float32.
         "log_dir": asked.log_dir or asked.model_dir,
         "data_format": asked.data_format if runtime.gpu else "NHWC",
         "xla": _given(asked.xla, runtime.gpu is not None and not asked.sync_bn) and runtime.paths.xla,
@@ -96,15 +95,16 @@ def resolve(
 def _with_defaults(asked: TrainConfig, data: DataFacts, begun: Mapping[str, Any] | None = None) -> TrainConfig:
     """A run that has begun keeps what it began with, whatever the defaults are by now."""
     if begun is not None:
-        return dataclasses.replace(asked, **filled(vars(asked), {**ML_IMAGES, **begun}))
+        return dataclasses.replace(asked, **filled(vars(asked), begun))
     is_softmax = LOSSES[asked.loss].activation == "softmax" if asked.loss else data.single_label
     return dataclasses.replace(asked, **data_defaults(vars(asked), data.class_num, is_softmax))
 
 
-def _counted_from(asked: TrainConfig, begun: Mapping[str, Any]) -> float:
+def _counted_from(asked: TrainConfig, begun: Mapping[str, Any] | None) -> float:
     """A run whose order or class weights rest on counts goes on with the counts that it began with."""
-    has_counted = begun.get("sampler", UNIFORM) != UNIFORM or begun.get("class_weights", "none") != "none"
-    return float(begun.get("counted_from", ABOVE_ZERO)) if has_counted else asked.mask_thres
+    if begun and (begun["sampler"] != UNIFORM or begun["class_weights"] != "none"):
+        return float(begun["counted_from"])
+    return asked.mask_thres
 
 
 def _paths(settings: Mapping[str, Any], runtime: Runtime) -> FastPaths:
@@ -178,7 +178,7 @@ def split_batch(asked: TrainConfig, ranks: int) -> BatchConfig:
 
 
 def cautions(asked: TrainConfig, run: Run, has_validation: bool) -> Iterator[str]:
-    """What is allowed, but seldom meant."""
+    """Warn of settings that are allowed, but seldom meant."""
     schedule, batch = run.update.schedule, run.update.batch
     if schedule.warmup and (last := learning_rate(schedule, schedule.warmup - 1)) > 2 * schedule.lr:
         yield f"warm-up ends at a rate of {last:.3g}, far above --lr={schedule.lr:g}; lower the warm-up flags"

@@ -1,7 +1,9 @@
-"""The weights of a new run: pretrained where they fit, and otherwise new."""
+"""The weights of a new run are pretrained where they fit, and otherwise new."""
 
+import collections
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +17,6 @@ from resnet.model.structure import structure_of
 from resnet.model.variables import Weights, initial_value
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.heads.kernel import KERNEL
-from resnet.training.setup.classes import class_variables, match_classes
 from resnet.training.setup.resolve import model_spec
 
 log = logging.getLogger(__name__)
@@ -68,13 +69,13 @@ def first_weights(
 
 
 def frequency_bias(positives: np.ndarray, count: int, activation: str) -> np.ndarray:
-    """The bias with which an untrained head predicts each class's frequency. Half a count keeps it finite."""
+    """Return the bias with which an untrained head predicts each class's frequency. Half a count keeps it finite."""
     frequency = (np.minimum(positives, count) + 0.5) / (count + 1)
     return np.log(frequency if activation == "softmax" else frequency / (1 - frequency)).astype(np.float32)
 
 
 def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -> tuple[Weights, dict[int, int]]:
-    """Whole variables, and for other classes than theirs, the index that each of ours had."""
+    """Return the variables that are kept whole, and if the classes differ, the old index of each class of ours."""
     theirs, ours, weights = pretrained.spec, structure_of(spec), dict(pretrained.weights)
     mismatches = [
         f"--{flag} is {getattr(spec, field)} but the weights have {getattr(theirs, field)}"
@@ -120,3 +121,27 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
         return weights, {}
     log.info("The head is made anew: %s", reason)
     return backbone, {}
+
+
+def match_classes(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:
+    """Map our indices to theirs. A unique name matches exactly, or else apart from case and spacing."""
+    matches: dict[int, int] = {}
+    for form in (str, lambda name: " ".join(name.replace("_", " ").casefold().split())):
+        old = _unique(dict(enumerate(theirs)), form, set(matches.values()))
+        new = _unique(dict(enumerate(ours)), form, set(matches))
+        matches |= {index: old[name] for name, index in new.items() if name in old}
+    return matches
+
+
+def _unique(names: dict[int, str], form: Callable[[str], str], taken: set[int]) -> dict[str, int]:
+    forms = {index: form(name) for index, name in names.items() if index not in taken}
+    counts = collections.Counter(forms.values())
+    return {name: index for index, name in forms.items() if counts[name] == 1}
+
+
+def class_variables(spec: ModelSpec) -> list[str]:
+    """Name the variables whose last axis is the classes, or none if the head depends on the classes in other ways."""
+    structure, larger = structure_of(spec), structure_of(dataclasses.replace(spec, class_num=spec.class_num + 1))
+    changed = [name for name, shape in structure.shapes.items() if larger.shapes.get(name) != shape]
+    own = {f"{structure.classifier}/kernel", f"{structure.classifier}/bias"}
+    return changed if set(changed) == own and larger.shapes.keys() == structure.shapes.keys() else []

@@ -6,7 +6,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -18,30 +18,32 @@ from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
 from resnet.config.resolved import Run
 from resnet.inputs.augmentation import batched_draws
-from resnet.inputs.pipeline import READY_BATCHES, Batch, Sampler, training_batches
+from resnet.inputs.pipeline import READY_BATCHES, Batch, Sampler, create_loader
 from resnet.model.variables import initial_weights
-from resnet.objective.class_weights import presence
+from resnet.objective.loss import present_classes
 from resnet.parts.samplers import SAMPLERS, UNIFORM
 from resnet.records import Dataset
-from resnet.training.bench.scaling import TARGET_EFFICIENCY, batch_for_target
-from resnet.training.control.activities import TRACING_SECONDS
+from resnet.training.control.stopping import TRACING_SECONDS
 from resnet.training.state import TrainState
+from resnet.training.trainer import Trainer
 from resnet.training.update import footprint
-from resnet.training.update.learner import Learner
 
 _LEAST_INPUT_SECONDS = 2.0
 _UPDATES_IN_A_ROW = 20
+TARGET_EFFICIENCY = 0.9
+_BACKWARD_SHARE = 2 / 3  # Only this share of the computation can hide an allreduce.
+_LEAST_GROWING_SHARE = 0.1  # This keeps noise in two timings from giving an absurd batch.
 
 
-def frozen_learner(run: Run, ranks: Collectives) -> Learner:
+def frozen_trainer(run: Run, ranks: Collectives) -> Trainer:
     """At a rate of 0 an update does all its work, and noise cannot make it diverge."""
     config = dataclasses.replace(run.update, schedule=dataclasses.replace(run.update.schedule, lr=0, warmup=0))
     weights = initial_weights(run.spec, config.random_seed)
-    return Learner(config, run.spec, {MODEL + name: weights.pop(name) for name in list(weights)}, TrainState(), ranks)
+    return Trainer(config, run.spec, {MODEL + name: weights.pop(name) for name in list(weights)}, TrainState(), ranks)
 
 
 def noise_batch(run: Run, size: int, seed: int) -> Batch:
-    """Random pixels, with one class for each image."""
+    """Make random pixels, with one class for each image."""
     spec, generator = run.spec, np.random.default_rng(seed)
     pixels = generator.integers(0, 256, (size, *spec.shape, 3), np.uint8)
     labels = np.zeros((size, spec.class_num), np.float32)
@@ -49,20 +51,20 @@ def noise_batch(run: Run, size: int, seed: int) -> Batch:
     return Batch(tf.identity(pixels), labels, np.arange(size), {}, draws=batched_draws(run.inputs, np.arange(size)))
 
 
-def take_updates(learner: Learner, steps: Iterable[Sequence[Batch]], present: np.ndarray) -> None:
-    """As the loop does: each starts before the host has the result of the one before."""
+def take_updates(trainer: Trainer, steps: Iterable[Sequence[Batch]], present: np.ndarray) -> None:
+    """As in the loop, each step starts before the host has the result of the one before."""
     last = None
     for batches in steps:
-        started = learner.start(batches, present, after=last)
+        started = trainer.start(batches, present, after=last)
         if last:
-            learner.finish(last)
+            trainer.finish(last)
         last = started
-    learner.finish(started)
+    trainer.finish(started)
 
 
 @dataclasses.dataclass(frozen=True)
 class Bench:
-    """Every method is collective. Times are seconds for one update, on the slowest rank, with all ranks busy."""
+    """All ranks call every method. Times are seconds for one update, on the slowest rank, with all ranks busy."""
 
     run: Run
     dataset: Dataset | None
@@ -77,23 +79,25 @@ class Bench:
         world.together(lambda: footprint.check(self.run, self.runtime.gpu_memory))
         size, present = batches.batch_size, self._present()
         self.watchdog.enter("loading", TRACING_SECONDS)
-        learner = frozen_learner(self.run, SingleRank())
-        seconds = {"compute": self._time_updates(learner, size, present)}
-        messages = learner.blank_messages(present)
-        del learner
+        trainer = frozen_trainer(self.run, SingleRank())
+        seconds = {"compute": self._time_updates(trainer, size, present)}
+        columns = trainer.allreduce.columns_for(trainer.class_weights(present, trainer.state, trainer.counters)[1])
+        messages = [bucket.blank(columns) for bucket in trainer.allreduce.buckets]
+        del trainer
         together, batch = seconds["compute"], size
         if world.size > 1:
-            together = self._time_updates(frozen_learner(self.run, ranks), size, present)
+            together = self._time_updates(frozen_trainer(self.run, ranks), size, present)
             seconds["allreduce"] = self._time_allreduce(messages, ranks)
         if seconds["compute"] < TARGET_EFFICIENCY * together:
-            other = size // 4 * 2 or 2 * size  # even, for mixup; smaller where it can be, since memory may be full
-            compute = {other: self._time_updates(frozen_learner(self.run, SingleRank()), other, present)}
+            other = size // 4 * 2 or 2 * size  # Mixup needs an even size, and memory may not hold a larger one.
+            compute = {other: self._time_updates(frozen_trainer(self.run, SingleRank()), other, present)}
             compute[size] = seconds["compute"]
             batch = batch_for_target(compute, size, seconds["allreduce"], together, batches.accumulation_steps)
         cores = None
         if self.dataset is not None:
             seconds["input"], cpu_seconds = self._time_input()
-            cores = math.ceil(cpu_seconds / together) + 1 if self.runtime.gpu else None  # one more starts the steps
+            # One more core starts the steps.
+            cores = math.ceil(cpu_seconds / together) + 1 if self.runtime.gpu else None
         return {
             "world_size": world.size,
             "device": str(self.runtime),
@@ -110,7 +114,7 @@ class Bench:
         }
 
     def _present(self) -> np.ndarray:
-        """The classes of a global batch, which decide how much of the head travels."""
+        """Mark the classes of a global batch, which decide how much of the head travels."""
         config = self.run.update
         if self.dataset is None:
             labels = noise_batch(self.run, config.batch.batch_size, self.world.rank).labels
@@ -119,7 +123,7 @@ class Bench:
                 labels = np.concatenate(
                     [batch.labels for batch in itertools.islice(batches, config.batch.accumulation_steps)]
                 )
-        return np.asarray(self.world.sum(presence(labels, config.loss.mask_thres).astype(np.float32)) > 0)
+        return np.asarray(self.world.sum(present_classes(labels, config.loss.mask_thres).astype(np.float32)) > 0)
 
     def _slowest(self, action: Callable[[], object], activity: str) -> float:
         self.watchdog.enter(activity, TRACING_SECONDS)
@@ -134,10 +138,10 @@ class Bench:
         self.watchdog.enter("loading", TRACING_SECONDS)
         return max(self.world.allgather(statistics.median(times)))
 
-    def _time_updates(self, learner: Learner, size: int, present: np.ndarray) -> float:
+    def _time_updates(self, trainer: Trainer, size: int, present: np.ndarray) -> float:
         batches = [noise_batch(self.run, size, self.world.rank)] * self.run.update.batch.accumulation_steps
-        count = _UPDATES_IN_A_ROW if self.runtime.gpu else 1  # a GPU works on one while its host starts the next
-        return self._slowest(lambda: take_updates(learner, [batches] * count, present), "computing a step") / count
+        count = _UPDATES_IN_A_ROW if self.runtime.gpu else 1  # A GPU works on one while its host starts the next.
+        return self._slowest(lambda: take_updates(trainer, [batches] * count, present), "computing a step") / count
 
     def _time_allreduce(self, messages: list[np.ndarray], ranks: Collectives) -> float:
         tensors = [tf.identity(message) for message in messages]
@@ -153,15 +157,15 @@ class Bench:
         assert self.dataset is not None
         sampler = Sampler(0, self.run.update.batch.batch_size, self.world.rank, self.world.size)
         self.watchdog.enter("waiting for input", TRACING_SECONDS)
-        # At the size whose steps are timed, and without a pass over all labels, which would change no time.
+        # It reads at the size whose steps are timed. A sampler's pass over all labels would change no time.
         inputs = dataclasses.replace(self.run.inputs, growth=(), sampler=SAMPLERS.choose(UNIFORM, {}))
-        return contextlib.closing(training_batches(self.dataset, inputs, sampler))
+        return contextlib.closing(create_loader(self.dataset, inputs, sampler))
 
     def _time_input(self) -> tuple[float, float]:
-        """By the clock, and of all threads together. Every picture is decoded, as in a set too large to keep."""
+        """Return a step's wall time and CPU time. Every picture is decoded, as in a set too large to keep."""
         with self._reading() as batches:
             self.world.barrier()
-            # Drawn first, so that none of the timed batches was made beforehand.
+            # These are drawn first, so that none of the timed batches was made beforehand.
             buffered = self.run.inputs.num_preprocess_threads + READY_BATCHES
             for _ in itertools.islice(batches, buffered):
                 pass
@@ -175,3 +179,22 @@ class Bench:
         self.watchdog.enter("loading", TRACING_SECONDS)
         by_clock, of_threads = np.max(self.world.allgather(seconds), axis=0).tolist()
         return by_clock, of_threads
+
+
+def batch_for_target(
+    compute: Mapping[int, float], batch: int, allreduce: float, together: float, accumulation_steps: int
+) -> int:
+    """Estimate the batch at which communication stops mattering. `compute` has a step's seconds at two sizes.
+
+    Computation is taken to grow in a straight line with the batch, and to hide the same share of itself as now.
+    """
+    now = compute[batch]
+    if now >= TARGET_EFFICIENCY * together:
+        return batch
+    exposed = together - now
+    hidden_share = min(max(allreduce - exposed, 0) / now, _BACKWARD_SHARE / accumulation_steps)
+    waiting_share = 1 / TARGET_EFFICIENCY - 1
+    needed = (exposed + hidden_share * now) / (waiting_share + hidden_share)
+    [other] = compute.keys() - {batch}
+    per_image = max((now - compute[other]) / (batch - other), _LEAST_GROWING_SHARE * now / batch)
+    return batch + math.ceil((needed - now) / per_image)
