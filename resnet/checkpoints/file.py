@@ -22,28 +22,21 @@ from resnet.parts.backbones.transformers import Transformer
 
 FORMAT = "resnet-horovod"
 VERSION = 2
-_CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # by version; nothing else differs
+_CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # The versions differ only in their checksum.
 _CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE, MEASURED = "model/", "ema/", "measured/"
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
-_LATER_FIELDS = (
-    "head",
-    "transformer",
-    "head_dropout",
-    "prototypes",
-    "random_features",
-    "eval_size",
-    "view",
-    "interpolation",
-    "eval_flips",
-    "rendering",
-)
 _PIECE_ELEMENTS = 1 << 16
 _HEADER_LENGTH = struct.Struct("<Q")
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    def __init__(self, cause: str, cure: str) -> None:
+        super().__init__(cause, cure)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
 
 
 @dataclass(frozen=True)
@@ -51,7 +44,7 @@ class Checkpoint:
     spec: ModelSpec
     step: int
     tensors: Mapping[str, np.ndarray]
-    state: Mapping[str, Any] = field(default_factory=dict)  # what resuming needs, as JSON values
+    state: Mapping[str, Any] = field(default_factory=dict)  # This is what resuming needs, as JSON values.
 
     def group(self, prefix: str) -> dict[str, np.ndarray]:
         return {name.removeprefix(prefix): value for name, value in self.tensors.items() if name.startswith(prefix)}
@@ -66,9 +59,6 @@ def write(path: Path, checkpoint: Checkpoint, check: Callable[[str, np.ndarray],
     # safetensors' own writer copies every tensor while holding the interpreter lock, which would stall training.
     tensors = {name: np.ascontiguousarray(checkpoint.tensors[name]) for name in sorted(checkpoint.tensors)}
     model = dataclasses.asdict(checkpoint.spec)
-    for name in _LATER_FIELDS:  # so that releases without them can open a model that uses none
-        if model[name] == getattr(ModelSpec, name):
-            del model[name]
     description = json.dumps({"step": checkpoint.step, "model": model, "state": checkpoint.state})
     metadata = {"format": FORMAT, "version": str(VERSION), "crc32c": "0" * 8, "description": description}
     header = _header(metadata, tensors)
@@ -107,25 +97,49 @@ def _parse(path: str | Path, content: bytes) -> Checkpoint:
         tensors = dict(sorted(safetensors.numpy.load(content).items()))
         metadata = _metadata(content)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged ({error}); use an earlier checkpoint") from error
+        raise DamagedCheckpoint(f"{path} is damaged ({error})", "use an earlier checkpoint") from error
     if metadata.get("format") != FORMAT:
-        raise DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint of {FORMAT}; use another")
+        raise DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint of {FORMAT}", "use another")
     version = metadata.get("version", "")
     # A later version may have a checksum of another kind; a file whose version is damaged still has one of these.
     keys = [_CHECKSUM_KEYS[version]] if version in _CHECKSUM_KEYS else metadata.keys() & _CHECKSUM_KEYS.values()
     if any(metadata.get(key) != _checksum(key, metadata, tensors) for key in keys):
-        raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match; use an earlier checkpoint")
+        raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match", "use an earlier checkpoint")
     if version not in _CHECKSUM_KEYS:
         raise UserError(f"{path} has format version {version}; upgrade {FORMAT} to open it")
-    description = json.loads(metadata["description"])
-    model: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in description["model"].items()
+    description = upgrade(json.loads(metadata["description"]))
+    return Checkpoint(_spec_of(description["model"], path), description["step"], tensors, description["state"])
+
+
+def upgrade(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Bring the description in a checkpoint of any release to today's form.
+
+    A field that is missing takes the value with which that release computed, whatever the default has become since.
+    """
+    earlier: dict[str, Any] = {
+        "head": "linear",
+        "transformer": None,
+        "head_dropout": 0.0,
+        "prototypes": 0,
+        "random_features": False,
+        "eval_size": None,
+        "view": "crop",
+        "interpolation": "bilinear",
+        "eval_flips": "none",
+        "rendering": [[], []],
     }
-    if model.get("transformer"):
-        model["transformer"] = Transformer(*model["transformer"])
-    if "rendering" in model:
-        model["rendering"] = Rendering.from_json(model["rendering"])
-    return Checkpoint(ModelSpec(**model), description["step"], tensors, description["state"])
+    return {**description, "model": earlier | description["model"]}
+
+
+def _spec_of(stored: Mapping[str, Any], path: str | Path) -> ModelSpec:
+    if unknown := stored.keys() - {each.name for each in dataclasses.fields(ModelSpec)}:
+        raise UserError(
+            f"{path} describes its model with the unknown field {min(unknown)}; upgrade {FORMAT} to open it"
+        )
+    model: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+    model["transformer"] = model["transformer"] and Transformer(*model["transformer"])
+    model["rendering"] = Rendering.from_json(model["rendering"])
+    return ModelSpec(**model)
 
 
 def read_state(path: Path) -> Mapping[str, Any]:
@@ -133,7 +147,7 @@ def read_state(path: Path) -> Mapping[str, Any]:
     try:
         return dict(json.loads(_metadata(_read(path, _read_header))["description"])["state"])
     except (struct.error, AttributeError, KeyError, TypeError, ValueError):
-        return read(path).state  # which tells a bad read from a damaged file
+        return read(path).state  # A full read tells a passing fault from a damaged file.
 
 
 def is_checkpoint(path: str | Path) -> bool:

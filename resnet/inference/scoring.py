@@ -26,8 +26,8 @@ from resnet.inference.selection import read_thresholds
 from resnet.inference.splits import Split, is_own_data, subfolder
 from resnet.inference.weights import classifier, read_model
 from resnet.inputs.selection import at_most
-from resnet.model.inventory import inventory_of
 from resnet.model.pretrained import Pretrained
+from resnet.model.structure import structure_of
 from resnet.parts.plugins import load_plugins
 from resnet.progress import ProgressBar
 from resnet.records import Dataset, Source, open_dataset
@@ -140,12 +140,16 @@ def score(
 ) -> Outcome | None:
     """Collective. None on the other ranks than 0."""
     from resnet.evaluation.run import evaluate
-    from resnet.model.frozen import HeadNetwork
-    from resnet.model.predictor import Predictor
+    from resnet.model.backend import Backend
+    from resnet.model.network import Network
 
     dataset, spec, features = task.dataset, task.model.spec, _cached_features(task, world)
-    weights = task.model.weights
-    network = world.together(lambda: HeadNetwork(spec, weights) if features else Predictor(spec, weights, task.speed))
+
+    def load_network() -> Network:
+        backend = Backend(head_only=True) if features else Backend.for_inference(spec, task.speed)
+        return Network(spec, task.model.weights, backend)
+
+    network = world.together(load_network)
     shape = len(dataset), spec.class_num
     maker = world.together(lambda: TableMaker(shape, spec.activation, task.positive_from, world))
     log.info("Scoring %d records of %s on %d rank(s)", len(dataset), dataset.source, world.size)
@@ -180,7 +184,7 @@ def _cached_features(task: Task, world: World) -> "Features | None":
     from resnet.inputs.pipeline import has_sideways
 
     spec = task.model.spec
-    if not task.cache_in or task.speed.precision != "float32" or not inventory_of(spec).head_only_pools:
+    if not task.cache_in or task.speed.precision != "float32" or not structure_of(spec).head_only_pools:
         return None
     if len(task.dataset) > min(world.allgather(filling.most_records(spec, world))) // 2:
         return None

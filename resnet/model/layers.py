@@ -1,4 +1,4 @@
-"""The layers of a network in TensorFlow: plain, and in a faster form for training on a CPU."""
+"""The layers of a network on TensorFlow's own ops. The faster forms inherit from these."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +9,11 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from resnet.comm.collectives import Collectives
-from resnet.model import convolution, normalisation, transformer
-from resnet.model.cpu import activated, methods
+from resnet.model import functional
+from resnet.model.backend import Backend
 from resnet.model.fused import attention
-from resnet.model.inventory import MOVING_STATISTICS, NORM_VARIABLES
-from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter, Unit
+from resnet.model.structure import MOVING_STATISTICS, NORM_VARIABLES
+from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
 
 
 @dataclass
@@ -24,12 +24,12 @@ class BatchStatistics:
     """
 
     across: Collectives | None = None
-    weight: float = 1  # of this batch in the mean over ranks and micro-batches
+    weight: float = 1  # This is the batch's share in the mean over ranks and micro-batches.
     _moments: dict[str, Sequence[tf.Tensor]] = field(default_factory=dict)
     _sums: dict[str, tuple[tf.Tensor, tf.Tensor, int]] = field(default_factory=dict)
 
     def note(self, norm: str, moments: Sequence[tf.Tensor]) -> None:
-        """The mean and the unbiased variance."""
+        """Keep the batch's mean and unbiased variance for one norm."""
         self._moments[norm] = list(map(self._weighted, moments))
 
     def note_sums(self, norm: str, total: tf.Tensor, squares: tf.Tensor, count: int) -> None:
@@ -38,15 +38,15 @@ class BatchStatistics:
 
     @property
     def values(self) -> dict[str, tf.Tensor]:
-        """By the name of the moving statistic."""
+        """The batch's statistics, each under the name of the moving statistic that it updates."""
         moments = dict(self._moments)
         if self._sums:
             totals, squares, counts = zip(*self._sums.values(), strict=True)
             sizes = [total.shape[0] for total in totals]
             count = np.repeat(counts, sizes).astype(np.float32)
             total, square = xla.optimization_barrier(tf.concat(totals, 0), tf.concat(squares, 0))
-            mean, variance = normalisation.moments(total, square, count)
-            pieces = [tf.split(self._weighted(each), sizes) for each in (mean, normalisation.unbiased(variance, count))]
+            mean, variance = functional.moments(total, square, count)
+            pieces = [tf.split(self._weighted(each), sizes) for each in (mean, functional.unbiased(variance, count))]
             moments |= dict(zip(self._sums, zip(*pieces, strict=True), strict=True))
         return {f"{norm}/{kind}": moments[norm][i] for norm in moments for i, kind in enumerate(MOVING_STATISTICS)}
 
@@ -60,36 +60,33 @@ class PlainLayers(Layers):
     def __init__(
         self,
         values: Mapping[str, tf.Tensor],
-        statistics: BatchStatistics | None,
-        layout: str,
         epsilon: float,
+        backend: Backend,
+        statistics: BatchStatistics | None = None,
+        dropout_seed: tf.Tensor | None = None,
     ) -> None:
-        self._values = values
-        self._statistics = statistics
-        self._layout = layout
-        self._positions = [layout.index("H"), layout.index("W")]
-        self._epsilon = epsilon
-        self._dropouts = 0
-        self.dropout_seed: tf.Tensor | None = None  # two integers; without it, nothing is dropped
-        self.dtype = tf.float32  # of maps
-        self.matmul: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = tf.matmul  # of dense layers
-        self.fuses_attention = False  # only where XLA compiles for a GPU
+        """One instance serves one forward pass. `dropout_seed` is two integers; without it, nothing is dropped."""
+        self._values, self._epsilon, self._backend, self._statistics = values, epsilon, backend, statistics
+        self._dtype, self._layout = backend.dtype, backend.layout
+        self._positions = [self._layout.index("H"), self._layout.index("W")]
+        self._dropout_seed, self._dropouts = dropout_seed, 0
+        self.matmul: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = tf.matmul  # Dense layers multiply with this.
 
     def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
         kernel = tf.cast(self._values[f"{name}/kernel"], x.dtype)
-        return convolution.convolve(x, kernel, stride, self._layout)
+        return functional.convolve(x, kernel, stride, self._layout)
 
     def norm(self, name: str, x: tf.Tensor) -> tf.Tensor:
         if x.shape.rank == 2:
             shape = [-1 if axis == "N" else x.shape[1] if axis == "C" else 1 for axis in self._layout]
             return tf.reshape(PlainLayers.norm(self, name, tf.reshape(x, shape)), [-1, x.shape[1]])
-        gamma, beta, mean, variance = (self._values[f"{name}/{kind}"] for kind in NORM_VARIABLES)
+        gamma, beta, *moving = self._variables(name, *NORM_VARIABLES)
         if self._statistics is None:
-            return normalisation.with_statistics(x, gamma, beta, mean, variance, self._epsilon, self._layout)
+            return functional.batch_norm(x, gamma, beta, self._epsilon, self._layout, moving)[0]
         if across := self._statistics.across:
-            y, *batch = normalisation.across_ranks(x, gamma, beta, self._epsilon, self._layout, across, name)
+            y, *batch = functional.batch_norm_across_ranks(x, gamma, beta, self._epsilon, self._layout, across, name)
         else:
-            y, *batch = normalisation.within_batch(x, gamma, beta, self._epsilon, self._layout)
+            y, *batch = functional.batch_norm(x, gamma, beta, self._epsilon, self._layout)
         self._statistics.note(name, batch)
         return y
 
@@ -100,23 +97,23 @@ class PlainLayers(Layers):
         return shortcut + tf.cast(branch, shortcut.dtype)
 
     def max_pool(self, x: tf.Tensor) -> tf.Tensor:
-        padded = tf.pad(x, convolution.padding(1, self._layout), constant_values=x.dtype.min)
+        padded = tf.pad(x, functional.padding(1, self._layout), constant_values=x.dtype.min)
         return tf.nn.max_pool2d(padded, 3, 2, "VALID", data_format=self._layout)
 
     def mean(self, x: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(tf.cast(x, tf.float32), self._positions)
 
     def dense(self, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
-        return self._channels_last(transformer.project, x, *self._variables(name, "kernel", "bias"), self.matmul)
+        return self._channels_last(functional.project, x, *self._variables(name, "kernel", "bias"), self.matmul)
 
     def channels(self, x: tf.Tensor) -> int:
         return int(x.shape[self._channel_axis(x)])
 
     def dropout(self, x: tf.Tensor, rate: float) -> tf.Tensor:
-        if self.dropout_seed is None:
+        if self._dropout_seed is None:
             return x
         self._dropouts += 1
-        draws = tf.random.stateless_uniform(tf.shape(x), self.dropout_seed + tf.constant([self._dropouts, 0]))
+        draws = tf.random.stateless_uniform(tf.shape(x), self._dropout_seed + tf.constant([self._dropouts, 0]))
         return x * tf.cast(tf.cast(draws >= rate, tf.float32) / (1 - rate), x.dtype)
 
     def apply(self, function: Callable[..., Any], *inputs: tf.Tensor | Parameter) -> tf.Tensor:
@@ -126,20 +123,20 @@ class PlainLayers(Layers):
             return tf.cast(self._transposed(x, [0, 2, 3, 1]), tf.float32)
 
         y = function(*map(given, inputs))
-        return self._transposed(tf.cast(y, self.dtype), [0, 3, 1, 2]) if y.shape.rank == 4 else y
+        return self._transposed(tf.cast(y, self._dtype), [0, 3, 1, 2]) if y.shape.rank == 4 else y
 
     def sides(self, x: tf.Tensor) -> tuple[int, int]:
         return x.shape[self._positions[0]], x.shape[self._positions[1]]
 
     def grouped_conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int, groups: int) -> tf.Tensor:
-        return convolution.convolve_groups(x, tf.cast(self._values[f"{name}/kernel"], x.dtype), stride, self._layout)
+        return functional.convolve_groups(x, tf.cast(self._values[f"{name}/kernel"], x.dtype), stride, self._layout)
 
     def average_pool(self, x: tf.Tensor) -> tf.Tensor:
         return tf.nn.avg_pool2d(x, 2, 2, "SAME", data_format=self._layout)
 
     def unit_dense(self, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
         kernel = tf.math.l2_normalize(self._values[f"{name}/kernel"], 0)
-        return self._channels_last(transformer.project, x, kernel, None, self.matmul)
+        return self._channels_last(functional.project, x, kernel, None, self.matmul)
 
     def bias(self, name: str, x: tf.Tensor) -> tf.Tensor:
         return self._channels_last(tf.add, x, tf.cast(self._values[f"{name}/bias"], x.dtype))
@@ -148,11 +145,11 @@ class PlainLayers(Layers):
         return self._channels_last(tf.multiply, x, tf.cast(self._values[f"{name}/gamma"], x.dtype))
 
     def layer_norm(self, name: str, x: tf.Tensor, epsilon: float = 1e-6) -> tf.Tensor:
-        y = self._channels_last(transformer.layer_norm, x, *self._variables(name, "gamma", "beta"), epsilon)
-        return y if y.shape.rank == 2 else tf.cast(y, self.dtype)
+        y = self._channels_last(functional.layer_norm, x, *self._variables(name, "gamma", "beta"), epsilon)
+        return y if y.shape.rank == 2 else tf.cast(y, self._dtype)
 
     def gelu(self, x: tf.Tensor) -> tf.Tensor:
-        return transformer.gelu(x)
+        return functional.gelu(x)
 
     def sigmoid(self, x: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(x)
@@ -178,20 +175,23 @@ class PlainLayers(Layers):
         return tf.reduce_sum(weights * values, self._positions) / tf.reduce_sum(weights, self._positions)
 
     def patches(self, name: str, x: tf.Tensor, filters: int, size: int) -> tf.Tensor:
-        return self._channels_last(transformer.patches, x, *self._variables(name, "kernel", "bias"))
+        return self._channels_last(functional.patches, x, *self._variables(name, "kernel", "bias"))
 
     def tokens(self, name: str, x: tf.Tensor, grid: int) -> tf.Tensor:
-        return self._channels_last(transformer.tokens, x, *self._variables(name, *TOKEN_VARIABLES))
+        return self._channels_last(functional.tokens, x, *self._variables(name, *TOKEN_VARIABLES))
 
     def attention(self, x: tf.Tensor, heads: int) -> tf.Tensor:
-        is_fused = self.fuses_attention and attention.suits_cudnn(x, heads)
-        return attention.through_cudnn(x, heads) if is_fused else transformer.attention(x, heads)
+        is_fused = attention.suits_cudnn(x, heads) and self._may_fuse_attention()
+        return attention.through_cudnn(x, heads) if is_fused else functional.attention(x, heads)
 
     def token_map(self, x: tf.Tensor, height: int, width: int) -> tf.Tensor:
-        return self._channels_last(transformer.token_map, tf.cast(x, self.dtype), height, width)
+        return self._channels_last(functional.token_map, tf.cast(x, self._dtype), height, width)
+
+    def _may_fuse_attention(self) -> bool:
+        return self._backend.may_fuse_attention()
 
     def _variables(self, name: str, *kinds: str) -> list[tf.Tensor]:
-        return [self._values[f"{name}/{kind}"] for kind in kinds]
+        return [tf.convert_to_tensor(self._values[f"{name}/{kind}"]) for kind in kinds]
 
     def _channel_axis(self, x: tf.Tensor) -> int:
         return 1 if self._layout == "NCHW" and x.shape.rank == 4 else -1
@@ -201,25 +201,3 @@ class PlainLayers(Layers):
 
     def _transposed(self, x: tf.Tensor, order: list[int]) -> tf.Tensor:
         return tf.transpose(x, order) if self._layout == "NCHW" and x.shape.rank == 4 else x
-
-
-class CpuLayers(PlainLayers):
-    """TensorFlow's ops, arranged for training in float32 and NHWC with known shapes.
-
-    For installs without compiled kernels. At batch 16, benchmarks/layers.py finds that it needs 28% less memory than
-    PlainLayers for the ML-Images network, and is 1.2 times as fast for timm's. Runs begun on it also need its bits.
-    """
-
-    def conv(self, name: str, x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
-        is_stem = x.shape[-1] == 3  # whose input needs no gradient
-        if is_stem or size > 3 or stride > 2:  # the faster methods are written for a ResNet's blocks
-            return super().conv(name, x, filters, size, stride)
-        return methods.convolve(x, self._values[f"{name}/kernel"], stride)
-
-    def unit(self, unit: Unit, x: tf.Tensor) -> tf.Tensor:
-        if self._statistics is None or self._statistics.across:
-            return super().unit(unit, x)
-        weights = [*self._variables(unit.norm, "gamma", "beta"), self._values[f"{unit.conv}/kernel"]]
-        y, *batch = activated.convolve(x, weights, unit.stride, self._epsilon)
-        self._statistics.note(unit.norm, batch)
-        return y

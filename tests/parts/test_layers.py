@@ -11,10 +11,11 @@ import tensorflow as tf
 import resnet
 from resnet.config.model import ModelSpec
 from resnet.inference.export.onnx_model import build_onnx
-from resnet.model.inventory import inventory_of
+from resnet.model.backend import Backend
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained, load_weights
+from resnet.model.structure import structure_of
 from resnet.model.variables import initial_weights
 from resnet.objective.loss import batch_loss
 from tests.learners import Clones, make_learner, random_batch, update, update_config
@@ -31,7 +32,7 @@ ODD = ModelSpec(architecture="odd", class_num=3, image_size=18)
 
 
 def test_the_longer_path_is_the_residual_branch():
-    assert inventory_of(ODD).branch_ends == ["b/gamma"]
+    assert structure_of(ODD).branch_ends == ["b/gamma"]
 
 
 @resnet.register_head("everything")
@@ -65,14 +66,14 @@ def test_onnx_agrees_with_tensorflow(head):
 )
 def test_a_head_that_mixes_classes_or_lacks_a_bias_has_no_classifier(head):
     resnet.register_head("mixing")(head)
-    assert inventory_of(dataclasses.replace(ODD, head="mixing")).classifier is None
+    assert structure_of(dataclasses.replace(ODD, head="mixing")).classifier is None
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_batch_norm_of_a_vector_is_over_the_batch(layout):
     x, statistics = np.random.default_rng(0).random((6, 3), "f"), BatchStatistics()
     values = {f"bn/{kind}": tf.ones(3) for kind in ("gamma", "beta", "moving_mean", "moving_variance")}
-    y = PlainLayers(values, statistics, layout, 1e-4).norm("bn", tf.constant(x))
+    y = PlainLayers(values, 1e-4, Backend(layout=layout), statistics).norm("bn", tf.constant(x))
     np.testing.assert_allclose(y, (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-4) + 1, atol=1e-5)
     np.testing.assert_allclose(statistics.values["bn/moving_mean"], x.mean(0), atol=1e-6)
 

@@ -8,14 +8,15 @@ from pathlib import Path
 from resnet.checkpoints.file import MODEL
 from resnet.comm.watchdog import BatchLimit, Watchdog
 from resnet.comm.world import SharedError, World
+from resnet.config.execution import InferenceSettings
 from resnet.evaluation.cache import filling
 from resnet.evaluation.cache.features import Features
-from resnet.model.frozen import BackboneNetwork, pooled
+from resnet.model.frozen import pooled
+from resnet.model.network import Network
 from resnet.progress import ProgressBar
 from resnet.records import Dataset
 from resnet.splits.cataloguing import catalog_of
-from resnet.training.control.activities import TRACING_SECONDS
-from resnet.training.control.stopping import StopRequests
+from resnet.training.control.stopping import TRACING_SECONDS, StopRequests
 from resnet.training.setup.interrupts import Interrupted, StoppedAtFeatures
 from resnet.training.setup.start import Start
 from resnet.training.solving import solve_head
@@ -76,7 +77,8 @@ def cache_features(
         return found, None
     log.info("Computing features of %d of the %d records", total - before, total)
     execution, threads = run.update.execution, run.inputs.num_preprocess_threads
-    network = BackboneNetwork(run.spec, weights, execution.cpu_kernels, None if execution.paths.xla else False)
+    speed = InferenceSettings(cpu_kernels=execution.cpu_kernels, xla=None if execution.paths.xla else False)
+    network = Network.frozen(run.spec, weights, speed)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(ProgressBar("Features", "images", total - before))
         rounds, limit = {}, BatchLimit()
