@@ -30,6 +30,12 @@ def read_model(settings: WeightsSettings) -> Pretrained:
         start_tensorflow()
         load_plugins(settings.plugins)
     model = load_weights(choose(settings.model_dir, settings.checkpoint))
+    if unmet := {flag: setting for flag, setting in model.unmet.items() if not getattr(settings, flag)}:
+        raise UserError(
+            f"{settings.model_dir} has {' and '.join(unmet.values())}, which is not built here, so its scores would "
+            f"differ from its library's; choose what to use instead with {' and '.join(f'--{flag}' for flag in unmet)}"
+            ", or fine-tune it with --pretrain_ckpt"
+        )
     if names and len(names) != model.spec.class_num:
         raise UserError(
             f"{settings.dictionary} names {len(names)} classes, but the model has {model.spec.class_num}; "

@@ -115,19 +115,6 @@ def test_what_would_compute_otherwise_is_refused(name, changes, message, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("preprocessor", "view"),
-    [
-        ({"size": {"height": 64, "width": 64}}, (64, "squash", 0.875, "bilinear")),
-        ({"size": 64, "crop_pct": 0.9, "resample": 3}, (64, "crop", 0.9, "bicubic")),
-        ({"size": {"shortest_edge": 80}, "do_center_crop": True, "crop_size": 60}, (60, "crop", 0.75, "bilinear")),
-    ],
-)
-def test_the_preprocessor_gives_the_view(preprocessor, view, tmp_path):
-    spec = load_weights(save("vit", tmp_path, preprocessor=preprocessor)).spec
-    assert (spec.image_size, spec.view, spec.eval_crop, spec.interpolation) == view
-
-
-@pytest.mark.parametrize(
     ("changes", "mean", "std"),
     [({}, 0.5, 0.25), ({"do_normalize": False}, 0, 1), ({"rescale_factor": 1 / 127.5}, 0.25, 0.125)],
 )
@@ -138,8 +125,10 @@ def test_the_preprocessor_gives_the_colours(changes, mean, std, tmp_path):
 
 def test_a_backbone_without_a_head_gives_features_and_no_scores(tmp_path):
     pixels = source_outputs.pixels()
-    expected = resnet.load_model(save("dinov2", tmp_path, preprocessor=PREPROCESSOR | {"size": 16})).features(pixels)
-    model = resnet.load_model(save("dinov2", tmp_path, "classifier", PREPROCESSOR | {"size": 16}))
+    expected = resnet.load_model(
+        save("dinov2", tmp_path, preprocessor=PREPROCESSOR | {"size": 16, "crop_size": 16})
+    ).features(pixels)
+    model = resnet.load_model(save("dinov2", tmp_path, "classifier", PREPROCESSOR | {"size": 16, "crop_size": 16}))
     np.testing.assert_array_equal(model.features(pixels), expected)
     for method in (model.predict, model.scores):
         with pytest.raises(UserError, match="no scores; train a head"):

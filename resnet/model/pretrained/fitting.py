@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class Pretrained:
     step: int | None = None  # updates made, where the file tells
     classifies: bool = True  # False for weights that came without a head
     digest: str = ""  # of the last layer, which tells two models of one step apart
+    # What its configuration asks for and is not built here, under the flag that must be given in its place.
+    unmet: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def is_ours(self) -> bool:

@@ -13,6 +13,7 @@ from resnet.errors import UserError
 from resnet.files import retry
 
 WEIGHTS_FILE, CONFIG_FILE, PREPROCESSOR_FILE = "model.safetensors", "config.json", "preprocessor_config.json"
+PROCESSOR_FILE = "processor_config.json"  # may hold the preprocessor's settings instead
 _TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
@@ -24,8 +25,10 @@ def download(name: str) -> Path:
     repository = name if "/" in name else f"timm/{name}"
     try:
         if "model_type" in read_config(Path(huggingface_hub.hf_hub_download(repository, CONFIG_FILE))):
-            with contextlib.suppress(EntryNotFoundError):  # the reader warns of that
-                huggingface_hub.hf_hub_download(repository, PREPROCESSOR_FILE)
+            for settings in (PREPROCESSOR_FILE, PROCESSOR_FILE):
+                with contextlib.suppress(EntryNotFoundError):  # the reader warns if there is neither
+                    huggingface_hub.hf_hub_download(repository, settings)
+                    break
         return Path(huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE))
     except Exception as error:  # the client raises the errors of several HTTP libraries besides its own
         reason = str(error).strip().partition("\n")[0]

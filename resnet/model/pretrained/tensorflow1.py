@@ -49,8 +49,9 @@ def read_bundle(prefix: Path) -> Pretrained:
         reason = str(getattr(error, "message", error)).strip().partition("\n")[0]
         raise UserError(f"cannot read {prefix} ({reason}); copy its .index and .data files again") from None
     spec = infer_spec("mlimages", arrays, str(prefix))
-    # Only multi-label pretraining has the loss's counters; the original fine-tunes with softmax.
-    is_multi_label = names >= _LOSS_COUNTERS or spec.class_num == _ML_IMAGES_CLASSES
+    # Only multi-label pretraining has the loss's counters; the original fine-tunes with softmax, which
+    # would make every score of a single logit 1.
+    is_multi_label = names >= _LOSS_COUNTERS or spec.class_num in (1, _ML_IMAGES_CLASSES)
     spec = dataclasses.replace(spec, activation="sigmoid" if is_multi_label else "softmax")
     return Pretrained(spec, fitted(spec, arrays, str(prefix)), "tensorflow1", step)
 

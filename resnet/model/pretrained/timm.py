@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
+from resnet.config.inputs import INTERPOLATIONS
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
+from resnet.images.views import PADDING
 from resnet.model.architectures import describe_network
-from resnet.model.pretrained import hub
+from resnet.model.pretrained import configs, hub
+from resnet.model.pretrained.configs import Config, Fields, Unmet
 from resnet.model.pretrained.fitting import Pretrained, fitted, infer_spec
 from resnet.model.pretrained.pytorch import converted
 from resnet.model.variables import Weights, variable_shapes
@@ -23,20 +25,41 @@ _NAME = re.compile(r"(?:tv_|ssl_|swsl_|ig_|gluon_)?([a-z_]+)\d+(?:_v1b?)?(\w*)(?
 _HEADS = {"avg": "linear", "fast": "linear", "max": "max"}
 # Arguments of timm's ResNet that change what it predicts but none of its tensors, each with the value that we compute.
 _REQUIRED = {"output_stride": 32, "act_layer": "relu", "aa_layer": None, "norm_layer": "batchnorm", "block_args": None}
+# The other arguments that may be given: the tensors tell them, or they serve only training.
+_FREE_ARGUMENTS = {
+    *("num_classes", "in_chans", "layers", "channels", "cardinality", "base_width", "stem_width", "stem_type"),
+    *("avg_down", "down_kernel_size", "replace_stem_pool", "block_reduce_first", "global_pool"),
+    *("drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"),
+}
+_KNOWN = {
+    # These are read, or the tensors tell them.
+    *("architecture", "model_args", "global_pool", "pretrained_cfg", "num_classes", "num_features", "problem_type"),
+    *("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std", "label_names", "labels", "label_offset"),
+    # timm reads these only when it is asked for its test size.
+    *("test_input_size", "test_crop_pct", "test_pool_size"),
+    # These describe the weights, and where they are from.
+    *("min_input_size", "fixed_input_size", "pool_size", "first_conv", "classifier", "label_descriptions"),
+    *("url", "file", "hf_hub_id", "hf_hub_filename", "source", "tag", "custom_load", "do_pooling"),
+    *("license", "description", "origin_url", "paper_name", "paper_ids", "notes", "id2label"),
+    *configs.BOOKKEEPING,
+}
 
 
-def read_model(path: Path, config: dict[str, Any]) -> Pretrained:
+def read_model(path: Path, config: Config) -> Pretrained:
     """`config` is the config.json that timm keeps beside its weights, or empty."""
     arrays = converted(hub.read_tensors(path), BACKBONES["v1.5"].weight_names)
     # Squeeze and excitation is two 1x1 convolutions there, and two dense layers here.
     arrays |= {name: array[0, 0] for name, array in arrays.items() if ".se." in name and array.shape[:2] == (1, 1)}
     try:
+        config = {**config.get("pretrained_cfg", {}), **config}  # older files have everything at the top
+        configs.warn_of_unknown(config, _KNOWN, path.with_name(hub.CONFIG_FILE))
         named = _named_by(config, path)
-        spec = dataclasses.replace(infer_spec("v1.5", arrays, str(path)), activation="softmax", **named)
+        spec = dataclasses.replace(infer_spec("v1.5", arrays, str(path)), **named)
         if "architecture" not in named:
             spec = _closest_variant(spec, arrays)
-        if "pretrained_cfg" in config:
-            spec = dataclasses.replace(spec, **_described_by(config, spec))
+        names = config.get("label_names") or config.get("labels") or config.get("id2label")
+        fields = configs.classes(config, names, spec.class_num)
+        spec, unmet = configs.with_fields(spec, fields | _preprocessing(config, spec))
     except (ValueError, TypeError, IndexError, AttributeError) as error:
         raise UserError(
             f"{path.with_name(hub.CONFIG_FILE)} is not a timm configuration ({error}); download it again, or remove it"
@@ -49,18 +72,18 @@ def read_model(path: Path, config: dict[str, Any]) -> Pretrained:
             path,
             describe_network(spec),
         )
-    return Pretrained(spec, weights, "timm")
+    if "mean" not in config:
+        configs.warn_of_assumed(spec, path, f"{hub.CONFIG_FILE} with its preprocessing")
+    return Pretrained(spec, weights, "timm", unmet=unmet)
 
 
-def _named_by(config: dict[str, Any], path: Path) -> dict[str, Any]:
+def _named_by(config: Config, path: Path) -> Fields:
     """Tensors cannot tell all networks apart: resnetblur50 and resnetaa50 have those of resnet50."""
     arguments = config.get("model_args") or {}
-    pool = arguments.get("global_pool") or config.get("global_pool") or "avg"
-    refused = [f"{key}={arguments[key]}" for key, value in _REQUIRED.items() if arguments.get(key) not in (None, value)]
-    if pool not in _HEADS:
-        refused.append(f"global_pool={pool}")
-    if refused:
-        raise UserError(f"{path} has {' and '.join(refused)}, which is not built here; give a ResNet without that")
+    configs.require(arguments, _REQUIRED | dict.fromkeys(arguments.keys() - _FREE_ARGUMENTS - _REQUIRED.keys()), path)
+    configs.require(config, {"label_offset": 0}, path)
+    if (pool := arguments.get("global_pool", config.get("global_pool") or "avg")) not in _HEADS:
+        raise UserError(f"{path} has global_pool={pool}, which is not built here; give a ResNet with avg or max")
     if not (name := config.get("architecture")):
         return {"head": _HEADS[pool]}
     match = _NAME.fullmatch(name)
@@ -86,13 +109,18 @@ def _closest_variant(plain: ModelSpec, arrays: Weights) -> ModelSpec:
     return min(distances, key=distances.__getitem__)
 
 
-def _described_by(config: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    preprocessing, names = config["pretrained_cfg"], config.get("label_names")
-    red, green, blue = zip(preprocessing.get("mean", spec.mean), preprocessing.get("std", spec.std), strict=True)
-    return {
-        "mean": (float(red[0]), float(green[0]), float(blue[0])),
-        "std": (float(red[1]), float(green[1]), float(blue[1])),
-        "image_size": int(preprocessing.get("input_size", [spec.image_size])[-1]),
-        "eval_crop": min(1.0, float(preprocessing.get("crop_pct", spec.eval_crop))),
-        "class_names": tuple(map(str, names)) if isinstance(names, list) and len(names) == spec.class_num else None,
-    }
+def _preprocessing(config: Config, spec: ModelSpec) -> Fields:
+    """That of timm's `resolve_data_config` and `create_transform`, with their defaults."""
+    fields = configs.colours(config.get("mean") or spec.mean, config.get("std") or spec.std)
+    interpolation = config.get("interpolation") or "bicubic"
+    fields["interpolation"] = (
+        interpolation if interpolation in INTERPOLATIONS else Unmet(f"interpolation={interpolation}")
+    )
+    _, height, width = config.get("input_size") or (3, 224, 224)
+    mode, share = config.get("crop_mode") or "center", float(config.get("crop_pct") or 0.875)
+    fields |= configs.central_view("squash" if mode == "squash" else "crop", height, width, share)
+    if mode == "border" and share == 1 and {round(255 * each) for each in fields["mean"]} == {PADDING}:
+        fields["view"] = "pad"  # timm's bars have the mean's colour, and ours are grey
+    elif mode not in ("center", "squash"):
+        fields["view"] = Unmet(f"crop_mode={mode}")
+    return fields

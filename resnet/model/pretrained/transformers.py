@@ -1,33 +1,40 @@
 """The layouts of Hugging Face's transformers library: ViT, DINOv2 and ResNet."""
 
-import dataclasses
-import logging
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.model.inventory import inventory_of
-from resnet.model.pretrained import hub
+from resnet.model.pretrained import configs, hub, processors
+from resnet.model.pretrained.configs import Config
 from resnet.model.pretrained.fitting import Pretrained, misfits
 from resnet.model.pretrained.pytorch import converted
 from resnet.model.variables import Weights
-from resnet.parts.backbones import BACKBONES
 from resnet.parts.backbones.blocks import BLOCKS, resnet_blocks
 from resnet.parts.backbones.transformers import Transformer
 from resnet.parts.heads.linear import CLASSIFIER
 
-log = logging.getLogger(__name__)
-Config = Mapping[str, Any]
 # Settings that change the arithmetic but no tensor, each with the value that we compute.
 _REQUIRED: dict[str, Config] = {
     "vit": {"hidden_act": "gelu", "qkv_bias": True},
     "dinov2": {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False},
     "resnet": {"hidden_act": "relu", "downsample_in_first_stage": False, "downsample_in_bottleneck": False},
+}
+_REQUIRED_OF_ALL = {"auto_map": None, "quantization_config": None, "is_causal": False, "num_channels": 3}
+_KNOWN = {
+    # These are read, or the tensors tell them.
+    *("problem_type", "id2label", "image_size", "patch_size", "hidden_size", "num_hidden_layers", "layer_norm_eps"),
+    *("num_attention_heads", "intermediate_size", "mlp_ratio", "layerscale_value", "pruned_heads"),
+    *("depths", "layer_type", "embedding_size", "hidden_sizes"),
+    # These serve training, or other tasks than classification.
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate", "use_mask_token", "encoder_stride"),
+    *("pooler_act", "pooler_output_size", "apply_layernorm", "reshape_hidden_states", "stage_names"),
+    *("out_features", "out_indices", "_out_features", "_out_indices"),
+    *_REQUIRED_OF_ALL,
+    *configs.BOOKKEEPING,
 }
 _UNUSED = ("embeddings.mask_token", "pooler.")
 _RENAMED = {  # applied in turn to a module's name
@@ -58,26 +65,30 @@ def read_model(path: Path, config: Config) -> Pretrained:
     kind = str(config["model_type"])
     if kind not in _REQUIRED:
         raise UserError(f"{path} is a model of type {kind}; give one of type {', '.join(_REQUIRED)}, or a timm ResNet")
-    for key, value in _REQUIRED[kind].items():
-        if config.get(key, value) != value:
-            raise UserError(f"{path} has {key}={config[key]}, which is not built here; give a model with {key}={value}")
+    configs.require(config, {**_REQUIRED_OF_ALL, **_REQUIRED[kind]}, path)
+    configs.warn_of_unknown(config, {*_KNOWN, *_REQUIRED[kind]}, path.with_name(hub.CONFIG_FILE))
     tensors = {name.removeprefix(f"{kind}."): tensor for name, tensor in hub.read_tensors(path).items()}
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_UNUSED)}
+    processor = processors.read_file(path)
     try:
         spec, arrays = (_resnet if kind == "resnet" else _transformer)(config, tensors)
-        spec = dataclasses.replace(spec, **_preprocessing(spec, path), **_classes(config, arrays))
+        fields = processors.preprocessing(processor, config, path)
+        if has_head := f"{CLASSIFIER}/kernel" in arrays:
+            fields |= configs.classes(config, config.get("id2label"), arrays[f"{CLASSIFIER}/kernel"].shape[-1])
+        spec, unmet = configs.with_fields(spec, fields)
     except (KeyError, ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
         raise UserError(
             f"{path} and the configuration beside it make no {kind} ({type(error).__name__}: {error}); "
             "download the model again"
         ) from None
     inventory = inventory_of(spec)
-    has_head = f"{CLASSIFIER}/kernel" in arrays
     shapes = {name: shape for name, shape in inventory.shapes.items() if has_head or name not in inventory.head}
     if problems := misfits(shapes, arrays):
         raise UserError(f"{path} does not fit its {hub.CONFIG_FILE}: {problems}; give a {kind} for classification")
     weights = {name: np.ascontiguousarray(arrays[name], np.float32) for name in shapes}
-    return Pretrained(spec, weights, "transformers", classifies=has_head)
+    if not processor:
+        configs.warn_of_assumed(spec, path, hub.PREPROCESSOR_FILE)
+    return Pretrained(spec, weights, "transformers", classifies=has_head, unmet=unmet)
 
 
 def _layer_of(module: str) -> str:
@@ -118,43 +129,3 @@ def _resnet(config: Config, tensors: dict[str, np.ndarray]) -> tuple[ModelSpec, 
         )
     spec = ModelSpec(architecture="v1.5", depth=depths[0], width=int(config["embedding_size"]), class_num=1)
     return spec, converted(tensors, _layer_of)
-
-
-def _classes(config: Config, arrays: Weights) -> dict[str, Any]:
-    if (kernel := arrays.get(f"{CLASSIFIER}/kernel")) is None:
-        return {}
-    names = [config.get("id2label", {}).get(str(number)) for number in range(kernel.shape[-1])]
-    return {
-        "class_num": len(names),
-        "class_names": None if None in names else tuple(map(str, names)),
-        "activation": "sigmoid" if config.get("problem_type") == "multi_label_classification" else "softmax",
-    }
-
-
-def _preprocessing(spec: ModelSpec, weights: Path) -> dict[str, Any]:
-    config, backbone = hub.read_config(weights.with_name(hub.PREPROCESSOR_FILE)), BACKBONES[spec.architecture]
-    if not config:
-        log.warning("%s has no %s; assuming a mean of %s", weights.parent, hub.PREPROCESSOR_FILE, backbone.mean)
-        return {"mean": backbone.mean, "std": backbone.std}
-    mean, std = config.get("image_mean", backbone.mean), config.get("image_std", backbone.std)
-    if not config.get("do_normalize", True):
-        mean, std = 0, 1
-    white = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
-    size = _side(config.get("size", spec.image_size))
-    view: dict[str, Any]
-    if config.get("do_center_crop") and config.get("crop_size"):
-        view = {"image_size": _side(config["crop_size"]), "eval_crop": min(1.0, _side(config["crop_size"]) / size)}
-    elif config.get("crop_pct") and size < 384:  # from there on, ConvNeXt's processor does not crop
-        view = {"image_size": size, "eval_crop": float(config["crop_pct"])}
-    else:
-        view = {"image_size": size, "view": "squash"}
-    return {
-        "mean": tuple(map(float, np.broadcast_to(mean, 3) / white)),
-        "std": tuple(map(float, np.broadcast_to(std, 3) / white)),
-        "interpolation": "bicubic" if config.get("resample") == 3 else "bilinear",  # Pillow's number
-        **view,
-    }
-
-
-def _side(size: int | Mapping[str, int]) -> int:
-    return int(min(filter(None, size.values())) if isinstance(size, Mapping) else size)
