@@ -121,17 +121,26 @@ def load_model(
     checkpoint: str | int | None = None,
     precision: str = "float32",
     xla: bool | None = None,
+    activation: str | None = None,
+    view: str | None = None,
+    interpolation: str | None = None,
 ) -> Model:
     """Load a model folder, a checkpoint (ours or the original's), timm's safetensors, or "hf:NAME".
 
     `plugins` are files or modules to import first, for a model whose backbone or head is your own. `checkpoint` is
-    "best", "last" or a step. `precision` and `xla` are the flags of `resnet predict`.
+    "best", "last" or a step. The other arguments are the flags of `resnet predict`.
     """
     speed = InferenceSettings(precision=precision, xla=xla)
     names = os.fspath(dictionary) if dictionary else None
     which = None if checkpoint is None else str(checkpoint)
     settings = WeightsSettings(
-        model_dir=os.fspath(path), checkpoint=which, dictionary=names, plugins=parse_names(plugins)
+        model_dir=os.fspath(path),
+        checkpoint=which,
+        dictionary=names,
+        plugins=parse_names(plugins),
+        activation=activation,
+        view=view,
+        interpolation=interpolation,
     )
     return Model(read_model(settings), speed)
 
