@@ -11,6 +11,7 @@ from resnet.comm.world import SharedError, World
 from resnet.evaluation.cache import filling
 from resnet.evaluation.cache.features import Features
 from resnet.model.frozen import BackboneNetwork, pooled
+from resnet.parts.heads.linear import CLASSIFIER
 from resnet.progress import ProgressBar
 from resnet.records import Dataset
 from resnet.splits.cataloguing import catalog_of
@@ -39,13 +40,12 @@ def prepare_features(
         raise SharedError(f"no record of {datasets['train'].source} could be read; see `resnet data verify`")
     if start.solves_head:
         watchdog.enter("solving the head", _SOLVING_SECONDS)
-        rows = found["train"].rows(0, found["train"].done if world.is_root else 0)
+        del start.tensors[f"{MODEL}{CLASSIFIER}/kernel"]  # with many classes it takes room that solving needs
+        maps, labels, rows = found["train"].maps, found["train"].labels, found["train"].readable()
         threshold = run.update.loss.mask_thres
         try:
             units = catalog_of(datasets["train"], world).rows["unit"]
-            head = world.on_root(
-                lambda: solve_head(pooled(rows.images), rows.labels, run.spec, threshold, units[rows.records])
-            )
+            head = world.on_root(lambda: solve_head(pooled(maps)[rows], labels[rows], run.spec, threshold, units[rows]))
         except Interrupted:
             raise StoppedAtFeatures("signal") from None
         start.tensors.update({MODEL + name: value for name, value in head.items()})
