@@ -7,6 +7,7 @@ from PIL import Image
 from resnet.cli import fit
 from resnet.config.model import ModelSpec
 from resnet.config.recipes import load_recipe
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.fit import folders
 from resnet.model.frozen import BackboneNetwork
 from resnet.model.variables import initial_weights
@@ -21,7 +22,7 @@ def judged(counts, direction):
     looks = random.normal(size=(len(counts), 64))[classes.clip(max=len(counts) - 2)]
     side = np.r_[np.zeros(len(counts) - 2), direction, -direction][classes, None] * random.normal(size=64)
     pooled = np.stack([looks + side, looks - side], axis=1) + random.normal(0, 0.5, (len(classes), 2, 64))
-    return mirrors.judge_mirrors(pooled, np.eye(len(counts))[classes], 0.7)
+    return mirrors.judge_mirrors(pooled, SparseLabels.from_dense(np.eye(len(counts))[classes]), 0.7)
 
 
 def test_one_rare_pair_among_many_classes_is_found_in_a_sample(monkeypatch):

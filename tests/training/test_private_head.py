@@ -8,6 +8,7 @@ import pytest
 
 from resnet.config.model import ModelSpec
 from resnet.config.train import TrainConfig
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.model.frozen import HeadNetwork, pooled
 from resnet.model.variables import initial_weights
 from resnet.parts.heads.kernel import PROTOTYPES, STANDARDISE
@@ -32,7 +33,7 @@ SETS = {
 def solved(maps):
     """The first picture is the first class's only one."""
     labels = np.eye(3, dtype=np.float32)[[0, *(1 + np.arange(len(maps) - 1) % 2)]]
-    return solve_head(pooled(maps), labels, SPEC, 0.7)
+    return solve_head(pooled(maps), SparseLabels.from_dense(labels), SPEC, 0.7)
 
 
 def centred(rows):

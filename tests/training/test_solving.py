@@ -8,6 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score
 
 from resnet.config.model import ModelSpec
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.model.frozen import HeadNetwork, pooled
 from resnet.model.variables import initial_weights
 from resnet.training.solving import calibration, ridge, solve_head
@@ -22,10 +23,11 @@ def halves(rows):
 
 @pytest.mark.parametrize("count", [10, 50])
 def test_ridge_is_scikit_learns_and_a_left_out_score_is_that_of_the_others_head(count, monkeypatch):
-    monkeypatch.setattr(ridge, "_BLOCK", 7)
+    monkeypatch.setattr(ridge, "ROWS_AT_A_TIME", 7)
+    monkeypatch.setattr(ridge, "_PIVOT", 4)
     features = np.sin(ROWS @ np.random.default_rng(1).normal(size=(4, count)))
     units, reference = np.append([0, 1, 1, 1], np.arange(2, 28)), Ridge(0.3, fit_intercept=False)
-    solution = ridge.solver_for(halves, count, features, TARGETS, units)(0.3)
+    solution = ridge.solver_for(halves, count, features, [TARGETS.__getitem__], units)(0.3, 0)
     np.testing.assert_allclose(solution.coefficients(), reference.fit(features, TARGETS).coef_.T, atol=1e-8)
     for unit in (0, 1):
         own, others = np.flatnonzero(units == unit), reference.fit(features[units != unit], TARGETS[units != unit])
@@ -37,7 +39,7 @@ def test_calibration_is_logistic_regression_on_the_known_labels():
     scores = random.uniform(size=(20_000, 2))
     labels = (random.uniform(size=scores.shape) < 1 / (1 + np.exp([3, 5] - scores * [5, 9]))).astype(float)
     labels[:5000] = -1
-    for column, line in enumerate(zip(*calibration.to_logits(scores, labels, "sigmoid"), strict=True)):
+    for column, line in enumerate(zip(*calibration.to_logits([(scores, labels)], "sigmoid"), strict=True)):
         reference = LogisticRegression(C=1e6).fit(scores[5000:, [column]], labels[5000:, column])
         assert line == pytest.approx((reference.coef_[0, 0], reference.intercept_[0]), abs=0.05)
 
@@ -45,7 +47,7 @@ def test_calibration_is_logistic_regression_on_the_known_labels():
 def head_logits(maps, labels, new_maps, **settings):
     spec = ModelSpec(architecture="v1.5", depth=18, width=1, head="kernel", class_num=labels.shape[1], **settings)
     spec = dataclasses.replace(spec, random_features=True)
-    weights = initial_weights(spec, 0) | solve_head(pooled(maps), labels, spec, 0.7)
+    weights = initial_weights(spec, 0) | solve_head(pooled(maps), SparseLabels.from_dense(labels), spec, 0.7)
     return HeadNetwork(spec, weights).infer(new_maps)[1]
 
 

@@ -3,12 +3,23 @@
 import itertools
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from resnet.comm.world import World
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.inputs.order import Purpose, uniform
 from resnet.inputs.pipeline import Batch, Sampler
+
+
+class Part(NamedTuple):
+    """Consecutive records. Only the readable ones have a row."""
+
+    maps: np.ndarray
+    labels: SparseLabels
+    records: np.ndarray
+    bad: dict[int, str]
 
 
 @dataclass
@@ -16,15 +27,15 @@ class Features:
     """A row for each record. Those of unreadable records are zero."""
 
     maps: np.ndarray
-    labels: np.ndarray
+    labels: SparseLabels
     bad: dict[int, str]
     done: int = 0  # records so far
 
-    def add(self, batch: Batch) -> None:
+    def add(self, part: Part) -> None:
         """The records that come next."""
-        self.maps[batch.records], self.labels[batch.records] = batch.images, batch.labels
-        self.bad |= batch.bad
-        self.done += len(batch.records) + len(batch.bad)
+        self.maps[part.records], self.labels[part.records] = part.maps, part.labels
+        self.bad |= part.bad
+        self.done += len(part.records) + len(part.bad)
 
     @property
     def is_complete(self) -> bool:
@@ -33,15 +44,16 @@ class Features:
     def readable(self) -> np.ndarray:
         return np.setdiff1d(np.arange(self.done), list(self.bad))
 
-    def rows(self, start: int, stop: int) -> Batch:
+    def rows(self, start: int, stop: int) -> Part:
         bad = {record: why for record, why in self.bad.items() if start <= record < stop}
         records = np.setdiff1d(np.arange(start, stop), list(bad))
-        return Batch(self.maps[records], self.labels[records], records, bad)
+        return Part(self.maps[records], self.labels[records], records, bad)
 
     def evaluation_batches(self, world: World, batch_size: int) -> Generator[Batch, None, None]:
         start, stop = (self.done * rank // world.size for rank in (world.rank, world.rank + 1))
         for first in range(start, stop, batch_size):
-            yield self.rows(first, min(first + batch_size, stop))
+            part = self.rows(first, min(first + batch_size, stop))
+            yield Batch(part.maps, part.labels.dense(), part.records, part.bad)
 
     def training_batches(
         self, sampler: Sampler, records_at: Callable[[np.ndarray], np.ndarray], seed: int
@@ -52,4 +64,4 @@ class Features:
             positions = sampler.positions(number)
             records = readable[readable.searchsorted(records_at(positions)) % len(readable)]
             mirrors = (uniform(seed, Purpose.AUGMENT, positions, 1)[:, 0] * self.maps.shape[1]).astype(int)
-            yield Batch(self.maps[records, mirrors], self.labels[records], records, {}, int(positions[0]))
+            yield Batch(self.maps[records, mirrors], self.labels[records].dense(), records, {}, int(positions[0]))

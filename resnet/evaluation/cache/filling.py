@@ -1,7 +1,6 @@
 """Fill a cache of features. The ranks share the work, and each ends with all of it."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import time
@@ -15,15 +14,17 @@ from resnet.comm.memory import spare_on_host
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.evaluation.cache.features import Features
+from resnet.evaluation.cache.features import Features, Part
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.evaluation.cache.store import Store
-from resnet.inputs.pipeline import Batch, evaluation_batches
+from resnet.inputs.pipeline import evaluation_batches
 from resnet.model.frozen import BackboneNetwork, kept_for
 from resnet.records import Dataset
 
 _LEAST_BATCH, _MOST_BATCH, _PIXELS_ON_GPU = 16, 128, 64 * 224 * 224
 _SECONDS_BETWEEN_FILES = 30
 _SHARE_OF_MEMORY = 0.5
+_LABEL_BYTES = 512  # of a record that lists some dozens of labels
 
 
 class Timing(NamedTuple):
@@ -42,7 +43,7 @@ def batch_size(spec: ModelSpec, has_gpu: bool) -> int:
 def most_records(spec: ModelSpec, world: World) -> int:
     """How many fit in this rank's share of the memory that the job may take."""
     shape, kind = kept_for(spec)
-    record_bytes = math.prod(shape) * np.dtype(kind).itemsize + 4 * spec.class_num
+    record_bytes = math.prod(shape) * np.dtype(kind).itemsize + _LABEL_BYTES
     return int(_SHARE_OF_MEMORY * spare_on_host(world.local_size) / record_bytes)
 
 
@@ -53,7 +54,7 @@ def load(
     features = world.together(lambda: _blank(len(dataset), spec, world))
     store = Store(model_dir, dataset, spec, weights) if world.is_root else None
 
-    def is_current(part: Batch) -> bool:
+    def is_current(part: Part) -> bool:
         """Records that could not be read then may have been mended since."""
         retried = evaluation_batches(dataset, world, spec, _LEAST_BATCH, records=list(part.bad)) if part.bad else ()
         return not any(len(batch.records) for batch in retried)
@@ -85,10 +86,11 @@ def fill(
             began, pictures = time.monotonic(), min(size, len(dataset) - features.done)
             batch = next(batches, None)
             input_seconds = time.monotonic() - began
+            computed = None
             if batch:
                 maps = network.maps(batch.images) if len(batch.records) else features.maps[:0]
-                batch = dataclasses.replace(batch, images=maps)
-            for part in filter(None, world.allgather(batch)):
+                computed = Part(maps, SparseLabels.from_dense(batch.labels), batch.records, batch.bad)
+            for part in filter(None, world.allgather(computed)):
                 features.add(part)
             if features.is_complete or time.monotonic() - saved_at > _SECONDS_BETWEEN_FILES:
                 save()
@@ -103,4 +105,4 @@ def _blank(count: int, spec: ModelSpec, world: World) -> Features:
             "rank; lower --max_train_records or --max_val_records, use a head that only pools, or drop --cache_features"
         )
     shape, kind = kept_for(spec)
-    return Features(np.zeros((count, *shape), kind), np.zeros((count, spec.class_num), np.float32), {})
+    return Features(np.zeros((count, *shape), kind), SparseLabels.blank(count, spec.class_num), {})

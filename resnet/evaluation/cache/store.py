@@ -12,8 +12,9 @@ import numpy as np
 from google_crc32c import Checksum
 
 from resnet.config.model import ModelSpec
+from resnet.evaluation.cache.features import Part
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.files import StorageError, atomic_writer
-from resnet.inputs.pipeline import Batch
 from resnet.inputs.selection import order_of
 from resnet.model.frozen import kept_for
 from resnet.model.inventory import inventory_of
@@ -45,29 +46,30 @@ class Store:
         self._folder = model_dir / FOLDER / hashlib.sha256(described.encode()).hexdigest()[:16]
         self._count = len(dataset)
 
-    def read(self) -> Iterator[Batch]:
+    def read(self) -> Iterator[Part]:
         """The records from the first on, as far as they are there."""
         start = 0
         while start < self._count and (part := self._read_part(start)):
             yield part
             start += len(part.records) + len(part.bad)
 
-    def write(self, start: int, part: Batch) -> None:
+    def write(self, start: int, part: Part) -> None:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with atomic_writer(self._path(start)) as file:
                 bad, why = np.array(list(part.bad), np.int64), np.array(list(part.bad.values()), str)
-                np.savez(file, maps=part.images, labels=part.labels, records=part.records, bad=bad, why=why)
+                arrays = {"maps": part.maps, "records": part.records, "bad": bad, "why": why} | part.labels.to_arrays()
+                np.savez(file, allow_pickle=False, **arrays)
         except (OSError, StorageError) as error:
             log.warning("WARNING: cannot keep features in %s (%s); a restart computes them again", self._folder, error)
 
-    def _read_part(self, start: int) -> Batch | None:
+    def _read_part(self, start: int) -> Part | None:
         with contextlib.suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
             with self._path(start).open("rb") as file, np.load(file) as arrays:
                 part = dict(arrays)
             wanted = part["records"] < self._count
             bad = {int(n): str(why) for n, why in zip(part["bad"], part["why"], strict=True) if n < self._count}
-            return Batch(part["maps"][wanted], part["labels"][wanted], part["records"][wanted], bad)
+            return Part(part["maps"][wanted], SparseLabels.from_arrays(part)[wanted], part["records"][wanted], bad)
         return None
 
     def _path(self, start: int) -> Path:

@@ -12,6 +12,7 @@ STANDARDISE, UNIT_NORM, PROTOTYPES = "logits/standardise", "logits/unit_norm", "
 WIDTH = 256  # of a block of features
 FEATURE_SCALE = 0.01  # keeps the sum of the features small, and with it what an optimiser's step does to a logit
 LEAST_PROTOTYPES = 2048  # fewer would lose much of the backbone's features
+_MOST_WEIGHTS = 2**26  # of the classifier, which then takes 268 MB
 
 
 @register_head(KERNEL)
@@ -38,5 +39,5 @@ def layout(channels: int, features: int) -> tuple[int, list[tuple[int, int]]]:
 
 def usual_prototypes(pictures: int, classes: int, most_to_invert: int) -> int:
     """Solving inverts a matrix whose side is the pictures or the features, whichever are fewer."""
-    most = min(65_536 if pictures <= most_to_invert else most_to_invert, 2**26 // classes)
-    return max(min(32 * pictures, most), 8192) // WIDTH * WIDTH
+    most = min(65_536 if pictures <= most_to_invert else most_to_invert, _MOST_WEIGHTS // classes)
+    return max(min(max(32 * pictures, 8192), most), LEAST_PROTOTYPES) // WIDTH * WIDTH

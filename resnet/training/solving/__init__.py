@@ -1,11 +1,14 @@
 """The weights of a new kernel head, in closed form from the training set's features."""
 
+import functools
 import logging
+from collections.abc import Iterator
 
 import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.evaluation.metrics import Scorer
 from resnet.parts.heads.kernel import FEATURE_SCALE, PROTOTYPES, STANDARDISE, UNIT_NORM, WIDTH
 from resnet.parts.heads.linear import CLASSIFIER
@@ -15,25 +18,36 @@ from resnet.training.solving.features import RandomFeatures, standardise
 log = logging.getLogger(__name__)
 _PENALTIES = (0.007, 0.02, 0.07, 0.2, 0.7, 2.0, 7.0)
 _FIRST_PENALTY = 0.2
+CLASSES_AT_A_TIME = 1024
 
 
 def solve_head(
-    pooled: np.ndarray, labels: np.ndarray, spec: ModelSpec, positive_from: float, units: np.ndarray | None = None
+    pooled: np.ndarray, labels: SparseLabels, spec: ModelSpec, positive_from: float, units: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
     """`pooled` is [pictures, mirror images, channels]. Pictures of one unit would flatter each other's scores."""
     units = np.arange(len(labels)) if units is None else units
     order = np.argsort(units)
-    (vectors, mean, scale), labels = standardise(pooled[order]), labels[order]
+    pooled, labels = pooled[order], labels[order]
+    vectors, mean, scale = standardise(pooled)
+    del pooled
     features = RandomFeatures(len(mean), spec.prototypes)
-    is_known = labels >= 0
-    frequency = np.where(is_known, labels, 0).sum(axis=0) / np.maximum(is_known.sum(axis=0), 1)
-    # An unknown label counts as its class's frequency, which favours neither answer.
-    targets = np.where(is_known, labels - frequency, 0)
-    solver = ridge.solver_for(features, len(features.scales), vectors, targets.astype(np.float32), units[order])
-    solution = _best(solver, labels, positive_from)
-    scores = solution.left_out + frequency
-    slope, offset = calibration.to_logits(scores, labels[: len(scores)], spec.activation)
-    coefficients = solution.coefficients()
+    frequency = labels.frequencies()
+    blocks = _class_blocks(frequency)
+    targets = [functools.partial(_targets, labels, classes, frequency[classes]) for classes in blocks]
+    solver = ridge.solver_for(features, len(features.scales), vectors, targets, units[order])
+    penalty, first = _best(solver, labels, blocks[0], positive_from)
+    coefficients = np.empty((len(features.scales), labels.class_num), np.float32)
+
+    def solve_each_block() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Fills in the coefficients, and yields the left-out scores with their labels, which are then let go."""
+        for number, classes in enumerate(blocks):
+            solution = solver(penalty, number) if number else first
+            coefficients[:, classes] = solution.coefficients()
+            yield solution.left_out + frequency[classes], labels[: len(solution.left_out)].dense(classes)
+
+    slope, offset = np.empty((2, labels.class_num))
+    solved = np.concatenate(blocks)
+    slope[solved], offset[solved] = calibration.to_logits(solve_each_block(), spec.activation)
     coefficients *= features.scales[:, None] / FEATURE_SCALE
     coefficients *= slope
     weights = {
@@ -49,22 +63,36 @@ def solve_head(
     return {name: np.ascontiguousarray(value, np.float32) for name, value in weights.items()}
 
 
-def _best(solver: ridge.Solver, labels: np.ndarray, positive_from: float) -> ridge.Solution:
-    """Climb to the penalty with the best mAP, each picture being scored by the head that the others give."""
-    tried: dict[int, tuple[float, ridge.Solution]] = {}
+def _class_blocks(frequency: np.ndarray) -> list[np.ndarray]:
+    """The first block stands for all when the penalty is chosen, so it is a random sample of the classes that occur."""
+    shuffled = np.random.default_rng(0).permutation(len(frequency))
+    order = shuffled[np.argsort(frequency[shuffled] == 0, kind="stable")]
+    return [np.sort(order[start : start + CLASSES_AT_A_TIME]) for start in range(0, len(order), CLASSES_AT_A_TIME)]
 
-    def score(index: int) -> float:
-        if not 0 <= index < len(_PENALTIES):
-            return -1
-        if index not in tried:
-            solution, scorer = solver(_PENALTIES[index]), Scorer(labels.shape[1], "sigmoid", positive_from)
-            scorer.add(solution.left_out.astype(np.float32), labels[: len(solution.left_out)])
-            tried[index] = scorer.finish(World()).summary["mAP"], solution
-        return tried[index][0]
 
-    best = _PENALTIES.index(_FIRST_PENALTY)
-    direction = -1 if score(best - 1) > score(best) else 1
-    while score(best + direction) > score(best):
-        best += direction
-    log.info("Solved the head: a penalty of %g gives a leave-one-out mAP of %.4f", _PENALTIES[best], score(best))
-    return tried[best][1]
+def _targets(labels: SparseLabels, classes: np.ndarray, frequency: np.ndarray, rows: slice) -> np.ndarray:
+    """An unknown label counts as its class's frequency, which favours neither answer."""
+    given = labels[rows].dense(classes)
+    return np.where(given >= 0, given - frequency.astype(np.float32), 0)
+
+
+def _best(
+    solver: ridge.Solver, labels: SparseLabels, classes: np.ndarray, positive_from: float
+) -> tuple[float, ridge.Solution]:
+    """Climb to the penalty with the best mAP of the first block, each picture being scored by the others' head."""
+
+    def attempt(index: int) -> tuple[float, ridge.Solution]:
+        solution, scorer = solver(_PENALTIES[index], 0), Scorer(len(classes), "sigmoid", positive_from)
+        scorer.add(solution.left_out, labels[: len(solution.left_out)].dense(classes))
+        return scorer.finish(World()).summary["mAP"], solution
+
+    best = start = _PENALTIES.index(_FIRST_PENALTY)
+    score, solution = attempt(best)
+    for direction in (-1, 1):
+        while 0 <= best + direction < len(_PENALTIES) and (tried := attempt(best + direction))[0] > score:
+            best, (score, solution) = best + direction, tried
+        if best != start:
+            break
+    sample = f" on {len(classes):,} of the classes" if len(classes) < labels.class_num else ""
+    log.info("Solved the head: a penalty of %g gives a leave-one-out mAP of %.4f%s", _PENALTIES[best], score, sample)
+    return _PENALTIES[best], solution

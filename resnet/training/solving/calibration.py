@@ -1,49 +1,75 @@
 """Turn a regression's scores into logits, by a slope and an offset that fit held-out scores (Platt, 1999)."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 _START = np.array([[8.0], [-4.0]])  # slope and offset that put a probability of a half at a score of a half
 _SHARED_SPREAD, _OWN_SPREAD = np.array([[10.0], [5.0]]), np.array([[3.0], [1.0]])  # of the Gaussian priors
+_SOFTMAX_SLOPES = np.geomspace(1, 40, 33)
 _NEWTON_STEPS = 20
 _LEAST_SLOPE = 0.5  # the ranking must survive
+_SCORES_AT_A_TIME = 1 << 13  # so few stay in the processor's cache
+Blocks = Iterable[tuple[np.ndarray, np.ndarray]]  # the same pictures' scores and labels, some classes at a time
 
 
-def to_logits(scores: np.ndarray, labels: np.ndarray, activation: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's slope and offset. A rare class stays near those that all classes share."""
+def to_logits(blocks: Blocks, activation: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's slope and offset. A rare class stays near those that the first block's classes share."""
     if activation == "softmax":
-        slope = min(np.geomspace(1, 40, 33), key=lambda slope: _cross_entropy(slope * scores, labels))
-        return np.array([slope]), np.zeros(1)
-    shared = _logistic(scores.reshape(-1, 1), labels.reshape(-1, 1), _START, _SHARED_SPREAD)
-    slopes, offsets = _logistic(scores, labels, shared, _OWN_SPREAD)
+        return np.array([_softmax_slope(blocks)]), np.zeros(1)
+    shared, lines = None, []
+    for scores, labels in blocks:
+        if shared is None:
+            shared = _logistic(scores.reshape(-1, 1), labels.reshape(-1, 1), _START, _SHARED_SPREAD)
+        lines.append(_logistic(scores, labels, shared, _OWN_SPREAD))
+    slopes, offsets = np.hstack(lines)
     return np.maximum(slopes, _LEAST_SLOPE), offsets
 
 
-def _cross_entropy(logits: np.ndarray, labels: np.ndarray) -> float:
-    return float((labels.clip(0) * (np.logaddexp.reduce(logits, axis=1, keepdims=True) - logits)).sum())
+def _softmax_slope(blocks: Blocks) -> float:
+    """The one with the least cross-entropy."""
+    log_sums, label_sums, labelled_scores = np.array(-np.inf), np.array(0.0), 0.0
+    for scores, labels in blocks:
+        best = scores.max(axis=1)
+        below = scores - best[:, None]
+        own = [slope * best + np.log(np.exp(slope * below).sum(axis=1)) for slope in _SOFTMAX_SLOPES]
+        log_sums, label_sums = np.logaddexp(log_sums, own), label_sums + labels.clip(0).sum(axis=1)
+        labelled_scores += (labels.clip(0) * scores).sum()
+    return float(_SOFTMAX_SLOPES[(log_sums @ label_sums - _SOFTMAX_SLOPES * labelled_scores).argmin()])
 
 
 def _logistic(scores: np.ndarray, labels: np.ndarray, prior: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """[slope, offset] of each column, by Newton's method. A step that does harm is not taken, and the next halved."""
-    is_known = labels >= 0
 
-    def cost(line: np.ndarray) -> np.ndarray:
-        logits = line[0] * scores + line[1]
-        data = (is_known * (np.logaddexp(0, logits) - labels * logits)).sum(axis=0)
-        return data + (((line - prior) / spread) ** 2).sum(axis=0) / 2
+    def cost(line: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        return sums[0] + (((line - prior) / spread) ** 2).sum(axis=0) / 2
 
     line, length = prior * np.ones(scores.shape[1]), np.ones(scores.shape[1])
-    lowest = cost(line)
+    sums = _loss_and_derivatives(scores, labels, line)
     for _ in range(_NEWTON_STEPS):
-        chance = (1 + np.tanh((line[0] * scores + line[1]) / 2)) / 2
-        error, curvature = is_known * (chance - labels), is_known * chance * (1 - chance)
-        gradient = np.array([(error * scores).sum(axis=0), error.sum(axis=0)]) + (line - prior) / spread**2
-        square, mixed, plain = ((curvature * scores**power).sum(axis=0) for power in (2, 1, 0))
+        gradient, (square, mixed, plain) = sums[1:3] + (line - prior) / spread**2, sums[3:]
         hessian = np.array([[square, mixed], [mixed, plain]]).T + np.diag(spread[:, 0] ** -2)
         step = np.linalg.solve(hessian, gradient.T[..., None])[..., 0].T
         if np.abs(step).max() < 1e-3:
             break
         trial = line - length * step
-        is_better = (now := cost(trial)) <= lowest
-        line, lowest = np.where(is_better, trial, line), np.minimum(now, lowest)
+        trial_sums = _loss_and_derivatives(scores, labels, trial)
+        is_better = cost(trial, trial_sums) <= cost(line, sums)
+        line, sums = np.where(is_better, trial, line), np.where(is_better, trial_sums, sums)
         length = np.where(is_better, 1, length / 2)
     return line
+
+
+def _loss_and_derivatives(scores: np.ndarray, labels: np.ndarray, line: np.ndarray) -> np.ndarray:
+    """Six sums over each column's known labels: the logistic loss, two of its gradient and three of its Hessian."""
+    sums, count = np.zeros((6, scores.shape[1])), max(_SCORES_AT_A_TIME // scores.shape[1], 1)
+    for start in range(0, len(scores), count):
+        x, y = scores[start : start + count], labels[start : start + count]
+        logits, is_known = line[0] * x + line[1], y >= 0
+        odds = np.exp(-np.abs(logits))  # of the less likely answer, which cannot overflow
+        chance = np.where(logits > 0, 1, odds) / (1 + odds)
+        loss = is_known * (np.maximum(logits, 0) + np.log1p(odds) - y * logits)
+        error, curvature = is_known * (chance - y), is_known * chance * (1 - chance)
+        terms = loss, error * x, error, curvature * x * x, curvature * x, curvature
+        sums += [term.sum(axis=0) for term in terms]
+    return sums

@@ -10,7 +10,7 @@ from resnet.parts.heads.kernel import WIDTH, layout
 _EPSILON = 1e-6  # that of Layers.layer_norm
 _MOST_PICTURES, _SEVERAL = 2000, 3  # for a mean and a deviation
 _COPY = 1e-5  # a squared distance, as a share of the squared length
-_PAIRS_AT_A_TIME = 32
+_PAIRS_AT_A_TIME = 8
 
 
 def standardise(pooled: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -24,7 +24,8 @@ def standardise(pooled: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     if len(sample) >= _SEVERAL:
         mean[:], deviation = sample.mean(axis=(0, 1)), sample.std(axis=(0, 1))
         scale /= deviation + 0.01 * deviation.mean() + _EPSILON  # a channel that hardly varies is not blown up
-    units = (pooled - mean) * scale
+    units = pooled - mean
+    units *= scale
     units -= units.mean(axis=-1, keepdims=True)
     units /= np.sqrt(np.einsum("...c,...c->...", units, units)[..., None] / units.shape[-1] + _EPSILON)
     return units, mean, scale

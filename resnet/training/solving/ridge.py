@@ -1,13 +1,18 @@
-"""Ridge regression, with each picture's prediction when it is left out, along with its copies and its group."""
+"""Ridge regression, with each picture's prediction when it is left out, along with its copies and its group.
+
+The classes share the matrix that is inverted and nothing else, so a caller solves for some of them at a time.
+"""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 FeatureMap = Callable[[np.ndarray], Iterable[np.ndarray]]  # gives the rows' features, some columns at a time
-_BLOCK = 4096  # rows at a time, and those that are left out in turn when there are more rows than features
+Targets = Callable[[slice], np.ndarray]  # gives those rows' targets, for one block of classes
+ROWS_AT_A_TIME = 4096  # and those that are left out in turn when there are more rows than features
+_PIVOT = 512  # the side of the blocks in which a matrix is inverted
 
 
 class Solution(NamedTuple):
@@ -15,15 +20,61 @@ class Solution(NamedTuple):
     left_out: np.ndarray  # [the first pictures, classes]
 
 
-Solver = Callable[[float], Solution]  # takes the penalty
+Solver = Callable[[float, int], Solution]  # takes the penalty, and the number of a block of classes
 
 
-def solver_for(features: FeatureMap, count: int, rows: np.ndarray, targets: np.ndarray, units: np.ndarray) -> Solver:
+def solver_for(
+    features: FeatureMap, count: int, rows: np.ndarray, targets: Sequence[Targets], units: np.ndarray
+) -> Solver:
     """Each row has `count` features, and `units` rise. The matrix to invert has the smaller of the two sizes."""
-    if len(rows) <= count:
-        return _dual(features, rows, targets, units)
-    blocks = (np.hstack([*features(rows[at : at + _BLOCK])]) for at in range(0, len(rows), _BLOCK))
-    return _primal(blocks, targets, units[:_BLOCK])
+    return (_dual if len(rows) <= count else _primal)(features, rows, targets, units)
+
+
+def _dual(features: FeatureMap, rows: np.ndarray, targets: Sequence[Targets], units: np.ndarray) -> Solver:
+    gram = np.zeros((len(rows), len(rows)), rows.dtype)
+    for part in features(rows):
+        gram += part @ part.T
+    inverse_at = _inverter(gram)
+
+    def solve(penalty: float, block: int) -> Solution:
+        inverse, wanted = inverse_at(penalty), targets[block](slice(None))
+        weights = (inverse @ wanted).astype(rows.dtype)
+        left_out = wanted - weights / inverse.diagonal()[:, None].astype(rows.dtype)
+        for unit in _shared(units):
+            left_out[unit] = wanted[unit] - np.linalg.solve(inverse[unit, unit], weights[unit])
+        return Solution(lambda: np.concatenate([part.T @ weights for part in features(rows)]), left_out)
+
+    return solve
+
+
+def _primal(features: FeatureMap, rows: np.ndarray, targets: Sequence[Targets], units: np.ndarray) -> Solver:
+    """Every picture's labels count, and memory does not grow with the pictures."""
+    head = slice(ROWS_AT_A_TIME)
+    first = np.hstack([*features(rows[head])])
+    gram, moments = (first.T @ first).astype(np.float64), [first.T @ each(head) for each in targets]
+    for start in range(ROWS_AT_A_TIME, len(rows), ROWS_AT_A_TIME):
+        span = slice(start, start + ROWS_AT_A_TIME)
+        part = np.hstack([*features(rows[span])])
+        gram += part.T @ part
+        for moment, each in zip(moments, targets, strict=True):
+            moment += part.T @ each(span)
+    inverse_at = _inverter(gram)
+    spreads: dict[float, np.ndarray] = {}  # of the last penalty alone
+
+    def solve(penalty: float, block: int) -> Solution:
+        inverse, wanted = inverse_at(penalty), targets[block](head)
+        if penalty not in spreads:
+            spreads.clear()
+            spreads[penalty] = first @ inverse.astype(first.dtype)
+        coefficients = (inverse @ moments[block]).astype(first.dtype)
+        spread, errors = spreads[penalty], wanted - first @ coefficients
+        left_out = wanted - errors / (1 - np.einsum("rp,rp->r", spread, first)[:, None])
+        for unit in _shared(units[head]):
+            leverage = spread[unit] @ first[unit].T
+            left_out[unit] = wanted[unit] - np.linalg.solve(np.eye(len(leverage)) - leverage, errors[unit])
+        return Solution(lambda: coefficients, left_out)
+
+    return solve
 
 
 def _shared(units: np.ndarray) -> list[slice]:
@@ -32,38 +83,29 @@ def _shared(units: np.ndarray) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop - start > 1]
 
 
-def _dual(features: FeatureMap, rows: np.ndarray, targets: np.ndarray, units: np.ndarray) -> Solver:
-    gram = np.zeros((len(rows), len(rows)), targets.dtype)
-    for part in features(rows):
-        gram += part @ part.T
+def _inverter(gram: np.ndarray) -> Callable[[float], np.ndarray]:
+    """From a penalty to the inverse of the penalised `gram`, in float64. Each inverse overwrites the one before."""
+    inverse, last = np.empty(gram.shape), None
 
-    def solve(penalty: float) -> Solution:
-        inverse = np.linalg.inv(gram + penalty * np.eye(len(gram), dtype=gram.dtype))
-        weights = inverse @ targets
-        left_out = targets - weights / inverse.diagonal()[:, None]
-        for unit in _shared(units):
-            left_out[unit] = targets[unit] - np.linalg.solve(inverse[unit, unit], weights[unit])
-        return Solution(lambda: np.concatenate([part.T @ weights for part in features(rows)]), left_out)
+    def inverse_at(penalty: float) -> np.ndarray:
+        nonlocal last
+        if penalty != last:
+            inverse[:], last = gram, penalty
+            np.fill_diagonal(inverse, inverse.diagonal() + penalty)
+            _invert_in_place(inverse)
+        return inverse
 
-    return solve
+    return inverse_at
 
 
-def _primal(blocks: Iterator[np.ndarray], targets: np.ndarray, units: np.ndarray) -> Solver:
-    """Every picture's labels count, and memory grows with the features alone."""
-    first = next(blocks)
-    gram, moments = (first.T @ first).astype(np.float64), (first.T @ targets[:_BLOCK]).astype(np.float64)
-    for number, block in enumerate(blocks, 1):
-        gram += block.T @ block
-        moments += block.T @ targets[number * _BLOCK : (number + 1) * _BLOCK]
-
-    def solve(penalty: float) -> Solution:
-        inverse = np.linalg.inv(gram + penalty * np.eye(len(gram)))
-        coefficients = (inverse @ moments).astype(first.dtype)
-        spread, errors = first @ inverse.astype(first.dtype), targets[:_BLOCK] - first @ coefficients
-        left_out = targets[:_BLOCK] - errors / (1 - np.einsum("rp,rp->r", spread, first)[:, None])
-        for unit in _shared(units):
-            leverage = spread[unit] @ first[unit].T
-            left_out[unit] = targets[unit] - np.linalg.solve(np.eye(len(leverage)) - leverage, errors[unit])
-        return Solution(lambda: coefficients, left_out)
-
-    return solve
+def _invert_in_place(matrix: np.ndarray) -> None:
+    """Gauss-Jordan elimination by blocks, for a positive definite matrix. NumPy's own inverse makes three copies."""
+    blocks = [slice(start, start + _PIVOT) for start in range(0, len(matrix), _PIVOT)]
+    for pivot in blocks:
+        column = matrix[:, pivot].copy()
+        matrix[:, pivot] = 0
+        np.fill_diagonal(matrix[pivot, pivot], 1)
+        matrix[pivot] = np.linalg.inv(column[pivot]) @ matrix[pivot]
+        for other in blocks:
+            if other != pivot:
+                matrix[other] -= column[other] @ matrix[pivot]
