@@ -13,6 +13,8 @@ from resnet.fit.choices import Choices
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, cell_of
 from resnet.model.architectures import last_stage
 from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, WIDTH, usual_prototypes
+from resnet.training.solving import CLASSES_AT_A_TIME
+from resnet.training.solving.ridge import ROWS_AT_A_TIME
 
 log = logging.getLogger(__name__)
 WEIGHTS = {"dinov2": "hf:facebook/dinov2-small", "vit": "hf:google/vit-base-patch16-224"}
@@ -26,7 +28,8 @@ _SOLVING_SHARE, _INVERSES = 0.08, 3
 _SOLVING_MARGIN = 1.3  # the search for a penalty may take more inverses
 _LEAST_EPOCHS, _MOST_EPOCHS, _HEAD_STEPS, _HEAD_STEP_SECONDS = 3, 10, 2000, 0.01
 _STARTING_SECONDS = 8
-_CALIBRATING_SECONDS, _REPORTING_SECONDS = 1e-6, 4e-6  # for each picture and class
+_CALIBRATING_SECONDS, _REPORTING_SECONDS = 3e-7, 2e-6  # for each picture and class
+_SAVING_SECONDS = 1e-7  # for each weight of a solved head, which is written twice and read twice
 # On an H100, XLA compiled a training step in 50 to 95 s. A forward pass is a fraction of that program.
 _STEP_COMPILING_SECONDS, _PASS_COMPILING_SECONDS = 95, 20
 _BFLOAT16_SPEEDUP = 3  # over the features' float32, which goes without tensor cores
@@ -208,11 +211,11 @@ def choose_prototypes(
     One good timing is enough to keep all prototypes. To drop any, a tenth of the time must have gone into timings.
     """
     count, val = records(choices, survey)
-    most = _usual_prototypes(count, survey)
+    most, classes = _usual_prototypes(count, survey), survey.spec.class_num
     seconds -= closing_seconds(survey, val) + _calibrating_seconds(survey, count)
     seconds = max(min(seconds, _SOLVING_SHARE * survey.budget) if wants_unfreezing(given) else seconds, 1)
     rate, side, spent = survey.inverse_seconds, 500, 0.0
-    while (prototypes := _solvable(most, count, rate, seconds - spent)) < most and spent < seconds / 10:
+    while (prototypes := _solvable(most, count, classes, rate, seconds - spent)) < most and spent < seconds / 10:
         took = time_inverse(side) * side**3
         rate, spent = min(rate, took / side**3) if spent else took / side**3, spent + took
         side *= 2 if 8 * took < seconds / 10 - spent else 1  # large matrices use the cores better
@@ -274,7 +277,8 @@ def warmup_for(steps: int) -> int:
 
 def closing_seconds(survey: Survey, val: int) -> float:
     """To save, tune thresholds on `val` pictures and write the report. A part waits for storage, not for the cores."""
-    return 3 + survey.load * (3 + _REPORTING_SECONDS * val * survey.spec.class_num)
+    each_class = _REPORTING_SECONDS * val + _SAVING_SECONDS * survey.spec.prototypes
+    return 3 + survey.load * (3 + each_class * survey.spec.class_num)
 
 
 def evaluation_start_seconds(survey: Survey) -> float:
@@ -310,10 +314,10 @@ def _head_seconds(choices: Choices, survey: Survey, most: float = math.inf) -> f
     """What the features must leave for the head, which learns from at `most` so many pictures."""
     if choices["head"] != KERNEL:
         return min(_HEAD_STEPS * _HEAD_STEP_SECONDS * survey.load, 0.3 * survey.budget)
-    count = min(records(choices, survey)[0], most)
+    count, classes = min(records(choices, survey)[0], most), survey.spec.class_num
     wanted = choices.given.get("prototypes") or _usual_prototypes(count, survey)
-    affordable = _solvable(wanted, count, survey.inverse_seconds, 2 * _SOLVING_SHARE * survey.budget)
-    solving = _solving_seconds(affordable, count, survey.inverse_seconds)
+    affordable = _solvable(wanted, count, classes, survey.inverse_seconds, 2 * _SOLVING_SHARE * survey.budget)
+    solving = _solving_seconds(affordable, count, classes, survey.inverse_seconds)
     return min(solving, 2 * _SOLVING_SHARE * survey.budget) + _calibrating_seconds(survey, count)
 
 
@@ -322,19 +326,23 @@ def _usual_prototypes(count: float, survey: Survey) -> int:
 
 
 def _calibrating_seconds(survey: Survey, count: float) -> float:
-    return survey.load * _CALIBRATING_SECONDS * min(count, _MOST_TO_INVERT) * survey.spec.class_num
+    left_out = min(count, max(_usual_prototypes(count, survey), ROWS_AT_A_TIME))
+    return survey.load * _CALIBRATING_SECONDS * left_out * survey.spec.class_num
 
 
-def _solving_seconds(prototypes: float, count: float, inverse_seconds: float) -> float:
+def _solving_seconds(prototypes: float, count: float, classes: int, inverse_seconds: float) -> float:
     """The products, in float32, take about a quarter of an inverse's time for matrices of one size."""
     side = min(prototypes, count)
-    left_out = 0 if prototypes >= count else _INVERSES * min(count, 4096) * prototypes**2
-    products = count * prototypes * (_FEATURE_COST + side / 2) + left_out
-    return _SOLVING_MARGIN * inverse_seconds * (_INVERSES * side**3 + products / 4)
+    left_out = 0 if prototypes >= count else min(count, ROWS_AT_A_TIME)
+    shared = count * prototypes * (_FEATURE_COST + side / 2) + _INVERSES * left_out * prototypes**2
+    # Each penalty is tried on one block of classes. A product with the inverse is in float64, and counts twice.
+    solved = classes + _INVERSES * min(classes, CLASSES_AT_A_TIME)
+    by_class = classes * count * prototypes + solved * (2 * side**2 + left_out * prototypes)
+    return _SOLVING_MARGIN * inverse_seconds * (_INVERSES * side**3 + (shared + by_class) / 4)
 
 
-def _solvable(prototypes: int, count: float, inverse_seconds: float, seconds: float) -> int:
-    while prototypes > LEAST_PROTOTYPES and _solving_seconds(prototypes, count, inverse_seconds) > seconds:
+def _solvable(prototypes: int, count: float, classes: int, inverse_seconds: float, seconds: float) -> int:
+    while prototypes > LEAST_PROTOTYPES and _solving_seconds(prototypes, count, classes, inverse_seconds) > seconds:
         prototypes = max(int(0.97 * prototypes) // WIDTH * WIDTH, LEAST_PROTOTYPES)
     return prototypes
 

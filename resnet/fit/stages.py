@@ -1,5 +1,6 @@
 """Hold the features and the steps to the budget by their real rate, of which the survey is only a first guess."""
 
+import gc
 import logging
 import math
 import time
@@ -137,7 +138,9 @@ def run_stage(stage: Stage, folder: Path, budget: float, world: World) -> str | 
     while True:
         pace, time_limit = StepPace(stage, budget), min(limit, own_limit)
         settings = {"time_limit": time_limit if time_limit < math.inf else None, "model_dir": str(folder)}
+        gc.collect()  # networks lie in reference cycles, and a head of many classes takes hundreds of megabytes
         result = train(TrainConfig(**choices.settings | settings), [pace] if is_paced else [])
+        gc.collect()
         is_late = result.stopped_by == "time_limit" and limit < own_limit and result.checkpoint is not None
         if result.stopped_by != "callback" and not (is_late and (is_paced or result.step == choices["max_iter"])):
             return result.stopped_by

@@ -162,3 +162,14 @@ def test_flags_that_the_build_and_the_trainer_share_have_been_thought_about():
     shared = declarations(BuildSettings).keys() & declarations(TrainConfig).keys()
     stored_in_records = {"class_num", "label_offset", "label_kind", "minus_one", "unlisted", "bands", "pixel_range"}
     assert shared == {"val_fraction", "keep_copies", "max_rejects", *stored_in_records}
+
+
+def test_many_classes_take_time_from_the_features_and_prototypes_from_the_head():
+    def planned(classes):
+        frozen, _, survey = plan(spec=dataclasses.replace(DINO, class_num=classes), train_count=19_000, val_count=1000)
+        rules.choose_prototypes(frozen, {}, survey, 70, lambda side: survey.inverse_seconds)
+        return frozen["prototypes"], rules._solving_seconds(4096, 19_000, classes, survey.inverse_seconds)
+
+    (few_prototypes, long), (prototypes, short) = planned(11_166), planned(20)
+    assert few_prototypes < min(prototypes, 5000)
+    assert long > 1.5 * short

@@ -11,7 +11,7 @@ from resnet.config.model import ModelSpec
 from resnet.evaluation.cache.labels import SparseLabels
 from resnet.model.frozen import HeadNetwork, pooled
 from resnet.model.variables import initial_weights
-from resnet.training.solving import calibration, ridge, solve_head
+from resnet.training.solving import calibration, gram, ridge, solve_head
 
 RANDOM = np.random.default_rng(0)
 ROWS, TARGETS = RANDOM.normal(size=(30, 4)), RANDOM.normal(size=(30, 3))
@@ -24,7 +24,7 @@ def halves(rows):
 @pytest.mark.parametrize("count", [10, 50])
 def test_ridge_is_scikit_learns_and_a_left_out_score_is_that_of_the_others_head(count, monkeypatch):
     monkeypatch.setattr(ridge, "ROWS_AT_A_TIME", 7)
-    monkeypatch.setattr(ridge, "_PIVOT", 4)
+    monkeypatch.setattr(gram, "_STRIP", 4)
     features = np.sin(ROWS @ np.random.default_rng(1).normal(size=(4, count)))
     units, reference = np.append([0, 1, 1, 1], np.arange(2, 28)), Ridge(0.3, fit_intercept=False)
     solution = ridge.solver_for(halves, count, features, [TARGETS.__getitem__], units)(0.3, 0)

@@ -35,6 +35,7 @@ def solve_head(
     blocks = _class_blocks(frequency)
     targets = [functools.partial(_targets, labels, classes, frequency[classes]) for classes in blocks]
     solver = ridge.solver_for(features, len(features.scales), vectors, targets, units[order])
+    del vectors
     penalty, first = _best(solver, labels, blocks[0], positive_from)
     coefficients = np.empty((len(features.scales), labels.class_num), np.float32)
 

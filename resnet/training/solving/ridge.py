@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.training.solving.gram import Gram
+
 FeatureMap = Callable[[np.ndarray], Iterable[np.ndarray]]  # gives the rows' features, some columns at a time
 Targets = Callable[[slice], np.ndarray]  # gives those rows' targets, for one block of classes
 ROWS_AT_A_TIME = 4096  # and those that are left out in turn when there are more rows than features
-_PIVOT = 512  # the side of the blocks in which a matrix is inverted
 
 
 class Solution(NamedTuple):
@@ -31,13 +32,12 @@ def solver_for(
 
 
 def _dual(features: FeatureMap, rows: np.ndarray, targets: Sequence[Targets], units: np.ndarray) -> Solver:
-    gram = np.zeros((len(rows), len(rows)), rows.dtype)
+    gram = Gram(len(rows), rows.dtype)
     for part in features(rows):
-        gram += part @ part.T
-    inverse_at = _inverter(gram)
+        gram.add(part)
 
     def solve(penalty: float, block: int) -> Solution:
-        inverse, wanted = inverse_at(penalty), targets[block](slice(None))
+        inverse, wanted = gram.inverse(penalty), targets[block](slice(None))
         weights = (inverse @ wanted).astype(rows.dtype)
         left_out = wanted - weights / inverse.diagonal()[:, None].astype(rows.dtype)
         for unit in _shared(units):
@@ -51,18 +51,18 @@ def _primal(features: FeatureMap, rows: np.ndarray, targets: Sequence[Targets], 
     """Every picture's labels count, and memory does not grow with the pictures."""
     head = slice(ROWS_AT_A_TIME)
     first = np.hstack([*features(rows[head])])
-    gram, moments = (first.T @ first).astype(np.float64), [first.T @ each(head) for each in targets]
+    gram, moments = Gram(first.shape[1], np.float64), [first.T @ each(head) for each in targets]
+    gram.add(first.T)
     for start in range(ROWS_AT_A_TIME, len(rows), ROWS_AT_A_TIME):
         span = slice(start, start + ROWS_AT_A_TIME)
         part = np.hstack([*features(rows[span])])
-        gram += part.T @ part
+        gram.add(part.T)
         for moment, each in zip(moments, targets, strict=True):
             moment += part.T @ each(span)
-    inverse_at = _inverter(gram)
     spreads: dict[float, np.ndarray] = {}  # of the last penalty alone
 
     def solve(penalty: float, block: int) -> Solution:
-        inverse, wanted = inverse_at(penalty), targets[block](head)
+        inverse, wanted = gram.inverse(penalty), targets[block](head)
         if penalty not in spreads:
             spreads.clear()
             spreads[penalty] = first @ inverse.astype(first.dtype)
@@ -81,31 +81,3 @@ def _shared(units: np.ndarray) -> list[slice]:
     """The units of several rows."""
     edges = np.flatnonzero(np.r_[True, units[1:] != units[:-1], True]).tolist()
     return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop - start > 1]
-
-
-def _inverter(gram: np.ndarray) -> Callable[[float], np.ndarray]:
-    """From a penalty to the inverse of the penalised `gram`, in float64. Each inverse overwrites the one before."""
-    inverse, last = np.empty(gram.shape), None
-
-    def inverse_at(penalty: float) -> np.ndarray:
-        nonlocal last
-        if penalty != last:
-            inverse[:], last = gram, penalty
-            np.fill_diagonal(inverse, inverse.diagonal() + penalty)
-            _invert_in_place(inverse)
-        return inverse
-
-    return inverse_at
-
-
-def _invert_in_place(matrix: np.ndarray) -> None:
-    """Gauss-Jordan elimination by blocks, for a positive definite matrix. NumPy's own inverse makes three copies."""
-    blocks = [slice(start, start + _PIVOT) for start in range(0, len(matrix), _PIVOT)]
-    for pivot in blocks:
-        column = matrix[:, pivot].copy()
-        matrix[:, pivot] = 0
-        np.fill_diagonal(matrix[pivot, pivot], 1)
-        matrix[pivot] = np.linalg.inv(column[pivot]) @ matrix[pivot]
-        for other in blocks:
-            if other != pivot:
-                matrix[other] -= column[other] @ matrix[pivot]
