@@ -21,7 +21,7 @@ from resnet.parts.samplers import SAMPLERS, UNIFORM
 from resnet.parts.views import VIEWS
 
 _FIXED, _LENGTH = OnResume.REFUSE, OnResume.KEEP_STEPS
-INTERPOLATIONS, EVAL_FLIPS = ("bilinear", "bicubic"), ("none", "horizontal", "both")
+INTERPOLATIONS, EVAL_FLIPS = ("bilinear", "bilinear-antialias", "bicubic"), ("none", "horizontal", "both")
 _SWITCHES = {  # our augmentations in their order, and the flags that turn each on
     "zoom_out": ("zoom_out",),
     "flips": ("flip_horizontal", "flip_vertical", "quarter_turns"),

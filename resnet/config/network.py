@@ -79,7 +79,7 @@ class ModelSettings(Settings):
     head_dropout: float = setting(0.0, "Share of the head's inputs that training drops.", at_least=0, below=1)
     prototypes: int | None = setting(
         None,
-        "kernel: random features; fewer than 2048 count as 2048. Default: as the weights have, else 8192 to 65536.",
+        "kernel: random features; fewer than 2048 count as 2048. Default: as the weights have, else up to 65536.",
         at_least=1,
         at_most=131072,
         on_resume=_FIXED,

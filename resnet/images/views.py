@@ -54,8 +54,8 @@ def window_of(spec: ModelSpec, sides: Any, ops: Any) -> Window:
     """
     shape = np.array(spec.eval_shape, np.float32)
     cut, size = _fit(VIEWS.choose(spec.view, {"eval_crop": spec.eval_crop}), sides, shape, ops)
-    # The bicubic filter widens as it shrinks, and needs no averaging.
-    ratios = np.array(SHRINK_RATIOS[:1] if spec.interpolation == "bicubic" else SHRINK_RATIOS, np.float32)
+    # The other filters widen as they shrink, and need no averaging.
+    ratios = np.array(SHRINK_RATIOS if spec.interpolation == "bilinear" else SHRINK_RATIOS[:1], np.float32)
     ratio = ops.reduce_max(ops.where(ops.reduce_min(cut // size) >= ratios, ratios, 1.0))
     blocks, before = cut // ratio, (shape - size) // 2
     return Window((sides - blocks * ratio) // 2, blocks, ratio, size, before, shape - size - before)

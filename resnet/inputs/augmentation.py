@@ -107,8 +107,9 @@ def _paint(place: np.ndarray, crop: np.ndarray, size: Sequence[int], interpolati
     if (height, width) != place.shape[:2]:
         place[:] = PADDING
         place = place[(place.shape[0] - height) // 2 :, (place.shape[1] - width) // 2 :][:height, :width]
-    if interpolation == "bicubic":  # OpenCV's has another kernel, and aliases
-        place[:] = Image.fromarray(crop).resize((width, height), Image.Resampling.BICUBIC)
+    if interpolation != "bilinear":  # OpenCV's filters alias, and its bicubic has another kernel
+        kernel = Image.Resampling.BICUBIC if interpolation == "bicubic" else Image.Resampling.BILINEAR
+        place[:] = Image.fromarray(crop).resize((width, height), kernel)
     else:
         cv2.resize(crop, (width, height), place, interpolation=cv2.INTER_LINEAR)
 

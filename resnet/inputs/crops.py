@@ -11,7 +11,7 @@ from resnet.inputs.order import Purpose, uniform
 
 ASPECT_RANGE = (0.75, 1.33)  # times the aspect ratio of what the view shows
 _CROP_ATTEMPTS = 32
-_BICUBIC_MARGIN = 2  # so that its filter, not the decoder's averaging, shapes the result
+_FILTER_MARGIN = 2  # so that an antialiasing filter, not the decoder's averaging, shapes the result
 _FIRST_ATTEMPT_COLUMN = 12  # the columns between the corner's and this belong to our augmentations
 
 
@@ -28,7 +28,7 @@ def draw_crops(config: InputConfig, positions: np.ndarray, sizes: np.ndarray, sh
     numbers = uniform(config.random_seed, Purpose.AUGMENT, positions, _FIRST_ATTEMPT_COLUMN + 2 * _CROP_ATTEMPTS)
     crop = _crop_sizes(config, sizes, shapes, *np.split(numbers[:, _FIRST_ATTEMPT_COLUMN:], 2, axis=1))
     corner = (numbers[:, :2] * (sizes - crop + 1)).astype(np.int64)
-    needed = fit_each(config.view, crop, shapes)[1] * (_BICUBIC_MARGIN if config.interpolation == "bicubic" else 1)
+    needed = fit_each(config.view, crop, shapes)[1] * (1 if config.interpolation == "bilinear" else _FILTER_MARGIN)
     fitting = (crop // needed).min(axis=1, keepdims=True) >= np.array(SHRINK_RATIOS[1:])
     ratio = np.array(SHRINK_RATIOS)[fitting.sum(axis=1)]
     return Crops(ratio.astype(np.int32), (np.concatenate([corner, crop], axis=1) // ratio[:, None]).astype(np.int32))

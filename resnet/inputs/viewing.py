@@ -18,8 +18,9 @@ def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
     corner, blocks, ratio, size, before, after = (tf.cast(value, tf.int32) for value in window)
     (top, left), (bottom, right) = tf.unstack(corner, 2), tf.unstack(corner + blocks * ratio, 2)
     cut = image[top:bottom, left:right]
-    if spec.interpolation == "bicubic":
-        resized = tf.clip_by_value(tf.image.resize(cut, size, "bicubic", antialias=True), 0, 255)
+    if spec.interpolation != "bilinear":
+        method = spec.interpolation.removesuffix("-antialias")
+        resized = tf.clip_by_value(tf.image.resize(cut, size, method, antialias=True), 0, 255)
     else:
         averaged = tf.cond(ratio > 1, lambda: tf.image.resize(cut, blocks, "area"), lambda: tf.cast(cut, tf.float32))
         resized = tf.image.resize(averaged, size)

@@ -31,7 +31,7 @@ def whole(whole_dir):
     return load_model(whole_dir)
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("interpolation", ["bilinear", "bilinear-antialias", "bicubic"])
 @pytest.mark.parametrize("view", ["crop", "squash", "pad"])
 def test_onnx_and_tensorflow_see_the_same_pixels(view, interpolation):
     spec = ModelSpec(class_num=1, image_size="24x16", view=view, interpolation=interpolation)

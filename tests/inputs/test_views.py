@@ -46,7 +46,7 @@ def test_each_view_shows_what_it_says():
     np.testing.assert_allclose(seen(pixels, image_size="20x16", view="squash"), halved, atol=0.5)
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("interpolation", ["bilinear", "bilinear-antialias", "bicubic"])
 @pytest.mark.parametrize("view", ["squash", "pad"])
 def test_training_without_augmentation_sees_what_evaluation_sees(view, interpolation):
     settings = {"image_size": "24x16", "view": view, "interpolation": interpolation}

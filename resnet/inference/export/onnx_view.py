@@ -72,7 +72,10 @@ def evaluation_view(graph: Graph, images: str, spec: ModelSpec) -> str:
     window = window_of(spec, shape.pick(1, 2), ops)
     bounds = ops.joined(window.corner), ops.joined(window.corner + window.blocks * window.ratio)
     cut = _Value(ops, as_float_planes(graph, ops.apply("Slice", pictures, *bounds, ops.whole(1, 2)).name))
-    resized = _bicubic(cut, window) if spec.interpolation == "bicubic" else _bilinear(cut, window, shape.pick(0))
+    if spec.interpolation == "bilinear":
+        resized = _bilinear(cut, window, shape.pick(0))
+    else:
+        resized = _antialiased(cut, window, is_cubic=spec.interpolation == "bicubic")
     margins = ops.joined([0, 0], window.before, [0, 0], window.after)
     padded = ops.apply("Pad", ops.apply("Floor", resized + 0.5), margins, PADDING)
     return ops.apply("Reshape", padded, ops.whole(-1, 3, *spec.eval_shape)).name  # runtimes plan by known shapes
@@ -108,19 +111,22 @@ def _bilinear(cut: _Value, window: Window, batch: _Value) -> _Value:
     return ops.apply("Resize", averaged, absent, absent, sizes, **how)
 
 
-def _bicubic(cut: _Value, window: Window) -> _Value:
+def _antialiased(cut: _Value, window: Window, is_cubic: bool) -> _Value:
     """Two matrix products, since Resize cannot antialias before opset 18."""
     ops = cut.ops
-    down, across = (_cubic_weights(window.blocks.pick(axis), window.size.pick(axis)) for axis in (0, 1))
+    down, across = (_filter_weights(window.blocks.pick(axis), window.size.pick(axis), is_cubic) for axis in (0, 1))
     resized = ops.apply("MatMul", down, ops.apply("MatMul", cut, ops.apply("Transpose", across)))
     return ops.apply("Clip", resized, 0, 255)
 
 
-def _cubic_weights(length: _Value, size: _Value) -> _Value:
-    """[size, length]: Keys's kernel with a = -0.5, widened by the factor of shrinking."""
+def _filter_weights(length: _Value, size: _Value, is_cubic: bool) -> _Value:
+    """[size, length]: Keys's kernel with a = -0.5, or a triangle, widened by the factor of shrinking."""
     ops, scale = length.ops, length / size
     old, new = (ops.apply("Range", 0.5, ops.apply("Squeeze", count), 1) for count in (length, size))
     distances = ops.apply("Abs", ops.apply("Unsqueeze", new * scale, ops.whole(1)) - old)
     x = ops.apply("Min", distances / ops.apply("Max", scale, 1), 2)
-    weights = ops.apply("Where", x >= 1, ((2.5 - 0.5 * x) * x - 4) * x + 2, (1.5 * x - 2.5) * x * x + 1)
+    if is_cubic:
+        weights = ops.apply("Where", x >= 1, ((2.5 - 0.5 * x) * x - 4) * x + 2, (1.5 * x - 2.5) * x * x + 1)
+    else:
+        weights = ops.apply("Max", 1 - x, 0)
     return weights / ops.apply("ReduceSum", weights, ops.whole(1))
