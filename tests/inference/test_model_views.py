@@ -32,7 +32,7 @@ def whole(whole_dir):
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bilinear-antialias", "bicubic"])
-@pytest.mark.parametrize("view", ["crop", "squash", "pad"])
+@pytest.mark.parametrize("view", ["crop", "squash", "squash-crop", "pad"])
 def test_onnx_and_tensorflow_see_the_same_pixels(view, interpolation):
     spec = ModelSpec(class_num=1, image_size="24x16", view=view, interpolation=interpolation)
     graph = Graph(Pretrained(spec, {}, ""))

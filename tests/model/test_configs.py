@@ -37,11 +37,11 @@ def test_the_network_sees_what_its_library_shows_it(case, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "settings", "interpolation"),
     [
-        ("vit", {"size": 32}, "bilinear"),
+        ("vit", {"size": 32}, "bilinear-antialias"),
         ("vit", {"resample": 3}, "bicubic"),
         ("resnet", {"size": 32}, "bicubic"),
         ("timm", {}, "bicubic"),
-        ("timm", {"interpolation": "bilinear"}, "bilinear"),
+        ("timm", {"interpolation": "bilinear"}, "bilinear-antialias"),
     ],
 )
 def test_the_filter_is_the_librarys(kind, settings, interpolation, tmp_path):
@@ -135,7 +135,7 @@ def test_a_processors_file_comes_before_the_preprocessors(tmp_path):
 @pytest.mark.parametrize(
     ("name", "missing", "assumed"),
     [
-        ("vit", "preprocessor_config.json", "--image_size=24 --view=squash --interpolation=bilinear"),
+        ("vit", "preprocessor_config.json", "--image_size=24 --view=squash --interpolation=bilinear-antialias"),
         (
             "dinov2",
             "preprocessor_config.json",

@@ -17,6 +17,8 @@ from resnet.errors import UserError
 log = logging.getLogger(__name__)
 Config = Mapping[str, Any]
 Fields = dict[str, Any]  # of a ModelSpec, where a value may be Unmet
+# Both libraries resize as Pillow does, so their bilinear filter is not our plain one.
+FILTERS = {"bilinear": "bilinear-antialias", "bicubic": "bicubic"}
 # Transformers writes these for every model. They do not change the scores that it computes in float32.
 BOOKKEEPING = {
     *("_name_or_path", "_commit_hash", "_attn_implementation_autoset", "attn_implementation", "architectures"),

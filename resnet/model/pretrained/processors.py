@@ -74,7 +74,7 @@ def preprocessing(given: Config, model: Config, weights: Path) -> Fields:
 
     mean, std = (config["image_mean"], config["image_std"]) if config["do_normalize"] else (0, 1)
     fields = configs.colours(mean, std, 255 * config["rescale_factor"] if config["do_rescale"] else 255)
-    filters = {_BILINEAR: "bilinear", _BICUBIC: "bicubic"}
+    filters = {_BILINEAR: configs.FILTERS["bilinear"], _BICUBIC: configs.FILTERS["bicubic"]}
     fields["interpolation"] = filters.get(config["resample"], Unmet(f"resample={config['resample']}"))
     fields |= _view(config)
     return fields if processor in _PROCESSORS else fields | {"view": Unmet(f"image_processor_type={named}")}

@@ -5,7 +5,6 @@ import logging
 import re
 from pathlib import Path
 
-from resnet.config.inputs import INTERPOLATIONS
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.images.views import PADDING
@@ -113,9 +112,7 @@ def _preprocessing(config: Config, spec: ModelSpec) -> Fields:
     """That of timm's `resolve_data_config` and `create_transform`, with their defaults."""
     fields = configs.colours(config.get("mean") or spec.mean, config.get("std") or spec.std)
     interpolation = config.get("interpolation") or "bicubic"
-    fields["interpolation"] = (
-        interpolation if interpolation in INTERPOLATIONS else Unmet(f"interpolation={interpolation}")
-    )
+    fields["interpolation"] = configs.FILTERS.get(interpolation, Unmet(f"interpolation={interpolation}"))
     _, height, width = config.get("input_size") or (3, 224, 224)
     mode, share = config.get("crop_mode") or "center", float(config.get("crop_pct") or 0.875)
     fields |= configs.central_view("squash" if mode == "squash" else "crop", height, width, share)
