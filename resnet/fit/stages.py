@@ -1,5 +1,6 @@
 """Hold the features and the steps to the budget by their real rate, of which the survey is only a first guess."""
 
+import ctypes
 import gc
 import logging
 import math
@@ -125,6 +126,13 @@ class StepPace:
         return True
 
 
+def _release_memory() -> None:
+    """Of the stage before. Its networks lie in reference cycles, and glibc keeps what is freed unless it is asked."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def run_stage(stage: Stage, folder: Path, budget: float, world: World) -> str | None:
     """Collective. Returns why it stopped early. It shortens the schedule where that is the way to end in time."""
     choices, closing = stage.choices, stage.closing_seconds
@@ -138,9 +146,9 @@ def run_stage(stage: Stage, folder: Path, budget: float, world: World) -> str | 
     while True:
         pace, time_limit = StepPace(stage, budget), min(limit, own_limit)
         settings = {"time_limit": time_limit if time_limit < math.inf else None, "model_dir": str(folder)}
-        gc.collect()  # networks lie in reference cycles, and a head of many classes takes hundreds of megabytes
+        _release_memory()
         result = train(TrainConfig(**choices.settings | settings), [pace] if is_paced else [])
-        gc.collect()
+        _release_memory()
         is_late = result.stopped_by == "time_limit" and limit < own_limit and result.checkpoint is not None
         if result.stopped_by != "callback" and not (is_late and (is_paced or result.step == choices["max_iter"])):
             return result.stopped_by
