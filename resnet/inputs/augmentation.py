@@ -31,7 +31,7 @@ _RELEASED_COLUMNS = {"flips": slice(2, 5), "rotate": slice(5, 7), "color_jitter"
 _TRIALS = 16
 ASPECT_RANGE = (0.75, 1.33)  # These multiply the aspect ratio of what the view shows.
 _CROP_ATTEMPTS = 32
-_BICUBIC_MARGIN = 2  # With it the bicubic filter shapes the result, not the decoder's averaging.
+_FILTER_MARGIN = 2  # With it an antialiasing filter shapes the result, not the decoder's averaging.
 _FIRST_ATTEMPT_COLUMN = 12  # The columns between the corner's and this belong to our augmentations.
 
 
@@ -48,7 +48,7 @@ def draw_crops(config: InputConfig, positions: np.ndarray, sizes: np.ndarray, sh
     numbers = uniform(config.random_seed, Purpose.AUGMENT, positions, _FIRST_ATTEMPT_COLUMN + 2 * _CROP_ATTEMPTS)
     crop = _crop_sizes(config, sizes, shapes, *np.split(numbers[:, _FIRST_ATTEMPT_COLUMN:], 2, axis=1))
     corner = (numbers[:, :2] * (sizes - crop + 1)).astype(np.int64)
-    needed = fit_each(config.view, crop, shapes)[1] * (_BICUBIC_MARGIN if config.interpolation == "bicubic" else 1)
+    needed = fit_each(config.view, crop, shapes)[1] * (1 if config.interpolation == "bilinear" else _FILTER_MARGIN)
     fitting = (crop // needed).min(axis=1, keepdims=True) >= np.array(SHRINK_RATIOS[1:])
     ratio = np.array(SHRINK_RATIOS)[fitting.sum(axis=1)]
     return Crops(ratio.astype(np.int32), (np.concatenate([corner, crop], axis=1) // ratio[:, None]).astype(np.int32))
@@ -166,8 +166,9 @@ def _paint(place: np.ndarray, crop: np.ndarray, size: Sequence[int], interpolati
     if (height, width) != place.shape[:2]:
         place[:] = PADDING
         place = place[(place.shape[0] - height) // 2 :, (place.shape[1] - width) // 2 :][:height, :width]
-    if interpolation == "bicubic":  # OpenCV's bicubic filter has another kernel, and it aliases.
-        place[:] = Image.fromarray(crop).resize((width, height), Image.Resampling.BICUBIC)
+    if interpolation != "bilinear":  # OpenCV's filters alias, and its bicubic has another kernel.
+        kernel = Image.Resampling.BICUBIC if interpolation == "bicubic" else Image.Resampling.BILINEAR
+        place[:] = Image.fromarray(crop).resize((width, height), kernel)
     else:
         cv2.resize(crop, (width, height), place, interpolation=cv2.INTER_LINEAR)
 

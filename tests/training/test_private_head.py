@@ -8,6 +8,7 @@ import pytest
 
 from resnet.config.model import ModelSpec
 from resnet.config.train import TrainConfig
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.model.backend import Backend
 from resnet.model.frozen import pooled
 from resnet.model.network import Network
@@ -34,7 +35,7 @@ SETS = {
 def solved(maps):
     """The first picture is the first class's only one."""
     labels = np.eye(3, dtype=np.float32)[[0, *(1 + np.arange(len(maps) - 1) % 2)]]
-    return solve_head(pooled(maps), labels, SPEC, 0.7)
+    return solve_head(pooled(maps), SparseLabels.from_dense(labels), SPEC, 0.7)
 
 
 def centred(rows):
