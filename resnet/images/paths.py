@@ -57,8 +57,8 @@ def read_file(path: str | Path) -> bytes:
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
                 raise BadImage(f"the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
             return file.read()
-    except OSError as error:
-        raise BadImage(f"cannot be read: {error.strerror}") from None
+    except (OSError, ValueError) as error:  # A path with a NUL gives ValueError.
+        raise BadImage(getattr(error, "strerror", None) or str(error)) from None
 
 
 def _spellings(root: str | Path, name: str) -> Iterator[str]:

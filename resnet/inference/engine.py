@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,6 +14,7 @@ import tensorflow as tf
 from resnet.config.execution import InferenceSettings
 from resnet.images import BadImage
 from resnet.images.faults import Doubt
+from resnet.images.paths import read_file
 from resnet.images.views import QUARTER_TURNS, TURN_MARGIN, may_lie_on_side, on_side, original_view
 from resnet.inference.selection import Label
 from resnet.inputs.decoding import decode_image
@@ -25,7 +25,6 @@ from resnet.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_MAX_FILE_BYTES = 1 << 30
 
 
 class Outputs(NamedTuple, Generic[T]):
@@ -124,7 +123,7 @@ class Engine:
 
     def _pixels(self, picture: object) -> np.ndarray:
         name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
-        data = picture if name is None else _read(Path(name))
+        data = picture if name is None else read_file(name)
         if not isinstance(data, bytes):
             return _checked_array(data)
         return decode_image(data, self._spec.rendering, lambda doubt: self._warn_once(doubt, name))
@@ -140,12 +139,3 @@ def _checked_array(picture: object) -> np.ndarray:
         return picture
     found = f"{picture.dtype} {list(picture.shape)}" if isinstance(picture, np.ndarray) else type(picture).__name__
     raise BadImage(f"it is {found}, not a path, a file's bytes, a Pillow image or a uint8 array of [height, width, 3]")
-
-
-def _read(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise BadImage("the file is larger than the limit of 1 GiB")
-        return path.read_bytes()
-    except (OSError, ValueError) as error:  # A path with a NUL gives ValueError.
-        raise BadImage(getattr(error, "strerror", None) or str(error)) from None
