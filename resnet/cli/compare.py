@@ -14,7 +14,7 @@ mean and the standard deviation. An HTML page has the same table, and the curves
 def main(argv: Sequence[str]) -> int:
     given, arguments = flags.read_flags(CompareConfig, argv, USAGE)
     config = flags.build(CompareConfig, given)
-    from resnet.inference.compare import compare
+    from resnet.report.compare import compare
 
     compare(config, arguments)
     return 0

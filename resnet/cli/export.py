@@ -13,7 +13,7 @@ With --quantize=int8 the ONNX file is calibrated on the run's records, and the m
 
 def main(argv: Sequence[str]) -> int:
     config = flags.parse(ExportConfig, argv, USAGE)
-    from resnet.inference.export import export
+    from resnet.export import export
 
     export(config)
     return 0

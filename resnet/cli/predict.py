@@ -15,8 +15,8 @@ With an output file, the same command resumes. Under mpirun or srun the ranks sh
 def main(argv: Sequence[str]) -> int:
     given, arguments = flags.read_flags(PredictConfig, argv, USAGE)
     config = flags.build(PredictConfig, given)
-    from resnet.inference.launched import world_for
-    from resnet.inference.predict import predict
+    from resnet.predict import predict
+    from resnet.predict.launched import world_for
 
     with joined(config.stall_timeout, lambda: world_for(config.share_work)) as world:
         predict(config, arguments, world)

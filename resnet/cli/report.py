@@ -14,7 +14,7 @@ It scores the validation records, on several ranks if started under horovodrun, 
 
 def main(argv: Sequence[str]) -> int:
     config = flags.parse(ReportConfig, argv, USAGE)
-    from resnet.inference.report import write_report
+    from resnet.report import write_report
 
     with joined(config.stall_timeout) as world:
         write_report(config, world)

@@ -147,7 +147,7 @@ def _keep_better(top: Path, is_wanted: bool) -> None:
 
 
 def _score(request: FitRequest, records: int, world: World) -> None:
-    from resnet.inference.report import write_report
+    from resnet.report import write_report
 
     top = str(request.model_dir)
     settings = {"model_dir": top, "max_records": records, "plugins": request.given.get("plugins", "")}

@@ -1,6 +1,6 @@
 """Which way up a picture is shown.
 
-An exported SavedModel cannot call Python, so `inference/export/graph_decoding.py` reads the tag in TensorFlow's ops.
+An exported SavedModel cannot call Python, so `export/graph_decoding.py` reads the tag in TensorFlow's ops.
 It takes its constants and turns from here.
 """
 

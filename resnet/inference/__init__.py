@@ -1,1 +1,1 @@
-"""Using a trained model: evaluate, predict, features, export and report."""
+"""What every use of a trained model shares, and the commands `evaluate` and `explain`."""

@@ -8,11 +8,11 @@ import json
 import sys
 from pathlib import Path
 
+from resnet import predict
 from resnet.cli import flags
 from resnet.comm import world
 from resnet.config.predict import FeaturesConfig, PredictConfig
 from resnet.errors import UserError
-from resnet.inference import predict
 
 COMMANDS = {"predict": (PredictConfig, predict.predict), "features": (FeaturesConfig, predict.extract_features)}
 engines, start_engine = {}, predict._start_engine

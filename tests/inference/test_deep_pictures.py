@@ -18,9 +18,9 @@ from resnet.config.inference import EvaluateConfig
 from resnet.config.pictures import AS_FILES_SAY, PictureSettings, Rendering
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
+from resnet.export.graph_decoding import decode_upright
 from resnet.images import decode
 from resnet.inference import scoring, splits
-from resnet.inference.export.graph_decoding import decode_upright
 from resnet.inputs.pipeline import evaluation_batches
 from resnet.model.pretrained import load_weights
 from resnet.records import open_splits

@@ -15,8 +15,8 @@ from sklearn.metrics import average_precision_score
 from resnet.comm.world import World
 from resnet.config.export import ExportConfig
 from resnet.errors import UserError
-from resnet.inference.export.int8 import comparison
-from resnet.inference.export.int8.records import open_records
+from resnet.export.int8 import comparison
+from resnet.export.int8.records import open_records
 from resnet.inputs.viewing import evaluation_view
 from resnet.prepare.build import BuildSettings, build
 from resnet.splits.runs import divide

@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 
 from resnet import images
 from resnet.config.pictures import AS_FILES_SAY, RGBA, Rendering
-from resnet.inference.export.graph_decoding import decode_upright
+from resnet.export.graph_decoding import decode_upright
 from tests.data_support import encoded
 from tests.deep_pictures import png, ramp, tiff
 from tests.support import shared_data

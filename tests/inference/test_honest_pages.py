@@ -9,8 +9,8 @@ import pytest
 
 from resnet.config.train import TrainConfig
 from resnet.evaluation.digests import DIGESTS
-from resnet.inference.report.settings import effective
 from resnet.prepare.build import BuildSettings, build
+from resnet.report.settings import effective
 from tests.runs import train_here
 from tests.support import read_metrics
 

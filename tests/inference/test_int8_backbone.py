@@ -10,12 +10,12 @@ from onnx import numpy_helper
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.inference.export.int8.backbone import quantize_backbone
-from resnet.inference.export.int8.balancing import add_gains, balance, rounded_values
-from resnet.inference.export.int8.calibration import channel_statistics, open_session
-from resnet.inference.export.int8.editing import Editor, fold_batch_norms
-from resnet.inference.export.int8.region import find_region
-from resnet.inference.export.onnx_model import PLANES, build_backbone, build_onnx
+from resnet.export.int8.backbone import quantize_backbone
+from resnet.export.int8.balancing import add_gains, balance, rounded_values
+from resnet.export.int8.calibration import channel_statistics, open_session
+from resnet.export.int8.editing import Editor, fold_batch_norms
+from resnet.export.int8.region import find_region
+from resnet.export.onnx_model import PLANES, build_backbone, build_onnx
 from resnet.model.pretrained import Pretrained
 from tests.learners import formula_weights
 
@@ -117,7 +117,7 @@ def test_corrected_biases_lessen_the_shift_of_the_means(architecture, monkeypatc
 
     model = tiny(architecture)
     corrected = shift()
-    monkeypatch.setattr("resnet.inference.export.int8.backbone.correct_biases", lambda *_: None)
+    monkeypatch.setattr("resnet.export.int8.backbone.correct_biases", lambda *_: None)
     assert corrected < 0.8 * shift()
 
 

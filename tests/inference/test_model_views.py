@@ -11,8 +11,8 @@ from PIL import Image
 
 from resnet import UserError, load_model
 from resnet.config.model import ModelSpec
-from resnet.inference.export.onnx_layers import Graph
-from resnet.inference.export.onnx_view import evaluation_view as onnx_view
+from resnet.export.onnx_layers import Graph
+from resnet.export.onnx_view import evaluation_view as onnx_view
 from resnet.inputs.viewing import evaluation_view
 from resnet.model.pretrained import Pretrained, load_weights
 from tests.weights import write_checkpoint

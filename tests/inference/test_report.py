@@ -17,11 +17,11 @@ from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.evaluation.disagreements import Confusion
 from resnet.evaluation.metrics import Scorer
-from resnet.inference.report.findings import Findings
-from resnet.inference.report.mistakes import MistakeFinder
-from resnet.inference.report.page import Scored, render
 from resnet.inference.results import class_rows
 from resnet.model.pretrained import Pretrained
+from resnet.report.findings import Findings
+from resnet.report.mistakes import MistakeFinder
+from resnet.report.page import Scored, render
 from tests.support import run, run_resnet
 
 

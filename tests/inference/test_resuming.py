@@ -12,14 +12,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from resnet import predict
 from resnet.config.predict import PredictConfig
 from resnet.errors import UserError
-from resnet.inference import journal, predict
-from resnet.inference.formats import Format
-from resnet.inference.identity import identity_of
-from resnet.inference.journal import Journal
 from resnet.inference.selection import Selector, thresholds_as_json
 from resnet.inference.weights import read_model
+from resnet.predict import journal
+from resnet.predict.formats import Format
+from resnet.predict.identity import identity_of
+from resnet.predict.journal import Journal
 
 NAMES = [f"{number}.jpg" for number in range(12)]  # 3.jpg is missing
 

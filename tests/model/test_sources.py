@@ -15,8 +15,8 @@ import resnet
 from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
-from resnet.inference.export.onnx_model import build_onnx
-from resnet.inference.export.saved_model import write_saved_model
+from resnet.export.onnx_model import build_onnx
+from resnet.export.saved_model import write_saved_model
 from resnet.model.network import Network
 from resnet.model.pretrained import load_weights
 from resnet.model.variables import variable_shapes

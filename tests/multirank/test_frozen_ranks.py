@@ -58,7 +58,7 @@ def predict(pictures, model):
 
 
 def test_predict_names_a_stopped_rank(predict):
-    done = planted("resnet.inference.formats:Format.rows", 1, 2, "stop", *predict)
+    done = planted("resnet.predict.formats:Format.rows", 1, 2, "stop", *predict)
     assert done.returncode not in (0, 2, 75)
     assert "rank 1 on" in next(line for line in done.stderr.splitlines() if "is frozen" in line)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import resnet
 from resnet.config.model import ModelSpec
-from resnet.inference.export.onnx_model import build_onnx
+from resnet.export.onnx_model import build_onnx
 from resnet.model.backend import Backend
 from resnet.model.layers import BatchStatistics, PlainLayers
 from resnet.model.network import Network

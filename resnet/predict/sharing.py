@@ -11,9 +11,9 @@ from resnet.comm.world import World
 from resnet.errors import UserError
 from resnet.images import BadImage
 from resnet.images.paths import read_file
-from resnet.inference.batches import Batch, Result, fingerprint
 from resnet.inference.listing import Listed, located
 from resnet.inference.outputs import one_line
+from resnet.predict.batches import Batch, Result, fingerprint
 
 _IMAGES_A_ROUND = 128  # for each rank. Ranks wait for one another between rounds, and more images even out their times.
 Finish = Callable[[Result], None]

@@ -12,10 +12,10 @@ from resnet.comm.world import World
 from resnet.config.export import ExportConfig
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.inference.export.int8.backbone import quantize_backbone
-from resnet.inference.export.int8.comparison import compare, report
-from resnet.inference.export.int8.records import open_records
-from resnet.inference.export.onnx_model import build_onnx, check_exportable, normalisation
+from resnet.export.int8.backbone import quantize_backbone
+from resnet.export.int8.comparison import compare, report
+from resnet.export.int8.records import open_records
+from resnet.export.onnx_model import build_onnx, check_exportable, normalisation
 from resnet.inference.scoring import report_bad
 from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.model.pretrained import Pretrained

@@ -11,11 +11,11 @@ from resnet.evaluation.curves import precision_recall
 from resnet.evaluation.disagreements import Confusion, confusions
 from resnet.evaluation.table import PRESENT, Column, ScoreTable
 from resnet.images import BadImage
-from resnet.inference.report.mistakes import Mistake, as_jpeg, with_pictures
 from resnet.inference.results import ClassRow, class_rows, score_of
 from resnet.inference.scoring import Outcome, Task
 from resnet.inference.weights import class_names
 from resnet.records import BadRecord
+from resnet.report.mistakes import Mistake, as_jpeg, with_pictures
 
 _CURVES, _CONFUSIONS, _CLASSES_WITH_MISTAKES, _OWN_MISTAKES, _SMALL = 24, 20, 100, 3, 160
 

@@ -13,17 +13,17 @@ from resnet.comm.world import World
 from resnet.config.predict import FeaturesConfig, ImageSettings, PredictConfig
 from resnet.config.rejects import check_readable
 from resnet.errors import UserError
-from resnet.inference import launched, sharing
-from resnet.inference.batches import Batch, Result, in_batches, run_batches
-from resnet.inference.destinations import Destination, open_destination
-from resnet.inference.formats import ARRAYS, Format
-from resnet.inference.identity import identity_in_version_1, identity_of
 from resnet.inference.listing import is_list, list_images
 from resnet.inference.outputs import one_line, results_file
 from resnet.inference.selection import Selector
 from resnet.inference.weights import classifier, read_model
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
+from resnet.predict import launched, sharing
+from resnet.predict.batches import Batch, Result, in_batches, run_batches
+from resnet.predict.destinations import Destination, open_destination
+from resnet.predict.formats import ARRAYS, Format
+from resnet.predict.identity import identity_in_version_1, identity_of
 from resnet.progress import ProgressBar
 
 if TYPE_CHECKING:

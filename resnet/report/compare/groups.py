@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from resnet.inference.compare.runs import FIGURES, SPLITS, Run
-from resnet.inference.compare.sets import Sets, set_column
+from resnet.report.compare.runs import FIGURES, SPLITS, Run
+from resnet.report.compare.sets import Sets, set_column
 
 _REPEATS = ("random_seed", "fold")
 # These change where a run's files are, how it is watched or how fast it goes.

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from resnet.config.predict import ImageSettings
-from resnet.inference.formats import Format
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import plugin_digests
+from resnet.predict.formats import Format
 from resnet.version import VERSION
 
 _JOURNAL_VERSION = 2

@@ -15,8 +15,8 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation.digests import DIGESTS
 from resnet.files import read_json
-from resnet.inference.report.settings import effective
 from resnet.inference.scoring import saved_settings
+from resnet.report.settings import effective
 
 log = logging.getLogger(__name__)
 FIGURES = ("mAP", "top1", "micro_f1", "macro_f1")

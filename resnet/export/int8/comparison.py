@@ -10,8 +10,8 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.evaluation.metrics import Scorer
-from resnet.inference.export.int8.calibration import open_session
-from resnet.inference.export.onnx_model import Backbone, build_onnx
+from resnet.export.int8.calibration import open_session
+from resnet.export.onnx_model import Backbone, build_onnx
 from resnet.inputs.pipeline import Batch
 from resnet.inputs.viewing import over_turns
 from resnet.model.pretrained import Pretrained

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import NodeProto
 
-from resnet.inference.export.int8.editing import Editor, attribute
-from resnet.inference.export.int8.region import Region
+from resnet.export.int8.editing import Editor, attribute
+from resnet.export.int8.region import Region
 
 
 def correct_biases(

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from resnet.inference.compare.runs import SPLITS, Run, ScoredSet
-from resnet.inference.report.html import some
+from resnet.report.compare.runs import SPLITS, Run, ScoredSet
+from resnet.report.html import some
 
 _MOST_NAMED = 6
 Sets = list[list[Run]]  # for each set, the runs that were scored on it

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from resnet.inference.export.int8.editing import Editor
-from resnet.inference.export.onnx_model import PLANES
+from resnet.export.int8.editing import Editor
+from resnet.export.onnx_model import PLANES
 
 _CARRIERS = ("Relu", "Add", "MaxPool")  # a positive factor on a channel passes through these unchanged
 

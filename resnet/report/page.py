@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from resnet.checkpoints.history import History
-from resnet.inference.report import charts, html
-from resnet.inference.report.findings import Findings
-from resnet.inference.report.mistakes import Mistake
-from resnet.inference.report.settings import effective
 from resnet.inference.results import ClassRow, interval_text
 from resnet.inference.weights import class_names, describe
 from resnet.model.pretrained import Pretrained
+from resnet.report import charts, html
+from resnet.report.findings import Findings
+from resnet.report.mistakes import Mistake
+from resnet.report.settings import effective
 
 _HEADLINES = {
     **{"mAP": "mAP", "roc_auc": "ROC AUC", "top1": "Top 1", "top5": "Top 5"},

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from resnet.comm.watchdog import watched
 from resnet.images.paths import files_of
-from resnet.inference.formats import Format
 from resnet.inference.listing import Entry, Listed, located
+from resnet.predict.formats import Format
 
 if TYPE_CHECKING:
     from resnet.inference.engine import Engine

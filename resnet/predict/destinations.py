@@ -11,10 +11,10 @@ from typing import IO, BinaryIO
 import numpy as np
 
 from resnet.files import put_in_place
-from resnet.inference.batches import Result
-from resnet.inference.formats import ARRAYS
-from resnet.inference.journal import Journal
 from resnet.inference.outputs import encode, is_stream, one_line, open_output, writing
+from resnet.predict.batches import Result
+from resnet.predict.formats import ARRAYS
+from resnet.predict.journal import Journal
 
 log = logging.getLogger(__name__)
 _CURE = "make room or mend the storage, and run the same command to resume"

@@ -6,10 +6,10 @@ from pathlib import Path
 import tensorflow as tf
 
 from resnet.errors import UserError
+from resnet.export.description import description
+from resnet.export.folder import DESCRIPTION
+from resnet.export.graph_decoding import decode_upright
 from resnet.images.views import ODD_AXIS, TURN_MARGIN, may_lie_on_side, on_side
-from resnet.inference.export.description import description
-from resnet.inference.export.folder import DESCRIPTION
-from resnet.inference.export.graph_decoding import decode_upright
 from resnet.inference.selection import DEFAULT_TOP_K
 from resnet.inference.weights import class_names
 from resnet.inputs.viewing import evaluation_view

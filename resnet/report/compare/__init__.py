@@ -9,11 +9,11 @@ from resnet.checkpoints.history import METRICS_FILE
 from resnet.config.inference import CompareConfig
 from resnet.errors import UserError
 from resnet.guard import Outputs
-from resnet.inference.compare.groups import group_runs, table_of
-from resnet.inference.compare.runs import SPLITS, read_run
-from resnet.inference.compare.sets import set_warnings, sets_of
 from resnet.inference.outputs import aligned, as_files, open_output
-from resnet.inference.report import charts, html
+from resnet.report import charts, html
+from resnet.report.compare.groups import group_runs, table_of
+from resnet.report.compare.runs import SPLITS, read_run
+from resnet.report.compare.sets import set_warnings, sets_of
 
 log = logging.getLogger(__name__)
 

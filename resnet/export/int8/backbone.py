@@ -7,12 +7,12 @@ from onnx import ModelProto, shape_inference
 from onnxruntime.quantization import QDQQuantizer, QuantType, TensorsData
 
 from resnet.errors import UserError
-from resnet.inference.export.int8.balancing import add_gains, balance, rounded_values
-from resnet.inference.export.int8.biases import correct_biases
-from resnet.inference.export.int8.calibration import Samples, calibrate, channel_statistics
-from resnet.inference.export.int8.editing import Editor, fold_batch_norms
-from resnet.inference.export.int8.region import Region, find_region
-from resnet.inference.export.onnx_model import Backbone, build_backbone
+from resnet.export.int8.balancing import add_gains, balance, rounded_values
+from resnet.export.int8.biases import correct_biases
+from resnet.export.int8.calibration import Samples, calibrate, channel_statistics
+from resnet.export.int8.editing import Editor, fold_batch_norms
+from resnet.export.int8.region import Region, find_region
+from resnet.export.onnx_model import Backbone, build_backbone
 from resnet.model.architectures import describe_network
 from resnet.model.pretrained import Pretrained
 

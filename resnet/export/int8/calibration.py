@@ -10,7 +10,7 @@ import onnxruntime
 from onnxruntime.quantization import CalibrationDataReader, MinMaxCalibrater, TensorsData
 
 from resnet.errors import UserError
-from resnet.inference.export.onnx_model import PLANES
+from resnet.export.onnx_model import PLANES
 
 Samples = Callable[[], Iterator[np.ndarray]]  # each call gives the same batches of one picture's normalised planes
 

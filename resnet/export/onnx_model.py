@@ -8,10 +8,10 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
+from resnet.export.description import description
+from resnet.export.onnx_layers import Graph
+from resnet.export.onnx_view import as_float_planes, evaluation_view, reversed_planes, with_turns
 from resnet.images.views import MIRRORS, ODD_AXIS
-from resnet.inference.export.description import description
-from resnet.inference.export.onnx_layers import Graph
-from resnet.inference.export.onnx_view import as_float_planes, evaluation_view, reversed_planes, with_turns
 from resnet.model.architectures import describe_network, run_backbone, run_head
 from resnet.model.pretrained import Pretrained
 from resnet.model.structure import structure_of

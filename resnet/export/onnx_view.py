@@ -9,8 +9,8 @@ import numpy as np
 from onnx import TensorProto
 
 from resnet.config.model import ModelSpec
+from resnet.export.onnx_layers import Graph
 from resnet.images.views import PADDING, TURN_MARGIN, Window, may_lie_on_side, on_side, window_of
-from resnet.inference.export.onnx_layers import Graph
 
 _OPERATORS = {
     **{"reduce_min": "ReduceMin", "reduce_max": "ReduceMax", "minimum": "Min", "maximum": "Max"},

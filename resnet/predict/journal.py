@@ -18,7 +18,7 @@ from typing import BinaryIO, NamedTuple
 
 from resnet.checkpoints.lock import FileLock
 from resnet.files import PARTIAL_SUFFIX, atomic_writer
-from resnet.inference.batches import Result
+from resnet.predict.batches import Result
 
 log = logging.getLogger(__name__)
 _SECONDS_WORTH_KEEPING = 60

@@ -6,8 +6,8 @@ from pathlib import Path
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.export import ExportConfig
 from resnet.errors import import_extra
+from resnet.export.folder import check_replaceable, replacing_export
 from resnet.guard import Outputs
-from resnet.inference.export.folder import check_replaceable, replacing_export
 from resnet.inference.outputs import as_files, check_output_folder, inputs_of, is_stream, open_output, writing
 from resnet.inference.weights import read_model
 
@@ -30,14 +30,14 @@ def export(config: ExportConfig) -> None:
         with output.replacing(), replacing_export(Path(config.output)) as folder:
             model = read_model(config)
             start_tensorflow()
-            from resnet.inference.export.saved_model import write_saved_model
+            from resnet.export.saved_model import write_saved_model
 
             write_saved_model(model, folder)
     log.info("Wrote %s", config.output)
 
 
 def _float_onnx(config: ExportConfig) -> bytes:
-    from resnet.inference.export.onnx_model import build_onnx
+    from resnet.export.onnx_model import build_onnx
 
     return build_onnx(read_model(config), config.resize).SerializeToString()
 
@@ -46,6 +46,6 @@ def _int8_onnx(config: ExportConfig) -> bytes:
     import_extra("onnxruntime", "onnx")
     model = read_model(config)
     threads = start_tensorflow().threads  # which decodes the records
-    from resnet.inference.export.int8.run import build_int8
+    from resnet.export.int8.run import build_int8
 
     return build_int8(config, model, threads).SerializeToString()

@@ -14,11 +14,11 @@ from resnet.errors import UserError
 from resnet.inference import scoring
 from resnet.inference.outputs import check_output_folder, open_output, writing
 from resnet.inference.places import report_file
-from resnet.inference.report.findings import find
-from resnet.inference.report.mistakes import MistakeFinder
-from resnet.inference.report.page import Scored, render
 from resnet.inference.results import interval_of
 from resnet.inference.splits import Split, find_split
+from resnet.report.findings import find
+from resnet.report.mistakes import MistakeFinder
+from resnet.report.page import Scored, render
 
 log = logging.getLogger(__name__)
 
