@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> int:
     given, arguments = flags.read_flags(FeaturesConfig, argv, USAGE)
     config = flags.build(FeaturesConfig, given)
     from resnet.predict import extract_features
-    from resnet.predict.launched import world_for
+    from resnet.predict.sharing import world_for
 
     with joined(config.stall_timeout, lambda: world_for(config.share_work)) as world:
         extract_features(config, arguments, world)

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> int:
     given, arguments = flags.read_flags(PredictConfig, argv, USAGE)
     config = flags.build(PredictConfig, given)
     from resnet.predict import predict
-    from resnet.predict.launched import world_for
+    from resnet.predict.sharing import world_for
 
     with joined(config.stall_timeout, lambda: world_for(config.share_work)) as world:
         predict(config, arguments, world)

@@ -6,7 +6,7 @@ from pathlib import Path
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.export import ExportConfig
 from resnet.errors import import_extra
-from resnet.export.folder import check_replaceable, replacing_export
+from resnet.export.description import check_replaceable, replacing_export
 from resnet.guard import Outputs
 from resnet.inference.outputs import as_files, check_output_folder, inputs_of, is_stream, open_output, writing
 from resnet.inference.weights import read_model
@@ -46,6 +46,6 @@ def _int8_onnx(config: ExportConfig) -> bytes:
     import_extra("onnxruntime", "onnx")
     model = read_model(config)
     threads = start_tensorflow().threads  # which decodes the records
-    from resnet.export.int8.run import build_int8
+    from resnet.export.int8 import build_int8
 
     return build_int8(config, model, threads).SerializeToString()

@@ -6,8 +6,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from resnet.errors import UserError
-from resnet.export.description import description
-from resnet.export.folder import DESCRIPTION
+from resnet.export.description import DESCRIPTION, description
 from resnet.export.graph_decoding import decode_upright
 from resnet.images.views import ODD_AXIS, TURN_MARGIN, may_lie_on_side, on_side
 from resnet.inference.selection import DEFAULT_TOP_K

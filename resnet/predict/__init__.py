@@ -19,11 +19,11 @@ from resnet.inference.selection import Selector
 from resnet.inference.weights import classifier, read_model
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
-from resnet.predict import launched, sharing
+from resnet.predict import sharing
 from resnet.predict.batches import Batch, Result, in_batches, run_batches
 from resnet.predict.destinations import Destination, open_destination
 from resnet.predict.formats import ARRAYS, Format
-from resnet.predict.identity import identity_in_version_1, identity_of
+from resnet.predict.journal import identity_in_version_1, identity_of
 from resnet.progress import ProgressBar
 
 if TYPE_CHECKING:
@@ -35,12 +35,12 @@ _ORIGINAL_RESULT = "label_pred.txt"
 
 def predict(config: PredictConfig, arguments: Sequence[str], world: World) -> None:
     """Collective."""
-    launched.run(_predict, config, arguments, world)
+    sharing.run(_predict, config, arguments, world)
 
 
 def extract_features(config: FeaturesConfig, arguments: Sequence[str], world: World) -> None:
     """Collective."""
-    launched.run(_extract_features, config, arguments, world)
+    sharing.run(_extract_features, config, arguments, world)
 
 
 def _predict(config: PredictConfig, arguments: Sequence[str], world: World) -> None:

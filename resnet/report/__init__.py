@@ -16,8 +16,7 @@ from resnet.inference.outputs import check_output_folder, open_output, writing
 from resnet.inference.places import report_file
 from resnet.inference.results import interval_of
 from resnet.inference.splits import Split, find_split
-from resnet.report.findings import find
-from resnet.report.mistakes import MistakeFinder
+from resnet.report.findings import MistakeFinder, find
 from resnet.report.page import Scored, render
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from resnet.inference.results import ClassRow, interval_text
 from resnet.inference.weights import class_names, describe
 from resnet.model.pretrained import Pretrained
 from resnet.report import charts, html
-from resnet.report.findings import Findings
-from resnet.report.mistakes import Mistake
+from resnet.report.findings import Findings, Mistake
 from resnet.report.settings import effective
 
 _HEADLINES = {

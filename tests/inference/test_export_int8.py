@@ -15,8 +15,7 @@ from sklearn.metrics import average_precision_score
 from resnet.comm.world import World
 from resnet.config.export import ExportConfig
 from resnet.errors import UserError
-from resnet.export.int8 import comparison
-from resnet.export.int8.records import open_records
+from resnet.export.int8 import Comparison, open_records, report
 from resnet.inputs.viewing import evaluation_view
 from resnet.prepare.build import BuildSettings, build
 from resnet.splits.runs import divide
@@ -127,7 +126,7 @@ def test_damaged_and_unlabelled_records_give_no_figure(command, model_dir, photo
 
 @pytest.mark.parametrize(("int8_map", "warns"), [(0.92, False), (0.895, False), (0.8949, True)])
 def test_a_loss_of_over_half_a_point_is_warned_of(int8_map, warns, command, caplog):
-    comparison.report(comparison.Comparison(100, 0.9, int8_map))
+    report(Comparison(100, 0.9, int8_map))
     assert ("WARNING: int8 loses" in caplog.text) == warns
 
 

@@ -10,11 +10,9 @@ from onnx import numpy_helper
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.export.int8.backbone import quantize_backbone
+from resnet.export.int8.backbone import channel_statistics, open_session, quantize_backbone
 from resnet.export.int8.balancing import add_gains, balance, rounded_values
-from resnet.export.int8.calibration import channel_statistics, open_session
-from resnet.export.int8.editing import Editor, fold_batch_norms
-from resnet.export.int8.region import find_region
+from resnet.export.int8.editing import Editor, find_region, fold_batch_norms
 from resnet.export.onnx_model import PLANES, build_backbone, build_onnx
 from resnet.model.pretrained import Pretrained
 from tests.learners import formula_weights

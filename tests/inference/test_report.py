@@ -19,8 +19,7 @@ from resnet.evaluation.disagreements import Confusion
 from resnet.evaluation.metrics import Scorer
 from resnet.inference.results import class_rows
 from resnet.model.pretrained import Pretrained
-from resnet.report.findings import Findings
-from resnet.report.mistakes import MistakeFinder
+from resnet.report.findings import Findings, MistakeFinder
 from resnet.report.page import Scored, render
 from tests.support import run, run_resnet
 

@@ -19,8 +19,7 @@ from resnet.inference.selection import Selector, thresholds_as_json
 from resnet.inference.weights import read_model
 from resnet.predict import journal
 from resnet.predict.formats import Format
-from resnet.predict.identity import identity_of
-from resnet.predict.journal import Journal
+from resnet.predict.journal import Journal, identity_of
 
 NAMES = [f"{number}.jpg" for number in range(12)]  # 3.jpg is missing
 

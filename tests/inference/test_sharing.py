@@ -21,7 +21,7 @@ SETTINGS = {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT}  # the number of threads m
 PRINT_SIZE = [
     sys.executable,
     "-c",
-    "import sys; from resnet.predict.launched import world_for\n"
+    "import sys; from resnet.predict.sharing import world_for\n"
     "sys.stdout.write(f'{world_for(eval(sys.argv[1])).size}\\n')",
 ]
 

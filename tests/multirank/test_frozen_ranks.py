@@ -71,7 +71,7 @@ def test_fit_names_a_rank_that_stops_in_the_pass_for_features(pictures, model, t
 
 
 def test_predict_ends_when_a_picture_never_comes(predict):
-    done = planted("resnet.inference.engine._read", 0, 8, 1000, *predict, ranks=1)
+    done = planted("resnet.inference.engine.read_file", 0, 8, 1000, *predict, ranks=1)
     assert done.returncode == 1
     assert "(--stall_timeout) while predicting" in done.stderr
 

@@ -1,22 +1,27 @@
-"""From a model's weights to its backbone in 8-bit integers."""
+"""From a model's weights to its backbone in 8-bit integers: measure its values, round them, and correct the biases."""
 
 import copy
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, shape_inference
-from onnxruntime.quantization import QDQQuantizer, QuantType, TensorsData
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.lib.stride_tricks import sliding_window_view
+from onnx import ModelProto, NodeProto, shape_inference
+from onnxruntime.quantization import CalibrationDataReader, MinMaxCalibrater, QDQQuantizer, QuantType, TensorsData
 
 from resnet.errors import UserError
 from resnet.export.int8.balancing import add_gains, balance, rounded_values
-from resnet.export.int8.biases import correct_biases
-from resnet.export.int8.calibration import Samples, calibrate, channel_statistics
-from resnet.export.int8.editing import Editor, fold_batch_norms
-from resnet.export.int8.region import Region, find_region
-from resnet.export.onnx_model import Backbone, build_backbone
+from resnet.export.int8.editing import Editor, Region, attribute, find_region, fold_batch_norms
+from resnet.export.onnx_model import PLANES, Backbone, build_backbone
 from resnet.model.architectures import describe_network
 from resnet.model.pretrained import Pretrained
 
 _LEAST_RANGE = 1e-3  # else a dead filter's scale is so fine that its bias fills the 32 bits of the sum
+Samples = Callable[[], Iterator[np.ndarray]]  # each call gives the same batches of one picture's normalised planes
 
 
 def quantize_backbone(model: Pretrained, samples: Samples, threads: int) -> Backbone:
@@ -58,3 +63,85 @@ def _quantized(model: ModelProto, region: Region, ranges: TensorsData) -> ModelP
     quantizer.quantize_model()
     quantizer.model.topological_sort()
     return quantizer.model.model
+
+
+def open_session(model: bytes | str, threads: int) -> onnxruntime.InferenceSession:
+    """Left to itself, ONNX Runtime starts a thread for each core of the node, whatever the job was given."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoding needs the cores too
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def channel_statistics(
+    model: onnx.ModelProto, values: Sequence[str], samples: Samples, threads: int
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """For each value, its channels' largest magnitudes, and its mean over the pictures."""
+    model.graph.output.extend(onnx.ValueInfoProto(name=value) for value in values)
+    session = open_session(model.SerializeToString(), threads)
+    del model.graph.output[-len(values) :]
+    peaks: dict[str, np.ndarray] = {}
+    means: dict[str, np.ndarray] = {}
+    for count, planes in enumerate(samples(), start=1):
+        for value, found in zip(values, session.run(values, {PLANES: planes}), strict=True):
+            axes = (0, 2, 3) if found.ndim == 4 else tuple(range(found.ndim - 1))
+            peaks[value] = np.maximum(peaks.get(value, 0), np.abs(found).max(axis=axes))
+            if not np.isfinite(peaks[value]).all():
+                raise UserError("the model computes values that are not finite; export an earlier --checkpoint")
+            means[value] = means.get(value, 0) + (found[0] - means.get(value, 0)) / count
+    return peaks, means
+
+
+def calibrate(model: onnx.ModelProto, operators: Sequence[str], samples: Samples, threads: int) -> TensorsData:
+    """The least and the greatest of each value. Clipping the rare large ones would cost more than it gains."""
+
+    class Calibrater(MinMaxCalibrater):
+        def create_inference_session(self) -> None:
+            self.infer_session = open_session(self.augmented_model_path, threads)
+
+    class Reader(CalibrationDataReader):
+        feeds = ({PLANES: planes} for planes in samples())
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.feeds, None)
+
+    try:
+        with tempfile.TemporaryDirectory(prefix="resnet-int8-") as folder:
+            onnx.save(model, path := Path(folder, "float.onnx"))
+            calibrater = Calibrater(path, operators, str(Path(folder, "measuring.onnx")))
+            calibrater.augment_graph()
+            calibrater.create_inference_session()
+    except OSError as error:
+        raise UserError(
+            f"cannot write a temporary copy of the model ({error.strerror}); set TMPDIR to a folder with room"
+        ) from None
+    calibrater.collect_data(Reader())
+    return calibrater.compute_data()
+
+
+def correct_biases(
+    editor: Editor, region: Region, trial: Editor, means: Mapping[str, np.ndarray], factors: Mapping[str, np.ndarray]
+) -> None:
+    """`trial` is the model, quantised. The `means` of its values are from before they were divided by `factors`."""
+    nodes = {node.name: node for node in trial.nodes}
+    writers = {node.output[0]: node for node in trial.nodes}
+    for layer in region.layers:
+        levels, scales, _ = map(trial.get, writers[nodes[layer.name].input[1]].input)
+        kernel, mean, factor = editor.get(layer.input[1]), means[layer.input[0]], factors[layer.input[0]]
+        if layer.op_type == "Conv":
+            taps = editor.along_inputs(layer, _tap_means(layer, mean) / factor[:, None, None])
+            bias, shift = layer.input[2], ((levels * scales.reshape(-1, 1, 1, 1) - kernel) * taps).sum(axis=(1, 2, 3))
+        else:
+            [reader, *others] = editor.readers(layer.output[0])
+            if others or reader.op_type != "Add" or not editor.is_constant(reader.input[1]):
+                continue
+            bias, shift = reader.input[1], (np.atleast_2d(mean).mean(axis=0) / factor) @ (levels * scales - kernel)
+        editor.set(bias, editor.get(bias) - shift)
+
+
+def _tap_means(conv: NodeProto, planes: np.ndarray) -> np.ndarray:
+    """[channels, size, size]: what each weight meets on average, which on a small map is largely padding."""
+    [size, _], [stride, _] = attribute(conv, "kernel_shape", [1, 1]), attribute(conv, "strides", [1, 1])
+    margin = attribute(conv, "pads", [0])[0]
+    windows = sliding_window_view(np.pad(planes, [(0, 0), (margin,) * 2, (margin,) * 2]), (size, size), axis=(1, 2))
+    return windows[:, ::stride, ::stride].mean(axis=(1, 2))

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import NodeProto
 
-from resnet.export.int8.editing import Editor, attribute
-from resnet.export.int8.region import Region
+from resnet.export.int8.editing import Editor, Region, attribute
 
 _FLOOR = 0.01  # of the largest channel: one that is silent in calibration must not be blown up
 
