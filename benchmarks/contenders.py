@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from resnet.comm import local_ranks
+from resnet.comm import launcher
 
 Figures = dict[str, dict[str, float]]  # by contender, then by unit
 HERE = Path(__file__).parent
@@ -33,7 +33,7 @@ class Contenders:
 
     def ours(self, batch: int, ranks: int = 1, copies: int = 1, flags: Sequence[str] = ()) -> dict[str, float]:
         usual = (f"--data_dir={self.data}", f"--batch_size={batch}", f"--max_iter={self.steps}", "--log_interval=1")
-        command = [*local_ranks.launcher_command(ranks), sys.executable, "-m", "resnet", "train", *usual, *flags]
+        command = [*launcher.local_command(ranks), sys.executable, "-m", "resnet", "train", *usual, *flags]
         with tempfile.TemporaryDirectory() as folder:
             commands = [[*command, f"--model_dir={folder}/{copy}"] for copy in range(copies)]
             return time_together(commands, ONE_THREAD if ranks * copies > 1 else {}, batch * ranks)
@@ -98,7 +98,7 @@ def time_together(
 def _watch(command: list[str], settings: Mapping[str, str]) -> tuple[list[float], int]:
     """When each step ended, and the peak resident bytes of the largest process."""
     began, ends, lines = time.perf_counter(), [], []
-    environment = local_ranks.environment() | dict(settings)
+    environment = launcher.local_environment() | dict(settings)
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
         for line in job.stdout or []:
             lines.append(line)

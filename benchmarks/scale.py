@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from resnet.comm import local_ranks
+from resnet.comm import launcher
 from resnet.prepare.synthetic import make_dataset
 
 SMALL = ("--resnet_size=18", "--width=8", "--image_size=32", "--batch_size=4", "--max_iter=20", "--snapshot=10")
 
 
 def start(ranks: int, *flags: str) -> subprocess.Popen[bytes]:
-    command = [*local_ranks.launcher_command(ranks), sys.executable, "-m", "resnet", "train", *flags]
-    return subprocess.Popen(command, env=local_ranks.environment(), stderr=subprocess.DEVNULL)
+    command = [*launcher.local_command(ranks), sys.executable, "-m", "resnet", "train", *flags]
+    return subprocess.Popen(command, env=launcher.local_environment(), stderr=subprocess.DEVNULL)
 
 
 def cost_of_ranks(data: Path, model: Path, ranks: int) -> None:

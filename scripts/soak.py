@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from resnet.checkpoints import folder
-from resnet.comm import local_ranks
+from resnet.comm import launcher
 from resnet.errors import EXIT_RESUMABLE
 from resnet.prepare.synthetic import make_dataset
 
@@ -39,10 +39,10 @@ JOB_FLAGS = (
 
 def start(data: Path, model: Path, steps: int) -> subprocess.Popen[bytes]:
     own = (f"--data_dir={data}", f"--model_dir={model}", f"--max_iter={steps}")
-    command = [*local_ranks.launcher_command(2), sys.executable, "-m", "resnet", "train", *own, *FLAGS]
+    command = [*launcher.local_command(2), sys.executable, "-m", "resnet", "train", *own, *FLAGS]
     with model.with_suffix(".log").open("ab") as log:
         return subprocess.Popen(
-            command, env=local_ranks.environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            command, env=launcher.local_environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from resnet.comm.flat import Shapes, Tensors, flatten, unflatten
-
+Shapes = Mapping[str, tuple[int, ...]]
+Tensors = dict[str, tf.Tensor]
 HALF_LIMIT = 2.0**15  # half of float16's range, which leaves room for rounding in the sum
 _HEADROOM = 16
 _LEAST_POWER, _MOST_POWER = -64, 40
@@ -19,6 +19,21 @@ _LARGEST_SQUARE_ROOT = 2.0**64  # from here on, a float32 gradient has no finite
 _LAST_SHARE, _GROWTH, _LARGEST_SHARE = 1 / 96, 4, 1 / 4
 _LEAST_ELEMENTS = 1 << 15
 _COLUMN_MULTIPLE = 128  # Horovod negotiates a message anew whenever its size changes
+
+
+def flatten(tensors: Mapping[str, tf.Tensor], shapes: Shapes) -> tf.Tensor:
+    """Those of `tensors` that `shapes` names, in its order."""
+    return tf.concat([tf.reshape(tensors[name], [-1]) for name in shapes], 0)
+
+
+def unflatten(flat: tf.Tensor, shapes: Shapes) -> Tensors:
+    pieces = tf.split(flat, [math.prod(shape) for shape in shapes.values()])
+    return {name: tf.reshape(piece, shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+
+
+def unflatten_at_once(flat: tf.Tensor, shapes: Shapes) -> Tensors:
+    """For XLA, which cuts many slices of a computed tensor in one kernel, but each slice of an argument in its own."""
+    return unflatten(tf.maximum(flat, tf.float32.min), shapes)
 
 
 def fill(sizes: Mapping[str, int]) -> list[list[str]]:

@@ -1,7 +1,10 @@
-"""What the launcher says it started, read from the environment before MPI is touched."""
+"""What the launcher says it started, and how to start ranks on this machine. Nothing here touches MPI."""
 
+import importlib.util
 import os
 import re
+import shutil
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,3 +57,27 @@ def is_inside_a_ranks_script() -> bool:
     except psutil.Error:  # the launcher's daemon may be root's
         pass
     return False
+
+
+def local_command(ranks: int) -> list[str]:
+    """What to put before a command to run it as `ranks` ranks. Empty if there is no launcher."""
+    path = local_environment()["PATH"]
+    mpiexec = shutil.which("mpiexec", path=path)
+    horovodrun = shutil.which("horovodrun", path=path) if importlib.util.find_spec("horovod") else None
+    launcher = mpiexec and (horovodrun or mpiexec)
+    return [launcher, "-np", str(ranks)] if launcher and ranks > 1 else []
+
+
+def local_environment() -> dict[str, str]:
+    """This environment's programs come first, activated or not. Open MPI may share cores and run as root."""
+    permissions = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    }
+    return {
+        **permissions,
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}",
+    }

@@ -1,5 +1,10 @@
-"""Multi-label and single-label metrics: scikit-learn's figures, on any number of ranks, in bounded memory."""
+"""Multi-label and single-label metrics: scikit-learn's figures, on any number of ranks, in bounded memory.
 
+Digests of the pictures and labels that were scored tell whether two scores are of the same set.
+"""
+
+import contextlib
+import hashlib
 import logging
 from collections import Counter
 from dataclasses import dataclass
@@ -11,9 +16,11 @@ from resnet.config.labels import PRESENT_FROM
 from resnet.evaluation.activation import ranking_scores, to_probability
 from resnet.evaluation.ranking import rank_classes
 from resnet.evaluation.spool import ScoreSpool
+from resnet.records import BadRecord, Dataset
 
 log = logging.getLogger(__name__)
 _TOPS = (1, 5, 10)
+DIGESTS = ("pictures_digest", "labels_digest")
 
 
 @dataclass(frozen=True)
@@ -144,3 +151,25 @@ def _per_image_summary(outcomes: Counter[tuple[int, ...]], with_accuracy: bool) 
 
 def _mean(values: np.ndarray, weights: np.ndarray | None = None) -> float:
     return float(np.average(values, weights=weights)) if len(values) else 0.0
+
+
+class Digester:
+    """Adds up a hash of each picture, so that names, order and the number of ranks do not count."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._pictures = self._labels = 0
+
+    def add(self, records: np.ndarray, codes: np.ndarray) -> None:
+        """`codes` has a row of `label_codes` for each record."""
+        for record, row in zip(records, codes, strict=True):
+            with contextlib.suppress(BadRecord):
+                digest = hashlib.sha256(self._dataset.read(record).image)
+                self._pictures += int.from_bytes(digest.digest())
+                digest.update(row.tobytes())
+                self._labels += int.from_bytes(digest.digest())
+
+    def finish(self, world: World) -> dict[str, str]:
+        """Collective."""
+        sums = map(sum, zip(*world.allgather((self._pictures, self._labels)), strict=True))
+        return {name: f"{total % 2**64:016x}" for name, total in zip(DIGESTS, sums, strict=True)}

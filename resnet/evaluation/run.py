@@ -9,8 +9,7 @@ from resnet.comm.watchdog import watched
 from resnet.comm.world import World
 from resnet.config.labels import PRESENT_FROM
 from resnet.evaluation.cache.features import Features
-from resnet.evaluation.digests import Digester
-from resnet.evaluation.metrics import Scorer, Scores
+from resnet.evaluation.metrics import Digester, Scorer, Scores
 from resnet.evaluation.table import label_codes
 from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.inputs.viewing import over_turns

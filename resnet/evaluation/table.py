@@ -1,5 +1,6 @@
-"""Every image's scores and labels in one table on rank 0, for the analyses that need them side by side."""
+"""Every image's scores and labels in one table on rank 0, and the curves that are drawn from a column of it."""
 
+import math
 import os
 import pickle
 import tempfile
@@ -96,3 +97,20 @@ def _array(shape: tuple[int, int], kind: type) -> np.ndarray:
         # A mapped file that finds the disk full would kill the process.
         os.posix_fallocate(file.fileno(), 0, shape[0] * shape[1] * np.dtype(kind).itemsize)
         return np.memmap(file, kind, "r+", shape=shape)
+
+
+def roc_auc(column: Column) -> float:
+    """The chance that a positive outscores a negative, with a tie as a half. NaN without both."""
+    positives, negatives = column.scores[column.is_present], np.sort(column.scores[~column.is_present])
+    if not (len(positives) and len(negatives)):
+        return math.nan
+    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(below.mean() / 2 / len(negatives))
+
+
+def precision_recall(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    """At the score of each positive, from the highest down."""
+    positives = np.sort(column.scores[column.is_present])
+    cuts = np.unique(positives)[::-1]
+    hits = len(positives) - positives.searchsorted(cuts)
+    return hits / (len(column.scores) - np.sort(column.scores).searchsorted(cuts)), hits / len(positives)

@@ -17,9 +17,8 @@ from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import ModelSpec
 from resnet.config.records import RECORD_FLAGS, RecordSettings
 from resnet.errors import UserError
-from resnet.evaluation.curves import roc_auc
 from resnet.evaluation.metrics import Scores
-from resnet.evaluation.table import ScoreTable, TableMaker
+from resnet.evaluation.table import ScoreTable, TableMaker, roc_auc
 from resnet.evaluation.thresholds import Tuned, tune
 from resnet.files import read_json
 from resnet.inference.selection import read_thresholds

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 import numpy as np
 import tensorflow as tf
 
-from resnet.comm.flat import Shapes, Tensors, flatten, unflatten_at_once
+from resnet.comm.buckets import Shapes, Tensors, flatten, unflatten_at_once
 
 _TO_STORED, _FROM_STORED = (3, 0, 1, 2), (1, 2, 3, 0)
 

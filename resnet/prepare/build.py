@@ -25,7 +25,7 @@ from resnet.prepare.rendering import choose_rendering
 from resnet.prepare.shards import earlier_file, read_receipt, receipts_folder, write_shards
 from resnet.prepare.spool import Reject
 from resnet.records import checks
-from resnet.records.arrays import write_arrays
+from resnet.records.cache import write_arrays
 from resnet.records.catalog import Catalog
 from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.sources import SPLITS

@@ -16,7 +16,7 @@ from resnet.config.build import BuildSettings
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.records import cache, folds, open_dataset
-from resnet.records.arrays import read_arrays
+from resnet.records.cache import read_arrays
 from resnet.records.catalog import CATALOG_NAME, Catalog
 from resnet.records.sources import find_all
 from resnet.splits.cataloguing import catalog_of

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import io
 import itertools
 import json
 import math
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from resnet.comm.pool import Pool
 from resnet.comm.watchdog import watched
@@ -20,10 +22,11 @@ from resnet.config.build import BuildSettings
 from resnet.config.labels import is_present
 from resnet.config.pictures import AS_FILES_SAY, Rendering
 from resnet.files import atomic_writer, write_atomically
-from resnet.images import BadImage
+from resnet.images import BadImage, pictures
 from resnet.images.faults import Doubt, OnDoubt
+from resnet.images.jpeg import plain_jpeg_size
 from resnet.images.paths import files_of, find_image, read_file
-from resnet.images.storing import for_storage
+from resnet.images.perceptual import HASHED_SIDE, Thumbnail, thumbnail, thumbnail_of
 from resnet.prepare.plan import BuildPlan, PlannedShard
 from resnet.prepare.spool import Entry, read_entries
 from resnet.progress import ProgressBar
@@ -33,6 +36,7 @@ from resnet.records.manifest import UNFINISHED_PREFIX
 from resnet.records.schema import Layout, Record, write_record
 
 _CHUNK = 16
+_SMALL_PIXELS = 128 * 128  # JPEG saves little on these, and its blocks are large beside their detail
 
 
 @dataclass
@@ -204,3 +208,28 @@ def _record(recipe: _Recipe, entry: Entry, data: bytes, on_doubt: OnDoubt) -> tu
         raise BadImage("too large for a record; see --max_side")
     present = [index for index, value in entry.labels if is_present(value)]
     return framing.frame(payload), Described.of(entry.image, data, thumbnail.pixels, present)
+
+
+def for_storage(
+    data: bytes,
+    max_side: int | None = None,
+    lossless: bool = False,
+    rendering: Rendering = AS_FILES_SAY,
+    on_doubt: OnDoubt | None = None,
+) -> tuple[bytes, tuple[int, int], Thumbnail]:
+    """Return a file that every decoder reads alike, its (height, width), and the thumbnail to hash. Raises BadImage."""
+    size = plain_jpeg_size(data)
+    if size and not rendering.changes_jpegs and (max_side is None or max(size) <= max_side):
+        return data, size, thumbnail(data, HASHED_SIDE)
+    picture = pictures.load(data, max_side, rendering, on_doubt)
+    if max_side and max(picture.size) > max_side:
+        scale = max_side / max(picture.size)
+        width, height = (max(1, round(side * scale)) for side in picture.size)
+        picture = picture.resize((width, height), Image.Resampling.LANCZOS)
+    picture.info = {}  # a profile or orientation of the source no longer holds
+    encoded = io.BytesIO()
+    if lossless or picture.width * picture.height <= _SMALL_PIXELS or max(picture.size) > 65_500:
+        picture.save(encoded, "PNG", compress_level=3)
+    else:
+        picture.save(encoded, "JPEG", quality=95, subsampling="4:4:4")
+    return encoded.getvalue(), (picture.height, picture.width), thumbnail_of(picture, HASHED_SIDE)

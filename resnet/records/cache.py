@@ -1,17 +1,39 @@
-"""Results of scanning shards, kept outside the data folder. The cache is never needed, so it never fails."""
+"""Arrays in .npz files, and the cache that keeps the results of scanning shards in such files.
+
+The cache lies outside the data folder. It is never needed, so it never fails.
+"""
 
 import contextlib
 import hashlib
 import logging
+import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from resnet.files import cache_folder
-from resnet.records.arrays import read_arrays, write_arrays
+from resnet.files import atomic_writer, cache_folder, retry
 
 log = logging.getLogger(__name__)
 _VERSION = 1
+
+
+def write_arrays(path: Path, /, **arrays: Any) -> None:
+    with atomic_writer(path) as file:
+        np.savez(file, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
+    """Those of an .npz file, or None if it is missing or damaged."""
+
+    def read() -> dict[str, np.ndarray]:
+        with path.open("rb") as file, np.load(file) as saved:
+            return dict(saved)
+
+    try:
+        return retry(read, f"read {path}")
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return None
 
 
 def key(*parts: object) -> str:

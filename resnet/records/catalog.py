@@ -12,7 +12,7 @@ import google_crc32c
 import numpy as np
 
 from resnet.images.perceptual import WORDS, perceptual_hashes
-from resnet.records.arrays import read_arrays, write_arrays
+from resnet.records.cache import read_arrays, write_arrays
 
 CATALOG_NAME = "catalog.npz"
 ROW = np.dtype(

@@ -11,9 +11,8 @@ from PIL import Image
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
 from resnet.evaluation.activation import ranking_scores, to_probability
-from resnet.evaluation.curves import precision_recall
 from resnet.evaluation.disagreements import Confusion, confusions
-from resnet.evaluation.table import PRESENT, Column, ScoreTable
+from resnet.evaluation.table import PRESENT, Column, ScoreTable, precision_recall
 from resnet.images import BadImage, pictures
 from resnet.inference.results import ClassRow, class_rows, score_of
 from resnet.inference.scoring import Outcome, Task

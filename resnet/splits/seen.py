@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from resnet.images.perceptual import WORDS
-from resnet.records.arrays import read_arrays, write_arrays
+from resnet.records.cache import read_arrays, write_arrays
 from resnet.records.catalog import Catalog
 from resnet.splits.copies import NEAR, Look, matches, near_pairs
 

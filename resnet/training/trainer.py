@@ -14,9 +14,8 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from resnet.checkpoints.file import AVERAGE, MEASURED, MODEL
-from resnet.comm.buckets import Columns, scale_for_half
+from resnet.comm.buckets import Columns, Tensors, scale_for_half
 from resnet.comm.collectives import Collectives, SingleRank
-from resnet.comm.flat import Tensors
 from resnet.comm.memory import spare_on_host
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import UpdateConfig

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as reference
 
 from resnet.comm.world import World
-from resnet.evaluation import curves, disagreements, table, thresholds
+from resnet.evaluation import disagreements, table, thresholds
 from resnet.evaluation.intervals import jackknife
 from resnet.evaluation.metrics import Scorer
 
@@ -32,11 +32,11 @@ def test_auc_and_curves_agree_with_scikit_learn(seed):
     scores = table_of(logits, labels)
     for column in scores.columns():
         if 0 < column.is_present.mean() < 1:
-            assert curves.roc_auc(column) == pytest.approx(reference.roc_auc_score(column.is_present, column.scores))
+            assert table.roc_auc(column) == pytest.approx(reference.roc_auc_score(column.is_present, column.scores))
             theirs = set(zip(*reference.precision_recall_curve(column.is_present, column.scores)[:2], strict=True))
-            assert set(zip(*curves.precision_recall(column), strict=True)) <= theirs
+            assert set(zip(*table.precision_recall(column), strict=True)) <= theirs
         else:
-            assert np.isnan(curves.roc_auc(column))
+            assert np.isnan(table.roc_auc(column))
 
 
 def test_a_table_on_disk_gives_the_same(monkeypatch):

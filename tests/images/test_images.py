@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
 from resnet.images import MAX_PIXELS, BadImage, decode, plain_jpeg_size
-from resnet.images.storing import for_storage
+from resnet.prepare.shards import for_storage
 from tests.data_support import encoded, picture
 from tests.support import shared_data
 

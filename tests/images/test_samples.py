@@ -17,7 +17,7 @@ from resnet.config.pictures import AS_FILES_SAY, PictureSettings, Rendering
 from resnet.errors import UserError
 from resnet.images import BadImage, decode, pictures
 from resnet.images.faults import Ambiguous, Doubt
-from resnet.images.storing import for_storage
+from resnet.prepare.shards import for_storage
 from tests.data_support import encoded, picture
 from tests.deep_pictures import RAMP, bands_tiff, filled, png, ramp, retagged, tiff
 from tests.support import shared_data

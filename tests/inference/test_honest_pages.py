@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from resnet.config.train import TrainConfig
-from resnet.evaluation.digests import DIGESTS
+from resnet.evaluation.metrics import DIGESTS
 from resnet.prepare.build import BuildSettings, build
 from resnet.report.settings import effective
 from tests.runs import train_here

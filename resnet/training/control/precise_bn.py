@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from resnet.comm.buckets import flatten, unflatten
 from resnet.comm.collectives import connect
-from resnet.comm.flat import flatten, unflatten
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
 from resnet.inputs.augmentation import apply_batched

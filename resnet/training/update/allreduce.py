@@ -8,9 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from resnet.comm import buckets
-from resnet.comm.buckets import Bucket, ColumnBucket, Columns
+from resnet.comm.buckets import Bucket, ColumnBucket, Columns, Shapes, Tensors
 from resnet.comm.collectives import Collectives
-from resnet.comm.flat import Shapes, Tensors
 from resnet.config.objective import LossConfig
 from resnet.config.resolved import UpdateConfig
 from resnet.model.packing import Packing

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from resnet.comm.flat import Shapes, Tensors, flatten, unflatten, unflatten_at_once
+from resnet.comm.buckets import Shapes, Tensors, flatten, unflatten, unflatten_at_once
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
