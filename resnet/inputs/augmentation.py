@@ -1,5 +1,8 @@
 """Draw each sample's crop, resize it and augment it, with its own random stream.
 
+A mosaic is a sample that shows several pictures, and has the labels of all. A batch's rows are its samples' own
+pictures, and then the further ones of each mosaic among them.
+
 The host uses OpenCV, which works on bytes where TensorFlow's image ops go through floats.
 """
 
@@ -16,14 +19,16 @@ from resnet.config.inputs import InputConfig
 from resnet.config.model import SHRINK_RATIOS
 from resnet.errors import UserError
 from resnet.images.views import PADDING, fit_each
-from resnet.inputs.mosaic import lay_out
-from resnet.inputs.order import Purpose, uniform
+from resnet.inputs.sampling import Purpose, uniform
 from resnet.parts.augmentations import AUGMENTATIONS
 from resnet.parts.layers import Tensor
 from resnet.parts.lazy import tf
 from resnet.parts.plugins import describe_failure
 from resnet.parts.registry import Choice
 
+# The further pictures come from a stretch of the stream that no run reaches, so they follow the sampler too.
+_FAR = 1 << 62
+_LIKELY = 0.5
 cv2.setNumThreads(0)  # Batches already run side by side, and its own pool would take every core of the node.
 _ALIGNMENT = 64
 # Released runs drew these from fixed columns of the crop's stream, and must resume with the same draws.
@@ -33,6 +38,46 @@ ASPECT_RANGE = (0.75, 1.33)  # These multiply the aspect ratio of what the view 
 _CROP_ATTEMPTS = 32
 _FILTER_MARGIN = 2  # With it an antialiasing filter shapes the result, not the decoder's averaging.
 _FIRST_ATTEMPT_COLUMN = 12  # The columns between the corner's and this belong to our augmentations.
+
+
+class Layout(NamedTuple):
+    """Each array has an entry for each picture of the batch."""
+
+    positions: np.ndarray  # Its position in the stream chooses its record and its crop.
+    samples: np.ndarray  # This sample shows it.
+    tiles: np.ndarray  # Its place in that sample is given as top, left, bottom and right.
+
+    @property
+    def shapes(self) -> np.ndarray:
+        return self.tiles[:, 2:] - self.tiles[:, :2]
+
+
+def lay_out(config: InputConfig, positions: np.ndarray, shape: tuple[int, int]) -> Layout:
+    samples, tiles = np.arange(len(positions)), np.tile((0, 0, *shape), (len(positions), 1))
+    if not config.mosaic:
+        return Layout(positions, samples, tiles)
+    mosaics = np.flatnonzero(uniform(config.random_seed, Purpose.MOSAIC, positions, 1) < config.mosaic)
+    tiles[mosaics], *further = config.tiles[shape]
+    others = _FAR + len(further) * positions[mosaics, None] + np.arange(len(further))
+    return Layout(
+        np.append(positions, others),
+        np.append(samples, mosaics.repeat(len(further))),
+        np.concatenate([tiles, np.tile(further, (len(mosaics), 1))]),
+    )
+
+
+def unite(labels: np.ndarray, layout: Layout, count: int) -> np.ndarray:
+    """Give each of `count` samples the highest confidence that any of its tiles has.
+
+    A class that is unknown in one tile may be there, so it stays unknown unless another tile likely has it.
+    """
+    if len(labels) == count:
+        return labels
+    united, mosaics = labels[:count].copy(), np.unique(layout.samples[count:])
+    tiles = np.concatenate([united[mosaics, None], labels[count:].reshape(len(mosaics), -1, labels.shape[1])], axis=1)
+    highest, lowest = tiles.max(axis=1), tiles.min(axis=1)
+    united[mosaics] = np.where((lowest < 0) & (highest < _LIKELY), lowest, highest)
+    return united
 
 
 class Crops(NamedTuple):

@@ -22,9 +22,9 @@ from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
 from resnet.images import BadImage
 from resnet.images.views import ODD_AXIS, may_lie_on_side, on_side
-from resnet.inputs import decoding, mosaic
-from resnet.inputs.augmentation import augment, batched_draws, draw_crops
-from resnet.inputs.reading import PictureCache, Prepare, Read, Samples, read_or_skip, read_or_substitute, read_picture
+from resnet.inputs import decoding
+from resnet.inputs.augmentation import augment, batched_draws, draw_crops, lay_out, unite
+from resnet.inputs.decoding import PictureCache, Prepare, Read, Samples, read_or_skip, read_or_substitute, read_picture
 from resnet.inputs.sampling import Order, sample_order
 from resnet.inputs.viewing import evaluation_view
 from resnet.records import BadRecord, Dataset
@@ -85,7 +85,7 @@ def create_loader(
 
     def make(number: int, records: np.ndarray, read: Read) -> Batch:
         positions, shape, count = sampler.positions(number), config.shape_at(sampler.step(number)), len(records)
-        layout = mosaic.lay_out(config, positions, shape)
+        layout = lay_out(config, positions, shape)
         if len(layout.positions) > count:
             records = np.append(records, order(layout.positions[count:]))
         found = read_or_substitute(dataset, layout.positions, records, seed, read)
@@ -95,7 +95,7 @@ def create_loader(
             images = augment(config, crops, boxes[:, 2:], positions, shape)
         with tf.device(device or "CPU"):
             on_device = tf.raw_ops.Identity(input=images)  # tf.identity would first copy it on the host.
-        labels, draws = mosaic.unite(found.labels, layout, count), batched_draws(config, positions)
+        labels, draws = unite(found.labels, layout, count), batched_draws(config, positions)
         return Batch(on_device, labels, found.records[:count], found.bad, int(positions[0]), draws)
 
     def attempt(number: int, records: np.ndarray) -> Batch:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from resnet.inputs.order import records_at
+from resnet.inputs.sampling import records_at
 from resnet.records import Dataset, Record
 
 _SEED = 0  # It is not the run's seed, so that runs with different seeds are scored on the same records.

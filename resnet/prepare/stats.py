@@ -15,11 +15,11 @@ from resnet.config.inspection import StatsSettings
 from resnet.config.labels import PRESENT_FROM
 from resnet.errors import UserError
 from resnet.records import BadRecord, Dataset, Record
+from resnet.records.dataset import visit
 from resnet.records.dictionary import read_dictionary
 from resnet.records.opening import open_together
 from resnet.records.sources import find_all
 from resnet.records.text import printable
-from resnet.records.visiting import visit
 from resnet.splits.cataloguing import catalog_of, look_in
 from resnet.splits.copies import matches
 

@@ -11,11 +11,11 @@ from resnet.errors import UserError
 from resnet.images import BadImage
 from resnet.progress import ProgressBar
 from resnet.records import BadRecord, Dataset, Record, Source, framing, sidecars
+from resnet.records.dataset import visit
 from resnet.records.index import check_count, name_faults, reading
 from resnet.records.manifest import MANIFEST_NAME, Manifest, read_index, read_manifest
 from resnet.records.opening import open_together
 from resnet.records.sources import find_all, gaps
-from resnet.records.visiting import visit
 
 _MOST_LISTED = 1000
 

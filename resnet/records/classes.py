@@ -14,10 +14,10 @@ from resnet.comm.world import SharedError, World
 from resnet.config.records import MAX_CLASSES, RecordSettings
 from resnet.errors import UserError
 from resnet.records import cache, sidecars
+from resnet.records.dataset import Reader
 from resnet.records.detection import TFDS_LABEL_KEYS
 from resnet.records.example import Features
 from resnet.records.framing import BadRecord
-from resnet.records.reader import Reader
 from resnet.records.schema import Schema
 
 log = logging.getLogger(__name__)

@@ -11,12 +11,11 @@ from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.records import example, folds, sidecars
 from resnet.records.classes import Classes, check_first_class, observed_classes, settle, stated_classes
-from resnet.records.dataset import Dataset
+from resnet.records.dataset import Dataset, Reader
 from resnet.records.detection import detect_schema
 from resnet.records.framing import BadRecord
 from resnet.records.index import Index, check_counts, load_index, name_faults, reading
 from resnet.records.manifest import Manifest, read_manifest
-from resnet.records.reader import Reader
 from resnet.records.rendering import settle_rendering
 from resnet.records.review import review
 from resnet.records.schema import STATING_LAYOUTS, Schema

@@ -11,8 +11,8 @@ from resnet.config.pictures import AS_FILES_SAY, FIRST_THREE, Rendering
 from resnet.errors import UserError
 from resnet.images.survey import SAMPLE, survey
 from resnet.records import example
+from resnet.records.dataset import Reader
 from resnet.records.index import reading
-from resnet.records.reader import Reader
 from resnet.records.schema import RENDERING_KEY, image_file
 
 log = logging.getLogger(__name__)

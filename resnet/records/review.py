@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from resnet.records import checks
-from resnet.records.dataset import Dataset
+from resnet.records.dataset import Dataset, Reader
 from resnet.records.framing import BadRecord
-from resnet.records.reader import Reader
 
 log = logging.getLogger(__name__)
 _TRIED_RECORDS = 512

@@ -12,8 +12,8 @@ from resnet.images import BadImage, perceptual
 from resnet.inputs.selection import Subset
 from resnet.records import BadRecord, Dataset, Record, cache
 from resnet.records.catalog import CATALOG_NAME, Catalog, Described
+from resnet.records.dataset import visit
 from resnet.records.manifest import read_manifest
-from resnet.records.visiting import visit
 from resnet.splits.copies import Look, originals
 
 log = logging.getLogger(__name__)

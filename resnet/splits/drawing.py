@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.errors import UserError
-from resnet.inputs.order import Purpose, uniform
+from resnet.inputs.sampling import Purpose, uniform
 from resnet.records.catalog import Catalog
 
 FREE = -1  # in place of an earlier part

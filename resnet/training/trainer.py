@@ -21,8 +21,8 @@ from resnet.config.model import ModelSpec
 from resnet.config.resolved import UpdateConfig
 from resnet.errors import UserError
 from resnet.inputs.augmentation import apply_batched, mixup, mixup_lambda
-from resnet.inputs.order import Purpose, uniform
 from resnet.inputs.pipeline import Batch
+from resnet.inputs.sampling import Purpose, uniform
 from resnet.model.layers import BatchStatistics
 from resnet.model.matmul import tensor_float_32
 from resnet.model.network import Network

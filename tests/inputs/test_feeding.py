@@ -10,7 +10,7 @@ import tensorflow as tf
 from PIL import Image
 
 from resnet.config.inputs import AugmentSettings, InputConfig
-from resnet.inputs import decoding, reading
+from resnet.inputs import decoding
 from resnet.inputs.augmentation import apply_batched
 from resnet.inputs.pipeline import Sampler, create_loader
 from tests.inputs.test_pipeline import Numbered, encode, joined, noise, with_bad_pictures
@@ -79,6 +79,6 @@ def test_a_set_is_decoded_once_if_it_fits_in_memory(monkeypatch, memory, is_kept
     for name in ("decode_shrunk", "decode_box"):
         real = getattr(decoding, name)
         monkeypatch.setattr(decoding, name, lambda *given, real=real: calls.append(1) or real(*given))
-    monkeypatch.setattr(reading, "_BYTES_BETWEEN_CHECKS", 10_000)
+    monkeypatch.setattr(decoding, "_BYTES_BETWEEN_CHECKS", 10_000)
     take(Numbered([encode(noise(n)) for n in range(30)]), config(image_size=32), 10, memory)
     assert len(calls) == 30 if is_kept else len(calls) >= 190

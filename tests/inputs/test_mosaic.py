@@ -6,7 +6,7 @@ import pytest
 
 from resnet import UserError, register_mosaic
 from resnet.images.views import PADDING
-from resnet.inputs.mosaic import lay_out, unite
+from resnet.inputs.augmentation import lay_out, unite
 from resnet.inputs.pipeline import Sampler, create_loader, preview
 from tests.inputs.test_pipeline import Numbered, config, encode, joined, with_bad_pictures
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resnet.inputs.order import Purpose, records_at, uniform
+from resnet.inputs.sampling import Purpose, records_at, uniform
 
 seeds = st.integers(0, 2**63 - 1)
 

@@ -12,8 +12,8 @@ from resnet.comm.world import World
 from resnet.config.inputs import AugmentSettings, InputConfig
 from resnet.config.model import ModelSpec
 from resnet.config.pictures import AS_FILES_SAY
-from resnet.inputs.order import records_at
 from resnet.inputs.pipeline import Sampler, create_loader, evaluation_batches, preview
+from resnet.inputs.sampling import records_at
 from resnet.parts.augmentations.color_jitter import colour_matrix, recolour
 from resnet.parts.augmentations.rotate import rotate
 from resnet.records import Record

@@ -12,9 +12,8 @@ from resnet import UserError, register_sampler
 from resnet.comm.world import World
 from resnet.config.pictures import AS_FILES_SAY
 from resnet.inputs import sampling
-from resnet.inputs.order import records_at, weighted_records_at
 from resnet.inputs.pipeline import Sampler, create_loader
-from resnet.inputs.sampling import check_sampler, sample_order
+from resnet.inputs.sampling import check_sampler, records_at, sample_order, weighted_records_at
 from resnet.records import BadRecord, Record
 from resnet.training.trainer import Trainer
 from tests.inputs.test_pipeline import config, encode, joined, noise

@@ -13,7 +13,7 @@ from resnet.comm.world import World
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.images import decode
-from resnet.records import BadRecord, find_source, find_splits, framing, open_splits, reader
+from resnet.records import BadRecord, find_source, find_splits, framing, open_splits
 from tests.data_support import built, files_in, flip_byte, labels_of, numbered_list, opened, picture, write_shard
 from tests.support import ROOT, launch_prefix, run
 
@@ -197,7 +197,7 @@ def test_an_unwritable_cache_is_no_error(tmp_path, monkeypatch):
 def test_threads_read_many_files_with_few_descriptors(tmp_path, monkeypatch):
     for shard in range(40):
         write_shard(tmp_path / f"{shard}.tfrecords", numbered(3 * shard, 3 * shard + 3))
-    monkeypatch.setattr(reader.resource, "getrlimit", lambda _: (40, 40))
+    monkeypatch.setattr("resource.getrlimit", lambda _: (40, 40))
 
     def open_shards():
         return sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files())

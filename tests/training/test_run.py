@@ -21,7 +21,7 @@ from resnet.checkpoints import file, folder
 from resnet.checkpoints.lock import FolderLock
 from resnet.comm.runtime import Runtime
 from resnet.config.resolved import DataFacts
-from resnet.inputs.order import records_at
+from resnet.inputs.sampling import records_at
 from resnet.model.network import Network
 from resnet.prepare.synthetic import CLASS_NAMES, make_dataset
 from resnet.records import Dataset

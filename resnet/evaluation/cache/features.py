@@ -9,8 +9,8 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.evaluation.cache.labels import SparseLabels
-from resnet.inputs.order import Purpose, uniform
 from resnet.inputs.pipeline import Batch, Sampler
+from resnet.inputs.sampling import Purpose, uniform
 
 
 class Part(NamedTuple):

@@ -1,4 +1,4 @@
-"""Layouts of a mosaic: where its pictures lie. `resnet.inputs.mosaic` fills them and unites their labels."""
+"""Layouts of a mosaic: where its pictures lie. `resnet.inputs.augmentation` fills them and unites their labels."""
 
 from collections.abc import Callable
 
