@@ -48,8 +48,8 @@ class _Expander:
         self._bytes, self._files = self._bytes + len(content), self._files + 1
         if self._bytes > MAX_BYTES or self._files > MAX_FILES:
             raise UserError(f"--flagfile={name} makes over {MAX_FILES} files or 1 MiB of flags; include fewer")
-        text = str(charsets.unicode_form(content) or charsets.decode(content))
-        if "\0" in text:
-            raise UserError(f"--flagfile={name} is not a text file; write one flag a line")
+        match = charsets.decode(content)
+        if not match or "\0" in (text := str(match)):
+            raise UserError(f"--flagfile={name} is not a text file in a known encoding; save it as UTF-8")
         lines = (line.strip() for line in re.split(r"[\r\n]", as_system_text(text)))
         return (line for line in lines if line and not line.startswith(("#", "//")))

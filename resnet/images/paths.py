@@ -87,4 +87,5 @@ def _legacy_names(folder: Path, modified: int) -> dict[str, str]:
     """From text to the name on disk, without and with its suffix. `modified` keeps the cache fresh."""
     with os.scandir(folder) as entries:
         odd = [entry.name for entry in entries if not entry.name.isprintable()]
-    return {charsets.decode(os.fsencode(form)): form for name in odd for form in (Path(name).stem, name)}
+    forms = (form for name in odd for form in (Path(name).stem, name))
+    return {str(match): form for form in forms if (match := charsets.decode(os.fsencode(form)))}

@@ -6,6 +6,7 @@ fails to deliver is not, since the classes would then depend on luck.
 
 import contextlib
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from resnet.records.schema import Layout, Schema
 from resnet.records.sources import Source
 from resnet.records.text import decode_pieces
 
+log = logging.getLogger(__name__)
 PATTERNS = ("*.json", "*.pbtxt", "*labels.txt")
 _UNCLEAR = (OSError, ValueError, LookupError, TypeError, AttributeError, UserError)
 
@@ -78,7 +80,11 @@ def _read(path: Path) -> bytes:
 
 def _text(path: Path) -> str:
     with path.open("rb") as file:
-        return "".join(decode_pieces(file, path))
+        try:
+            return "".join(decode_pieces(file, path))
+        except UserError:
+            log.warning("WARNING: the class names in %s are left out; save that file as UTF-8", path)
+            raise
 
 
 def _label_map(folder: Path) -> dict[int, str]:

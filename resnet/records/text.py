@@ -64,8 +64,8 @@ def _tidied(line: str) -> str:
 def decode_pieces(file: BinaryIO, path: Path, encoding: str | None = None) -> Iterator[str]:
     """As `read_pieces`, for an open file. A byte-order mark outranks `encoding`, which serves several files."""
     start = _start(file)
-    if (form := charsets.unicode_form(start)) and (form.bom or form.encoding != "utf_8"):
-        encoding = None if form.encoding == "utf_8" else form.encoding
+    if (match := charsets.decode(start)) and match.bom:
+        encoding = match.encoding
     _refuse_binary(start, path, encoding)
     # Latin-1 hands the bytes through unchanged, but for their line ends.
     with io.TextIOWrapper(file, encoding or "latin-1") as text:
@@ -73,7 +73,7 @@ def decode_pieces(file: BinaryIO, path: Path, encoding: str | None = None) -> It
             while piece := text.read(_PIECE):
                 if not (encoding or piece.isascii()):
                     while not piece[-1].isascii() and len(piece) < 2 * _PIECE and (more := text.read(1)):
-                        piece += more  # the rest of a character
+                        piece += more  # A piece must not end inside a character.
                     piece = _decoded(piece.encode("latin-1"), path)
                 yield piece if piece.isascii() else _INVISIBLE.sub("", piece)
         except UnicodeError:
@@ -92,13 +92,21 @@ def _refuse_binary(start: bytes, path: Path, encoding: str | None) -> None:
         if start.startswith(signature):
             raise UserError(f"{path} is {what}")
     if "\0" in start.decode(encoding or "latin-1", "replace"):
-        raise UserError(f"{path} is not a text file, or is cut; is it the right one?")
+        raise UserError(
+            f"{path} is not a text file, or is cut; if it is UTF-16 without a byte-order mark, save it as UTF-8, "
+            "or give --encoding=utf-16-le or utf-16-be"
+        )
 
 
 def _decoded(data: bytes, path: Path) -> str:
-    if data.decode(errors="ignore").encode() != data:
+    if not (match := charsets.decode(data)):
+        raise UserError(
+            f"{path} mixes encodings, or is in neither UTF-8 nor Windows-1252; save all of it as UTF-8, "
+            "or name its one encoding with --encoding"
+        )
+    if match.encoding == charsets.WINDOWS:
         _warn_of_legacy_encoding(path)
-    return charsets.decode(data)
+    return str(match)
 
 
 @functools.cache

@@ -18,7 +18,6 @@ COLUMNS = "image,cat,dog,owl\na.jpg,1,0,0.5\nmy photo 2.jpg,0,1,0\nsub/café.jpg
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "old mac": lambda text: text.replace("\n", "\r").rstrip().encode(),
     "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),

@@ -20,7 +20,7 @@ ROWS = [
     "{number},0,0,1,0,0,0,1,0,{word}",
 ]
 MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
-FORMS = [("", name) for name in ("utf-8", "cp1252", "utf-16-le", "utf-16-be")] + [("\ufeff", name) for name in MARKED]
+FORMS = [("", name) for name in ("utf-8", "cp1252")] + [("\ufeff", name) for name in MARKED]
 
 
 def corpus(mark, encoding, files=80):
@@ -50,9 +50,12 @@ def test_label_files_read_as_they_were_written(read, mark, encoding, caplog):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_mark_may_hold_any_script(read, encoding):
+def test_utf_16_without_a_mark_must_be_named(read, encoding):
     lines = [f"{number}.jpg {word}" for number, word in enumerate(OTHER)]
-    assert read("\n".join(lines).encode(encoding)) == lines
+    content = "\n".join(lines).encode(encoding)
+    with pytest.raises(UserError, match=f"without a byte-order mark.*{encoding}"):
+        read(content)
+    assert read(content, encoding) == lines
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -60,13 +63,14 @@ def test_the_first_accent_may_come_late(read, encoding):
     assert read(b"a.jpg 1\n" * 50_000 + "é.jpg 2".encode(encoding))[-2:] == ["a.jpg 1", "é.jpg 2"]
 
 
-def test_a_list_may_be_joined_from_two_encodings(read):
-    joined = "café\n".encode("utf-8-sig") + "café\nété,".encode("cp1252") + "été\n".encode()
-    assert read(joined) == ["café", "café", "été,été"]
-
-
-def test_bytes_that_windows_1252_lacks_do_not_stop_the_reading(read):
-    assert read("# 猫、犬\ncat\n".encode("shift-jis"))[1] == "cat"
+@pytest.mark.parametrize("between", [0, 1, 50_000])
+@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8"), ("utf-8-sig", "cp1252")])
+def test_a_list_joined_from_two_encodings_is_never_misread(read, encodings, between):
+    first, last = ("café\n".encode(encoding) for encoding in encodings)
+    try:
+        assert read(first + b"cat\n" * between + last) == ["café", *["cat"] * between, "café"]
+    except UserError as error:
+        assert "as UTF-8" in str(error)
 
 
 @pytest.mark.parametrize(("encoding", "edge"), [("utf-8", 4096), ("utf-8", 1 << 16), ("utf-16", 2048)])
@@ -91,9 +95,10 @@ def test_a_named_encoding_is_obeyed_unless_the_file_has_a_mark(read, encoding):
         (picture(kind="PNG"), None, "not a text file"),
         (b"0\tc\xe8\0t\n1\tdog\n2\towl\n ", None, "not a text file"),
         (b"\x1f\x8b\x08\0", None, "gunzip"),
+        ("# 猫、犬\ncat\n".encode("shift-jis"), None, "neither UTF-8 nor Windows-1252.*--encoding"),
         (b"a\n" + b"b" * MAX_LINE, None, ":2: a line of over"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_is_not_text_is_named(read, content, encoding, message):
     with pytest.raises(UserError, match=message):
