@@ -7,7 +7,7 @@ _LARGEST = np.float32(1e30)
 
 def ranking_scores(logits: np.ndarray, activation: str) -> np.ndarray:
     """The log-odds of each probability, finite and in float32. Unlike probabilities, they do not saturate into ties."""
-    scores = np.fmin(np.fmax(logits, -_LARGEST, dtype=np.float32), _LARGEST)  # fmax turns NaN into the lowest score
+    scores = np.fmin(np.fmax(logits, -_LARGEST, dtype=np.float32), _LARGEST)  # fmax turns NaN into the lowest score.
     return _softmax_log_odds(scores.astype(np.float64)) if activation == "softmax" else scores
 
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from resnet.evaluation.table import ABSENT, PRESENT, ScoreTable
 
-_MOST_IN_A_PAIRING = 10  # of an image's missed classes, and of its false ones
+_MOST_IN_A_PAIRING = 10  # Only this many missed and false classes of an image are paired.
 
 
 class Suspect(NamedTuple):
     record: int
     class_index: int
     is_labelled: bool
-    margin: float  # how far the logit lies on the other side of the class's threshold
+    margin: float  # The logit lies this far on the wrong side of the class's threshold.
 
 
 class Confusion(NamedTuple):
@@ -55,5 +55,5 @@ def confusions(table: ScoreTable, activation: str, count: int) -> list[Confusion
 
 
 def predicted(scores: np.ndarray, activation: str) -> np.ndarray:
-    """From log-odds: a score of 0.5 or more, or under softmax the best class."""
+    """Given log-odds, mark each score of 0.5 or more, or under softmax the best class."""
     return scores == scores.max(axis=-1, keepdims=True) if activation == "softmax" else scores >= 0

@@ -11,26 +11,26 @@ import numpy as np
 from resnet.evaluation.table import Column, ScoreTable
 
 USUAL_RESAMPLES, _MOST_RESAMPLES = 200, 1000
-_MOST_CELLS = 1 << 21  # resamples x cuts of one class
-_UNSEEN_BIAS = 0.3  # times 1 - mAP; the bias falls more slowly than 1 / positives, so the jackknife misses some
-_BIAS_ERROR = 0.35  # the share of the bias that depends on the scores' distribution, which few positives cannot show
-_BIAS_NOISE = 2.2  # the variance that correcting a class adds, in squares of its bias
-_RARE_VARIANCE = 0.5  # what resampling misses in a class of one positive, as a share of AP (1 - AP)
-_UNSEEN_MISSES = 1.5  # groups, which keep the interval open when every positive is ranked first
+_MOST_CELLS = 1 << 21  # This limits the resamples times the thresholds of one class.
+_UNSEEN_BIAS = 0.3  # The bias falls more slowly than 1 / positives, so the jackknife misses this share of 1 - mAP.
+_BIAS_ERROR = 0.35  # This share of the bias depends on the scores' distribution, which few positives cannot show.
+_BIAS_NOISE = 2.2  # Correcting a class adds a variance of this many times its squared bias.
+_RARE_VARIANCE = 0.5  # In a class with one positive, resampling misses this share of AP (1 - AP).
+_UNSEEN_MISSES = 1.5  # Assuming this many missed groups keeps the interval open when all positives rank first.
 
 
 @dataclass(frozen=True)
 class Jackknife:
     """A row for each class, and a column for each resample. Two models on one set get the same resamples."""
 
-    average_precision: np.ndarray  # NaN without a positive
+    average_precision: np.ndarray  # It is NaN for a class without positives.
     bias: np.ndarray
-    deviations: np.ndarray  # scaled so that their squares add up to the variance
-    groups: np.ndarray  # how many hold a positive
-    positives: np.ndarray  # copies count once
+    deviations: np.ndarray  # Their squares add up to the variance.
+    groups: np.ndarray  # This many groups hold a positive.
+    positives: np.ndarray  # Copies count once.
 
     def interval(self, classes: slice | list[int] = slice(None)) -> tuple[float, float]:
-        """Of the mean AP of those of the `classes` that have a positive."""
+        """Return the interval of the mean AP over the `classes` that have a positive."""
         rows = np.arange(len(self.groups))[classes]
         rows = rows[self.groups[rows] > 0]
         count, resamples = len(rows), self.deviations.shape[1]
@@ -70,7 +70,7 @@ def jackknife(table: ScoreTable, resamples: int = USUAL_RESAMPLES) -> Jackknife:
         found.average_precision[index], found.bias[index] = precision[0], changes.mean() * (resamples - 1)
         found.groups[index] = groups = len(np.unique(group_of[column.records[column.is_present]]))
         found.positives[index] = max(groups, len(cuts))
-        if kept.all():  # else the class's variance is in its bias and its rarity alone
+        if kept.all():  # Otherwise only the class's bias and rarity give its variance.
             found.deviations[index] = changes * np.sqrt(np.where(kept < 1, kept, 1 - 1 / resamples))
     return found
 

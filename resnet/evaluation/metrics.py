@@ -34,9 +34,9 @@ class Scores:
     recall: np.ndarray
     f1: np.ndarray
     best_f1: np.ndarray  # *
-    thresholds: np.ndarray  # * the probability from which to predict a class, to reach best_f1
-    threshold_logits: np.ndarray  # * the same, but never rounded to 1
-    digests: dict[str, str]  # of the pictures and labels; `evaluate` fills them in
+    thresholds: np.ndarray  # * Predicting a class from this probability up gives best_f1.
+    threshold_logits: np.ndarray  # * These are the same thresholds, which as logits never round to 1.
+    digests: dict[str, str]  # `evaluate` fills in the digests of the pictures and labels.
 
 
 class Scorer:
@@ -51,8 +51,8 @@ class Scorer:
         self._negatives = ScoreSpool(class_num)
         self._positive_classes = [np.empty(0, np.int32)]
         self._positive_scores = [np.empty(0, np.float32)]
-        self._counts = np.zeros((3, class_num), np.int64)  # hits, predicted, present
-        self._images = np.zeros(2, np.int64)  # all, and those with a non-finite logit
+        self._counts = np.zeros((3, class_num), np.int64)  # The rows count hits, predictions and positives.
+        self._images = np.zeros(2, np.int64)  # It counts all images, and those with a non-finite logit.
         # Images by (k, hits, predicted, present). Whole numbers add up the same however the images are shared out.
         self._outcomes: Counter[tuple[int, ...]] = Counter()
 

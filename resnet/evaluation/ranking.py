@@ -18,7 +18,7 @@ class Ranking:
 
     average_precision: np.ndarray
     best_f1: np.ndarray
-    best_cut: np.ndarray  # halfway between the lowest score that the best F1 accepts and the next below
+    best_cut: np.ndarray  # It lies halfway between the lowest score that the best F1 accepts and the next below.
 
 
 def rank_classes(
@@ -50,7 +50,7 @@ def rank_classes(
 def _place_among_negatives(
     scores: np.ndarray, spans: dict[int, slice], negatives: Iterable[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each positive: how many negatives of its class score as much or more, and the highest that scores less."""
+    """For each positive, count the negatives of its class that score as much or more, and find the next below."""
     at_or_above = np.zeros(len(scores), np.int64)
     next_below = np.full(len(scores), -np.inf, np.float32)
     classes, places = np.empty((2, len(scores)), np.int64)

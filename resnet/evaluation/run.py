@@ -20,7 +20,7 @@ from resnet.records import Dataset
 @dataclass(frozen=True)
 class Evaluation:
     scores: Scores
-    bad: dict[int, str]  # the unreadable records of all ranks, each with its reason
+    bad: dict[int, str]  # This says why each skipped record of any rank could not be read.
 
 
 def evaluate(

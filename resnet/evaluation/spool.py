@@ -61,7 +61,7 @@ class ScoreSpool:
 
 def _sorted_by_class(block: np.ndarray) -> np.ndarray:
     by_class = np.empty(block.shape[::-1], np.float32)
-    for start in range(0, len(block), 64):  # strips stay in the cache, which a whole transpose does not
+    for start in range(0, len(block), 64):  # Strips stay in the cache, which a whole transpose does not.
         by_class[:, start : start + 64] = block[start : start + 64].T
     by_class.sort(axis=1)
     return by_class

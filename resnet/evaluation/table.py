@@ -35,7 +35,7 @@ class ScoreTable:
     scores: np.ndarray  # log-odds
     labels: np.ndarray
     names: list[str]
-    groups: np.ndarray | None = None  # equal for pictures that belong together; None if each is alone
+    groups: np.ndarray | None = None  # Pictures of one group share a number. Without groups it is None.
 
     def readable(self) -> np.ndarray:
         return np.flatnonzero(list(map(bool, self.names)))

@@ -10,7 +10,7 @@ _CANDIDATES = 400
 
 
 class Tuned(NamedTuple):
-    logits: np.ndarray  # NaN for a class without positives
+    logits: np.ndarray  # A class without positives has NaN.
     shared: float
 
 

@@ -45,7 +45,7 @@ def _float_onnx(config: ExportConfig) -> bytes:
 def _int8_onnx(config: ExportConfig) -> bytes:
     import_extra("onnxruntime", "onnx")
     model = read_model(config)
-    threads = start_tensorflow().threads  # which decodes the records
+    threads = start_tensorflow().threads  # TensorFlow decodes the records.
     from resnet.export.int8 import build_int8
 
     return build_int8(config, model, threads).SerializeToString()

@@ -13,11 +13,11 @@ from resnet.images.jpeg import MAX_PIXELS, START_OF_SCAN
 from resnet.images.ranges import seems_shallower
 from resnet.images.raster import MEASURED_PIXELS, MOST_CLIPPED, NEARLY_BLACK
 
-_PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25  # their offsets in the file
-_BMP_BITS, _BMP_COMPRESSION, _BMP_MASKS = 28, 30, 54  # likewise
-_WEBP_FLAGS, _WEBP_ANIMATED, _WEBP_ALPHA = 20, 0x02, 0x10  # an offset, and two of its bits
+_PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25  # These are offsets in the file.
+_BMP_BITS, _BMP_COMPRESSION, _BMP_MASKS = 28, 30, 54  # These are offsets too.
+_WEBP_FLAGS, _WEBP_ANIMATED, _WEBP_ALPHA = 20, 0x02, 0x10  # These are a byte's offset and two of its bits.
 _BGR_MASKS = bytes.fromhex("0000ff00 00ff0000 ff000000")
-_FRAMES, _ADOBE = (0xC0, 0xC1, 0xC2), 0xEE  # markers of JPEG
+_FRAMES, _ADOBE = (0xC0, 0xC1, 0xC2), 0xEE  # These are JPEG markers.
 _AS_PNG = "; send it as a PNG"
 
 
@@ -34,7 +34,7 @@ def decode_upright(data: Tensor, rendering: Rendering = AS_FILES_SAY) -> Tensor:
     is_known = tf.reduce_any([is_kind for is_kind, _ in kinds])
     with _requiring(is_known, "the file is not a JPEG, PNG, GIF, BMP or WebP" + _AS_PNG):
         image, orientation = tf.case(kinds[:-1], default=kinds[-1][1])
-    image = tf.ensure_shape(image, [None, None, None])  # RGB or RGBA
+    image = tf.ensure_shape(image, [None, None, None])  # It may be RGB or RGBA.
     with _requiring(tf.size(image[..., 0]) <= MAX_PIXELS, f"the image {TOO_LARGE}"):
         if bands:
             with _requiring(tf.shape(image)[2] >= max(bands), f"the image has too few bands for {bands_flag(bands)}"):
@@ -74,7 +74,7 @@ def _png(data: Tensor, rendering: Rendering) -> tuple[Tensor, Tensor]:
             at = _walk(8, goes_on, lambda at: 12 + _number(data, at, 4))
             return _slice(data, at + 8, _number(data, at, 4))
 
-        return tf.cond(_contains(data, name), find, lambda: tf.constant(b""))  # a large file has thousands of chunks
+        return tf.cond(_contains(data, name), find, lambda: tf.constant(b""))  # A large file has thousands of chunks.
 
     def decode(channels: int) -> Tensor:
         def deep() -> Tensor:
@@ -94,7 +94,7 @@ def _png(data: Tensor, rendering: Rendering) -> tuple[Tensor, Tensor]:
 
 
 def _eight_bits(samples: Tensor, channels: int, significant: Tensor, rendering: Rendering) -> Tensor:
-    """As `raster.render` does, for a PNG of 16 bits. `significant` is its sBIT chunk."""
+    """Do what `raster.render` does, for a PNG of 16 bits. `significant` is its sBIT chunk."""
     black, white = rendering.range_of("uint16") or (0, 65535)
     values = tf.cast(samples, tf.float32)
     levels = tf.clip_by_value((values - black) * (255 / (white - black)), 0, 255)

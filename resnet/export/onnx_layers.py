@@ -19,7 +19,7 @@ class Graph(Layers):
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self._weights = model.weights
-        self._shapes: dict[str, tuple[int, ...]] = {}  # of layers' results: without the batch, and the channels last
+        self._shapes: dict[str, tuple[int, ...]] = {}  # A result's shape lacks the batch, and has the channels last.
         self._image_shape = (*model.spec.eval_shape, 3)
         self._epsilon = model.spec.batch_norm_epsilon
 
@@ -66,7 +66,7 @@ class Graph(Layers):
         return self.node("Relu", x)
 
     def gelu(self, x: str) -> str:
-        """In the order that ONNX Runtime fuses, as is layer norm."""
+        """As in layer norm, the nodes are in the order that ONNX Runtime can fuse."""
         gate = self.add(self.node("Erf", self.node("Div", x, self.constant(np.sqrt(2)))), self.constant(1))
         return self.multiply(self.multiply(x, gate), 0.5)
 

@@ -18,7 +18,7 @@ from resnet.model.structure import structure_of
 
 # Old on purpose: every runtime that a cluster is likely to have reads these.
 _OPSET, _IR_VERSION = 13, 7
-PLANES = "planes"  # the input of a Backbone
+PLANES = "planes"  # This names the input of a Backbone.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Backbone:
     """A backbone as a model of its own, from normalised planes to the feature map."""
 
     onnx: ModelProto
-    shape: tuple[int, ...]  # of the feature map: height, width and channels
+    shape: tuple[int, ...]  # The feature map has this height, width and number of channels.
 
 
 def check_exportable(spec: ModelSpec) -> None:
@@ -93,7 +93,7 @@ def _as_model(graph: Graph, spec: ModelSpec, inputs: list[ValueInfoProto], outpu
 
 
 def _over_turns(graph: Graph, features: str, logits: str, margins: str, spec: ModelSpec) -> tuple[str, str]:
-    """As `viewing.over_turns`. The rows are in as many parts as there are `margins`."""
+    """Do what `viewing.over_turns` does. The rows are in as many parts as there are `margins`."""
 
     def in_parts(rows: str, width: int) -> str:
         shape = graph.node("Concat", graph.node("Shape", margins), graph.constant([-1, width], np.int64), axis=0)

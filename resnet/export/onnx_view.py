@@ -33,7 +33,7 @@ class _Arithmetic:
         return _Value(self, self.graph.constant(numbers, np.int64))
 
     def joined(self, *vectors: Any) -> "_Value":
-        """As int64, which shapes and indices must be."""
+        """The result is int64, which shapes and indices must be."""
         return self.apply("Cast", self.apply("Concat", *vectors, axis=0), to=TensorProto.INT64)
 
 
@@ -46,7 +46,7 @@ class _Value:
     ops: _Arithmetic
     name: str
 
-    __array_ufunc__ = None  # so that an array on the left leaves the operation to us
+    __array_ufunc__ = None  # This makes a NumPy array on the left of an operator call our method.
     __add__ = __radd__ = _operator("Add")
     __mul__ = __rmul__ = _operator("Mul")
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", -1)
@@ -65,7 +65,7 @@ def as_float_planes(graph: Graph, images: str) -> str:
 
 
 def evaluation_view(graph: Graph, images: str, spec: ModelSpec) -> str:
-    """From uint8 [batch, height, width, 3] to float32 planes of `spec.eval_shape`."""
+    """Turn uint8 [batch, height, width, 3] into float32 planes of `spec.eval_shape`."""
     ops = _Arithmetic(graph)
     pictures = _Value(ops, images)
     shape = ops.apply("Cast", ops.apply("Shape", pictures), to=TensorProto.FLOAT)
@@ -78,7 +78,7 @@ def evaluation_view(graph: Graph, images: str, spec: ModelSpec) -> str:
         resized = _antialiased(cut, window, is_cubic=spec.interpolation == "bicubic")
     margins = ops.joined([0, 0], window.before, [0, 0], window.after)
     padded = ops.apply("Pad", ops.apply("Floor", resized + 0.5), margins, PADDING)
-    return ops.apply("Reshape", padded, ops.whole(-1, 3, *spec.eval_shape)).name  # runtimes plan by known shapes
+    return ops.apply("Reshape", padded, ops.whole(-1, 3, *spec.eval_shape)).name  # Runtimes plan by known shapes.
 
 
 def with_turns(graph: Graph, images: str, planes: str, spec: ModelSpec) -> tuple[str, str]:
@@ -120,7 +120,7 @@ def _antialiased(cut: _Value, window: Window, is_cubic: bool) -> _Value:
 
 
 def _filter_weights(length: _Value, size: _Value, is_cubic: bool) -> _Value:
-    """[size, length]: Keys's kernel with a = -0.5, or a triangle, widened by the factor of shrinking."""
+    """Return [size, length] weights: Keys's kernel with a = -0.5, or a triangle, widened by the factor of shrinking."""
     ops, scale = length.ops, length / size
     old, new = (ops.apply("Range", 0.5, ops.apply("Squeeze", count), 1) for count in (length, size))
     distances = ops.apply("Abs", ops.apply("Unsqueeze", new * scale, ops.whole(1)) - old)

@@ -16,12 +16,12 @@ _SUFFIX = r"(\.[a-zA-Z]\w{1,3})?"
 
 
 def ends_of(flag: str | None) -> tuple[str, ...]:
-    """How the names of the channels' files end, by the value of --channels."""
+    """Return how the names of the channels' files end, given the value of --channels."""
     return tuple(f"_{end}" if end[0].isalnum() else end for end in flag.split(",")) if flag and flag != "none" else ()
 
 
 def name_of(name: str, ends: Sequence[str], wanted: Sequence[str]) -> str:
-    """From the name of a picture, or of any one of its files, to the name of the `wanted` files."""
+    """Turn the name of a picture, or of any one of its files, into the name of the `wanted` files."""
     found = re.fullmatch(rf"(.*?)(?:{'|'.join(map(re.escape, ends))}|{_COLOUR})?{_SUFFIX}", name, re.DOTALL)
     assert found
     return found[1] + (f"{{{','.join(wanted)}}}" if wanted[1:] else wanted[0]) + (found[2] or "")

@@ -9,14 +9,14 @@ from PIL import Image
 from resnet.config.pictures import Range
 from resnet.images.raster import Raster
 
-_PNG_DEPTH = 24  # its offset in the file
+_PNG_DEPTH = 24  # This is an offset in the file.
 _PNG_CHUNK = struct.Struct(">I4s")
 _NETPBM = re.compile(rb"P[56](?:(?:\s|#[^\r\n]*[\r\n])+(\d+)(?=[\s#])){3}\s")
 _CODESTREAM, _CODESTREAM_DEPTH = b"\xff\x4f\xff\x51", 42
 
 
 def read(image: Image.Image, data: bytes) -> Raster | None:
-    """None for a picture that is not deep. `image` is opened, but need not be loaded."""
+    """Return None for a picture that is not deep. `image` is opened, but need not be loaded."""
     if image.format == "PNG" and data[_PNG_DEPTH] == 16:
         import imagecodecs
 

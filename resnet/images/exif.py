@@ -10,9 +10,9 @@ from typing import NamedTuple
 from PIL.Image import Transpose
 
 JPEG_MARKER = 0xE1
-JPEG_PREFIX = b"Exif\0\0"  # between the segment's length and its TIFF structure
+JPEG_PREFIX = b"Exif\0\0"  # It stands between the segment's length and its TIFF structure.
 ORIENTATION_TAG = 0x0112
-SHORT = 3  # the type of a 16-bit value
+SHORT = 3  # TIFF's type for a 16-bit value has this number.
 
 
 class Turn(NamedTuple):

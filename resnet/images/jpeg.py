@@ -8,7 +8,7 @@ from resnet.images import exif
 MAX_PIXELS = 120_000_000
 
 START_OF_SCAN = 0xDA
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # They start baseline, extended and progressive frames.
 _FRAME = struct.Struct(">BHHB")
 
 
@@ -17,7 +17,7 @@ class Header(NamedTuple):
     height: int
     width: int
     channels: int
-    orientation: int  # as in EXIF: 1 is upright
+    orientation: int  # As in EXIF, 1 is upright.
 
 
 def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:

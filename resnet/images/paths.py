@@ -84,7 +84,7 @@ def _as_on_disk(root: str | Path, name: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _legacy_names(folder: Path, modified: int) -> dict[str, str]:
-    """From text to the name on disk, without and with its suffix. `modified` keeps the cache fresh."""
+    """Map text to the name on disk, without and with its suffix. `modified` keeps the cache fresh."""
     with os.scandir(folder) as entries:
         odd = [entry.name for entry in entries if not entry.name.isprintable()]
     forms = (form for name in odd for form in (Path(name).stem, name))

@@ -18,7 +18,7 @@ from resnet.images.jpeg import plain_jpeg_size
 
 WORDS = 8
 HASHED_SIDE, COMPARED_SIDE, CLOSE_SIDE = 16, 128, 512
-_BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES = 8, 6  # JPEG keeps colour at half the resolution
+_BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES = 8, 6  # JPEG keeps colour at half the resolution.
 _TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 # The limits between two copies. docs/splits.md tells how they were chosen.
 _MOST_BRIGHTNESS, _MOST_COLOUR, _MOST_GRAIN = 1.7, 14, 1.05
@@ -26,8 +26,8 @@ _MOST_CLOSE_UP = 20
 
 
 class Thumbnail(NamedTuple):
-    pixels: np.ndarray  # square, in RGB
-    size: tuple[int, int]  # the picture's shorter and longer side
+    pixels: np.ndarray  # They form a square, in RGB.
+    size: tuple[int, int]  # These are the picture's shorter and longer side.
 
 
 def thumbnail(data: bytes, side: int, rendering: Rendering = AS_FILES_SAY) -> Thumbnail:
@@ -51,7 +51,7 @@ def _pixels(small: Image.Image) -> np.ndarray:
 
 
 def perceptual_hashes(pixels: np.ndarray) -> np.ndarray:
-    """From thumbnails of HASHED_SIDE. A picture of one colour gets 0, which matches nothing."""
+    """Hash thumbnails of HASHED_SIDE. A picture of one colour gets 0, which matches nothing."""
     to_frequencies, to_bits = _projections()
     # A product for each picture is too small for the BLAS library to wake its threads.
     frequencies = pixels.reshape(len(pixels), 1, len(to_frequencies)).astype(np.float32) @ to_frequencies
@@ -76,7 +76,7 @@ def word_orders() -> np.ndarray:
 
 def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
     """Whether two thumbnails of COMPARED_SIDE differ by no more than resizing, mirroring and JPEG explain."""
-    import cv2  # slow to import, and many sets have no similar pictures
+    import cv2  # It is slow to import, and many sets have no similar pictures.
 
     a, b = (each.astype(np.float32) @ _TO_YCBCR.T for each in _aligned(one.pixels, other.pixels))
     coarseness = COMPARED_SIDE / min(one.size[0], other.size[0])
@@ -97,7 +97,7 @@ def are_copies(one: Thumbnail, other: Thumbnail) -> bool:
 
 
 def agree_close_up(one: Thumbnail, other: Thumbnail) -> bool:
-    """For pictures of one size, such as a fixed camera's, which may differ only in a scratch or in their noise."""
+    """Compare pictures of one size in detail. Those of a fixed camera may differ only in a scratch or in noise."""
     import cv2
 
     a, b = _aligned(one.pixels, other.pixels)
@@ -122,7 +122,7 @@ def _have_own_grain(one: np.ndarray, other: np.ndarray, sigma: float) -> bool:
     """Two shots of one scene each have a noise of their own, so their difference has more than either."""
     import cv2
 
-    step = max(len(one) // 128, 1) | 1  # odd, so that it does not keep to one place in JPEG's blocks
+    step = max(len(one) // 128, 1) | 1  # An odd step does not keep hitting one place in JPEG's blocks.
     a, b = ((each - cv2.GaussianBlur(each, (0, 0), sigma))[::step, ::step] for each in (one, other))
     both, *each = (np.median(np.abs(grain)) for grain in (a - b, a, b))
     return bool(both > _MOST_GRAIN * max(each) + 0.3)
@@ -130,7 +130,7 @@ def _have_own_grain(one: np.ndarray, other: np.ndarray, sigma: float) -> bool:
 
 @functools.cache
 def _projections() -> tuple[np.ndarray, np.ndarray]:
-    """From pixels to frequencies, and from those to bits. High frequencies are faint, so they gain weight."""
+    """These map pixels to frequencies, and those to bits. High frequencies are faint, so they gain weight."""
     waves, weights = [], []
     for channel, count in enumerate((_BRIGHTNESS_FREQUENCIES, _COLOUR_FREQUENCIES, _COLOUR_FREQUENCIES)):
         down, across = np.indices((count, count, 1))[:2]

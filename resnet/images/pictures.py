@@ -41,7 +41,7 @@ def load(
         _, picture = _open(data, rendering.picked_bands)
         if isinstance(picture, Raster):
             return _turned(Image.fromarray(render(picture, rendering, on_doubt)), picture.orientation)
-        if short_side and picture.format != "HEIF":  # which would give its thumbnail
+        if short_side and picture.format != "HEIF":  # A HEIF file would give its thumbnail.
             picture.draft(None, (short_side, short_side))
         picture.load()
         picture = _turned(picture, _orientation(picture, data))
@@ -69,7 +69,7 @@ def reduced_jpeg(data: bytes, size: tuple[int, int], scale: int) -> Image.Image:
                 "RGB", (-(-size[1] // scale), -(-size[0] // scale)), data, "jpeg", "RGB", "", scale, 0
             )
         except ValueError:
-            check(data)  # which says what is wrong
+            check(data)  # This raises an error that says what is wrong.
             raise
 
 
@@ -92,7 +92,7 @@ def samples_of(data: bytes) -> np.ndarray:
 def _open(data: bytes, bands: tuple[int, ...] = ()) -> tuple[str, Image.Image | Raster]:
     """The format's name, and the picture: not yet decoded, if Pillow can give all that it holds."""
     if _TIFF.match(data):
-        from resnet.images import tiff  # slow to import, and most sets have none
+        from resnet.images import tiff  # It is slow to import, and most sets have no TIFF.
 
         if raster := tiff.read(data, bands):
             return "TIFF", raster
@@ -119,7 +119,7 @@ def _as_bad_image(data: bytes) -> Iterator[None]:
         if _TIFF.match(data):
             raise BadImage("the TIFF is damaged, or its colours are of a rare kind; convert it to RGB") from None
         raise BadImage(f"not an image in a known format (it starts with {data[:12]!r})") from None
-    except Exception as error:  # decoders raise many kinds of error for a damaged file
+    except Exception as error:  # Decoders raise many kinds of error for a damaged file.
         raise BadImage(f"damaged image: {error}") from None
 
 
@@ -143,7 +143,7 @@ def _orientation(image: Image.Image, data: bytes) -> int:
         return header.orientation
     try:
         return image.getexif().get(exif.ORIENTATION_TAG, 1)
-    except (SyntaxError, ValueError, struct.error):  # viewers show a picture with damaged EXIF data as it is stored
+    except (SyntaxError, ValueError, struct.error):  # Viewers show a picture with damaged EXIF data as it is stored.
         return 1
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from resnet.config.pictures import Range
 
 FLOAT = "float"
-_WHITES = (255, 1023, 4095, 16383, 65535)  # of the depths that cameras and scanners have
-DEPTHS = _WHITES[1:-1]  # those that are stored in 16 bits without filling them
-_OVERSHOOT = 1.5  # resampling and calibration leave floats somewhat above their white
-_UNDERSHOOT = 0.1  # and any signed values below 0, by this share of the highest
+_WHITES = (255, 1023, 4095, 16383, 65535)  # These are white at the bit depths of cameras and scanners.
+DEPTHS = _WHITES[1:-1]  # These depths are stored in 16 bits without filling them.
+_OVERSHOOT = 1.5  # Resampling and calibration leave floats somewhat above their white.
+_UNDERSHOOT = 0.1  # Signed values may fall below 0 by this share of the highest.
 _LEAST_FLOAT_TOP = 0.1
 
 
@@ -22,7 +22,7 @@ class Extent(NamedTuple):
     bottom: float
     top: float
     peak: float
-    stated: Range | None  # by the file's tags
+    stated: Range | None  # The file's tags state this range.
 
 
 def extent_of(values: np.ndarray, sample_type: str, stated: Range | None) -> Extent:
@@ -33,7 +33,7 @@ def extent_of(values: np.ndarray, sample_type: str, stated: Range | None) -> Ext
 
 
 def range_alone(extent: Extent) -> Range:
-    """For a picture without a set. Its values say little, since it may simply be dark."""
+    """Choose the range of a picture that has no set. Its values say little, since it may simply be dark."""
     if extent.stated:
         return extent.stated
     if extent.sample_type in ("int8", "int16", "uint16"):

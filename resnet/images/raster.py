@@ -11,26 +11,26 @@ from resnet.config.pictures import ANY_TYPE, FIRST_THREE, Range, Rendering, band
 from resnet.images import ranges
 from resnet.images.faults import Ambiguous, Doubt, NeedsSetting, OnDoubt
 
-HUGE = 1e30  # beyond this a float marks missing data, as -3.4e38 does in many maps
-NEARLY_BLACK = 20  # of 255
-_USUAL_FILLS = (-9999, -32768)  # stand for missing data even where no tag says so
+HUGE = 1e30  # Beyond this a float marks missing data, as -3.4e38 does in many maps.
+NEARLY_BLACK = 20  # This is on a scale up to 255.
+_USUAL_FILLS = (-9999, -32768)  # They stand for missing data even where no tag says so.
 MEASURED_PIXELS = 1 << 16
 MOST_CLIPPED, _MOST_CLIPPED_ON_PURPOSE = 0.05, 0.75
 
 
 @dataclass(frozen=True)
 class Raster:
-    planes: Sequence[np.ndarray]  # [height, width] for each band
+    planes: Sequence[np.ndarray]  # Each band is an array of [height, width].
     bits: int
-    shown: tuple[int, ...]  # one plane as grey, or three as red, green and blue
+    shown: tuple[int, ...]  # One plane is shown as grey, or three as red, green and blue.
     alpha: int | None = None
     is_premultiplied: bool = False
-    is_inverted: bool = False  # the lowest value is white
+    is_inverted: bool = False  # The lowest value is white.
     stated: Range | None = None
     nodata: float | None = None
-    mask: np.ndarray | None = None  # False where there is no data
-    hides_bands: bool = False  # nothing in the file says that the shown ones are the picture
-    may_mislabel_alpha: bool = False  # writers of TIFF mark any fourth band as alpha
+    mask: np.ndarray | None = None  # It is False where there is no data.
+    hides_bands: bool = False  # Nothing in the file says that the shown ones are the picture.
+    may_mislabel_alpha: bool = False  # Writers of TIFF mark any fourth band as alpha.
     orientation: int = 1
 
     @classmethod
@@ -53,7 +53,8 @@ class Raster:
         """Whoever names bands takes all of them for data, so none is alpha."""
         if not bands:
             return self
-        if bands == FIRST_THREE and len(self.planes) < 3 and not self.hides_bands:  # a grey picture among coloured ones
+        # A colour set may hold grey pictures.
+        if bands == FIRST_THREE and len(self.planes) < 3 and not self.hides_bands:
             bands = (1,)
         if max(bands) > len(self.planes):
             raise NeedsSetting(
@@ -102,7 +103,7 @@ def render(raster: Raster, rendering: Rendering, on_doubt: OnDoubt | None = None
             _check_range(raster, extent, span, rendering, on_doubt)
         planes = [_eight_bits(raster, raster.planes[index], span, opacity) for index in raster.shown]
     pixels = np.stack(planes * (3 // len(planes)), axis=-1)
-    if raster.nodata is not None and not raster.is_deep:  # with so few values, one band often has it by chance
+    if raster.nodata is not None and not raster.is_deep:  # With so few values, one band often has it by chance.
         pixels[np.all([raster.missing(raster.planes[index]) for index in raster.shown], axis=0)] = 0
     if raster.mask is not None:
         pixels[~raster.mask] = 0
@@ -116,7 +117,7 @@ def seems_no_alpha(opacity: np.ndarray, opaque: float) -> bool:
 
 
 def is_too_dark(extent: ranges.Extent, rendering: Rendering) -> bool:
-    """For the range that it would get without --pixel_range."""
+    """Judge this by the range that it would get without --pixel_range."""
     span = _range_for(extent.sample_type, extent, rendering)
     is_certain = span == extent.stated and span[1] in ranges.DEPTHS
     return not is_certain and ranges.seems_shallower(extent.top, extent.peak, extent.sample_type, span)

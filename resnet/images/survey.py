@@ -18,7 +18,7 @@ SAMPLE = 512
 _SAMPLE_WITHOUT_DEEP, _SAMPLE_BYTES = 64, 1 << 30
 _VIEWED, _VIEWED_BYTES, _VIEWED_SIDE = 16, 64 << 20, 64
 _DARK_SHARE = 0.75
-_STRAY_SHARE = 0.02  # so few ambiguous pictures are rejected one by one, where they are used
+_STRAY_SHARE = 0.02  # Up to this share, ambiguous pictures are rejected one by one where they are used.
 
 
 def survey(
@@ -68,7 +68,7 @@ def _measure(files: Iterable[bytes], bands: tuple[int, ...]) -> tuple[dict[str, 
             if extent := pictures.measure(data, bands):
                 extents.setdefault(extent.sample_type, []).append(extent)
         except BadImage:
-            pass  # it is reported where it is used
+            pass  # It is reported where it is used.
         if size > _SAMPLE_BYTES or (not extents and (count >= _SAMPLE_WITHOUT_DEEP or size > _VIEWED_BYTES)):
             break
     return extents, first, count

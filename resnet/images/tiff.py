@@ -17,7 +17,7 @@ from resnet.images.faults import BadImage, check_size
 from resnet.images.raster import HUGE, Raster, planes_of
 
 _MAX_BYTES = 2 << 30
-_PAGES_SEARCHED = 16  # for the picture behind its previews, and for its mask
+_PAGES_SEARCHED = 16  # The picture and its mask may come after some previews.
 _MOST_BANDS_LAST = 32
 _GREYS = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
 # Pillow converts these colours, and has these old codecs.
@@ -31,7 +31,7 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 def read(data: bytes, bands: tuple[int, ...]) -> Raster | None:
-    """None for the kinds that are left to Pillow."""
+    """Return None for the kinds that are left to Pillow."""
     with TiffFile(io.BytesIO(data)) as file:
         first_pages = list(itertools.islice(_pages(file), _PAGES_SEARCHED))
         if not first_pages:
@@ -55,7 +55,7 @@ def _pages(file: TiffFile) -> Iterator[TiffPage]:
 
 def _is_pillows(page: TiffPage) -> bool:
     if page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG and page.planarconfig == 1:
-        return bool(page.extrasamples)  # else the JPEG decoder gives RGB
+        return bool(page.extrasamples)  # Without extra samples, the JPEG decoder gives RGB.
     if page.photometric in _PILLOWS_COLOURS:
         if page.tags.valueof("InkSet", 1) != 1:
             raise BadImage("the TIFF has inks other than CMYK; convert it to RGB")
@@ -77,8 +77,8 @@ def _planes(page: TiffPage, copies: int = 1) -> list[np.ndarray]:
         raise BadImage(f"the TIFF unpacks to more than the limit of {_MAX_BYTES >> 30} GiB; cut it into tiles")
     ends = [start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True)]
     if not page.is_contiguous and (len(ends) < math.prod(page.chunked) or max(ends) > page.parent.filehandle.size):
-        raise BadImage("damaged image: the TIFF is cut short")  # tifffile would leave the rest blank
-    samples = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # of a volume, the first slice
+        raise BadImage("damaged image: the TIFF is cut short")  # tifffile would leave the rest blank.
+    samples = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # Only the first slice of a volume is used.
     samples = samples.astype(np.uint8) if samples.dtype == bool else samples
     return [plane for separate in samples for plane in planes_of(separate)]
 
@@ -98,7 +98,7 @@ def _of_bands(page: TiffPage) -> Raster:
     names_colours = bool(named) or page.photometric not in _GREYS
     raster = Raster(
         planes,
-        page.bitspersample if isinstance(page.bitspersample, int) else 8,  # tifffile widens 5-6-5 bits
+        page.bitspersample if isinstance(page.bitspersample, int) else 8,  # tifffile widens 5-6-5 bits.
         shown,
         alpha,
         is_premultiplied=alpha is not None and alphas[alpha] == EXTRASAMPLE.ASSOCALPHA,
@@ -156,7 +156,7 @@ def _nodata(page: TiffPage, dtype: np.dtype) -> float | None:
     if dtype.kind != "f":
         return value
     with np.errstate(over="ignore"):
-        return float(dtype.type(value))  # the tag is decimal text, and the samples hold the nearest that they can
+        return float(dtype.type(value))  # The tag is decimal text, and the samples hold the nearest that they can.
 
 
 def _stated_range(page: TiffPage, raster: Raster) -> Range | None:

@@ -14,15 +14,15 @@ from resnet.parts.plugins import describe_failure
 from resnet.parts.registry import Choice
 from resnet.parts.views import VIEWS
 
-PADDING = 128  # a grey that every network's normalisation takes to about zero
+PADDING = 128  # Every network's normalisation takes this grey to about zero.
 # For each value of --eval_flips, the axes of height (0) and width (1) that each mirror image reverses.
 MIRRORS = {"none": ((),), "horizontal": ((), (1,)), "both": ((), (1,), (0,), (0, 1))}
 # For the views of models that know one shape only, the axis that is the longer in pictures of the other shape.
 ODD_AXIS = {"squash-landscape": 0, "squash-portrait": 1}
 # Such a picture may be upright or lie on either side, so each class takes its highest logit of the three. A mean would
 # pull true labels below their thresholds. Upright is the likelier, so a turned view must win by a margin.
-QUARTER_TURNS, TURN_MARGIN = (1, -1), 0.5  # the turns are np.rot90's
-_LEAST_ASPECT = 1.1  # a picture that is nearly square has neither shape
+QUARTER_TURNS, TURN_MARGIN = (1, -1), 0.5  # The turns are np.rot90's.
+_LEAST_ASPECT = 1.1  # A picture that is nearly square has neither shape.
 _RESIZED, _CROPPED = 256, 224
 _TRIAL_SIDES = np.array([(300, 400), (500, 120), (64, 64)], np.float32)
 _EACH_ROW = SimpleNamespace(
@@ -38,15 +38,15 @@ class Window(NamedTuple):
     """Whole numbers as float32. All but `ratio` are pairs, for height and width."""
 
     corner: Any
-    blocks: Any  # each has `ratio` by `ratio` pixels, which are averaged before resizing
+    blocks: Any  # Each has `ratio` by `ratio` pixels, which are averaged before resizing.
     ratio: Any
-    size: Any  # after resizing
+    size: Any  # The picture is resized to this.
     before: Any  # padding
     after: Any
 
 
 def window_of(spec: ModelSpec, sides: Any, ops: Any) -> Window:
-    """What evaluation shows of a picture whose height and width are `sides`.
+    """Return what evaluation shows of a picture whose height and width are `sides`.
 
     Evaluation, prediction and both exports cut by this one rule, each in the tensors of its own graph. `ops` is
     TensorFlow, or something with the same functions. Cutting before resizing keeps a picture of one pixel by a
@@ -78,13 +78,13 @@ def squash_for(sizes: Sequence[Sequence[int]]) -> str:
 
 
 def on_side(spec: ModelSpec) -> ModelSpec:
-    """Its view has the model's own shape after a quarter turn."""
+    """Return a spec whose view has the model's own shape after a quarter turn."""
     height, width = spec.eval_shape
     return dataclasses.replace(spec, eval_size=f"{height}x{width}")
 
 
 def fit_each(view: Choice, sides: Any, shapes: Any) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of `sides`, the centre that `view` cuts and what it resizes that to. `shapes` may be one for all."""
+    """For each row of `sides`, return the size that `view` cuts and its new size. `shapes` may be one for all."""
     sides = np.asarray(sides, np.float32)
     shapes = np.broadcast_to(np.asarray(shapes, np.float32), sides.shape)
     cuts, sizes = np.empty((2, *sides.shape), np.int64)

@@ -60,7 +60,7 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
         written = [results.write_metrics(metrics), results.write_classes(rows, used), results.write_suspects(suspects)]
         written += filter(None, [results.write_scores(config.scores)])
         for name in set(SCORE_FILES) - set(written) if not config.output else ():
-            (folder / name).unlink(missing_ok=True)  # of an earlier checkpoint
+            (folder / name).unlink(missing_ok=True)  # It holds the scores of an earlier checkpoint.
         if tuned:
             scores = np.array(list(map(score_of, tuned.logits)))
             text = thresholds_as_json(scores, model, tuned.logits, split=task.split.name, shared_logit=tuned.shared)

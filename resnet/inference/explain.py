@@ -24,7 +24,7 @@ from resnet.inference.weights import classifier, read_model
 
 log = logging.getLogger(__name__)
 _SUFFIX = ".heat.png"
-_LONGEST_STEM = 50  # letters, of up to four bytes
+_LONGEST_STEM = 50  # This counts letters, and each may take four bytes.
 _PANEL, _CAPTION, _GAP, _COLUMNS, _LETTER = 320, 38, 6, 4, 8
 
 
@@ -37,7 +37,9 @@ def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
     from resnet.inference.engine import Engine
 
     engine, names, unreadable = Engine(model, threads), set[str](), 0
-    for entry in (entry for entry in entries if not entry.name.endswith(_SUFFIX)):  # the output may be in the input
+    for entry in (
+        entry for entry in entries if not entry.name.endswith(_SUFFIX)
+    ):  # The output folder may lie inside the input.
         try:
             pixels, explained = engine.explain(entry.path, selector.of_image)
         except BadImage as error:
@@ -59,7 +61,7 @@ def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
 def _free_name(picture: Path, config: ExplainConfig, used: set[str]) -> Outputs:
     """Pictures of different folders may share a name, so a number is added until no other's drawing is in the way."""
     folder, stem = Path(config.output), picture.stem[:_LONGEST_STEM]
-    subject = os.path.relpath(picture.resolve(), folder.resolve())  # which stays true if both are moved together
+    subject = os.path.relpath(picture.resolve(), folder.resolve())  # A relative path survives moving both together.
     names = (f"{stem}{f'-{number}' if number > 1 else ''}{_SUFFIX}" for number in itertools.count(1))
     unused = (folder / name for name in names if name.casefold() not in used)
     drawings = (Outputs("explain", [path], [picture], config.overwrite, subject) for path in unused)

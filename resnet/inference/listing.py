@@ -30,19 +30,19 @@ _MOST_WORDS = 12
 
 @dataclass(frozen=True)
 class Entry:
-    name: str  # as the user wrote it
+    name: str  # This is the path as the user wrote it.
     path: Path
-    label: str = ""  # what follows the path on a list's line
-    place: str = ""  # "LIST, line N: "
+    label: str = ""  # This follows the path on a list's line.
+    place: str = ""  # Messages start with this, as in "LIST, line N: ".
 
 
 class Line(NamedTuple):
     """A list's line whose file has not been looked for yet. That takes time, so it is left to the rank that gets it."""
 
     text: str
-    roots: Sequence[Path]  # a relative path counts from the first that has such a file
+    roots: Sequence[Path]  # A relative path counts from the first that has such a file.
     place: str
-    ends: Sequence[str] = ()  # of the files of a picture's channels
+    ends: Sequence[str] = ()  # The names of a picture's channel files end with these.
 
 
 Listed = Entry | Line
@@ -115,7 +115,7 @@ def read_list(
         if not line.strip(',;"\t '):
             continue
         place = f"{source}, line {number}: "
-        if line.startswith("#") or not has_started:  # only the disk tells a note or a heading from a path
+        if line.startswith("#") or not has_started:  # Only the disk tells a note or a heading from a path.
             name, _, path = _split(line, roots, ends)
             if path is None and line.startswith("#"):
                 continue
@@ -140,13 +140,13 @@ def _lines(source: str, encoding: str | None) -> Iterator[tuple[int, str]]:
         except UnicodeError:
             raise UserError(f"the list from the pipe is not in {encoding}; check --encoding") from None
         finally:
-            lines.detach()  # or it would close standard input
+            lines.detach()  # Otherwise the wrapper would close standard input.
 
 
 def _split(line: str, roots: Sequence[Path], ends: Sequence[str]) -> tuple[str, str, Path | None]:
     """The path as written, the rest of the line, and the file if it exists."""
     for name, rest in itertools.chain(_leading_paths(line), _later_cells(line)):
-        for spelling in dict.fromkeys([name, unescape_formula(name)]):  # the list may be a CSV file of ours
+        for spelling in dict.fromkeys([name, unescape_formula(name)]):  # The list may be a CSV file of ours.
             if path := _existing(channels.name_of(name, ends, ends) if ends else spelling, roots):
                 return spelling, _unquoted(rest.strip(" \t,;")), path
     return next(_leading_paths(line))[0], "", None

@@ -64,7 +64,7 @@ def check_output_folder(folder: Path) -> None:
 
 
 def as_files(output: str | None, kind: str) -> list[Path]:
-    """What there is to guard: nothing for standard output. The name may not promise another format than `kind`."""
+    """Return the files to guard, which are none for standard output. The suffix must not contradict `kind`."""
     if output in _STANDARD_OUTPUT:
         return []
     path = Path(str(output))
@@ -84,7 +84,7 @@ def inputs_of(config: WeightsSettings, arguments: Sequence[str] = ()) -> list[st
 def results_file(config: ImageSettings, arguments: Sequence[str], output: str | None, kind: str) -> Outputs:
     """The guarded output of `predict` or `features`, with the file of paths that goes with a .npy file."""
     paths = as_files(output, kind)
-    if paths and is_image_name(paths[0].name):  # as after `--output photos/*.png`
+    if paths and is_image_name(paths[0].name):  # A shell expands `--output photos/*.png` to this.
         raise UserError(f"the output {output} has a picture's name; write --output=FILE, and then the pictures")
     if paths and kind == "npy":
         paths.append(paths[0].with_suffix(".paths.txt"))
@@ -93,7 +93,7 @@ def results_file(config: ImageSettings, arguments: Sequence[str], output: str | 
 
 
 def default_place(model_dir: str, name: str) -> Path:
-    """In the model's folder if that can be written, else in the current one."""
+    """The place is in the model's folder if that can be written, and otherwise in the current one."""
     folder = Path(model_dir).expanduser()
     with contextlib.suppress(OSError):
         if model_dir and folder.is_dir():

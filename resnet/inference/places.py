@@ -70,7 +70,7 @@ def _usual_or_own(usual: Outputs, own_place: Callable[[Path], Path]) -> Outputs:
 
 
 def _subject(config: EvaluateConfig | ReportConfig, saved: Mapping[str, Any], split: Split) -> str:
-    """How these scores differ from the model's own, such as "image_size=96". It is fit for a file's name."""
+    """Say how these scores differ from the model's own, as in "image_size=96", in a form fit for a file's name."""
     differing = {}
     for name, declared in declarations(ScoringSettings).items():
         value, own = getattr(config, name), saved.get(_SAVED_AS.get(name, name)) or saved.get(name)
@@ -85,7 +85,7 @@ def _subject(config: EvaluateConfig | ReportConfig, saved: Mapping[str, Any], sp
     if config.output and split.name != "val":
         differing["split"] = split.name
     if not config.output and default_place(config.model_dir, "any") == Path("any") and config.model_dir != ".":
-        differing["model_dir"] = _short_name(config.model_dir)  # models without a folder share the current one
+        differing["model_dir"] = _short_name(config.model_dir)  # Models without a folder share the current one.
     return re.sub(r"[^\w=,.+-]", "_", ",".join(f"{name}={value}" for name, value in differing.items()))
 
 

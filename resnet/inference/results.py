@@ -36,7 +36,7 @@ class ClassRow(NamedTuple):
     recall: float
     f1: float
     best_f1: float
-    logit: float  # of the threshold
+    logit: float  # This is the threshold as a logit.
     auc: float
 
     def shown(self, missing: str) -> list[str]:
@@ -126,6 +126,6 @@ class Results:
 
     def _write(self, name: str, header: Sequence[str], rows: Iterator[list[Any]]) -> str:
         about = [self.split, self.model.step]
-        cells = ([*("" if cell != cell else cell for cell in row), *about] for row in rows)  # NaN is blank
+        cells = ([*("" if cell != cell else cell for cell in row), *about] for row in rows)  # NaN is blank.
         write_table(self.folder / name, [*header, "split", "step"], cells)
         return name

@@ -48,9 +48,9 @@ class Task:
     split: Split
     dataset: Dataset
     positive_from: float
-    cuts: np.ndarray | None  # the logits of --thresholds
-    prior: float | None  # of tuning; None if no thresholds are to be tuned
-    cache_in: Path | None  # the run's folder, if it cached features
+    cuts: np.ndarray | None  # These are the logits of --thresholds.
+    prior: float | None  # It is None if no thresholds are to be tuned.
+    cache_in: Path | None  # This is the run's folder, if the run cached features.
     speed: InferenceSettings
 
     @property
@@ -59,7 +59,7 @@ class Task:
         return np.zeros(self.model.spec.class_num) if self.cuts is None else self.cuts
 
     def counting(self) -> str:
-        """What a table's figures mean."""
+        """Say what a table's figures mean."""
         if self.cuts is not None:
             return "Precision, recall and F1 are counted at the thresholds of --thresholds."
         at = "for each image's best class" if self.model.spec.activation == "softmax" else "at a score of 0.5"
@@ -73,8 +73,8 @@ class Outcome:
     scores: Scores
     table: ScoreTable
     unreadable: int
-    auc: np.ndarray  # of each class
-    thresholds: np.ndarray  # as logits: tuned, given, or NaN
+    auc: np.ndarray  # Each class has one.
+    thresholds: np.ndarray  # They are tuned or given logits, or else NaN.
     tuned: Tuned | None = None
 
     @property
@@ -195,7 +195,7 @@ def _cached_features(task: Task, world: World) -> "Features | None":
 def _open_for(spec: ModelSpec, source: Source, settings: RecordSettings, world: World) -> Dataset:
     try:
         return open_dataset(source, dataclasses.replace(settings, class_num=spec.class_num), world, spec.rendering)
-    except ClassCountError as error:  # the reader blames a flag, but here the count is the model's
+    except ClassCountError as error:  # The reader blames a flag, but here the count is the model's.
         problem = f"the model has {spec.class_num} classes, but {error.fact}"
         raise SharedError(f"{problem}; give records of its classes") from None
 

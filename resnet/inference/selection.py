@@ -39,7 +39,7 @@ class Selector:
             self._cuts = read_thresholds(Path(thresholds), model, threshold, as_logits=True)
 
     def labels(self, logits: np.ndarray) -> list[list[Label]]:
-        """Of each image in a batch."""
+        """Return the labels of each image in a batch."""
         return [
             select(to_probability(odds, self._activation), self._names, self._top_k, self._cuts, by=odds)
             for odds in ranking_scores(logits, self._activation)
@@ -59,7 +59,7 @@ class ExplainedSelector(Selector):
     ) -> None:
         is_open = threshold is None and not (top_k or thresholds)
         super().__init__(model, top_k or _MOST_EXPLAINED, 0.5 if is_open else threshold, thresholds)
-        if isinstance(classes, str):  # a name may hold a comma
+        if isinstance(classes, str):  # A name may hold a comma.
             classes = [classes] if classes in self._names else [name.strip() for name in classes.split(",")]
         self._named = [self._index_of(each) for each in classes or ()]
 
@@ -115,7 +115,7 @@ def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None,
         names, activation, step = [entry["name"] for entry in saved["classes"]], saved["activation"], saved["step"]
         values = [entry["threshold"] for entry in saved["classes"]]
         logits = np.array([entry.get("logit") for entry in saved["classes"]], np.float64).reshape(len(values))
-        shared = float(saved.get("shared_logit", 0))  # a score of 0.5
+        shared = float(saved.get("shared_logit", 0))  # A logit of 0 is a score of 0.5.
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}); {cure}") from None
     except (ValueError, KeyError, TypeError, OverflowError):

@@ -18,14 +18,14 @@ from resnet.records.sources import find_all, split_named_by
 from resnet.splits.runs import Origin, divide
 
 log = logging.getLogger(__name__)
-OTHER = "other"  # records whose names tell no split
+OTHER = "other"  # Records get this split if their names tell none.
 
 
 @dataclass(frozen=True)
 class Split:
     name: str
     source: Source
-    val_fraction: float = 0.0  # if the run drew its validation set from these records
+    val_fraction: float = 0.0  # It is set if the run drew its validation set from these records.
 
     def part_of(self, dataset: Dataset, weights: str, saved: Mapping[str, Any], world: World) -> Dataset:
         """Collective."""
@@ -95,7 +95,7 @@ def _splits_in(data_dir: str, saved: Mapping[str, Any], is_own: bool) -> dict[st
         name = split_named_by(train) or OTHER
         return {name: Split(name, train)}
     splits = {name: Split(name, source) for name, source in sources.items()}
-    if train and saved.get("fold") is not None and (is_own or folds.numbers_in(train)):  # a copy has the same folds
+    if train and saved.get("fold") is not None and (is_own or folds.numbers_in(train)):  # A copy has the same folds.
         parts = zip(("train", "val"), folds.split_at(train, saved["fold"]), strict=True)
         splits |= {name: Split(name, source) for name, source in parts}
     elif train and is_own and saved.get("val_fraction"):
@@ -104,7 +104,7 @@ def _splits_in(data_dir: str, saved: Mapping[str, Any], is_own: bool) -> dict[st
 
 
 def subfolder(split: Split, config: ScoringSettings, saved: Mapping[str, Any]) -> str:
-    """Where below evaluation/ the results go, so that validation's stay. Without any, others may take the top."""
+    """Name the results' folder below evaluation/. The top one is for validation's results, if there are any."""
     there = _validated_on(default_place(config.model_dir, "evaluation"))
     if split.name == "val":
         is_other = (

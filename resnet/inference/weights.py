@@ -48,7 +48,7 @@ def read_model(settings: WeightsSettings) -> Pretrained:
         eval_size=None if settings.image_size else model.spec.eval_size,
         **{name: value for name in _OVERRIDES if (value := getattr(settings, name))},
     )
-    VIEWS[spec.view]  # it may be a plugin's
+    VIEWS[spec.view]  # This fails early if the view needs a plugin that is not loaded.
     digest = hashlib.sha256(b"".join(value.tobytes() for value in list(model.weights.values())[-2:])).hexdigest()[:16]
     model = dataclasses.replace(model, spec=spec, digest=digest)
     if not model.classifies:

@@ -87,7 +87,7 @@ def _run(
         batches, destination = world.together(open_ends)
         model = world.on_root(lambda: read_model(config))
         form = world.on_root(lambda: Format(kind, selector_for(model)))
-        with ThreadPoolExecutor(1) as pool:  # the weights are hashed while TensorFlow loads
+        with ThreadPoolExecutor(1) as pool:  # The weights are hashed while TensorFlow loads.
             identity = pool.submit(identity_of, config, model, form) if destination.can_resume else None
             engine = _start_engine(config, model, form, world)
         earlier_identity = functools.partial(identity_in_version_1, config, model, form)

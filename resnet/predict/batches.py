@@ -36,8 +36,8 @@ class Skipped(NamedTuple):
 class Result:
     number: int
     fingerprint: str
-    rows: bytes  # as they stand in the output
-    names: list[str] = field(default_factory=list)  # of the images that have rows
+    rows: bytes  # These bytes go into the output as they are.
+    names: list[str] = field(default_factory=list)  # Only images that have rows are named.
     skipped: list[Skipped] = field(default_factory=list)
 
 
@@ -49,7 +49,7 @@ def in_batches(images: Iterator[Listed], batch_size: int) -> Iterator[Batch]:
 
 
 def fingerprint(entries: Iterable[Entry]) -> str:
-    """Changes with the images' names, labels and files, and reads none of them."""
+    """The result changes with the images' names, labels and files. No file is read for it."""
     facts = [
         (entry.name, entry.label, str(entry.path), *map(_stamp, map(Path, files_of(entry.path)))) for entry in entries
     ]
@@ -59,7 +59,7 @@ def fingerprint(entries: Iterable[Entry]) -> str:
 def _stamp(path: Path) -> tuple[int, int, bool] | None:
     with contextlib.suppress(OSError, ValueError):
         status = path.stat()
-        return status.st_size, int(status.st_mtime), os.access(path, os.R_OK)  # a copy may lose parts of a second
+        return status.st_size, int(status.st_mtime), os.access(path, os.R_OK)  # A copy may lose parts of a second.
     return None
 
 
@@ -84,7 +84,7 @@ def run_batches(
 
     def skip(item: _Item, reason: str) -> None:
         item.result.skipped.append(Skipped(item.listed, f"{item.entry.place}cannot read {item.entry.name}: {reason}"))
-        if len(item.result.skipped) == len(item.batch):  # the engine gives nothing for such a batch
+        if len(item.result.skipped) == len(item.batch):  # The engine gives nothing for such a batch.
             finish(item.result)
 
     outputs = engine.run(items(), lambda item: item.entry.path, batch_size, skip)

@@ -53,7 +53,7 @@ def open_destination(output: str | None, kind: str) -> Iterator[Destination]:
     with contextlib.ExitStack() as stack:
         with writing(path):
             place, stream = path.resolve(), None
-            if is_stream(output):  # an array's header has the number of rows, so they must wait somewhere
+            if is_stream(output):  # An array's header has the number of rows, so they must wait somewhere.
                 stream = stack.enter_context(open_output(output))
                 place = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent)), path.name)
             journal = stack.enter_context(contextlib.closing(Journal(place)))
@@ -127,8 +127,8 @@ class _File(Destination):
 
     @contextlib.contextmanager
     def _staged(self, path: Path) -> Iterator[BinaryIO]:
-        """As `open_output`, but in the journal's folder, where the next run writes over what a killed one left."""
-        if is_stream(path) or path.resolve().parent != self._journal.folder.parent:  # a link may lead to another disk
+        """Write in the journal's folder first, where the next run overwrites whatever a killed one left."""
+        if is_stream(path) or path.resolve().parent != self._journal.folder.parent:  # A link may lead to another disk.
             with open_output(path) as file:
                 yield file
             return

@@ -18,7 +18,7 @@ ARRAYS = ("npy", "npz")
 @dataclass(frozen=True)
 class Format:
     kind: str
-    selector: Selector | None = None  # None for features
+    selector: Selector | None = None  # It is None when features are written.
 
     @property
     def header(self) -> bytes:
@@ -65,5 +65,5 @@ _PREDICTIONS: dict[str, Callable[[str, Sequence[Label]], str]] = {
 
 def _feature_line(entry: Entry, features: np.ndarray, with_label: bool) -> str:
     label = [entry.label.replace("\t", " ")] if with_label else []
-    numbers = " ".join([f"{value:.9g}" for value in features.tolist()])  # nine digits restore a float32 exactly
+    numbers = " ".join([f"{value:.9g}" for value in features.tolist()])  # Nine digits restore a float32 exactly.
     return "\t".join([*map(one_line, [entry.name, *label]), numbers]) + "\n"

@@ -50,8 +50,8 @@ class Header(NamedTuple):
     fingerprint: str
     names: list[str]
     unreadable: int
-    seconds: float  # since the batch before
-    size: int  # of the rows
+    seconds: float  # This is the time since the batch before.
+    size: int  # The rows take this many bytes.
     checksum: int
 
 
@@ -67,8 +67,9 @@ class Journal:
         )
         self.images = self.unreadable = 0
         self._identity = ""
-        self._saved: dict[tuple[int, str], tuple[Path, int]] = {}  # a batch's number and fingerprint -> part and offset
-        self._places: list[tuple[Path, int]] = []  # of the batches of this run's output
+        # It maps a batch's number and fingerprint to its part file and offset.
+        self._saved: dict[tuple[int, str], tuple[Path, int]] = {}
+        self._places: list[tuple[Path, int]] = []  # The batches of this run's output lie here.
         self._part: BinaryIO | None = None
 
     def look_for(self, identity: str, earlier_identity: Callable[[], str]) -> bool:
@@ -110,7 +111,7 @@ class Journal:
         _write(self._part, result.number, Header(*about, len(result.rows), zlib.crc32(result.rows)), result.rows)
 
     def batches(self) -> Iterator[tuple[Header, bytes]]:
-        """Those of this run's output, in order."""
+        """Yield the batches of this run's output, in order."""
         for part, places in itertools.groupby(self._places, lambda place: place[0]):
             with part.open("rb") as file:
                 for _, offset in places:
@@ -127,14 +128,14 @@ class Journal:
             log.warning("WARNING: %s still holds %d results; resume that run, or delete it", self.folder, images)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # must not hide the error that brought us here
+        with contextlib.suppress(OSError):  # A failure here must not hide the error that ended the run.
             if self._part:
                 self._part.close()
         with contextlib.suppress(OSError):
             if self._part and self._path.exists() and not any(h.names for *_, h in _whole_batches(self._path)):
                 self._path.unlink()
             if [path.name for path in self.folder.iterdir()] == [".lock"]:
-                (self.folder / ".lock").unlink()  # while it is held, or it might be the next job's
+                (self.folder / ".lock").unlink()  # Once released, the file might be the next job's lock.
         self._lock.release()
         with contextlib.suppress(OSError):
             self.folder.rmdir()
@@ -185,7 +186,7 @@ def _upgrade(run: Path, new_part: Path) -> None:
     """Version 1 had a folder for each run, with the headers in `index` and the rows in `rows`."""
     with (
         atomic_writer(new_part) as part,
-        contextlib.suppress(FileNotFoundError, ValueError, TypeError),  # the run may have died at any moment
+        contextlib.suppress(FileNotFoundError, ValueError, TypeError),  # The run may have died at any moment.
         (run / "index").open("rb") as index,
         (run / "rows").open("rb") as rows,
     ):
@@ -200,7 +201,7 @@ def identity_of(config: ImageSettings, model: Pretrained, form: Format) -> str:
 
 
 def identity_in_version_1(config: ImageSettings, model: Pretrained, form: Format) -> str:
-    """What release 7b828c4 called the same run."""
+    """Return the identity that release 7b828c4 gave to the same run."""
     facts = _facts(config, model, form)
     facts["version"] = ["0.1.0", 1]
     for group, names in _FACTS_OF_VERSION_1.items():

@@ -33,11 +33,14 @@ from resnet.predict.batches import Batch, Result, fingerprint
 
 log = logging.getLogger(__name__)
 C = TypeVar("C", bound=ImageSettings)
-_IMAGES_A_ROUND = 128  # for each rank. Ranks wait for one another between rounds, and more images even out their times.
+# Each rank gets this many. Ranks wait for one another between rounds, and more images even out their times.
+_IMAGES_A_ROUND = 128
 Finish = Callable[[Result], None]
 Work = Callable[[Iterable[Batch], Finish], None]
-_SAMPLES = 8  # of each rank's first images, which rank 0 reads too
-_Sights = list[tuple[Listed, str]]  # images, and what a rank finds there
+_SAMPLES = 8  # Rank 0 also reads this many of each rank's first images, to compare them.
+_Checksums = list[
+    tuple[Listed, str]
+]  # Each image comes with the size and checksum that a rank read, as words for a message.
 
 
 def world_for(share_work: bool | None) -> World:
@@ -56,7 +59,7 @@ def world_for(share_work: bool | None) -> World:
 
 def run(command: Callable[[C, Sequence[str], World], None], config: C, arguments: Sequence[str], world: World) -> None:
     """Collective. Ranks that have their own lists and outputs work as one process each."""
-    prepare_tensorflow(world)  # shares out the cores and GPUs, before reading a model may start TensorFlow
+    prepare_tensorflow(world)  # Cores and GPUs are shared out before reading a model starts TensorFlow.
     own = config, list(arguments), config.share_work or (_folder(), _redirected_list(config))
     is_shared = all(world.allgather(world.broadcast(own) == own))
     with _signals_end_all(world):
@@ -68,7 +71,7 @@ def run(command: Callable[[C, Sequence[str], World], None], config: C, arguments
         log.info("The ranks differ in their command lines, folders or input, so each works alone")
         try:
             command(config, arguments, World())
-        except SharedError as error:  # the other ranks know nothing of it
+        except SharedError as error:  # The other ranks know nothing of it.
             raise UserError(str(error)) from None
 
 
@@ -113,7 +116,7 @@ def _signals_end_all(world: World) -> contextlib.AbstractContextManager[None]:
     """By default srun lets the others wait for a rank that died. Results are already saved as they come."""
 
     def end_job(number: int) -> None:
-        with contextlib.suppress(OSError):  # the launcher may have gone
+        with contextlib.suppress(OSError):  # The launcher may have gone.
             say(f"{world.describe(world.rank)} got {signal.Signals(number).name}, which ends the job")
         world.abort(128 + number)
 
@@ -125,13 +128,13 @@ def share(world: World, batches: Iterator[Batch], batch_size: int, work: Work, r
     if world.size == 1:
         work(batches, receive)
         return
-    clerk = ThreadPoolExecutor(1)
+    io_thread = ThreadPoolExecutor(1)
     try:
-        rounds = _Rounds(world, batches, batch_size, receive, clerk)
+        rounds = _Rounds(world, batches, batch_size, receive, io_thread)
         work(rounds.own_batches(), rounds.finished.append)
         rounds.close()
     finally:
-        clerk.shutdown(wait=False)  # after a failure it may be waiting for a pipe
+        io_thread.shutdown(wait=False)  # After a failure it may be waiting for a pipe.
 
 
 def skip_known(
@@ -142,15 +145,15 @@ def skip_known(
 
     def deal() -> list[bytes]:
         dealt[:] = _next_round(batches, batch_size, world.size)
-        return _hands(dealt, world.size)
+        return _shares(dealt, world.size)
 
     def drop_known(found: list[dict[int, str]]) -> bool:
         prints = {number: value for each in found for number, value in each.items()}
         dealt[:] = itertools.dropwhile(lambda batch: is_known(prints[batch.number]), dealt)
         return not dealt
 
-    while hands := world.on_root(deal):
-        own = {number: fingerprint(map(located, images)) for number, images in pickle.loads(hands[world.rank])}
+    while shares := world.on_root(deal):
+        own = {number: fingerprint(map(located, images)) for number, images in pickle.loads(shares[world.rank])}
         found = world.gather(own)
         if not world.on_root(lambda: drop_known(found)):  # noqa: B023 (called at once)
             break
@@ -158,26 +161,26 @@ def skip_known(
 
 
 class _Rounds:
-    """Rank 0 reads and writes in the thread `clerk`, during a round, so that the others need not wait for that."""
+    """Rank 0 reads and writes in `io_thread` during a round, so that the others need not wait for that."""
 
     def __init__(
-        self, world: World, batches: Iterator[Batch], batch_size: int, receive: Finish, clerk: ThreadPoolExecutor
+        self, world: World, batches: Iterator[Batch], batch_size: int, receive: Finish, io_thread: ThreadPoolExecutor
     ) -> None:
         self._world, self._batches, self._batch_size = world, batches, batch_size
-        self._receive, self._clerk = receive, clerk
+        self._receive, self._io_thread = receive, io_thread
         self.finished: list[Result] = []
-        self._numbers: list[int] = []  # dealt, and not yet received
+        self._numbers: list[int] = []  # These batches are dealt out, and not yet received.
         self._early: dict[int, Result] = {}
-        self._next: Future[list[bytes]] = clerk.submit(self._deal)
+        self._next: Future[list[bytes]] = io_thread.submit(self._deal)
 
     def own_batches(self) -> Iterator[Batch]:
         """All collectives happen here, so their order does not depend on how far a rank decodes ahead."""
-        hands = self._exchange()
-        first = pickle.loads(hands[self._world.rank]) if hands and not self._world.is_root else []
+        shares = self._exchange()
+        first = pickle.loads(shares[self._world.rank]) if shares and not self._world.is_root else []
         samples = [listed for batch in first for listed in batch.images][:_SAMPLES]
-        while hands:
-            yield from pickle.loads(hands[self._world.rank])
-            hands, samples = self._exchange(samples), []
+        while shares:
+            yield from pickle.loads(shares[self._world.rank])
+            shares, samples = self._exchange(samples), []
 
     def close(self) -> None:
         self._exchange()
@@ -187,18 +190,18 @@ class _Rounds:
         world, results = self._world, self.finished.copy()
         self.finished.clear()
         skipped = [listed for result in results for listed, _ in result.skipped]
-        sights = [(listed, _sight_of(listed)) for listed in (*skipped, *samples)]
-        hands, sights_of_root = world.on_root(lambda: (self._next.result(), sights))
-        if sights_of_root:
-            world.together(lambda: self._look_again(0, sights_of_root))
-        reports = world.gather((results, sights))
+        checksums = [(listed, _checksum_of(listed)) for listed in (*skipped, *samples)]
+        shares, checksums_of_root = world.on_root(lambda: (self._next.result(), checksums))
+        if checksums_of_root:
+            world.together(lambda: self._compare_files(0, checksums_of_root))
+        reports = world.gather((results, checksums))
         if world.is_root:
-            self._next = self._clerk.submit(self._receive_and_deal, reports)
-        return hands
+            self._next = self._io_thread.submit(self._receive_and_deal, reports)
+        return shares
 
-    def _receive_and_deal(self, reports: list[tuple[list[Result], _Sights]]) -> list[bytes]:
-        for rank, (results, sights) in enumerate(reports):
-            self._look_again(rank, sights)
+    def _receive_and_deal(self, reports: list[tuple[list[Result], _Checksums]]) -> list[bytes]:
+        for rank, (results, checksums) in enumerate(reports):
+            self._compare_files(rank, checksums)
             self._early.update((result.number, result) for result in results)
         while self._numbers and self._numbers[0] in self._early:
             self._receive(self._early.pop(self._numbers.pop(0)))
@@ -207,13 +210,13 @@ class _Rounds:
     def _deal(self) -> list[bytes]:
         dealt = _next_round(self._batches, self._batch_size, self._world.size)
         self._numbers += [batch.number for batch in dealt]
-        return _hands(dealt, self._world.size)
+        return _shares(dealt, self._world.size)
 
-    def _look_again(self, rank: int, sights: _Sights) -> None:
+    def _compare_files(self, rank: int, checksums: _Checksums) -> None:
         """A node's own disk may lack an image, or hold another under its name."""
         world = self._world
-        for listed, theirs in sights if rank != world.rank else ():
-            if (own := _sight_of(listed)) != theirs:
+        for listed, theirs in checksums if rank != world.rank else ():
+            if (own := _checksum_of(listed)) != theirs:
                 raise UserError(
                     f"the ranks differ on {one_line(located(listed).name)}: {world.describe(rank)} {theirs}, but "
                     f"{world.describe(world.rank)} {own}; put the images where every rank sees them, or let each "
@@ -225,12 +228,12 @@ def _next_round(batches: Iterator[Batch], batch_size: int, ranks: int) -> list[B
     return list(itertools.islice(batches, ranks * max(1, _IMAGES_A_ROUND // batch_size)))
 
 
-def _hands(dealt: list[Batch], ranks: int) -> list[bytes]:
-    """Pickled one by one, so that a rank unpacks only its own. Empty at the end of the input."""
+def _shares(dealt: list[Batch], ranks: int) -> list[bytes]:
+    """Pickle each rank's batches apart, so that it unpacks only its own. The list is empty at the input's end."""
     return [pickle.dumps(dealt[rank::ranks]) for rank in range(ranks)] if dealt else []
 
 
-def _sight_of(listed: Listed) -> str:
+def _checksum_of(listed: Listed) -> str:
     path = located(listed).path
     with contextlib.suppress(BadImage, OSError):
         if path.is_file():

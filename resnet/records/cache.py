@@ -24,7 +24,7 @@ def write_arrays(path: Path, /, **arrays: Any) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
-    """Those of an .npz file, or None if it is missing or damaged."""
+    """Return the arrays of an .npz file, or None if it is missing or damaged."""
 
     def read() -> dict[str, np.ndarray]:
         with path.open("rb") as file, np.load(file) as saved:
@@ -42,7 +42,7 @@ def key(*parts: object) -> str:
 
 def load(name: str, stamp: str) -> dict[str, np.ndarray] | None:
     """Return what was saved under `name`, if that was for the same `stamp` and is whole."""
-    with contextlib.suppress(RuntimeError):  # there is no home folder
+    with contextlib.suppress(RuntimeError):  # Python raises this if there is no home folder.
         if (saved := read_arrays(_path(name))) and saved.get("stamp") == stamp:
             return saved
     return None

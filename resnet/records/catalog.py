@@ -17,13 +17,13 @@ from resnet.records.cache import read_arrays, write_arrays
 CATALOG_NAME = "catalog.npz"
 ROW = np.dtype(
     [
-        ("file", "<u8"),  # the key of the file's bytes
-        ("name", "<u8"),  # the key of its path
-        ("group", "<u8"),  # the key of its patient or scene, or 0
-        ("unit", "<u8"),  # the same for all records that copies or groups link
-        ("hash", "<u4", WORDS),  # perceptual
-        ("bytes", "<u4"),  # of the file; 0 if it could not be read
-        ("labels", "<u4"),  # how many of the catalog's classes are its own
+        ("file", "<u8"),  # This is a hash of the file's bytes.
+        ("name", "<u8"),  # This is a hash of its path.
+        ("group", "<u8"),  # This is a hash of its patient or scene, or 0.
+        ("unit", "<u8"),  # Records share it if they are linked as copies or by a group.
+        ("hash", "<u4", WORDS),  # This is the perceptual hash.
+        ("bytes", "<u4"),  # This is the file's size, or 0 if it could not be read.
+        ("labels", "<u4"),  # This many entries of the catalog's `classes` belong to the record.
     ]
 )
 
@@ -47,8 +47,9 @@ class Described(NamedTuple):
 @dataclass(frozen=True)
 class Catalog:
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, ROW))
-    classes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint16))  # those present, row after row
-    about: Mapping[str, Any] = field(default_factory=dict)  # the build that wrote it
+    # It lists the classes that are present, record after record.
+    classes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint16))
+    about: Mapping[str, Any] = field(default_factory=dict)  # It describes the build that wrote the catalog.
 
     @classmethod
     def of(cls, records: Sequence[Described]) -> Self:
@@ -69,7 +70,8 @@ class Catalog:
 
     def take(self, numbers: np.ndarray) -> Self:
         ends, classes = np.cumsum(self.rows["labels"], dtype=np.int64), [self.classes[:0]]
-        for some in np.array_split(numbers, len(numbers) // 100_000 + 1):  # the places take four times the memory
+        # Working in pieces bounds the memory that the indices take.
+        for some in np.array_split(numbers, len(numbers) // 100_000 + 1):
             counts = self.rows["labels"][some].astype(np.int64)
             classes.append(self.classes[np.repeat(ends[some] - np.cumsum(counts), counts) + np.arange(counts.sum())])
         return dataclasses.replace(self, rows=self.rows[numbers], classes=np.concatenate(classes))
@@ -79,7 +81,7 @@ class Catalog:
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if it is missing or damaged."""
+        """Return None if it is missing or damaged."""
         saved = read_arrays(path)
         return cls(saved["rows"], saved["classes"], json.loads(saved["about"].item())) if saved else None
 

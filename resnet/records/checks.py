@@ -28,7 +28,7 @@ _MARKS = re.compile(r"\s*[|;,/+&]\s*")
 _JOINERS = re.compile(rf"{_MARKS.pattern}| (?:-|and) |[ _-]")
 _PARTS_OF_A_SET = re.compile(r"(jpeg|png)?(images|imgs)|masks|labels|annotations|thumbnails", re.IGNORECASE)
 _FAINT = 1e-6
-_SURE_COUNT = 10  # a class that should be this often in a sample does not miss it by chance
+_SURE_COUNT = 10  # A class that should be this often in a sample does not miss it by chance.
 _MANY_CLASSES = 20
 _SHOWN = 5
 
@@ -38,9 +38,9 @@ class Tally:
     """What is known of one split's labels."""
 
     records: int
-    positives: np.ndarray  # for each class, among `records`
+    positives: np.ndarray  # This many of the `records` have each class.
     is_sample: bool = False
-    values: frozenset[float] | None = None  # the confidences seen, with 0 for an absent class
+    values: frozenset[float] | None = None  # These confidences were seen, with 0 for an absent class.
 
 
 def split_of(name: str) -> str | None:

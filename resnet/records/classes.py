@@ -39,9 +39,9 @@ class ClassCountError(SharedError):
 @dataclass(frozen=True)
 class Classes:
     count: int
-    is_exact: bool  # else there are at least `count`
-    names: dict[int, str] = field(default_factory=dict)  # by index; may have gaps
-    numbers: frozenset[int] | None = None  # those that the labels use, unless it is known where they count from
+    is_exact: bool  # If it is false, there are at least `count` classes.
+    names: dict[int, str] = field(default_factory=dict)  # The keys are class indices, and some may be missing.
+    numbers: frozenset[int] | None = None  # The labels use these numbers. It is None if their first number is known.
 
 
 def stated_classes(sample: Sequence[Features], schema: Schema) -> Classes | None:
@@ -56,7 +56,7 @@ def stated_classes(sample: Sequence[Features], schema: Schema) -> Classes | None
 
 
 def observed_classes(reader: Reader, schema: Schema, settings: RecordSettings, world: World) -> Classes:
-    """For records that hold bare class numbers. All are read only if nothing else tells their count and the first."""
+    """Find the classes of records with bare class numbers. All records are read only if nothing else tells."""
     listed, listed_names = world.on_root(lambda: sidecars.listed_classes(reader.source.folder, schema))
     class_num, is_offset_open = settings.class_num, settings.label_offset is None and not schema.offset
     seen, names = world.on_root(lambda: _survey(reader, schema, reader.sample(_SURVEYED_RECORDS)))
@@ -65,7 +65,7 @@ def observed_classes(reader: Reader, schema: Schema, settings: RecordSettings, w
     if len(reader) > _SURVEYED_RECORDS and not is_told:
         seen, names = _survey_all(reader, schema, world)
     highest = max((number for number in seen if number < MAX_CLASSES), default=0)
-    if schema.offset == 1 and 0 in listed_names and highest == max(listed_names) + 1:  # the names count from 0
+    if schema.offset == 1 and 0 in listed_names and highest == max(listed_names) + 1:  # The names count from 0.
         listed_names = {number + 1: name for number, name in listed_names.items()}
     count = class_num or max(listed, highest + 1 - schema.offset, 1)
     world.on_root(lambda: _check_range(seen, count, schema.offset, str(reader.source)))
@@ -76,7 +76,7 @@ def observed_classes(reader: Reader, schema: Schema, settings: RecordSettings, w
 
 
 def check_first_class(found: dict[str, Classes]) -> None:
-    """Of all splits together, since a small one may lack a class by chance."""
+    """Check all splits together, since a small one may lack a class by chance."""
     numbers = [one.numbers for one in found.values() if one.numbers is not None]
     if len(numbers) == len(found) and counts_from_one(used := frozenset().union(*numbers)):
         raise UserError(

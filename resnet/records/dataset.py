@@ -50,12 +50,13 @@ class Reader:
         shard = self._shard_of(number)
         start = self.index.ends.item(number - 1) if number > self.index.firsts[shard] else 0
         size = self.index.ends.item(number) - start
-        if not 0 <= size - framing.OVERHEAD <= framing.MAX_PAYLOAD:  # a stored index is not held to it by a scan
+        # Only a scan checks this, and a stored index skips the scan.
+        if not 0 <= size - framing.OVERHEAD <= framing.MAX_PAYLOAD:
             raise framing.BadRecord(f"{framing.too_large((size - framing.OVERHEAD) % 2**32)}, at byte offset {start}")
         try:
             return framing.unframe(self._read(shard, start, size), start)
         except framing.BadRecord:
-            pass  # perhaps only this read was bad; a record is given up after a second
+            pass  # Perhaps only this read was bad, so the record is read once more.
         except OSError:
             self._reopen(shard)
         path = self.source.path(shard)
@@ -117,7 +118,7 @@ class Dataset:
         schema: Schema,
         class_num: int,
         class_names: tuple[str, ...] | None,
-        manifest: Manifest | None,  # if it describes exactly these records
+        manifest: Manifest | None,  # It is None unless it describes exactly these records.
     ) -> None:
         self.source = reader.source
         self.schema = schema
@@ -126,7 +127,7 @@ class Dataset:
         self.single_label = schema.layout is Layout.SINGLE
         self.fingerprint = _fingerprint(reader, schema)
         self.rendering = AS_FILES_SAY
-        self.is_rendered = False  # our builder has applied it
+        self.is_rendered = False  # It is true if the build already did this to the pictures.
         self._reader = reader
         self._manifest = manifest
 
@@ -135,11 +136,11 @@ class Dataset:
 
     @property
     def pending_rendering(self) -> Rendering:
-        """What to decode the records' images with."""
+        """The records' images must be decoded with this."""
         return AS_FILES_SAY if self.is_rendered else self.rendering
 
     def read(self, number: int) -> Record:
-        """Safe from any thread. Raises BadRecord."""
+        """Any thread may call this. It raises BadRecord."""
         return self.schema.record(self._reader.payload(int(number)), self.class_num)
 
     def locate(self, number: int) -> str:
@@ -166,7 +167,7 @@ class Dataset:
                 counts[record.present(threshold)] += 1
                 as_in_manifest[record.present(manifest.counted_from if manifest else threshold)] += 1
         estimate = counts * (len(self) / len(sample))
-        if manifest:  # the sample only corrects its counts, so that they stay exact for labels of 0 and 1
+        if manifest:  # The sample only corrects its counts, so that they stay exact for labels of 0 and 1.
             stored = np.array(manifest.label_counts)
             estimate = np.where(as_in_manifest, stored * counts / np.maximum(as_in_manifest, 1), stored + estimate)
         return np.round(estimate).astype(np.int64)

@@ -15,7 +15,7 @@ from resnet.errors import UserError, suggestion
 from resnet.records.text import plain_digits, read_lines, read_pieces, unescape_formula
 
 log = logging.getLogger(__name__)
-_KEY = r"n\d{8}|/[mg]/\w+"  # WordNet and Open Images ids
+_KEY = r"n\d{8}|/[mg]/\w+"  # This matches the ids of WordNet and Open Images.
 _START = re.compile(rf'"?(\d{{1,9}}|{_KEY})"?\s*?([\t,;|]|:\s*| +)(?=.*\S)')
 _CELL = re.compile(r"(?<![^\t,;])\S[^\t,; ]*(?=[\t,;])|^\S+(?= )")
 _HIERARCHY = re.compile(r"(\S+) (-1|\d{1,9}) (.+)")
@@ -28,7 +28,7 @@ _MOST_JSON_PIECES = 1024
 class Dictionary:
     names: list[str]
     ids: list[str] | None = None
-    parents: list[int] | None = None  # -1 for a root
+    parents: list[int] | None = None  # A root's parent is -1.
 
     def index_of(self, word: str) -> int:
         """Look up an id or name, then the same in any case. Raises ValueError with the reason."""

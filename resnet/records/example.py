@@ -8,7 +8,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from resnet.records.framing import BadRecord
 
 BYTES, FLOATS, INTEGERS = "bytes_list", "float_list", "int64_list"
-Features = dict[str, Any]  # by key, messages like tf.train.Feature
+Features = dict[str, Any]  # It maps each key to a message like tf.train.Feature.
 
 
 def _example_class() -> Any:

@@ -17,7 +17,7 @@ from resnet.errors import UserError
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
 OVERHEAD = HEADER.size + FOOTER.size
-MAX_PAYLOAD = 1 << 29  # holds the raw pixels of the largest image that is decoded
+MAX_PAYLOAD = 1 << 29  # This holds the raw pixels of the largest image that is decoded.
 _FOOTER_AND_HEADER = struct.Struct("<IQI")
 _BASE = 0x9E3779B97F4A7C15
 
@@ -27,7 +27,7 @@ class BadRecord(Exception):
 
 
 class Scan(NamedTuple):
-    lengths: np.ndarray  # uint32: bytes in each record's payload
+    lengths: np.ndarray  # Each record's payload has this many bytes, as uint32.
     digest: int
 
 

@@ -25,10 +25,10 @@ _ANNOUNCE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Index:
-    firsts: list[int]  # number of each shard's first record, then the total
-    ends: np.ndarray  # byte offset of each record's end in its shard
+    firsts: list[int]  # It has the number of each shard's first record, and then the total.
+    ends: np.ndarray  # Each record ends at this byte offset in its shard.
     digests: list[int]
-    stamp: str  # changes when any file is touched
+    stamp: str  # It changes when any file is touched.
 
     @property
     def counts(self) -> list[int]:

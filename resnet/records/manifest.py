@@ -16,7 +16,7 @@ from resnet.files import atomic_writer, retry, write_atomically
 MANIFEST_NAME = "manifest.json"
 INDEX_NAME = "index.bin"
 UNFINISHED_PREFIX = ".unfinished-build"
-FAILURE_NAME = "failure.txt"  # in the folder that marks an unfinished build
+FAILURE_NAME = "failure.txt"  # It lies in the folder that marks an unfinished build.
 FORMAT = "resnet-horovod-shards"
 VERSION = 1
 
@@ -26,7 +26,7 @@ class Shard:
     name: str
     records: int
     bytes: int
-    digest: str  # framing.digest, in hexadecimal
+    digest: str  # This is `framing.digest`, in hexadecimal.
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Manifest:
     label_counts: list[int]
     shards: list[Shard]
     index_sha256: str
-    build: str  # identifies the builder's input and settings
-    counted_from: float = PRESENT_FROM  # the confidence from which a label is in `label_counts`
-    labels: str | None = None  # identifies the input alone, however it was split
-    grouped_by: str | None = None  # the column or the part of the paths that the catalog's groups come from
+    build: str  # It identifies the builder's input and settings.
+    counted_from: float = PRESENT_FROM  # `label_counts` counts labels from this confidence up.
+    labels: str | None = None  # It identifies the input alone, however that was split.
+    grouped_by: str | None = None  # The catalog's groups come from this column or part of the paths.
 
     def write(self, folder: Path) -> None:
         records = sum(shard.records for shard in self.shards)

@@ -18,9 +18,11 @@ from resnet.records.sources import Source
 
 OBJECTS_KEY = "image/object/class/label"
 _OF_OBJECTS = re.compile(r"image/object/|\w*objects\w*/")
-_OF_PARTLY_LABELLED = {"objects/confidence", "image/class/confidence", "neg_category_ids"}  # Open Images and LVIS
-_CHEXPERT_STATES = ("uncertain", "positive", "negative", "unmentioned")  # in the order of TFDS's codes
-_RAW_TYPES = ("<f4", "<f8", "<f2", "<i8", "<i4", "<i2", "i1")  # wide integers first: they also fit the narrow types
+# Open Images and LVIS have these.
+_OF_PARTLY_LABELLED = {"objects/confidence", "image/class/confidence", "neg_category_ids"}
+_CHEXPERT_STATES = ("uncertain", "positive", "negative", "unmentioned")  # They are in the order of TFDS's codes.
+# Wide integers come first, since their bytes also fit the narrow types.
+_RAW_TYPES = ("<f4", "<f8", "<f2", "<i8", "<i4", "<i2", "i1")
 _CONFIDENCES = r"confidences?|conf|scores?|probs?|probabilit(y|ies)|values?|(is_)?present"
 
 
@@ -30,7 +32,7 @@ class Evidence:
     keys: Sequence[str]
     label_key: str
     source: Source
-    is_ours: bool  # the builder has settled what the labels mean
+    is_ours: bool  # The builder has settled what the labels mean.
 
     def refusal(self, text: str) -> UserError:
         return UserError(f"{self.source}: {self.label_key!r} {text}")
@@ -62,7 +64,7 @@ def _shape(schema: Schema, evidence: Evidence, settings: RecordSettings) -> Sche
     key, sample = evidence.label_key, evidence.sample
     if key in (INDEX_KEY, KNOWN_KEY):
         return dataclasses.replace(schema, layout=Layout.SPARSE if key == INDEX_KEY else Layout.PARTIAL)
-    if key not in evidence.keys:  # a feature for each class, as in TFDS's celeb_a
+    if key not in evidence.keys:  # Each class has its own feature, as in TFDS's celeb_a.
         members = tuple(name for name in evidence.keys if name.startswith(f"{key}/"))
         _check_vectors(
             [[v for name in members for v in example.numbers(one, name)] for one in sample], evidence, settings
@@ -177,7 +179,7 @@ def _qualified(schema: Schema, evidence: Evidence) -> Schema:
     key = _companion(_CONFIDENCES, evidence)
     values = [value for features in evidence.sample for value in example.numbers(features, key)]
     if schema.layout is Layout.SINGLE:
-        if not (key and "conf" in key and 0 in values):  # one label an image is taken as given, unless it is denied
+        if not (key and "conf" in key and 0 in values):  # A single label counts as present, unless its confidence is 0.
             return schema
         schema = dataclasses.replace(schema, layout=Layout.SEVERAL)
     highest = max(values, default=1)
@@ -187,7 +189,7 @@ def _qualified(schema: Schema, evidence: Evidence) -> Schema:
         if "conf" in key:
             raise evidence.refusal(f"comes with {key!r}, which goes up to {highest:g}; write it from 0 to 1")
         key, highest = None, 1
-    full = 1 if highest <= 1 else 10 if highest <= 10 else 100  # TFDS's open_images_v4 counts tenths
+    full = 1 if highest <= 1 else 10 if highest <= 10 else 100  # TFDS's open_images_v4 counts tenths.
     return dataclasses.replace(schema, confidence_key=key, full_confidence=full, difficult_key=difficult)
 
 

@@ -36,7 +36,7 @@ def mirror_pairs(names: Sequence[str], opposites: Mapping[str, str] = LEFT_RIGHT
 
 
 def _words(name: str) -> tuple[str, ...]:
-    """Without numbers, since each class may have its own, as in 0_left and 1_right."""
+    """Numbers are left out, since each class may have its own, as in 0_left and 1_right."""
     text = _CAMEL_CASE.sub(" ", unicodedata.normalize("NFKC", name)).casefold()
     text = _STEMS.sub(r" \1 ", _ANTICLOCKWISE.sub("anticlockwise", text))
     return tuple(re.findall(r"[^\W\d_]+|[←-↙]", text))

@@ -29,7 +29,7 @@ class _Opened(NamedTuple):
     reader: Reader
     schema: Schema
     classes: Classes
-    manifest: Manifest | None  # if it describes exactly these records
+    manifest: Manifest | None  # It is None unless it describes exactly these records.
 
 
 def open_dataset(source: Source, settings: RecordSettings, world: World, trained: Rendering | None = None) -> Dataset:

@@ -55,7 +55,7 @@ def settle_rendering(
 def noted_renderings(examples: Iterable[example.Features]) -> list[Rendering]:
     found = []
     for note in dict.fromkeys(example.first(features, [RENDERING_KEY], example.BYTES) for features in examples):
-        with contextlib.suppress(ValueError, TypeError):  # no note, or another program's feature of that name
+        with contextlib.suppress(ValueError, TypeError):  # The note is missing, or is another program's feature.
             found.append(Rendering.from_json(json.loads(note or b"")))
     return [rendering for rendering in found if rendering != AS_FILES_SAY]
 

@@ -18,9 +18,9 @@ from resnet.records.example import BYTES, FLOATS, INTEGERS, Features
 from resnet.records.framing import BadRecord
 
 INDEX_KEY, VALUE_KEY, CLASS_NUM_KEY = "label/index", "label/value", "class_num"
-KNOWN_KEY = "label/known"  # in place of INDEX_KEY, so that no reader takes the unknown classes for absent
+KNOWN_KEY = "label/known"  # It replaces INDEX_KEY, so that no reader takes the unknown classes for absent.
 IGNORE = -1.0
-RENDERING_KEY = "rendering"  # the bands and scale by which the image was made, as JSON
+RENDERING_KEY = "rendering"  # It holds the bands and scale by which the image was made, as JSON.
 # Features that list classes beside the labels, in TFDS's voc, lvis and imagenet2012_multilabel.
 _NOT_DIFFICULT_KEY = "labels_no_difficult"
 _OTHER_LISTS = {
@@ -39,9 +39,9 @@ _NO_CLASS = (b"", b"background", b"__background__")
 
 
 class Record(NamedTuple):
-    image: bytes  # an encoded image file
-    indices: np.ndarray  # int64: the classes that have a label
-    values: np.ndarray  # float32: their confidences; -1 means ignore
+    image: bytes  # These are the bytes of an image file.
+    indices: np.ndarray  # These classes have a label. The type is int64.
+    values: np.ndarray  # These are their confidences, as float32. -1 means ignore.
     name: str
 
     def present(self, threshold: float = PRESENT_FROM) -> np.ndarray:
@@ -67,17 +67,17 @@ class Schema:
     image_key: str
     label_key: str
     layout: Layout
-    offset: int = 0  # the number of the first class
-    dtype: str = "<f4"  # of a vector that is stored as raw bytes
-    states: tuple[float, ...] = ()  # where a vector holds codes, the confidence that each stands for
-    class_keys: tuple[str, ...] = ()  # where each value of a vector is a feature of its own
+    offset: int = 0  # The first class has this number.
+    dtype: str = "<f4"  # A vector that is stored as raw bytes has this type.
+    states: tuple[float, ...] = ()  # If a vector holds codes, they stand for these confidences.
+    class_keys: tuple[str, ...] = ()  # They are set if each class has a feature of its own.
     confidence_key: str | None = None
     full_confidence: int = 1
     difficult_key: str | None = None
-    is_padded: bool = False  # lists of class numbers are filled up with -1
+    is_padded: bool = False  # Lists of class numbers are filled up with -1.
     minus_one_is_absent: bool = False
     ignores_unlisted: bool = False
-    is_partly_labelled: bool = False  # its makers checked only some classes in each picture
+    is_partly_labelled: bool = False  # Its makers checked only some classes in each picture.
 
     def meaning(self) -> str:
         details = {
@@ -107,7 +107,7 @@ class Schema:
         return example.first(features, [CLASS_NUM_KEY], INTEGERS)
 
     def numbered(self, features: Features) -> list[tuple[int, bytes | None, float]]:
-        """(number as stored, its name if given, its confidence) for each label, less objects of no class."""
+        """Return each label's stored number, name and confidence. Objects of no class are left out."""
         numbers = example.numbers(features, self.label_key)
         if not all(float(number).is_integer() for number in numbers):
             raise BadRecord(f"bad label: {self.label_key!r} holds a fraction, not a class number")
@@ -191,7 +191,7 @@ class Schema:
 
     def _from_numbers(self, features: Features) -> tuple[list[int], list[float]]:
         kind = example.kind_of(features, self.label_key)
-        if kind == BYTES or (kind is None and self.layout is not Layout.OBJECTS):  # a picture may have no object
+        if kind == BYTES or (kind is None and self.layout is not Layout.OBJECTS):  # A picture may have no object.
             raise BadRecord(f"no class number under {self.label_key!r}")
         numbered = [(number, value) for number, _, value in self.numbered(features)]
         if self.layout is Layout.SINGLE and len(numbered) != 1:
@@ -208,7 +208,7 @@ class Schema:
 
 
 def stronger(one: float, other: float) -> float:
-    """Of two confidences for one class in one image: present beats ignored, which beats absent."""
+    """Choose between two confidences for one class in one image. Present beats ignored, which beats absent."""
     return max(one, other, key=lambda value: (value > 0, abs(value)))
 
 

@@ -88,7 +88,7 @@ def _text(path: Path) -> str:
 
 
 def _label_map(folder: Path) -> dict[int, str]:
-    (path,) = (path for path in folder.iterdir() if path.name.endswith(".pbtxt"))  # glob hides errors
+    (path,) = (path for path in folder.iterdir() if path.name.endswith(".pbtxt"))  # glob hides errors.
     names = {}
     for item in re.split(r"\bitem\s*:?\s*\{", _text(path))[1:]:
         texts = {key: text for key, _, text in re.findall(r"""\b(name|display_name)\s*:\s*(["'])(.*?)\2""", item)}

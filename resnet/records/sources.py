@@ -29,7 +29,7 @@ class Source:
     folder: Path
     names: tuple[str, ...]
     is_whole_folder: bool = True
-    which: str = ""  # of the folder's shards, where their names would not tell
+    which: str = ""  # It tells messages which of the folder's shards these are.
 
     def path(self, shard: int) -> Path:
         return self.folder / self.names[shard]
@@ -46,7 +46,7 @@ class Source:
 
 
 def split_named_by(source: Source) -> str | None:
-    """For a folder such as records/test, or a file such as val.tfrecords, that was given by itself."""
+    """Name the split of a folder such as records/test, or of a file such as val.tfrecords, that was given by itself."""
     name = source.folder.absolute().name if source.is_whole_folder else source.names[0]
     return _split_in(name)
 

@@ -26,7 +26,7 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
     b"\x1f\x8b": "compressed; unpack it with gunzip",
 }
-_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]")  # marks that pasting leaves behind
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]")  # Pasting leaves these marks behind.
 # Spreadsheets skip spaces and accept full-width signs. Text that looks escaped is escaped again, to be reversible.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
@@ -62,7 +62,7 @@ def _tidied(line: str) -> str:
 
 
 def decode_pieces(file: BinaryIO, path: Path, encoding: str | None = None) -> Iterator[str]:
-    """As `read_pieces`, for an open file. A byte-order mark outranks `encoding`, which serves several files."""
+    """Stream an open file's text. A byte-order mark outranks `encoding`, since that flag serves several files."""
     start = _start(file)
     if (match := charsets.decode(start)) and match.bom:
         encoding = match.encoding

@@ -33,7 +33,8 @@ _COMPARED = {
     "mean_loss": "Training loss",
     "lr": "Learning rate",
 }
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555", "#d55e00")  # told apart with any colour vision
+# Colour-blind readers can tell these apart.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555", "#d55e00")
 _MOST_POINTS = 1500
 
 
@@ -53,7 +54,7 @@ def ranked_ap_chart(average_precision: np.ndarray) -> bytes:
 
 
 def precision_recall_charts(curves: Sequence[tuple[str, np.ndarray, np.ndarray]]) -> dict[str, bytes]:
-    """From each class's name, precision and recall; as many to a chart as there are colours."""
+    """Draw each class's curve from its name, precision and recall. A chart has as many as there are colours."""
     drawn = {}
     for first in range(0, len(curves), len(_COLOURS)):
         axes, own = _new_axes("recall", height=3.6), curves[first : first + len(_COLOURS)]

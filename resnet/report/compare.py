@@ -54,7 +54,7 @@ class ScoredSet:
     images: int
     source: str
     fold: int | None
-    pictures: str | None  # the digests, which the results of earlier releases lack
+    pictures: str | None  # These two are digests, which the results of earlier releases lack.
     labels: str | None
 
 
@@ -63,8 +63,8 @@ class Run:
     name: str
     settings: dict[str, Any]
     history: History
-    scores: dict[str, float]  # such as "val/mAP"
-    sets: dict[str, ScoredSet]  # by split
+    scores: dict[str, float]  # The keys are like "val/mAP".
+    sets: dict[str, ScoredSet]  # The keys are splits.
 
 
 Sets = list[list[Run]]  # Each set is the list of the runs that were scored on it.
@@ -116,7 +116,7 @@ def _validation_set(folder: Path, settings: dict[str, Any], history: History, st
 
 
 def _evaluated(folder: Path, split: str, checkpoint: str = "last") -> dict[str, Any]:
-    """What `resnet evaluate` wrote, if it has."""
+    """Return what `resnet evaluate` wrote, if it has run."""
     for below in (f"{split}/checkpoint={checkpoint}", split, ""):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if (found := read_json(folder / "evaluation" / below / "metrics.json"))["split"] == split:

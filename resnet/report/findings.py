@@ -25,14 +25,14 @@ _CURVES, _CONFUSIONS, _CLASSES_WITH_MISTAKES, _OWN_MISTAKES, _SMALL = 24, 20, 10
 
 @dataclass(frozen=True)
 class Mistake:
-    sureness: float
+    confidence: float
     record: int
-    index: int  # the class that is wrong
+    index: int  # The model is wrong about this class.
     score: float
-    labels: tuple[int, ...]  # the classes that are present
+    labels: tuple[int, ...]  # These classes are present.
     place: str = ""
     jpeg: bytes = b""
-    heat: bytes = b""  # a JPEG too
+    heat: bytes = b""  # The heat map is a JPEG too.
 
 
 class MistakeFinder:
@@ -49,12 +49,12 @@ class MistakeFinder:
             kinds = {"false": ((scores == scores.max(axis=1, keepdims=True)) & (labels == 0), scores)}
         else:
             kinds = {"false": ((scores >= 0) & (labels == 0), scores), "missed": ((scores < 0) & present, -scores)}
-        for kind, (is_wrong, sureness) in kinds.items():
+        for kind, (is_wrong, confidence) in kinds.items():
             for row in np.flatnonzero(is_wrong.any(axis=1)):
-                index = int(np.where(is_wrong[row], sureness[row], -np.inf).argmax())
+                index = int(np.where(is_wrong[row], confidence[row], -np.inf).argmax())
                 score = float(to_probability(scores[row, index], self._activation))
                 known = tuple(np.flatnonzero(present[row]).tolist())
-                self._found[kind].append(Mistake(float(sureness[row, index]), int(records[row]), index, score, known))
+                self._found[kind].append(Mistake(float(confidence[row, index]), int(records[row]), index, score, known))
             self._found[kind] = self._worst(self._found[kind])
 
     def finish(self, world: World) -> dict[str, list[Mistake]]:
@@ -63,7 +63,7 @@ class MistakeFinder:
         return {kind: self._worst(one for part in parts for one in part[kind]) for kind in self._found}
 
     def _worst(self, mistakes: Iterable[Mistake]) -> list[Mistake]:
-        return sorted(mistakes, key=lambda mistake: (-mistake.sureness, mistake.record))[: self._count]
+        return sorted(mistakes, key=lambda mistake: (-mistake.confidence, mistake.record))[: self._count]
 
 
 def with_pictures(mistakes: Iterable[Mistake], dataset: Dataset, side: int = _THUMBNAIL) -> list[Mistake]:
@@ -75,7 +75,7 @@ def _with_picture(mistake: Mistake, dataset: Dataset, side: int) -> Mistake:
     try:
         record = dataset.read(mistake.record)
         picture = pictures.load(record.image, side, dataset.pending_rendering)
-    except (BadImage, BadRecord):  # TensorFlow decodes a few damaged JPEGs that Pillow refuses
+    except (BadImage, BadRecord):  # TensorFlow decodes a few damaged JPEGs that Pillow refuses.
         return dataclasses.replace(mistake, place=place)
     picture.thumbnail((side, side))
     return dataclasses.replace(mistake, place=record.name or place, jpeg=as_jpeg(picture))
@@ -90,11 +90,12 @@ def as_jpeg(picture: Image.Image) -> bytes:
 @dataclass(frozen=True)
 class Findings:
     rows: Sequence[ClassRow]
-    mistakes: Mapping[str, Sequence[Mistake]] = field(default_factory=dict)  # by kind
-    curves: Mapping[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # precision and recall, by class
+    mistakes: Mapping[str, Sequence[Mistake]] = field(default_factory=dict)  # The keys are "false" and "missed".
+    # Each class has its precision and recall.
+    curves: Mapping[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     confusions: Sequence[Confusion] = ()
     own_mistakes: Mapping[int, Sequence[Mistake]] = field(default_factory=dict)
-    heat_maps: Sequence[Mistake] = ()  # right predictions too
+    heat_maps: Sequence[Mistake] = ()  # They include right predictions.
 
 
 def find(task: Task, outcome: Outcome, mistakes: Mapping[str, Sequence[Mistake]], pictures: int) -> Findings:

@@ -29,7 +29,7 @@ class Scored:
     records: str
     summary: Mapping[str, Any]
     unreadable: int
-    counting: str  # at which thresholds precision and recall are
+    counting: str  # It says at which thresholds precision and recall were counted.
     findings: Findings
 
 

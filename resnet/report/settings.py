@@ -43,7 +43,7 @@ def _without_effect(settings: Mapping[str, Any]) -> Iterator[str]:
     if settings["max_iter"] == 0:
         yield from _ONLY_FOR_STEPS
     if settings["cache_features"]:
-        yield from _AUGMENTATION - {"sampler", "balance_power", "mixup"}  # these work on features too
+        yield from _AUGMENTATION - {"sampler", "balance_power", "mixup"}  # These work on features too.
     if _is_frozen(settings):
         yield from (*_BATCH_NORM, "freeze_bn", "layer_decay")
     if settings["freeze_bn"]:

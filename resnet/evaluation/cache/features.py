@@ -29,7 +29,7 @@ class Features:
     maps: np.ndarray
     labels: SparseLabels
     bad: dict[int, str]
-    done: int = 0  # records so far
+    done: int = 0  # This counts the records so far.
 
     def add(self, part: Part) -> None:
         """The records that come next."""

@@ -25,14 +25,14 @@ from resnet.records import Dataset
 _LEAST_BATCH, _MOST_BATCH, _PIXELS_ON_GPU = 16, 128, 64 * 224 * 224
 _SECONDS_BETWEEN_FILES = 30
 _SHARE_OF_MEMORY = 0.5
-_LABEL_BYTES = 512  # of a record that lists some dozens of labels
+_LABEL_BYTES = 512  # A record with some dozens of labels takes this much.
 
 
 class Timing(NamedTuple):
-    """Of one batch on every rank."""
+    """It describes one batch on every rank."""
 
-    pictures: int  # of the rank that had the most
-    input_seconds: float  # the part in which this rank waited for them
+    pictures: int  # The busiest rank had this many.
+    input_seconds: float  # This rank spent this long waiting for pictures.
     seconds: float
 
 
@@ -42,7 +42,7 @@ def batch_size(spec: ModelSpec, has_gpu: bool) -> int:
 
 
 def most_records(spec: ModelSpec, world: World) -> int:
-    """How many fit in this rank's share of the memory that the job may take."""
+    """Return how many records fit in this rank's share of the memory that the job may take."""
     shape, kind = kept_for(spec)
     record_bytes = math.prod(shape) * np.dtype(kind).itemsize + _LABEL_BYTES
     return int(_SHARE_OF_MEMORY * spare_on_host(world.local_size) / record_bytes)

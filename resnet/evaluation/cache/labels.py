@@ -14,8 +14,8 @@ class SparseLabels:
     """Most of a record's labels are 0 (absent) or else -1 (ignored), so only those that differ are listed."""
 
     class_num: int
-    usual: np.ndarray  # 0 or -1 for each record
-    entries: np.ndarray  # of objects: for each record, an array of _ENTRY
+    usual: np.ndarray  # Each record's unlisted classes have this label, 0 or -1.
+    entries: np.ndarray  # Each record has an array of _ENTRY here.
 
     @classmethod
     def blank(cls, count: int, class_num: int) -> Self:
@@ -59,7 +59,7 @@ class SparseLabels:
         return np.repeat(np.arange(len(self)), arrays["counts"]), arrays["entries"]["class"], arrays["entries"]["value"]
 
     def dense(self, classes: np.ndarray | None = None) -> np.ndarray:
-        """[records, classes] in float32; of all classes unless some are named."""
+        """Return float32 [records, classes], with all classes unless some are named."""
         classes = np.arange(self.class_num) if classes is None else classes
         column_of = np.full(self.class_num, -1)
         column_of[classes] = np.arange(len(classes))

@@ -67,7 +67,7 @@ def build_int8(config: ExportConfig, model: Pretrained, threads: int) -> ModelPr
 
 
 def _batches(what: str, dataset: Dataset, spec: ModelSpec, threads: int) -> Generator[Batch, None, None]:
-    """In the model's view. None is empty."""
+    """Yield batches in the model's view, and skip empty ones."""
     bad: dict[int, str] = {}
     batches = evaluation_batches(dataset, World(), spec, _BATCH_SIZE, threads)
     with contextlib.closing(batches), ProgressBar(what, "images", len(dataset)) as progress:
@@ -118,7 +118,7 @@ class Comparison:
 
     @property
     def points_lost(self) -> float:
-        return round(100 * (self.float_map - self.int8_map), 2) + 0.0  # adding 0 turns -0.0 into 0.0
+        return round(100 * (self.float_map - self.int8_map), 2) + 0.0  # Adding 0 turns -0.0 into 0.0.
 
 
 def compare(

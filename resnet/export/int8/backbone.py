@@ -20,8 +20,8 @@ from resnet.export.onnx_model import PLANES, Backbone, build_backbone
 from resnet.model.architectures import describe_network
 from resnet.model.pretrained import Pretrained
 
-_LEAST_RANGE = 1e-3  # else a dead filter's scale is so fine that its bias fills the 32 bits of the sum
-Samples = Callable[[], Iterator[np.ndarray]]  # each call gives the same batches of one picture's normalised planes
+_LEAST_RANGE = 1e-3  # Without it, a dead filter's scale is so fine that its bias fills the 32 bits of the sum.
+Samples = Callable[[], Iterator[np.ndarray]]  # Each call gives the same batches of one picture's normalised planes.
 
 
 def quantize_backbone(model: Pretrained, samples: Samples, threads: int) -> Backbone:
@@ -44,14 +44,14 @@ def _operators(region: Region) -> list[str]:
 
 
 def _quantized(model: ModelProto, region: Region, ranges: TensorsData) -> ModelProto:
-    """What `quantize_static` does after calibrating, which it would do on every core of the node."""
+    """Do the second half of `quantize_static`, whose own calibration would take every core of the node."""
     options: dict[str, Any] = {"OpTypesToExcludeOutputQuantization": ["MatMul"]}
     if "Conv" in _operators(region):
         options["MinimumRealRange"] = _LEAST_RANGE
     quantizer = QDQQuantizer(
         shape_inference.infer_shapes(model),
         per_channel=True,
-        reduce_range=True,  # without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights saturate
+        reduce_range=True,  # Without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights saturate.
         weight_qType=QuantType.QInt8,
         activation_qType=QuantType.QUInt8,
         tensors_range=copy.deepcopy(ranges),
@@ -69,14 +69,14 @@ def open_session(model: bytes | str, threads: int) -> onnxruntime.InferenceSessi
     """Left to itself, ONNX Runtime starts a thread for each core of the node, whatever the job was given."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoding needs the cores too
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Decoding needs the cores too.
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def channel_statistics(
     model: onnx.ModelProto, values: Sequence[str], samples: Samples, threads: int
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """For each value, its channels' largest magnitudes, and its mean over the pictures."""
+    """For each value, return its channels' largest magnitudes, and its mean over the pictures."""
     model.graph.output.extend(onnx.ValueInfoProto(name=value) for value in values)
     session = open_session(model.SerializeToString(), threads)
     del model.graph.output[-len(values) :]
@@ -140,7 +140,7 @@ def correct_biases(
 
 
 def _tap_means(conv: NodeProto, planes: np.ndarray) -> np.ndarray:
-    """[channels, size, size]: what each weight meets on average, which on a small map is largely padding."""
+    """Return each weight's mean input, as [channels, size, size]. On a small map much of it is padding."""
     [size, _], [stride, _] = attribute(conv, "kernel_shape", [1, 1]), attribute(conv, "strides", [1, 1])
     margin = attribute(conv, "pads", [0])[0]
     windows = sliding_window_view(np.pad(planes, [(0, 0), (margin,) * 2, (margin,) * 2]), (size, size), axis=(1, 2))

@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from resnet.export.int8.editing import Editor, Region, attribute
 
-_FLOOR = 0.01  # of the largest channel: one that is silent in calibration must not be blown up
+_FLOOR = 0.01  # A channel that is silent in calibration counts as this share of the largest one.
 
 
 def add_gains(editor: Editor, region: Region) -> None:
@@ -35,7 +35,7 @@ def rounded_values(editor: Editor, region: Region) -> list[str]:
 
 
 def balance(editor: Editor, region: Region, peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """After `add_gains`. `peaks` has each channel's largest magnitude. Returns what each value is now divided by."""
+    """Return what each value is now divided by. Call `add_gains` first. `peaks` has each channel's magnitude."""
     carriers = {node.name for node in region.carriers}
     factors: dict[str, np.ndarray] = {}
     nodes = [node for node in editor.nodes if node.name not in carriers]
@@ -44,7 +44,7 @@ def balance(editor: Editor, region: Region, peaks: Mapping[str, np.ndarray]) -> 
         readers = [node for node in nodes if node.input[0] in group]
         weights = [_weight_peaks(editor, node) for node in readers if node.op_type != "Mul"]
         factor = _relative([peaks[value] for value in group if value in peaks])
-        factor = np.sqrt(factor / _relative(weights) if weights else factor)  # values and weights share the burden
+        factor = np.sqrt(factor / _relative(weights) if weights else factor)  # Values and weights share the burden.
         per_channel = factor if any(node.op_type == "MatMul" for node in readers) else factor[:, None, None]
         for node in writers:
             if node.op_type == "Conv":
@@ -65,11 +65,11 @@ def _groups(region: Region) -> list[frozenset[str]]:
     for node in region.carriers:
         joined = frozenset[str]().union(*(groups[value] for value in (*node.input, *node.output)))
         groups |= dict.fromkeys(joined, joined)
-    return sorted(set(groups.values()), key=min)  # in a fixed order, since the products round
+    return sorted(set(groups.values()), key=min)  # The order is fixed, since it affects rounding.
 
 
 def _weight_peaks(editor: Editor, layer: NodeProto) -> np.ndarray:
-    """For each input channel, the most that it takes of any output's range."""
+    """For each input channel, return the most that it takes of any output's range."""
     kernel = np.abs(editor.get(layer.input[1]))
     kernel = kernel.T if layer.op_type == "MatMul" else kernel.max(axis=(2, 3))
     shares = kernel / kernel.max(axis=1, keepdims=True).clip(1e-12)

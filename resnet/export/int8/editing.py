@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from resnet.export.onnx_model import PLANES
 
-_CARRIERS = ("Relu", "Add", "MaxPool")  # a positive factor on a channel passes through these unchanged
+_CARRIERS = ("Relu", "Add", "MaxPool")  # A positive factor on a channel passes through these unchanged.
 
 
 class Editor:
@@ -74,8 +74,8 @@ def fold_batch_norms(editor: Editor) -> None:
 
 @dataclass(frozen=True)
 class Region:
-    layers: list[NodeProto]  # convolutions and dense layers
-    carriers: list[NodeProto]  # nodes that read only integers, and so need not leave them
+    layers: list[NodeProto]  # These are the convolutions and dense layers.
+    carriers: list[NodeProto]  # These nodes read only integers, so their results can stay integers.
 
     @property
     def nodes(self) -> list[NodeProto]:
@@ -83,7 +83,7 @@ class Region:
 
     @property
     def results(self) -> set[str]:
-        """Those held as integers. A dense layer gives floats, so a transformer's residual stream is never rounded."""
+        """These values are integers. Dense layers give floats, so a transformer's residual stream is not rounded."""
         return {node.output[0] for node in self.nodes if node.op_type != "MatMul"}
 
 
