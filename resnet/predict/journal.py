@@ -1,7 +1,8 @@
 """The results of an unfinished `predict` or `features`, in a hidden folder beside the output.
 
 Each run appends the batches that it computes to a new numbered part file, and never changes an earlier one. Nothing is
-synced, so a run may die at any moment: a checksum tells which batches reached the disk.
+synced, so a run may die at any moment: a checksum tells which batches reached the disk. A part's name
+starts with the run's identity, which is a digest of everything but the images that decides the results.
 """
 
 import collections
