@@ -15,7 +15,7 @@ from google_crc32c import Checksum as Crc32c
 
 from resnet.checkpoints import uncached
 from resnet.config.model import ModelSpec
-from resnet.config.pictures import Rendering
+from resnet.config.pictures import RgbConversion
 from resnet.errors import UserError
 from resnet.files import atomic_writer, read_uncached, retry
 from resnet.parts.backbones.transformers import Transformer
@@ -58,7 +58,7 @@ def write(path: Path, checkpoint: Checkpoint, check: Callable[[str, np.ndarray],
     """`check` is shown every piece of every tensor, by name. If it raises, no file is left."""
     # safetensors' own writer copies every tensor while holding the interpreter lock, which would stall training.
     tensors = {name: np.ascontiguousarray(checkpoint.tensors[name]) for name in sorted(checkpoint.tensors)}
-    model = dataclasses.asdict(checkpoint.spec)
+    model = stored_form(checkpoint.spec)
     description = json.dumps({"step": checkpoint.step, "model": model, "state": checkpoint.state})
     metadata = {"format": FORMAT, "version": str(VERSION), "crc32c": "0" * 8, "description": description}
     header = _header(metadata, tensors)
@@ -131,14 +131,20 @@ def upgrade(description: Mapping[str, Any]) -> dict[str, Any]:
     return {**description, "model": earlier | description["model"]}
 
 
+def stored_form(spec: ModelSpec) -> dict[str, Any]:
+    """Files have the field `conversion` under the key "rendering"."""
+    return {"rendering" if key == "conversion" else key: value for key, value in dataclasses.asdict(spec).items()}
+
+
 def _spec_of(stored: Mapping[str, Any], path: str | Path) -> ModelSpec:
+    stored = {"conversion" if key == "rendering" else key: value for key, value in stored.items()}
     if unknown := stored.keys() - {each.name for each in dataclasses.fields(ModelSpec)}:
         raise UserError(
             f"{path} describes its model with the unknown field {min(unknown)}; upgrade {FORMAT} to open it"
         )
     model: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
     model["transformer"] = model["transformer"] and Transformer(*model["transformer"])
-    model["rendering"] = Rendering.from_json(model["rendering"])
+    model["conversion"] = RgbConversion.from_json(model["conversion"])
     return ModelSpec(**model)
 
 

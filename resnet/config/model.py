@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.parts.backbones import Colour
 from resnet.parts.backbones.transformers import Transformer
 
@@ -45,8 +45,8 @@ class ModelSpec:
     head_dropout: float = 0.0
     prototypes: int = 0  # of the head "kernel"
     random_features: bool = False  # whether those are random features; in older checkpoints they are pictures
-    # Preprocessing: rendering as 8-bit RGB, the view at eval_shape, then (RGB / 255 - mean) / std.
-    rendering: Rendering = AS_FILES_SAY
+    # Preprocessing: conversion to 8-bit RGB, the view at eval_shape, then (RGB / 255 - mean) / std.
+    conversion: RgbConversion = AS_FILES_SAY
     image_size: Size = 224  # in training
     eval_size: Size | None = None
     view: str = "crop"

@@ -14,7 +14,7 @@ RGBA = (1, 2, 3, 4)  # --bands=rgba: the user vouches for the colours and the al
 _MOST_BANDS = 65535
 
 
-class Rendering(NamedTuple):
+class RgbConversion(NamedTuple):
     """Goes with records into the checkpoint. What it leaves open, each file decides for itself."""
 
     bands: tuple[int, ...] = ()  # counted from 1
@@ -33,11 +33,11 @@ class Rendering(NamedTuple):
         ranges = dict(self.ranges)
         return ranges.get(sample_type) or ranges.get(ANY_TYPE)
 
-    def filled_from(self, other: "Rendering") -> "Rendering":
+    def filled_from(self, other: "RgbConversion") -> "RgbConversion":
         added = [(sample_type, span) for sample_type, span in other.ranges if not self.range_of(sample_type)]
-        return Rendering(self.bands or other.bands, tuple(sorted([*self.ranges, *added])))
+        return RgbConversion(self.bands or other.bands, tuple(sorted([*self.ranges, *added])))
 
-    def contradiction(self, done: "Rendering") -> tuple[str, str] | None:
+    def contradiction(self, done: "RgbConversion") -> tuple[str, str] | None:
         """The flag that this stands for and the one that `done` does, where pictures made by `done` would not do."""
         if self.bands and self.bands[:3] != (done.bands[:3] or FIRST_THREE):
             return bands_flag(self.bands), bands_flag(done.bands or FIRST_THREE)
@@ -51,7 +51,7 @@ class Rendering(NamedTuple):
         return " ".join([bands_flag(self.bands)] * bool(self.bands) + [range_flag(span) for _, span in self.ranges])
 
     @classmethod
-    def from_json(cls, value: Any) -> "Rendering":
+    def from_json(cls, value: Any) -> "RgbConversion":
         bands, ranges = value
         spans = ((str(sample_type), _range(f"{black},{white}")) for sample_type, (black, white) in ranges)
         return cls(_bands(_bands_text(tuple(bands))) if bands else (), tuple(spans))
@@ -137,9 +137,9 @@ class PictureSettings(Settings):
     )
 
     @property
-    def rendering(self) -> Rendering:
+    def conversion(self) -> RgbConversion:
         ranges = ((ANY_TYPE, _range(self.pixel_range)),) if self.pixel_range else ()
-        return Rendering(_bands(self.bands) if self.bands else (), ranges)
+        return RgbConversion(_bands(self.bands) if self.bands else (), ranges)
 
 
-AS_FILES_SAY = Rendering()
+AS_FILES_SAY = RgbConversion()

@@ -12,7 +12,7 @@ from resnet.config.execution import FastPaths
 from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
 from resnet.config.objective import LossConfig, OptimizerConfig
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.parts.registry import Choice
 
 
@@ -23,7 +23,7 @@ class DataFacts:
     class_names: tuple[str, ...] = ()
     single_label: bool = False
     fingerprint: str = ""
-    rendering: Rendering = AS_FILES_SAY
+    conversion: RgbConversion = AS_FILES_SAY
     is_partly_labelled: bool = False  # other people's records, whose unlisted classes are unknown
     validation: str = ""  # the fingerprint of the validation records, if there are any
 

@@ -23,13 +23,13 @@ _OWN_FILES = {
 
 def description(model: Pretrained) -> dict[str, Any]:
     spec = model.spec
-    sample_types = ["uint16", FLOAT, *dict(spec.rendering.ranges)]
+    sample_types = ["uint16", FLOAT, *dict(spec.conversion.ranges)]
     return {
         "version": 1,
         "class_names": class_names(spec),
         "activation": spec.activation,
-        "bands": spec.rendering.picked_bands or None,
-        "pixel_ranges": {name: spec.rendering.range_of(name) or full_range(name) for name in sample_types},
+        "bands": spec.conversion.picked_bands or None,
+        "pixel_ranges": {name: spec.conversion.range_of(name) or full_range(name) for name in sample_types},
         "image_size": spec.eval_size or spec.image_size,
         "view": spec.view,
         "eval_crop": spec.eval_crop,

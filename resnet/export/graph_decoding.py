@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 import tensorflow as tf
 from tensorflow import Tensor
 
-from resnet.config.pictures import ANY_TYPE, AS_FILES_SAY, FIRST_THREE, Rendering, bands_flag
+from resnet.config.pictures import ANY_TYPE, AS_FILES_SAY, FIRST_THREE, RgbConversion, bands_flag
 from resnet.images.exif import JPEG_MARKER, JPEG_PREFIX, ORIENTATION_TAG, SHORT, TURNS
-from resnet.images.faults import TOO_LARGE, Doubt
+from resnet.images.faults import TOO_LARGE, Ambiguity
 from resnet.images.jpeg import MAX_PIXELS, START_OF_SCAN
 from resnet.images.ranges import seems_shallower
 from resnet.images.raster import MEASURED_PIXELS, MOST_CLIPPED, NEARLY_BLACK
@@ -21,12 +21,12 @@ _FRAMES, _ADOBE = (0xC0, 0xC1, 0xC2), 0xEE  # These are JPEG markers.
 _AS_PNG = "; send it as a PNG"
 
 
-def decode_upright(data: Tensor, rendering: Rendering = AS_FILES_SAY) -> Tensor:
+def decode_upright(data: Tensor, conversion: RgbConversion = AS_FILES_SAY) -> Tensor:
     """JPEG, PNG, GIF, BMP or WebP bytes to uint8 [height, width, 3]."""
-    bands = rendering.picked_bands
+    bands = conversion.picked_bands
     kinds = [
         (_holds(data, 0, b"\xff\xd8"), lambda: _jpeg(data, bands)),
-        (_holds(data, 0, b"\x89PNG"), lambda: _png(data, rendering)),
+        (_holds(data, 0, b"\x89PNG"), lambda: _png(data, conversion)),
         (_holds(data, 8, b"WEBP"), lambda: _webp(data)),
         (_holds(data, 0, b"GIF8"), lambda: (_gif(data, bands), 1)),
         (_holds(data, 0, b"BM"), lambda: (_bmp(data), 1)),
@@ -65,7 +65,7 @@ def _jpeg(data: Tensor, bands: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return image, _orientation(tf.where(_holds(data, exif + 4, JPEG_PREFIX), _slice(data, exif + 4, 1 << 16), ""))
 
 
-def _png(data: Tensor, rendering: Rendering) -> tuple[Tensor, Tensor]:
+def _png(data: Tensor, conversion: RgbConversion) -> tuple[Tensor, Tensor]:
     def chunk(name: bytes) -> Tensor:
         def find() -> Tensor:
             def goes_on(at: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _png(data: Tensor, rendering: Rendering) -> tuple[Tensor, Tensor]:
 
     def decode(channels: int) -> Tensor:
         def deep() -> Tensor:
-            return _eight_bits(tf.io.decode_png(data, channels, tf.uint16), channels, chunk(b"sBIT"), rendering)
+            return _eight_bits(tf.io.decode_png(data, channels, tf.uint16), channels, chunk(b"sBIT"), conversion)
 
         return tf.cond(_holds(data, _PNG_DEPTH, b"\x10"), deep, lambda: tf.io.decode_png(data, channels))
 
@@ -87,37 +87,37 @@ def _png(data: Tensor, rendering: Rendering) -> tuple[Tensor, Tensor]:
     hides_xmp = _contains(data, b"iTXtXML:com.adobe.xmp\0\1") | _contains(data, b"zTXtXML:com.adobe.xmp\0")
     is_hidden = (hides_exif & tf.equal(exif, "")) | (hides_xmp & tf.equal(_orientation(exif), 0))
     # Asked for four channels, TensorFlow makes an opaque picture of under eight bits almost transparent.
-    has_alpha = (kind >= 4) | (tf.not_equal(chunk(b"tRNS"), "") & (not rendering.picked_bands))
+    has_alpha = (kind >= 4) | (tf.not_equal(chunk(b"tRNS"), "") & (not conversion.picked_bands))
     fault = "the PNG may hide an orientation in encoded text; save it upright, without metadata"
-    with _requiring(~is_hidden, fault), _requiring_colour(tf.not_equal(kind % 4, 0), rendering.picked_bands):
+    with _requiring(~is_hidden, fault), _requiring_colour(tf.not_equal(kind % 4, 0), conversion.picked_bands):
         return tf.cond(has_alpha, lambda: decode(4), lambda: decode(3)), _exif_or_xmp(exif, data)
 
 
-def _eight_bits(samples: Tensor, channels: int, significant: Tensor, rendering: Rendering) -> Tensor:
-    """Do what `raster.render` does, for a PNG of 16 bits. `significant` is its sBIT chunk."""
-    black, white = rendering.range_of("uint16") or (0, 65535)
+def _eight_bits(samples: Tensor, channels: int, significant: Tensor, conversion: RgbConversion) -> Tensor:
+    """Do what `raster.to_rgb` does, for a PNG of 16 bits. `significant` is its sBIT chunk."""
+    black, white = conversion.range_of("uint16") or (0, 65535)
     values = tf.cast(samples, tf.float32)
     levels = tf.clip_by_value((values - black) * (255 / (white - black)), 0, 255)
-    if has_alpha := channels == 4 and not rendering.picked_bands:
+    if has_alpha := channels == 4 and not conversion.picked_bands:
         opaque = tf.where(tf.equal(tf.reduce_max(values[..., 3]), white) & (white > 1), float(white), 65535.0)
         opacity = tf.minimum(values[..., 3:] / opaque, 1)
         levels = levels[..., :3] * opacity + 255 * (1 - opacity)
-    if rendering.range_of(ANY_TYPE):
+    if conversion.range_of(ANY_TYPE):
         return tf.cast(tf.round(levels), tf.uint8)
     step = tf.cast(tf.math.ceil(tf.sqrt(tf.size(values[..., 0]) / MEASURED_PIXELS)), tf.int32)
     grid = tf.ensure_shape(values[::step, ::step], [None, None, channels])
-    shown = tf.gather(grid, [min(band, channels) - 1 for band in rendering.picked_bands or FIRST_THREE], axis=2)
+    shown = tf.gather(grid, [min(band, channels) - 1 for band in conversion.picked_bands or FIRST_THREE], axis=2)
     measured = tf.sort(tf.reshape(tf.boolean_mask(shown, grid[..., 3] > 0) if has_alpha else shown, [-1]))
     measured = tf.cond(tf.size(measured) > 0, lambda: measured, lambda: tf.fill([1], float(black)))
     top, peak = measured[tf.cast(0.999 * tf.cast(tf.size(measured) - 1, tf.float64), tf.int32)], measured[-1]
     margin, spread = NEARLY_BLACK * (white - black) / 255, peak - measured[0]
-    is_flat = (spread > 0) & (spread <= margin) & (not rendering.range_of("uint16"))
+    is_flat = (spread > 0) & (spread <= margin) & (not conversion.range_of("uint16"))
     clipped = tf.reduce_mean(tf.cast((measured < black - margin) | (measured > white + margin), tf.float32))
     stated = 2 ** tf.cast(tf.reduce_max(_octets(significant, 0, 3)), tf.float32) - 1
     has_own_depth = (peak > 0) & (peak <= stated) & (stated < 65535) & tf.not_equal(stated, white)
     is_faint = is_flat | has_own_depth | seems_shallower(top, peak, "uint16", (black, white))
     fault = "the image has {0.value} (the flag goes to `resnet export`)".format
-    with _requiring(clipped <= MOST_CLIPPED, fault(Doubt.CLIPPED)), _requiring(~is_faint, fault(Doubt.FAINT)):
+    with _requiring(clipped <= MOST_CLIPPED, fault(Ambiguity.CLIPPED)), _requiring(~is_faint, fault(Ambiguity.FAINT)):
         return tf.cast(tf.round(levels), tf.uint8)
 
 

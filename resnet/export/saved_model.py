@@ -53,13 +53,13 @@ def _features_and_logits(network: Network, files: tf.Tensor) -> tuple[tf.Tensor,
     upright, sideways = (tf.TensorSpec([*each.eval_shape, 3], tf.uint8) for each in (spec, on_side(spec)))
 
     def view(data: tf.Tensor) -> tf.Tensor:
-        return evaluation_view(decode_upright(data, spec.rendering), spec)
+        return evaluation_view(decode_upright(data, spec.conversion), spec)
 
     if spec.view not in ODD_AXIS:
         return network.predict(tf.map_fn(view, files, fn_output_signature=upright))
 
     def views(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        image = decode_upright(data, spec.rendering)
+        image = decode_upright(data, spec.conversion)
         is_odd = may_lie_on_side(spec.view, tf.cast(tf.shape(image), tf.float32))
         other = tf.cond(
             is_odd, lambda: evaluation_view(image, on_side(spec)), lambda: tf.zeros(sideways.shape, "uint8")

@@ -76,7 +76,7 @@ def _look_at_pictures(dataset: Dataset) -> tuple[list[tuple[int, ...]], float]:
     for number in np.random.default_rng(0).choice(len(dataset), min(_PICTURES, len(dataset)), replace=False):
         began = time.monotonic()
         with contextlib.suppress(BadRecord, BadImage):
-            sizes.append(decode_image(dataset.read(number).image, dataset.pending_rendering).shape[:2])
+            sizes.append(decode_image(dataset.read(number).image, dataset.pending_conversion).shape[:2])
             seconds.append(time.monotonic() - began)
         if sum(seconds[1:]) > _SECONDS_TO_MEASURE:
             break

@@ -16,8 +16,8 @@ class NeedsSetting(BadImage):
     """A sound file, which another flag or an extra would read."""
 
 
-class Doubt(enum.Enum):
-    """Each value is what such pictures have, then the cure. `raster.render` refuses most such pictures."""
+class Ambiguity(enum.Enum):
+    """Each value is what such pictures have, then the cure. `raster.to_rgb` refuses most such pictures."""
 
     BANDS = "more bands or pages than are shown; choose three, or one, with --bands"
     ALPHA = (
@@ -31,14 +31,14 @@ class Doubt(enum.Enum):
     )
 
 
-OnDoubt = Callable[[Doubt], object]
+OnAmbiguity = Callable[[Ambiguity], object]
 
 
 class Ambiguous(NeedsSetting):
     """A picture that would probably come out wrong, and for which no flag has said what is right."""
 
-    def __init__(self, doubt: Doubt, now: str = "") -> None:
-        super().__init__(f"the image has {doubt.value}{now and f' (it would be read with {now})'}")
+    def __init__(self, ambiguity: Ambiguity, now: str = "") -> None:
+        super().__init__(f"the image has {ambiguity.value}{now and f' (it would be read with {now})'}")
 
 
 def check_size(width: int, height: int) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.images import pictures
 from resnet.images.jpeg import plain_jpeg_size
 
@@ -30,10 +30,10 @@ class Thumbnail(NamedTuple):
     size: tuple[int, int]  # These are the picture's shorter and longer side.
 
 
-def thumbnail(data: bytes, side: int, rendering: Rendering = AS_FILES_SAY) -> Thumbnail:
+def thumbnail(data: bytes, side: int, conversion: RgbConversion = AS_FILES_SAY) -> Thumbnail:
     """Raises BadImage. The whole file is decoded, but a JPEG at a small scale, which costs far less."""
-    if rendering.changes_jpegs or not (size := plain_jpeg_size(data)):
-        return thumbnail_of(pictures.load(data, 512, rendering), side)
+    if conversion.changes_jpegs or not (size := plain_jpeg_size(data)):
+        return thumbnail_of(pictures.load(data, 512, conversion), side)
     scale = next(scale for scale in (8, 4, 2, 1) if min(size) >= scale * max(side, 24) or scale == 1)
     # The last row and column of a reduced JPEG are only partly filled.
     box = 0, 0, size[1] / scale, size[0] / scale

@@ -12,12 +12,12 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.errors import UserError, import_extra
 from resnet.images import deep, exif, jpeg
-from resnet.images.faults import TOO_LARGE, BadImage, Doubt, NeedsSetting, OnDoubt, check_size
+from resnet.images.faults import TOO_LARGE, Ambiguity, BadImage, NeedsSetting, OnAmbiguity, check_size
 from resnet.images.ranges import Extent
-from resnet.images.raster import Raster, render, seems_no_alpha
+from resnet.images.raster import Raster, seems_no_alpha, to_rgb
 
 # Not every plugin of Pillow: some start other programs, and some take any bytes for a picture.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
@@ -28,26 +28,31 @@ _HEIF = re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1(?!.{0,32}avi[fs]))", re.DOTA
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
-def decode(data: bytes, rendering: Rendering = AS_FILES_SAY, on_doubt: OnDoubt | None = None) -> np.ndarray:
+def decode(
+    data: bytes, conversion: RgbConversion = AS_FILES_SAY, on_ambiguity: OnAmbiguity | None = None
+) -> np.ndarray:
     """Return the picture as uint8 [height, width, 3]."""
-    return np.asarray(load(data, None, rendering, on_doubt))
+    return np.asarray(load(data, None, conversion, on_ambiguity))
 
 
 def load(
-    data: bytes, short_side: int | None = None, rendering: Rendering = AS_FILES_SAY, on_doubt: OnDoubt | None = None
+    data: bytes,
+    short_side: int | None = None,
+    conversion: RgbConversion = AS_FILES_SAY,
+    on_ambiguity: OnAmbiguity | None = None,
 ) -> Image.Image:
     """Return the picture in RGB. A JPEG may come at a smaller scale that still covers `short_side`."""
     with _as_bad_image(data):
-        _, picture = _open(data, rendering.picked_bands)
+        _, picture = _open(data, conversion.picked_bands)
         if isinstance(picture, Raster):
-            return _turned(Image.fromarray(render(picture, rendering, on_doubt)), picture.orientation)
+            return _turned(Image.fromarray(to_rgb(picture, conversion, on_ambiguity)), picture.orientation)
         if short_side and picture.format != "HEIF":  # A HEIF file would give its thumbnail.
             picture.draft(None, (short_side, short_side))
         picture.load()
         picture = _turned(picture, _orientation(picture, data))
-        if rendering.picked_bands:
-            return _chosen_bands(picture, rendering)
-        return _as_rgb(picture, None if rendering.bands else on_doubt)
+        if conversion.picked_bands:
+            return _chosen_bands(picture, conversion)
+        return _as_rgb(picture, None if conversion.bands else on_ambiguity)
 
 
 def check(data: bytes) -> str:
@@ -151,15 +156,15 @@ def _turned(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(exif.TURNS[orientation].pillow) if orientation in exif.TURNS else image
 
 
-def _chosen_bands(image: Image.Image, rendering: Rendering) -> Image.Image:
+def _chosen_bands(image: Image.Image, conversion: RgbConversion) -> Image.Image:
     if image.mode not in ("L", "LA", "RGB", "RGBA"):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    return Image.fromarray(render(Raster.of_colours(np.asarray(image), 8), rendering))
+    return Image.fromarray(to_rgb(Raster.of_colours(np.asarray(image), 8), conversion))
 
 
-def _as_rgb(image: Image.Image, on_doubt: OnDoubt | None) -> Image.Image:
+def _as_rgb(image: Image.Image, on_ambiguity: OnAmbiguity | None) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    if on_doubt and image.mode == "RGBA" and seems_no_alpha(np.asarray(image.getchannel("A")), 255):
-        on_doubt(Doubt.ALPHA)
+    if on_ambiguity and image.mode == "RGBA" and seems_no_alpha(np.asarray(image.getchannel("A")), 255):
+        on_ambiguity(Ambiguity.ALPHA)
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

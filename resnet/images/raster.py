@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resnet.config.pictures import ANY_TYPE, FIRST_THREE, Range, Rendering, bands_flag, range_flag
+from resnet.config.pictures import ANY_TYPE, FIRST_THREE, Range, RgbConversion, bands_flag, range_flag
 from resnet.images import ranges
-from resnet.images.faults import Ambiguous, Doubt, NeedsSetting, OnDoubt
+from resnet.images.faults import Ambiguity, Ambiguous, NeedsSetting, OnAmbiguity
 
 HUGE = 1e30  # Beyond this a float marks missing data, as -3.4e38 does in many maps.
 NEARLY_BLACK = 20  # This is on a scale up to 255.
@@ -87,20 +87,20 @@ def planes_of(samples: np.ndarray) -> list[np.ndarray]:
     return list(np.moveaxis(np.atleast_3d(samples), -1, 0))
 
 
-def render(raster: Raster, rendering: Rendering, on_doubt: OnDoubt | None = None) -> np.ndarray:
+def to_rgb(raster: Raster, conversion: RgbConversion, on_ambiguity: OnAmbiguity | None = None) -> np.ndarray:
     """uint8 [height, width, 3], not yet turned: white where it is transparent, and black where there is no data.
 
     A picture that would probably come out wrong raises Ambiguous, unless a flag has said how to read it.
     """
-    raster = raster.with_bands(rendering.picked_bands)
+    raster = raster.with_bands(conversion.picked_bands)
     extent = raster.extent() if raster.is_deep else None
-    span = _range_for(raster.sample_type, extent, rendering)
+    span = _range_for(raster.sample_type, extent, conversion)
     with np.errstate(all="ignore"):
         opacity = _opacity(raster, span)
-        if not rendering.bands:
-            _check_bands(raster, opacity, on_doubt)
+        if not conversion.bands:
+            _check_bands(raster, opacity, on_ambiguity)
         if extent:
-            _check_range(raster, extent, span, rendering, on_doubt)
+            _check_range(raster, extent, span, conversion, on_ambiguity)
         planes = [_eight_bits(raster, raster.planes[index], span, opacity) for index in raster.shown]
     pixels = np.stack(planes * (3 // len(planes)), axis=-1)
     if raster.nodata is not None and not raster.is_deep:  # With so few values, one band often has it by chance.
@@ -116,18 +116,18 @@ def seems_no_alpha(opacity: np.ndarray, opaque: float) -> bool:
     return int(np.count_nonzero(opacity)) - solid > max(solid // 2, opacity.size // 8)
 
 
-def is_too_dark(extent: ranges.Extent, rendering: Rendering) -> bool:
+def is_too_dark(extent: ranges.Extent, conversion: RgbConversion) -> bool:
     """Judge this by the range that it would get without --pixel_range."""
-    span = _range_for(extent.sample_type, extent, rendering)
+    span = _range_for(extent.sample_type, extent, conversion)
     is_certain = span == extent.stated and span[1] in ranges.DEPTHS
     return not is_certain and ranges.seems_shallower(extent.top, extent.peak, extent.sample_type, span)
 
 
-def _range_for(sample_type: str, extent: ranges.Extent | None, rendering: Rendering) -> Range:
+def _range_for(sample_type: str, extent: ranges.Extent | None, conversion: RgbConversion) -> Range:
     if extent is None:
         return ranges.full_range(sample_type)
-    if span := rendering.range_of(sample_type):
-        return span if rendering.range_of(ANY_TYPE) else ranges.set_range_for(span, extent.stated)
+    if span := conversion.range_of(sample_type):
+        return span if conversion.range_of(ANY_TYPE) else ranges.set_range_for(span, extent.stated)
     return ranges.range_alone(extent)
 
 
@@ -158,28 +158,28 @@ def _eight_bits(raster: Raster, plane: np.ndarray, span: Range, opacity: np.ndar
     return np.nan_to_num(values, copy=False).round().astype(np.uint8)
 
 
-def _check_bands(raster: Raster, opacity: np.ndarray | None, on_doubt: OnDoubt | None) -> None:
+def _check_bands(raster: Raster, opacity: np.ndarray | None, on_ambiguity: OnAmbiguity | None) -> None:
     if raster.hides_bands:
-        raise Ambiguous(Doubt.BANDS)
+        raise Ambiguous(Ambiguity.BANDS)
     if opacity is not None and seems_no_alpha(opacity, 1):
         if raster.may_mislabel_alpha:
-            raise Ambiguous(Doubt.ALPHA)
-        if on_doubt:
-            on_doubt(Doubt.ALPHA)
+            raise Ambiguous(Ambiguity.ALPHA)
+        if on_ambiguity:
+            on_ambiguity(Ambiguity.ALPHA)
 
 
 def _check_range(
-    raster: Raster, extent: ranges.Extent, span: Range, rendering: Rendering, on_doubt: OnDoubt | None
+    raster: Raster, extent: ranges.Extent, span: Range, conversion: RgbConversion, on_ambiguity: OnAmbiguity | None
 ) -> None:
     levels = (raster.measured() - span[0]) * (255 / (span[1] - span[0]))
     clipped = np.mean((levels < -NEARLY_BLACK) | (levels > 255 + NEARLY_BLACK))
-    if rendering.range_of(ANY_TYPE):
-        if on_doubt and clipped > _MOST_CLIPPED_ON_PURPOSE:
-            on_doubt(Doubt.CLIPPED)
+    if conversion.range_of(ANY_TYPE):
+        if on_ambiguity and clipped > _MOST_CLIPPED_ON_PURPOSE:
+            on_ambiguity(Ambiguity.CLIPPED)
         return
     if clipped > MOST_CLIPPED:
-        raise Ambiguous(Doubt.CLIPPED, range_flag(span))
+        raise Ambiguous(Ambiguity.CLIPPED, range_flag(span))
     # Without a set's range to go by, nothing says that a picture without contrast is meant to be so.
-    is_flat = not rendering.range_of(raster.sample_type) and 0 < np.ptp(levels) <= NEARLY_BLACK
-    if is_flat or is_too_dark(extent, rendering):
-        raise Ambiguous(Doubt.FAINT, range_flag(span))
+    is_flat = not conversion.range_of(raster.sample_type) and 0 < np.ptp(levels) <= NEARLY_BLACK
+    if is_flat or is_too_dark(extent, conversion):
+        raise Ambiguous(Ambiguity.FAINT, range_flag(span))

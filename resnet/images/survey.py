@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from resnet.config.pictures import ANY_TYPE, Range, Rendering, range_flag
+from resnet.config.pictures import ANY_TYPE, Range, RgbConversion, range_flag
 from resnet.errors import UserError
 from resnet.images import pictures, ranges
-from resnet.images.faults import Ambiguous, BadImage, Doubt, NeedsSetting
+from resnet.images.faults import Ambiguity, Ambiguous, BadImage, NeedsSetting
 from resnet.images.raster import NEARLY_BLACK, is_too_dark
 
 log = logging.getLogger(__name__)
@@ -22,38 +22,43 @@ _STRAY_SHARE = 0.02  # Up to this share, ambiguous pictures are rejected one by 
 
 
 def survey(
-    files: Iterable[bytes], settled: Rendering, where: str, *, may_choose: bool = True, tells_doubts: bool = True
-) -> Rendering:
+    files: Iterable[bytes],
+    settled: RgbConversion,
+    where: str,
+    *,
+    may_choose: bool = True,
+    tells_ambiguities: bool = True,
+) -> RgbConversion:
     """`files` come in a random order. The result adds a range for each type of sample that `settled` leaves open.
 
     A set that would probably come out wrong is refused, with the flag that settles it.
     """
     extents, viewed, tried = _measure(files, settled.picked_bands)
-    rendering = settled
+    conversion = settled
     for sample_type, found in sorted(extents.items()):
         if may_choose and not settled.range_of(sample_type):
-            rendering = rendering.filled_from(Rendering(ranges=((sample_type, _choose(found, where)),)))
+            conversion = conversion.filled_from(RgbConversion(ranges=((sample_type, _choose(found, where)),)))
     if may_choose and viewed and not extents and settled.range_of(ANY_TYPE):
         log.warning("WARNING: --pixel_range changes none of the pictures tried in %s, which have 8 bits", where)
     deep, is_told = list(itertools.chain(*extents.values())), bool(settled.range_of(ANY_TYPE))
     if not is_told:
-        _check_depths(deep, tried, rendering, where)
-    doubts: collections.Counter[Doubt] = collections.Counter()
-    tones = _view(viewed, rendering, doubts, where)
-    if doubts[Doubt.ALPHA] > len(tones) / 2:
-        raise UserError(f"most pictures tried in {where} have {Doubt.ALPHA.value}")
+        _check_depths(deep, tried, conversion, where)
+    ambiguities: collections.Counter[Ambiguity] = collections.Counter()
+    tones = _view(viewed, conversion, ambiguities, where)
+    if ambiguities[Ambiguity.ALPHA] > len(tones) / 2:
+        raise UserError(f"most pictures tried in {where} have {Ambiguity.ALPHA.value}")
     if tones and (fault := _fault_of_tones(np.array(tones), deep)):
         if deep and may_choose and not is_told:
             raise UserError(f"the pictures of {where} would come out {fault}")
         log.warning("WARNING: the pictures of %s come out %s", where, fault)
-    if tells_doubts:
-        warn_of_doubts(doubts, f"{len(tones)} pictures tried in {where}")
-    return rendering
+    if tells_ambiguities:
+        warn_of_ambiguities(ambiguities, f"{len(tones)} pictures tried in {where}")
+    return conversion
 
 
-def warn_of_doubts(counts: Mapping[Doubt, int], among: str) -> None:
-    for doubt, count in counts.items():
-        log.warning("WARNING: %d of the %s have %s", count, among, doubt.value)
+def warn_of_ambiguities(counts: Mapping[Ambiguity, int], among: str) -> None:
+    for ambiguity, count in counts.items():
+        log.warning("WARNING: %d of the %s have %s", count, among, ambiguity.value)
 
 
 def _measure(files: Iterable[bytes], bands: tuple[int, ...]) -> tuple[dict[str, list[ranges.Extent]], list[bytes], int]:
@@ -94,12 +99,12 @@ def _choose(extents: Sequence[ranges.Extent], where: str) -> Range:
     return span
 
 
-def _check_depths(extents: Sequence[ranges.Extent], tried: int, rendering: Rendering, where: str) -> None:
-    dark = [extent for extent in extents if is_too_dark(extent, rendering)]
+def _check_depths(extents: Sequence[ranges.Extent], tried: int, conversion: RgbConversion, where: str) -> None:
+    dark = [extent for extent in extents if is_too_dark(extent, conversion)]
     if len(dark) <= _STRAY_SHARE * tried:
         return
     sample_type, peak = dark[0].sample_type, max(extent.peak for extent in dark)
-    span = rendering.range_of(sample_type) or ranges.range_alone(dark[0])
+    span = conversion.range_of(sample_type) or ranges.range_alone(dark[0])
     cure = "if they have fewer bits than the others, convert all to one depth"
     if len(dark) == len(extents):
         cure = f"if they have fewer bits, give {range_flag(ranges.fitting_range(dark))}"
@@ -110,13 +115,13 @@ def _check_depths(extents: Sequence[ranges.Extent], tried: int, rendering: Rende
 
 
 def _view(
-    files: Sequence[bytes], rendering: Rendering, doubts: collections.Counter[Doubt], where: str
+    files: Sequence[bytes], conversion: RgbConversion, ambiguities: collections.Counter[Ambiguity], where: str
 ) -> list[np.ndarray]:
     """The darkest and brightest tone of each picture, but for a few pixels."""
     tones, needs = [], []
     for data in files:
         try:
-            picture = pictures.load(data, _VIEWED_SIDE, rendering, lambda doubt: doubts.update([doubt]))
+            picture = pictures.load(data, _VIEWED_SIDE, conversion, lambda ambiguity: ambiguities.update([ambiguity]))
         except NeedsSetting as error:
             needs.append(error)
         except BadImage:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from resnet.config.execution import InferenceSettings
 from resnet.images import BadImage
-from resnet.images.faults import Doubt
+from resnet.images.faults import Ambiguity
 from resnet.images.paths import read_file
 from resnet.images.views import QUARTER_TURNS, TURN_MARGIN, may_lie_on_side, on_side, original_view
 from resnet.inference.selection import Label
@@ -46,7 +46,7 @@ class Engine:
         self._weights = model.weights
         self._network = Network.frozen(spec, model.weights, settings)
         self._threads = threads
-        self._doubts: set[Doubt] = set()
+        self._ambiguities: set[Ambiguity] = set()
         # The original's preprocessing is a central square, so it cannot stand in for any other view.
         self._as_original = as_original and spec.view == "crop" and len(set(spec.eval_shape)) == 1
         with tf.device("CPU"):
@@ -126,12 +126,12 @@ class Engine:
         data = picture if name is None else read_file(name)
         if not isinstance(data, bytes):
             return _checked_array(data)
-        return decode_image(data, self._spec.rendering, lambda doubt: self._warn_once(doubt, name))
+        return decode_image(data, self._spec.conversion, lambda ambiguity: self._warn_once(ambiguity, name))
 
-    def _warn_once(self, doubt: Doubt, name: str | None) -> None:
-        if doubt not in self._doubts:
-            self._doubts.add(doubt)
-            log.warning("WARNING: %s, and perhaps others, has %s", repr(name) if name else "a picture", doubt.value)
+    def _warn_once(self, ambiguity: Ambiguity, name: str | None) -> None:
+        if ambiguity not in self._ambiguities:
+            self._ambiguities.add(ambiguity)
+            log.warning("WARNING: %s, and perhaps others, has %s", repr(name) if name else "a picture", ambiguity.value)
 
 
 def _checked_array(picture: object) -> np.ndarray:

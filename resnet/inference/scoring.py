@@ -194,7 +194,7 @@ def _cached_features(task: Task, world: World) -> "Features | None":
 
 def _open_for(spec: ModelSpec, source: Source, settings: RecordSettings, world: World) -> Dataset:
     try:
-        return open_dataset(source, dataclasses.replace(settings, class_num=spec.class_num), world, spec.rendering)
+        return open_dataset(source, dataclasses.replace(settings, class_num=spec.class_num), world, spec.conversion)
     except ClassCountError as error:  # The reader blames a flag, but here the count is the model's.
         problem = f"the model has {spec.class_num} classes, but {error.fact}"
         raise SharedError(f"{problem}; give records of its classes") from None

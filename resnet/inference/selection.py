@@ -147,12 +147,12 @@ def _as_logits(thresholds: np.ndarray, logits: np.ndarray, path: Path, model: Pr
     has_logit = ~np.isnan(logits)
     rounded = to_probability(np.nan_to_num(logits), model.spec.activation)
     agrees = has_logit & np.isclose(rounded, thresholds, rtol=1e-12, atol=0)
-    doubts = {
+    warnings = {
         "differs from its logit, which is ignored; edit both, or delete the logit": has_logit & ~agrees,
         "is 1 and has no logit, so every score that rounds to 1 passes; evaluate again": ~has_logit & (thresholds == 1),
     }
-    for doubt, applies in doubts.items():
+    for warning, applies in warnings.items():
         if applies.any():
             first, more = class_names(model.spec)[applies.argmax()], applies.sum() - 1
-            log.warning("%s: the threshold of %r%s %s", path, first, f" (and {more} more)" if more else "", doubt)
+            log.warning("%s: the threshold of %r%s %s", path, first, f" (and {more} more)" if more else "", warning)
     return np.where(agrees, logits, to_log_odds(thresholds))

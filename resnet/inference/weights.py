@@ -44,7 +44,7 @@ def read_model(settings: WeightsSettings) -> Pretrained:
     spec = dataclasses.replace(
         model.spec,
         class_names=names or model.spec.class_names,
-        rendering=settings.rendering.filled_from(model.spec.rendering),
+        conversion=settings.conversion.filled_from(model.spec.conversion),
         eval_size=None if settings.image_size else model.spec.eval_size,
         **{name: value for name in _OVERRIDES if (value := getattr(settings, name))},
     )
@@ -70,7 +70,7 @@ def classifier(model: Pretrained) -> Pretrained:
 def describe(model: Pretrained) -> str:
     spec, step = model.spec, "" if model.step is None else f", step {model.step:,}"
     size = f"{spec.eval_size or spec.image_size} px" + ("" if spec.view == ModelSpec.view else f" ({spec.view})")
-    flags = spec.rendering.flags() and f", {spec.rendering.flags()}"
+    flags = spec.conversion.flags() and f", {spec.conversion.flags()}"
     return f"{describe_network(spec)}, {spec.class_num:,} classes, {spec.activation}, {size}{flags}{step}"
 
 

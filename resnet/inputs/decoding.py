@@ -15,11 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from resnet import images
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.errors import UserError
 from resnet.files import StorageError
 from resnet.images import BadImage
-from resnet.images.faults import OnDoubt
+from resnet.images.faults import OnAmbiguity
 from resnet.inputs.sampling import Purpose, uniform
 from resnet.records import BadRecord, Dataset
 
@@ -39,24 +39,26 @@ class Picture(NamedTuple):
     is_jpeg: bool
 
 
-def prepare(data: bytes, rendering: Rendering = AS_FILES_SAY) -> Picture:
+def prepare(data: bytes, conversion: RgbConversion = AS_FILES_SAY) -> Picture:
     """Read only the header of a plain JPEG, or raise BadImage."""
-    size = _plain_size(data, rendering)
+    size = _plain_size(data, conversion)
     # Decoding a crop would miss that a file is cut below it.
-    return Picture(data, size, True) if size and data.endswith(_END_OF_JPEG) else prepare_verified(data, rendering)
+    return Picture(data, size, True) if size and data.endswith(_END_OF_JPEG) else prepare_verified(data, conversion)
 
 
-def prepare_verified(data: bytes, rendering: Rendering = AS_FILES_SAY) -> Picture:
+def prepare_verified(data: bytes, conversion: RgbConversion = AS_FILES_SAY) -> Picture:
     """This is like `prepare`, but the result is sure to decode."""
-    size = _plain_size(data, rendering)
+    size = _plain_size(data, conversion)
     is_sound = size and _try_tensorflow(data) is not None
-    return Picture(data, size, True) if size and is_sound else _raw(images.decode(data, rendering))
+    return Picture(data, size, True) if size and is_sound else _raw(images.decode(data, conversion))
 
 
-def decode_image(data: bytes, rendering: Rendering = AS_FILES_SAY, on_doubt: OnDoubt | None = None) -> np.ndarray:
+def decode_image(
+    data: bytes, conversion: RgbConversion = AS_FILES_SAY, on_ambiguity: OnAmbiguity | None = None
+) -> np.ndarray:
     """Decode the whole picture as training does, or raise BadImage."""
-    pixels = _try_tensorflow(data) if _plain_size(data, rendering) else None
-    return images.decode(data, rendering, on_doubt) if pixels is None else pixels
+    pixels = _try_tensorflow(data) if _plain_size(data, conversion) else None
+    return images.decode(data, conversion, on_ambiguity) if pixels is None else pixels
 
 
 def decode_whole(data: tf.Tensor, size: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Tensor:
@@ -88,8 +90,8 @@ def _pixels_of(tensor: tf.Tensor) -> np.ndarray:
     return np.asarray(memoryview(tensor))
 
 
-def _plain_size(data: bytes, rendering: Rendering) -> tuple[int, int] | None:
-    return None if rendering.changes_jpegs else images.plain_jpeg_size(data)
+def _plain_size(data: bytes, conversion: RgbConversion) -> tuple[int, int] | None:
+    return None if conversion.changes_jpegs else images.plain_jpeg_size(data)
 
 
 def _raw(pixels: np.ndarray) -> Picture:
@@ -117,7 +119,7 @@ class Labelled(NamedTuple):
     values: np.ndarray
 
 
-Prepare = Callable[[bytes, Rendering], Picture]
+Prepare = Callable[[bytes, RgbConversion], Picture]
 Read = Callable[[int], Labelled]
 
 
@@ -132,7 +134,7 @@ class Samples:
 
 def read_picture(dataset: Dataset, number: int, prepare: Prepare) -> Labelled:
     record = dataset.read(number)
-    return Labelled(prepare(record.image, dataset.pending_rendering), record.indices, record.values)
+    return Labelled(prepare(record.image, dataset.pending_conversion), record.indices, record.values)
 
 
 class _Collector:

@@ -7,7 +7,6 @@ starts with the run's identity, which is a digest of everything but the images t
 
 import collections
 import contextlib
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -22,6 +21,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from resnet.checkpoints.file import stored_form
 from resnet.checkpoints.lock import FileLock
 from resnet.config.predict import ImageSettings
 from resnet.files import PARTIAL_SUFFIX, atomic_writer
@@ -221,7 +221,7 @@ def _facts(config: ImageSettings, model: Pretrained, form: Format) -> dict[str, 
         "version": [VERSION, _JOURNAL_VERSION],
         "settings": {name: value for name, value in vars(config).items() if name not in _PLACES | _WITHOUT_EFFECT},
         "plugins": plugin_digests(config.plugins),
-        "model": dataclasses.asdict(model.spec),
+        "model": stored_form(model.spec),
         "format": [form.kind, form.selector and vars(form.selector)],
     }
 

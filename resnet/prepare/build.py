@@ -16,12 +16,12 @@ from resnet.config.build import BuildSettings
 from resnet.config.rejects import over_limit
 from resnet.errors import UserError
 from resnet.guard import Outputs, refuse_url, starts_with
-from resnet.images.faults import Doubt
-from resnet.images.survey import warn_of_doubts
+from resnet.images.faults import Ambiguity
+from resnet.images.survey import warn_of_ambiguities
 from resnet.prepare import dealing, output, rebuilding
 from resnet.prepare.earlier import read_earlier
 from resnet.prepare.plan import BuildPlan, check_images, make_plan
-from resnet.prepare.rendering import choose_rendering
+from resnet.prepare.rgb_conversion import choose_conversion
 from resnet.prepare.shards import earlier_file, read_receipt, receipts_folder, write_shards
 from resnet.prepare.spool import Reject
 from resnet.records import checks
@@ -129,8 +129,8 @@ def _guard(plan: BuildPlan, settings: BuildSettings) -> None:
 def _prepare(plan: BuildPlan, settings: BuildSettings) -> BuildPlan:
     """The plan to write by, whose folders are ready."""
     with output.disk_errors(settings.output):
-        rendering, earlier = choose_rendering(plan, settings), read_earlier(plan.draw, settings)
-        stage = dataclasses.replace(rebuilding.staged(plan, settings), rendering=rendering)
+        conversion, earlier = choose_conversion(plan, settings), read_earlier(plan.draw, settings)
+        stage = dataclasses.replace(rebuilding.staged(plan, settings), conversion=conversion)
         output.make_room(stage, settings)
         if earlier:
             write_arrays(earlier_file(stage, settings), **earlier)
@@ -175,7 +175,7 @@ def _check_rejects(plan: BuildPlan, settings: BuildSettings) -> Summary:
     with output.disk_errors(settings.output):
         with _rejects_output(plan, settings).replacing():
             rejected = _report(_rejects(plan, settings), _rejects_file(settings))
-        _warn_of_doubts(plan, settings)
+        _warn_of_ambiguities(plan, settings)
         records: collections.Counter[Path] = collections.Counter()
         for shard in plan.shards:
             records[shard.folder] += len(read_receipt(shard, settings).lengths)
@@ -212,8 +212,8 @@ def _finish(
             )
         for folder in plan.folders:
             shutil.rmtree(receipts_folder(folder, settings))
-    for doubt in checks.label_doubts({str(folder): tally for folder, tally in tallies.items()}, plan.class_names):
-        log.warning("WARNING: %s", doubt)
+    for warning in checks.label_warnings({str(folder): tally for folder, tally in tallies.items()}, plan.class_names):
+        log.warning("WARNING: %s", warning)
     records = {folder: tally.records for folder, tally in tallies.items()}
     return dataclasses.replace(summary, records=records, left_out=deal.left_out)
 
@@ -225,11 +225,11 @@ def _failure(summary: Summary, settings: BuildSettings) -> str | None:
     return excess and f"{summary}; {excess}"
 
 
-def _warn_of_doubts(plan: BuildPlan, settings: BuildSettings) -> None:
-    counts: collections.Counter[Doubt] = collections.Counter()
+def _warn_of_ambiguities(plan: BuildPlan, settings: BuildSettings) -> None:
+    counts: collections.Counter[Ambiguity] = collections.Counter()
     for shard in plan.shards:
-        counts.update({Doubt[name]: count for name, count in read_receipt(shard, settings).doubts.items()})
-    warn_of_doubts(counts, f"{plan.listed} pictures")
+        counts.update({Ambiguity[name]: count for name, count in read_receipt(shard, settings).doubts.items()})
+    warn_of_ambiguities(counts, f"{plan.listed} pictures")
 
 
 def _rejects(plan: BuildPlan, settings: BuildSettings) -> Iterator[Reject]:

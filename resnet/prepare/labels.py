@@ -122,8 +122,8 @@ def _check_names(names: list[str], splits: Sequence[Annotations], settings: Buil
                 f"the class names {checks.listing(found)} look like pieces of a list; mend those cells, give "
                 "--tag_separator, or name the classes in a --dictionary if they really are these"
             )
-    for doubt in checks.name_doubts(names, bool(settings.dictionary)):
-        log.warning("WARNING: %s", doubt)
+    for warning in checks.name_warnings(names, bool(settings.dictionary)):
+        log.warning("WARNING: %s", warning)
 
 
 def _check_same_columns(splits: Sequence[Annotations], dictionary: Dictionary | None) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.config.build import BuildSettings
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.errors import UserError
 from resnet.images.paths import find_image
 from resnet.prepare.earlier import choose_draw
@@ -69,7 +69,7 @@ class BuildPlan:
     listed: int
     values: frozenset[float]  # the confidences in the labels, with 0 for an absent class
     advice: dict[str, str]  # for each split of the input, where else its images may be
-    rendering: Rendering = AS_FILES_SAY
+    conversion: RgbConversion = AS_FILES_SAY
 
     @property
     def folders(self) -> list[Path]:
@@ -116,7 +116,7 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
     shards = list(_first_shards(sources, splits, settings, len(splits) + len(how.parts) > 2))
     cuts, names = [(shard.name, shard.start) for shard in shards], classes.names
     choices = [classes.count, names, classes.layout.name, cuts, settings.seed, settings.max_side, settings.lossless]
-    spool.content.update((json.dumps(choices) + settings.rendering.flags()).encode())
+    spool.content.update((json.dumps(choices) + settings.conversion.flags()).encode())
     labels = spool.content.hexdigest()[:16]
     identity = hashlib.sha256(
         f"{labels} {how!r} {settings.keep_copies} {settings.near_copies}".encode() + keys.data

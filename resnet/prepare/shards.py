@@ -20,10 +20,10 @@ from resnet.comm.pool import Pool
 from resnet.comm.watchdog import watched
 from resnet.config.build import BuildSettings
 from resnet.config.labels import is_present
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.files import atomic_writer, write_atomically
 from resnet.images import BadImage, pictures
-from resnet.images.faults import Doubt, OnDoubt
+from resnet.images.faults import Ambiguity, OnAmbiguity
 from resnet.images.jpeg import plain_jpeg_size
 from resnet.images.paths import files_of, find_image, read_file
 from resnet.images.perceptual import HASHED_SIDE, Thumbnail, thumbnail, thumbnail_of
@@ -46,7 +46,7 @@ class Receipt:
     digest: int = 0
     lengths: list[int] = field(default_factory=list)
     rejects: list[tuple[int, int, str, str]] = field(default_factory=list)  # file, line, image, reason
-    doubts: dict[str, int] = field(default_factory=dict)  # pictures, by the name of the Doubt
+    doubts: dict[str, int] = field(default_factory=dict)  # It counts the pictures that have each Ambiguity.
 
     @property
     def size(self) -> int:
@@ -62,14 +62,14 @@ class _Recipe:
     layout: Layout
     max_side: int | None
     lossless: bool
-    rendering: Rendering
+    conversion: RgbConversion
 
 
 class _Outcome(NamedTuple):
     entry: Entry
     stamp: bytes
     result: bytes | str  # the framed record, or why there is none
-    doubts: list[Doubt]
+    ambiguities: list[Ambiguity]
 
 
 class _Converted(NamedTuple):
@@ -104,7 +104,7 @@ def earlier_file(plan: BuildPlan, settings: BuildSettings) -> Path:
 
 def write_shards(shards: list[PlannedShard], plan: BuildPlan, settings: BuildSettings, pool: Pool) -> int:
     """Return how many of them an earlier run had finished."""
-    recipe = _Recipe(plan.scratch, plan.class_num, plan.layout, settings.max_side, settings.lossless, plan.rendering)
+    recipe = _Recipe(plan.scratch, plan.class_num, plan.layout, settings.max_side, settings.lossless, plan.conversion)
     with ProgressBar("Writing shards", "images", sum(shard.stop - shard.start for shard in shards)) as progress:
         to_do = []
         for shard in shards:
@@ -130,7 +130,7 @@ def _receipt_path(shard: PlannedShard, settings: BuildSettings) -> Path:
 
 def _identity(plan: BuildPlan) -> str:
     """A change to any picture can change the scale of all."""
-    return plan.labels + ("" if plan.rendering == AS_FILES_SAY else json.dumps(plan.rendering))
+    return plan.labels + ("" if plan.conversion == AS_FILES_SAY else json.dumps(plan.conversion))
 
 
 def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:
@@ -157,14 +157,14 @@ def _write(
         for outcomes, catalog in chunks:
             catalogs.append(catalog)
             progress.advance(len(outcomes))
-            for entry, entry_stamp, result, doubts in outcomes:
+            for entry, entry_stamp, result, ambiguities in outcomes:
                 stamp.update(entry_stamp)
                 if isinstance(result, str):
                     receipt.rejects.append((entry.file, entry.line, entry.image, result))
                     continue
                 file.write(result)
-                for doubt in doubts:
-                    receipt.doubts[doubt.name] = receipt.doubts.get(doubt.name, 0) + 1
+                for ambiguity in ambiguities:
+                    receipt.doubts[ambiguity.name] = receipt.doubts.get(ambiguity.name, 0) + 1
                 receipt.lengths.append(len(result) - framing.OVERHEAD)
                 checksums.append(int.from_bytes(result[-framing.FOOTER.size :], "little"))
     receipt.stamp, receipt.digest = stamp.hexdigest(), framing.digest(receipt.lengths, checksums)
@@ -185,25 +185,25 @@ def _stamps(scratch: Path, chunk: PlannedShard) -> bytes:
 def _convert(recipe: _Recipe, chunk: PlannedShard) -> _Converted:
     outcomes, described = [], []
     for entry, path, stamp in _look_up(recipe.scratch, chunk):
-        doubts: list[Doubt] = []
+        ambiguities: list[Ambiguity] = []
         try:
             if not path:
                 raise BadImage(f"missing: no such file in {chunk.images}")
-            framed, description = _record(recipe, entry, read_file(path), doubts.append)
-            outcomes.append(_Outcome(entry, stamp, framed, doubts))
+            framed, description = _record(recipe, entry, read_file(path), ambiguities.append)
+            outcomes.append(_Outcome(entry, stamp, framed, ambiguities))
         except BadImage as error:
             description = Described(entry.image)
-            outcomes.append(_Outcome(entry, stamp, str(error), doubts))
+            outcomes.append(_Outcome(entry, stamp, str(error), ambiguities))
         described.append(description)
     return _Converted(outcomes, Catalog.of(described))
 
 
-def _record(recipe: _Recipe, entry: Entry, data: bytes, on_doubt: OnDoubt) -> tuple[bytes, Described]:
-    image, size, thumbnail = for_storage(data, recipe.max_side, recipe.lossless, recipe.rendering, on_doubt)
+def _record(recipe: _Recipe, entry: Entry, data: bytes, on_ambiguity: OnAmbiguity) -> tuple[bytes, Described]:
+    image, size, thumbnail = for_storage(data, recipe.max_side, recipe.lossless, recipe.conversion, on_ambiguity)
     indices = np.array([index for index, _ in entry.labels], np.int64)
     values = np.array([value for _, value in entry.labels], np.float32)
     record = Record(image, indices, values, entry.image)
-    payload = write_record(record, size, recipe.class_num, recipe.layout, recipe.rendering)
+    payload = write_record(record, size, recipe.class_num, recipe.layout, recipe.conversion)
     if len(payload) > framing.MAX_PAYLOAD:
         raise BadImage("too large for a record; see --max_side")
     present = [index for index, value in entry.labels if is_present(value)]
@@ -214,14 +214,14 @@ def for_storage(
     data: bytes,
     max_side: int | None = None,
     lossless: bool = False,
-    rendering: Rendering = AS_FILES_SAY,
-    on_doubt: OnDoubt | None = None,
+    conversion: RgbConversion = AS_FILES_SAY,
+    on_ambiguity: OnAmbiguity | None = None,
 ) -> tuple[bytes, tuple[int, int], Thumbnail]:
     """Return a file that every decoder reads alike, its (height, width), and the thumbnail to hash. Raises BadImage."""
     size = plain_jpeg_size(data)
-    if size and not rendering.changes_jpegs and (max_side is None or max(size) <= max_side):
+    if size and not conversion.changes_jpegs and (max_side is None or max(size) <= max_side):
         return data, size, thumbnail(data, HASHED_SIDE)
-    picture = pictures.load(data, max_side, rendering, on_doubt)
+    picture = pictures.load(data, max_side, conversion, on_ambiguity)
     if max_side and max(picture.size) > max_side:
         scale = max_side / max(picture.size)
         width, height = (max(1, round(side * scale)) for side in picture.size)

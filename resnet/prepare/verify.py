@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
 from resnet.config.inspection import VerifySettings
-from resnet.config.pictures import Rendering
+from resnet.config.pictures import RgbConversion
 from resnet.errors import UserError
 from resnet.images import BadImage
 from resnet.progress import ProgressBar
@@ -96,7 +96,7 @@ def _check_records(dataset: Dataset, findings: Findings, world: World) -> None:
 
     def check(record: Record) -> None:
         try:
-            decode(record.image, dataset.pending_rendering)
+            decode(record.image, dataset.pending_conversion)
         except BadImage as error:
             raise BadRecord(f"{record.name}: {error}" if record.name else str(error)) from None
 
@@ -105,7 +105,7 @@ def _check_records(dataset: Dataset, findings: Findings, world: World) -> None:
             findings.add(f"{dataset.locate(number)}: {fault}")
 
 
-def _trainers_decoder(world: World) -> Callable[[bytes, Rendering], object]:
+def _trainers_decoder(world: World) -> Callable[[bytes, RgbConversion], object]:
     start_tensorflow(world)
     from resnet.inputs.decoding import decode_image
 

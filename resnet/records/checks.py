@@ -103,7 +103,7 @@ def joined_names(names: Sequence[str]) -> list[str]:
     return sorted({*lists, *(compounds if len(names) <= 50 or 20 * len(compounds) >= len(names) else ())})
 
 
-def name_doubts(names: Sequence[str], are_chosen: bool) -> Iterator[str]:
+def name_warnings(names: Sequence[str], are_chosen: bool) -> Iterator[str]:
     """`are_chosen`: they come from a dictionary. WordNet has the classes `nan` and `palace, castle`."""
     if found := sorted({*scraps(names), *(name for name in names if re.search(r'[\[\]{}"]', name))}):
         yield f"the class names {listing(found)} hold brackets or quotes; was a list taken for a name?"
@@ -119,7 +119,7 @@ def name_doubts(names: Sequence[str], are_chosen: bool) -> Iterator[str]:
         yield f"the class names {listing(found)} join other classes' names; see --tag_separator of `resnet data build`"
 
 
-def label_doubts(tallies: Mapping[str, Tally], names: Sequence[str] | None) -> Iterator[str]:
+def label_warnings(tallies: Mapping[str, Tally], names: Sequence[str] | None) -> Iterator[str]:
     """`tallies` has each split under its description, the training set first."""
     (first, train), *others = tallies.items()
     if len(train.positives) == 1:
@@ -127,7 +127,7 @@ def label_doubts(tallies: Mapping[str, Tally], names: Sequence[str] | None) -> I
     if not train.is_sample and np.count_nonzero(train.positives == 1) >= max(0.9 * train.records, _MANY_CLASSES):
         yield "nearly every image has a class of its own; were ids or captions taken for labels?"
     for where, tally in tallies.items():
-        yield from _doubts_of_split(where, tally)
+        yield from _warnings_of_split(where, tally)
     for where, other in others:
         expected = other.positives * train.records / max(other.records, 1)
         lacking = (train.positives == 0) & (expected >= _SURE_COUNT if train.is_sample else other.positives > 0)
@@ -135,7 +135,7 @@ def label_doubts(tallies: Mapping[str, Tally], names: Sequence[str] | None) -> I
             yield f"{where} has the classes {listing(found)}, which {first} lacks; they cannot be learnt"
 
 
-def _doubts_of_split(where: str, tally: Tally) -> Iterator[str]:
+def _warnings_of_split(where: str, tally: Tally) -> Iterator[str]:
     images = f"the {tally.records} images tried of {where}" if tally.is_sample else f"the images of {where}"
     values = tally.values or frozenset()
     has_negatives = not values or any(value >= 0 and not is_present(value) for value in values)

@@ -15,7 +15,7 @@ from resnet.comm.pool import own_cores, start_pool
 from resnet.comm.watchdog import watched
 from resnet.comm.world import World
 from resnet.config.labels import PRESENT_FROM
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.files import read_uncached, retry
 from resnet.progress import ProgressBar
 from resnet.records import example, framing
@@ -126,8 +126,8 @@ class Dataset:
         self.class_names = class_names
         self.single_label = schema.layout is Layout.SINGLE
         self.fingerprint = _fingerprint(reader, schema)
-        self.rendering = AS_FILES_SAY
-        self.is_rendered = False  # It is true if the build already did this to the pictures.
+        self.conversion = AS_FILES_SAY
+        self.is_converted = False  # It is true if the build already did this to the pictures.
         self._reader = reader
         self._manifest = manifest
 
@@ -135,9 +135,9 @@ class Dataset:
         return len(self._reader)
 
     @property
-    def pending_rendering(self) -> Rendering:
+    def pending_conversion(self) -> RgbConversion:
         """The records' images must be decoded with this."""
-        return AS_FILES_SAY if self.is_rendered else self.rendering
+        return AS_FILES_SAY if self.is_converted else self.conversion
 
     def read(self, number: int) -> Record:
         """Any thread may call this. It raises BadRecord."""

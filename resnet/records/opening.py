@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resnet.comm.world import World
-from resnet.config.pictures import Rendering
+from resnet.config.pictures import RgbConversion
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.records import example, folds, sidecars
@@ -16,8 +16,8 @@ from resnet.records.detection import detect_schema
 from resnet.records.framing import BadRecord
 from resnet.records.index import Index, check_counts, load_index, name_faults, reading
 from resnet.records.manifest import Manifest, read_manifest
-from resnet.records.rendering import settle_rendering
 from resnet.records.review import review
+from resnet.records.rgb_conversion import settle_conversion
 from resnet.records.schema import STATING_LAYOUTS, Schema
 from resnet.records.sources import Source, find_splits, gaps
 
@@ -32,8 +32,10 @@ class _Opened(NamedTuple):
     manifest: Manifest | None  # It is None unless it describes exactly these records.
 
 
-def open_dataset(source: Source, settings: RecordSettings, world: World, trained: Rendering | None = None) -> Dataset:
-    """`trained` is the rendering of a model that is to see the pictures."""
+def open_dataset(
+    source: Source, settings: RecordSettings, world: World, trained: RgbConversion | None = None
+) -> Dataset:
+    """`trained` is the conversion of a model that is to see the pictures."""
     return open_together([source], settings, world, trained)[0]
 
 
@@ -52,7 +54,7 @@ def open_together(
     sources: Sequence[Source],
     settings: RecordSettings,
     world: World,
-    trained: Rendering | None = None,
+    trained: RgbConversion | None = None,
     has_begun: bool = False,
 ) -> list[Dataset]:
     """Open several sets with the same classes, bands and scale. A run that `has_begun` has settled its classes."""
@@ -62,10 +64,10 @@ def open_together(
         world.together(lambda: check_first_class(found))
     class_num, names = world.together(lambda: settle(found, settings.class_num))
     datasets = [Dataset(one.reader, one.schema, class_num, names, one.manifest) for one in opened]
-    sets, asked = [(one.reader, one.schema.image_key) for one in opened], trained or settings.rendering
-    rendering, are_rendered = world.on_root(lambda: settle_rendering(sets, asked, trained is not None, has_begun))
-    for dataset, is_rendered in zip(datasets, are_rendered, strict=True):
-        dataset.rendering, dataset.is_rendered = rendering, is_rendered
+    sets, asked = [(one.reader, one.schema.image_key) for one in opened], trained or settings.conversion
+    conversion, are_converted = world.on_root(lambda: settle_conversion(sets, asked, trained is not None, has_begun))
+    for dataset, is_converted in zip(datasets, are_converted, strict=True):
+        dataset.conversion, dataset.is_converted = conversion, is_converted
     world.on_root(lambda: _review(datasets, opened))
     return datasets
 

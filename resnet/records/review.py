@@ -23,9 +23,9 @@ def review(datasets: Sequence[Dataset], readers: Sequence[Reader], are_ours: Seq
         elif tally := _tally(dataset, reader, _SHOWN_RECORDS if dataset is datasets[0] else 0):
             tallies[str(dataset.source)] = tally
     names = datasets[0].class_names
-    doubts = checks.label_doubts(tallies, names) if tallies else ()
-    for doubt in (*checks.name_doubts(names or (), are_ours[0]), *doubts):
-        log.warning("WARNING: %s", doubt)
+    warnings = checks.label_warnings(tallies, names) if tallies else ()
+    for warning in (*checks.name_warnings(names or (), are_ours[0]), *warnings):
+        log.warning("WARNING: %s", warning)
 
 
 def _tally(dataset: Dataset, reader: Reader, shown: int) -> checks.Tally | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.config.labels import PRESENT_FROM, is_present
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.records import example
 from resnet.records.example import BYTES, FLOATS, INTEGERS, Features
 from resnet.records.framing import BadRecord
@@ -20,7 +20,7 @@ from resnet.records.framing import BadRecord
 INDEX_KEY, VALUE_KEY, CLASS_NUM_KEY = "label/index", "label/value", "class_num"
 KNOWN_KEY = "label/known"  # It replaces INDEX_KEY, so that no reader takes the unknown classes for absent.
 IGNORE = -1.0
-RENDERING_KEY = "rendering"  # It holds the bands and scale by which the image was made, as JSON.
+CONVERSION_KEY = "rendering"  # It holds the bands and scale by which the image was made, as JSON.
 # Features that list classes beside the labels, in TFDS's voc, lvis and imagenet2012_multilabel.
 _NOT_DIFFICULT_KEY = "labels_no_difficult"
 _OTHER_LISTS = {
@@ -238,7 +238,7 @@ def _with_header(pixels: bytes, features: Features) -> bytes | None:
 
 
 def write_record(
-    record: Record, size: tuple[int, int], class_num: int, layout: Layout, rendering: Rendering = AS_FILES_SAY
+    record: Record, size: tuple[int, int], class_num: int, layout: Layout, conversion: RgbConversion = AS_FILES_SAY
 ) -> bytes:
     """The payload of one of our own records. `size` is (height, width)."""
     features: dict[str, tuple[str, Sequence[object]]] = {
@@ -256,6 +256,6 @@ def write_record(
         features[key] = (INTEGERS, record.indices.tolist())
         if layout is not Layout.SINGLE:
             features[VALUE_KEY] = (FLOATS, record.values.tolist())
-    if rendering != AS_FILES_SAY:
-        features[RENDERING_KEY] = (BYTES, [json.dumps(rendering).encode()])
+    if conversion != AS_FILES_SAY:
+        features[CONVERSION_KEY] = (BYTES, [json.dumps(conversion).encode()])
     return example.serialize({**features, "image": (BYTES, [record.image])})

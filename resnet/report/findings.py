@@ -74,7 +74,7 @@ def _with_picture(mistake: Mistake, dataset: Dataset, side: int) -> Mistake:
     place = dataset.locate(mistake.record)
     try:
         record = dataset.read(mistake.record)
-        picture = pictures.load(record.image, side, dataset.pending_rendering)
+        picture = pictures.load(record.image, side, dataset.pending_conversion)
     except (BadImage, BadRecord):  # TensorFlow decodes a few damaged JPEGs that Pillow refuses.
         return dataclasses.replace(mistake, place=place)
     picture.thumbnail((side, side))
@@ -143,7 +143,7 @@ def _with_heat(task: Task, cases: Sequence[Mistake]) -> list[Mistake]:
 
     if not cases:
         return []
-    spec = dataclasses.replace(task.model.spec, rendering=task.dataset.pending_rendering)
+    spec = dataclasses.replace(task.model.spec, conversion=task.dataset.pending_conversion)
     engine, drawn = Engine(dataclasses.replace(task.model, spec=spec), start_tensorflow().threads), []
     for case in with_pictures(cases, task.dataset):
         try:

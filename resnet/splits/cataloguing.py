@@ -64,21 +64,21 @@ def stored_catalog(dataset: Dataset) -> Catalog | None:
 def look_in(dataset: Dataset) -> Look:
     def look(number: int, side: int) -> perceptual.Thumbnail | None:
         with contextlib.suppress(BadRecord, BadImage, OSError):
-            return perceptual.thumbnail(dataset.read(number).image, side, dataset.pending_rendering)
+            return perceptual.thumbnail(dataset.read(number).image, side, dataset.pending_conversion)
         return None
 
     return look
 
 
 def _cache_key(dataset: Dataset) -> tuple[str, str]:
-    return cache.key("catalog", dataset.fingerprint), cache.key(dataset.schema, dataset.pending_rendering)
+    return cache.key("catalog", dataset.fingerprint), cache.key(dataset.schema, dataset.pending_conversion)
 
 
 def _own_share(dataset: Dataset, world: World) -> Catalog:
     def describe(record: Record) -> Described:
         pixels, classes = None, record.present().tolist()
         with contextlib.suppress(BadImage):  # whoever reads it will say so
-            pixels = perceptual.thumbnail(record.image, perceptual.HASHED_SIDE, dataset.pending_rendering).pixels
+            pixels = perceptual.thumbnail(record.image, perceptual.HASHED_SIDE, dataset.pending_conversion).pixels
         return Described.of(record.name, record.image, pixels, classes)
 
     described = (

@@ -172,7 +172,7 @@ def _find_start(config: TrainConfig, world: World, runtime: Runtime, datasets: M
 
     start = broadcast_start(world, world.together(lambda: on_root() if world.is_root else None))
     for dataset in datasets.values():
-        dataset.rendering = start.run.spec.rendering  # A resumed run has its own.
+        dataset.conversion = start.run.spec.conversion  # A resumed run has its own.
     return start
 
 

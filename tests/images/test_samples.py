@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from resnet.config.pictures import AS_FILES_SAY, PictureSettings, Rendering
+from resnet.config.pictures import AS_FILES_SAY, PictureSettings, RgbConversion
 from resnet.errors import UserError
 from resnet.images import BadImage, decode, pictures
-from resnet.images.faults import Ambiguous, Doubt
+from resnet.images.faults import Ambiguity, Ambiguous
 from resnet.prepare.shards import for_storage
 from tests.data_support import encoded, picture
 from tests.deep_pictures import RAMP, bands_tiff, filled, png, ramp, retagged, tiff
@@ -31,13 +31,13 @@ GDAL_BGR = "".join(
 
 
 def read(data, **flags):
-    doubts = []
-    return decode(data, PictureSettings(**flags).rendering, doubts.append).astype(int), doubts
+    ambiguities = []
+    return decode(data, PictureSettings(**flags).conversion, ambiguities.append).astype(int), ambiguities
 
 
-def refusal(data, rendering=AS_FILES_SAY):
+def refusal(data, conversion=AS_FILES_SAY):
     try:
-        decode(data, rendering)
+        decode(data, conversion)
     except Ambiguous as error:
         return str(error)
     return ""
@@ -90,9 +90,9 @@ RAMPS = {
 
 @pytest.mark.parametrize("kind", RAMPS)
 def test_a_ramp_goes_from_black_to_white(kind):
-    pixels, doubts = read(RAMPS[kind]())
+    pixels, ambiguities = read(RAMPS[kind]())
     assert np.abs(pixels - RAMP[..., None] * 255).max() <= 1
-    assert doubts == []
+    assert ambiguities == []
 
 
 def test_a_dark_picture_alone_needs_a_range():
@@ -100,7 +100,7 @@ def test_a_dark_picture_alone_needs_a_range():
         assert "give the true --pixel_range" in refusal(data)
         assert read(data, pixel_range="12bit")[0].max() >= 254
         assert read(data, pixel_range="16bit")[0].max() == 16
-    assert read(png(ramp(4095)), pixel_range="0,255")[1] == [Doubt.CLIPPED]
+    assert read(png(ramp(4095)), pixel_range="0,255")[1] == [Ambiguity.CLIPPED]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_dark_picture_alone_needs_a_range():
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_a_picture_of_another_depth_than_its_set_goes_by_its_tags_or_is_refused(data, white, outcome):
-    of_set = Rendering(ranges=(("uint16", (0, white)), ("float", (0, white))))
+    of_set = RgbConversion(ranges=(("uint16", (0, white)), ("float", (0, white))))
     if isinstance(outcome, str):
         assert outcome in refusal(data, of_set)
     else:
@@ -161,18 +161,18 @@ def palette(step):
 
 
 @pytest.mark.parametrize(
-    ("data", "shown", "doubts"),
+    ("data", "shown", "ambiguities"),
     [
         (rgb(INFRARED, ["unspecified"]), (20, 50, 80), []),
         (rgb(INFRARED.astype("u2") * 257, ["unspecified"]), (20, 50, 80), []),
         (rgb(np.moveaxis(INFRARED, 2, 0), ["unspecified"], planarconfig="separate"), (20, 50, 80), []),
-        (bands_tiff(INFRARED), (20, 50, 80), [Doubt.BANDS]),
+        (bands_tiff(INFRARED), (20, 50, 80), [Ambiguity.BANDS]),
         (bands_tiff(INFRARED[..., :3]), (20, 50, 80), []),
-        (bands_tiff(INFRARED[..., :2]), (20, 20, 20), [Doubt.BANDS]),
+        (bands_tiff(INFRARED[..., :2]), (20, 20, 20), [Ambiguity.BANDS]),
         (bands_tiff(INFRARED[..., :3], tags=[(42112, "s", GDAL_BGR)]), (80, 50, 20), []),
-        (rgb(INFRARED, ["unassalpha"]), (241, 243, 245), [Doubt.ALPHA]),
-        (png(INFRARED), (241, 243, 245), [Doubt.ALPHA]),
-        (rgb(filled((20, 50, 80, 102)), ["assocalpha"]), (173, 203, 233), [Doubt.ALPHA]),
+        (rgb(INFRARED, ["unassalpha"]), (241, 243, 245), [Ambiguity.ALPHA]),
+        (png(INFRARED), (241, 243, 245), [Ambiguity.ALPHA]),
+        (rgb(filled((20, 50, 80, 102)), ["assocalpha"]), (173, 203, 233), [Ambiguity.ALPHA]),
         (rgb(filled((20, 50, 80, 255)), ["unassalpha"]), (20, 50, 80), []),
         (rgb(filled((20, 50, 80, 255, 0)), ["unspecified", "unassalpha"]), (255, 255, 255), []),
         (rgb(filled((0.2, 0.4, 1, 1), "f4"), ["assocalpha"]), (51, 102, 255), []),
@@ -190,13 +190,13 @@ def palette(step):
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
-def test_bands_alpha_and_colours(data, shown, doubts):
-    if doubts and not data.startswith(b"\x89PNG"):  # a PNG's fourth band is alpha by its standard
-        assert doubts[0].value in refusal(data)
+def test_bands_alpha_and_colours(data, shown, ambiguities):
+    if ambiguities and not data.startswith(b"\x89PNG"):  # a PNG's fourth band is alpha by its standard
+        assert ambiguities[0].value in refusal(data)
     else:
         pixels, found = read(data)
         assert np.abs(pixels - shown).max() <= 1
-        assert found == doubts
+        assert found == ambiguities
     confirmed, found = read(data, bands="rgba")
     assert np.abs(confirmed - shown).max() <= 1
     assert found == []
@@ -227,8 +227,8 @@ MANY = np.broadcast_to(np.arange(1, 14, dtype="u1"), (40, 50, 13))
 def test_bands_picks_three_of_many_or_one(data):
     assert "with --bands" in refusal(data)
     for bands, shown in (("13,3,2", (13, 3, 2)), (8, (8, 8, 8))):
-        pixels, doubts = read(data, bands=bands)
-        assert (pixels.shape, doubts) == ((40, 50, 3), [])
+        pixels, ambiguities = read(data, bands=bands)
+        assert (pixels.shape, ambiguities) == ((40, 50, 3), [])
         assert (pixels == shown).all()
     with pytest.raises(BadImage, match="13 band.*--bands=14"):
         read(data, bands=14)
@@ -239,7 +239,7 @@ def test_named_bands_are_no_alpha_and_hold_for_every_format():
         assert read(data, bands="1,2,3")[0][0, 0].tolist() == [20, 50, 80]
         assert read(data, bands="4,1,2")[0][0, 0].tolist() == [15, 20, 50]
     assert read(png(ramp(255, "u1")), bands="1,2,3")[0].max() == 255
-    stored, *_ = for_storage(picture(), rendering=PictureSettings(bands="3,2,1").rendering)
+    stored, *_ = for_storage(picture(), conversion=PictureSettings(bands="3,2,1").conversion)
     np.testing.assert_array_equal(decode(stored), decode(picture())[..., ::-1])
 
 
@@ -319,7 +319,7 @@ def test_spellings_of_a_range(text):
 @given(st.floats(-1e20, 1e20), st.floats(-1e20, 1e20))
 def test_a_range_survives_as_a_flag(black, white):
     if black < white:
-        assert PictureSettings(pixel_range=f"{black},{white}").rendering.range_of("float") == (black, white)
+        assert PictureSettings(pixel_range=f"{black},{white}").conversion.range_of("float") == (black, white)
 
 
 @pytest.mark.parametrize("flag", ["bands=0,1,2", "bands=1,2", "bands=rgb", "pixel_range=12", "pixel_range=5,nan"])

@@ -58,7 +58,7 @@ def test_the_scale_comes_from_tags_or_else_from_values_with_a_warning(files, ran
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_a_set_that_comes_out_badly_is_warned_of(data, flags, warning, caplog):
-    survey([data] * 3, PictureSettings(**flags).rendering, "set")
+    survey([data] * 3, PictureSettings(**flags).conversion, "set")
     assert warning in caplog.text
 
 
@@ -81,7 +81,7 @@ INFRARED = filled((20, 50, 80, 15))
 def test_a_set_that_would_come_out_wrong_stops_until_it_has_the_flag_that_is_named(files, flag):
     with pytest.raises(UserError, match=f"--{flag}"):
         survey(files, AS_FILES_SAY, "set")
-    given = PictureSettings(**dict([flag.split("=")])).rendering
+    given = PictureSettings(**dict([flag.split("=")])).conversion
     assert survey(files, given, "set") == given
 
 
@@ -92,7 +92,7 @@ def test_a_stray_picture_does_not_stop_a_set():
 
 def test_bands_that_no_picture_has_stop_at_once():
     with pytest.raises(UserError, match="no picture tried in set.*3 band.*--bands=4,3,2"):
-        survey([picture()], PictureSettings(bands="4,3,2").rendering, "set")
+        survey([picture()], PictureSettings(bands="4,3,2").conversion, "set")
 
 
 def test_few_files_of_an_ordinary_set_are_read():

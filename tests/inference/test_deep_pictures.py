@@ -15,7 +15,7 @@ import resnet
 from resnet.checkpoints import folder
 from resnet.comm.world import World
 from resnet.config.inference import EvaluateConfig
-from resnet.config.pictures import AS_FILES_SAY, PictureSettings, Rendering
+from resnet.config.pictures import AS_FILES_SAY, PictureSettings, RgbConversion
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.export.graph_decoding import decode_upright
@@ -31,7 +31,7 @@ from tests.support import ROOT
 from tests.weights import write_checkpoint
 
 TWELVE_BITS = (("uint16", (0, 4095)),)
-SATELLITE = Rendering((4, 3, 2), TWELVE_BITS)
+SATELLITE = RgbConversion((4, 3, 2), TWELVE_BITS)
 
 
 def scene(seed):
@@ -56,20 +56,20 @@ def foreign(folder, files, classes=2):
 
 def stored(dataset):
     records = sorted(map(dataset.read, range(len(dataset))), key=lambda record: record.name)
-    return [decode(record.image, dataset.pending_rendering) for record in records]
+    return [decode(record.image, dataset.pending_conversion) for record in records]
 
 
 @pytest.fixture(scope="module")
 def satellite_dir(tmp_path_factory, model_dir):
     model = load_weights(model_dir)
-    spec = dataclasses.replace(model.spec, rendering=SATELLITE)
+    spec = dataclasses.replace(model.spec, conversion=SATELLITE)
     return write_checkpoint(tmp_path_factory.mktemp("satellite"), spec, model.weights)
 
 
 def test_a_build_has_one_scale_which_the_next_split_takes(tmp_path):
     train = built(listed(tmp_path / "a", [png(ramp(4095)), png(ramp(803))]), tmp_path / "out/train")
     assert [pixels.max() for pixels in stored(train)] == [255, 50]
-    assert train.rendering == Rendering((), TWELVE_BITS)
+    assert train.conversion == RgbConversion((), TWELVE_BITS)
 
     dim = listed(tmp_path / "b", [png(ramp(803))] * 2)
     assert stored(built(dim, tmp_path / "out/val"))[0].max() == 50
@@ -88,7 +88,7 @@ def test_a_build_asks_for_bands_and_applies_them_once(tmp_path):
     with pytest.raises(UserError, match="an alpha band.*--bands=1,2,3"):
         built(labels, tmp_path / "pale")
     pale = built(labels, tmp_path / "pale", bands="rgba")
-    assert (stored(pale)[0][0, 0].tolist(), pale.rendering.flags()) == ([241, 243, 245], "--bands=rgba")
+    assert (stored(pale)[0][0, 0].tolist(), pale.conversion.flags()) == ([241, 243, 245], "--bands=rgba")
 
     assert stored(built(labels, tmp_path / "out", bands="4,1,2"))[0][0, 0].tolist() == [15, 20, 50]
     assert stored(opened(tmp_path / "out", bands="4,1,2"))[0][0, 0].tolist() == [15, 20, 50]
@@ -105,8 +105,8 @@ def test_other_peoples_records_train_as_their_rendered_pictures_do(tmp_path):
         train_here(deep, tmp_path / "run", max_iter=2, pixel_range="14bit")
     train_here(deep, tmp_path / "run", max_iter=2, recompute_bn=0)
     assert_same_checkpoint(tmp_path / "run", tmp_path / "expected")
-    assert folder.read_newest(tmp_path / "run").spec.rendering == SATELLITE
-    assert folder.read_newest(tmp_path / "expected").spec.rendering == AS_FILES_SAY
+    assert folder.read_newest(tmp_path / "run").spec.conversion == SATELLITE
+    assert folder.read_newest(tmp_path / "expected").spec.conversion == AS_FILES_SAY
 
 
 def test_a_run_that_began_with_ambiguous_pictures_resumes_once_a_flag_confirms_them(tmp_path, monkeypatch):
@@ -151,19 +151,19 @@ def test_evaluation_takes_the_models_scale_and_not_the_sets(satellite_dir, model
 
 @pytest.mark.parametrize("flags", [{"pixel_range": "100,3000"}, {"pixel_range": "12bit", "bands": "3,1,1"}])
 def test_the_saved_models_decoder_agrees(flags):
-    rendering, colour = PictureSettings(**flags).rendering, np.dstack([ramp(4095), ramp(900), ramp(2000)])
+    conversion, colour = PictureSettings(**flags).conversion, np.dstack([ramp(4095), ramp(900), ramp(2000)])
     files = [png(colour), png(np.dstack([colour, ramp(65535)])), png(filled((20, 50, 80, 15)))]
     for data in files if "bands" in flags else [*files, png(ramp(4095))]:
-        found = decode_upright(tf.constant(data), rendering).numpy()
-        assert np.abs(found.astype(int) - decode(data, rendering)).max() <= 1
+        found = decode_upright(tf.constant(data), conversion).numpy()
+        assert np.abs(found.astype(int) - decode(data, conversion)).max() <= 1
 
 
 @pytest.mark.parametrize("flags", [[], ["--pixel_range=12bit"]])
 def test_the_docs_onnx_example_shows_what_predict_does(flags, model_dir, command, tmp_path):
     command("export", f"--model_dir={model_dir}", "--output=model.onnx", *flags)
     example = re.search(r"## ONNX\s+```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1]
-    rendering = PictureSettings(pixel_range="12bit" if flags else None).rendering
+    conversion = PictureSettings(pixel_range="12bit" if flags else None).conversion
     for data in (png(ramp(4200 if flags else 60000)), tiff(ramp(1, "f4")), png(filled((20, 50, 80, 15))), picture()):
         (tmp_path / "a.jpg").write_bytes(data)
         exec(example, names := {"json": json, "numpy": np, "onnxruntime": onnxruntime, "PIL": PIL})
-        assert np.abs(names["pixels"].astype(int) - decode(data, rendering)).max() <= 1
+        assert np.abs(names["pixels"].astype(int) - decode(data, conversion)).max() <= 1

@@ -11,7 +11,7 @@ import tensorflow as tf
 from PIL import Image, PngImagePlugin
 
 from resnet import images
-from resnet.config.pictures import AS_FILES_SAY, RGBA, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RGBA, RgbConversion
 from resnet.export.graph_decoding import decode_upright
 from tests.data_support import encoded
 from tests.deep_pictures import png, ramp, tiff
@@ -20,27 +20,27 @@ from tests.support import shared_data
 PIXELS = np.random.default_rng(0).integers(0, 256, (14, 19, 4), np.uint8)
 CLEAR, SOLID = Image.fromarray(PIXELS), Image.fromarray(PIXELS[..., :3])
 DEEP = PIXELS.astype("u2") * 257
-RENDERINGS = [
+CONVERSIONS = [
     AS_FILES_SAY,
-    Rendering(RGBA, (("uint16", (0, 4095)),)),
-    Rendering((3, 1, 1), (("uint16", (0, 65535)),)),
-    Rendering((1, 2, 3), (("any", (100, 3000)),)),
-    Rendering((), (("any", (0, 4095)),)),
+    RgbConversion(RGBA, (("uint16", (0, 4095)),)),
+    RgbConversion((3, 1, 1), (("uint16", (0, 65535)),)),
+    RgbConversion((1, 2, 3), (("any", (100, 3000)),)),
+    RgbConversion((), (("any", (0, 4095)),)),
 ]
 
 
 @functools.cache
-def graph(rendering):
-    return tf.function(lambda data: decode_upright(data, rendering), [tf.TensorSpec([], tf.string)], autograph=False)
+def graph(conversion):
+    return tf.function(lambda data: decode_upright(data, conversion), [tf.TensorSpec([], tf.string)], autograph=False)
 
 
-def compared(data, rendering=AS_FILES_SAY):
+def compared(data, conversion=AS_FILES_SAY):
     """The graph's reason for refusing the file, or None once its pixels have proved to be `predict`'s."""
     try:
-        found = graph(rendering)(data).numpy()
+        found = graph(conversion)(data).numpy()
     except tf.errors.InvalidArgumentError as error:
         return error.message
-    np.testing.assert_allclose(found.astype(int), images.decode(data, rendering), atol=1)
+    np.testing.assert_allclose(found.astype(int), images.decode(data, conversion), atol=1)
     return None
 
 
@@ -145,10 +145,10 @@ def test_a_file_that_would_differ_is_refused(reason):
         assert reason in compared(data)
 
 
-@pytest.mark.parametrize("rendering", RENDERINGS, ids=Rendering.flags)
-def test_whatever_is_accepted_agrees_under_any_bands_and_range(rendering):
+@pytest.mark.parametrize("conversion", CONVERSIONS, ids=RgbConversion.flags)
+def test_whatever_is_accepted_agrees_under_any_bands_and_range(conversion):
     files = [*ACCEPTED.values(), *REFUSED["12 bits among 16"], *OTHERS]
-    assert sum(compared(data, rendering) is None for data in files) > 0.6 * len(files)
+    assert sum(compared(data, conversion) is None for data in files) > 0.6 * len(files)
 
 
 def test_real_awkward_files_agree():

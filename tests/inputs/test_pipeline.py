@@ -38,7 +38,7 @@ def noise(seed, size=(40, 50)):
 class Numbered:
     """Record n has class n. It notes which records were read."""
 
-    pending_rendering = AS_FILES_SAY
+    pending_conversion = AS_FILES_SAY
 
     def __init__(self, images):
         self.images, self.class_num, self.reads = images, len(images), set()

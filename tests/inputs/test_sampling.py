@@ -28,7 +28,7 @@ class Labelled:
     """Each record is a mapping from classes to confidences, or None if it is damaged."""
 
     class_names = schema = None
-    pending_rendering = AS_FILES_SAY
+    pending_conversion = AS_FILES_SAY
 
     def __init__(self, labels, class_num):
         self.labels, self.class_num, self.fingerprint, self.reads = labels, class_num, repr(labels), 0

@@ -39,7 +39,7 @@ class Store:
         without_head = dataclasses.replace(
             spec, head="", prototypes=0, random_features=False, head_dropout=0.0, activation="", class_names=None
         )
-        records = order_of(dataset), dataset.schema, dataset.pending_rendering  # The labels are kept too.
+        records = order_of(dataset), dataset.schema, dataset.pending_conversion  # The labels are kept too.
         parts = BACKBONES.digests.get(spec.architecture), VIEWS.digests.get(spec.view)  # A script may register them.
         code = digest_of_package(), plugin_digests(), parts
         described = ascii((records, without_head, kept_for(spec), checksum.hexdigest(), code))

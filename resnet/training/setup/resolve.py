@@ -41,7 +41,7 @@ _ONE_CPU = Runtime(threads=1)
 
 def facts_of(data: Dataset) -> DataFacts:
     names = data.class_names or ()
-    facts = DataFacts(len(data), data.class_num, names, data.single_label, data.fingerprint, data.rendering)
+    facts = DataFacts(len(data), data.class_num, names, data.single_label, data.fingerprint, data.conversion)
     return dataclasses.replace(facts, is_partly_labelled=data.schema.is_partly_labelled)
 
 
@@ -149,7 +149,7 @@ def model_spec(
         class_names=data.class_names or None,
         activation=activation,
         head_dropout=asked.head_dropout,
-        rendering=data.rendering,
+        conversion=data.conversion,
         image_size=asked.image_size,
         eval_size=asked.eval_size,
         view=shown["view"],

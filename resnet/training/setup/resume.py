@@ -11,7 +11,7 @@ from resnet.checkpoints.history import METRICS_FILE, read_history
 from resnet.config.declare import OnResume, declarations
 from resnet.config.defaults import ML_IMAGES
 from resnet.config.labels import ABOVE_ZERO
-from resnet.config.pictures import Rendering
+from resnet.config.pictures import RgbConversion
 from resnet.config.resolved import Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
@@ -72,9 +72,9 @@ def check_same_run(changes: Changes, checkpoint: Checkpoint, run: Run) -> None:
         )
 
 
-def kept_rendering(asked: TrainConfig, found: Rendering, checkpoint: Checkpoint) -> Rendering:
+def kept_conversion(asked: TrainConfig, found: RgbConversion, checkpoint: Checkpoint) -> RgbConversion:
     """A run sees its pictures to the end as it did at first, whatever a new look at the records finds."""
-    saved, given = checkpoint.spec.rendering, asked.rendering
+    saved, given = checkpoint.spec.conversion, asked.conversion
     before = saved.flags() or "each file's own bands and scale"
     if given.contradiction(saved) or (given.ranges and not saved.ranges):
         raise UserError(

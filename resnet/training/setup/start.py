@@ -49,7 +49,7 @@ def find_start(
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
         checkpoint = resume.upgrade(checkpoint, Path(asked.model_dir))
-        data = dataclasses.replace(data, rendering=resume.kept_rendering(asked, data.rendering, checkpoint))
+        data = dataclasses.replace(data, conversion=resume.kept_conversion(asked, data.conversion, checkpoint))
         saved = checkpoint.state["settings"]
         if asked.pretrain_ckpt:  # The run has what it took from those weights, which may be gone by now.
             asked = _with_view_of(checkpoint.spec, asked, ML_IMAGES)  # `resolve` keeps the settings of ML_IMAGES.

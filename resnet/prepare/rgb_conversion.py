@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from resnet.config.build import BuildSettings
-from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.images import BadImage
 from resnet.images.paths import find_image, read_file
 from resnet.images.survey import SAMPLE, survey
@@ -16,19 +16,19 @@ from resnet.prepare.labels import sibling_folder
 from resnet.prepare.plan import BuildPlan, read_entries
 from resnet.records import example, framing
 from resnet.records.manifest import read_manifest
-from resnet.records.rendering import noted_renderings
+from resnet.records.rgb_conversion import noted_conversions
 
 log = logging.getLogger(__name__)
 
 
-def choose_rendering(plan: BuildPlan, settings: BuildSettings) -> Rendering:
-    rendering = settings.rendering.filled_from(_of_sibling(Path(settings.output)))
-    if rendering != settings.rendering:
-        log.info("Using %s, like the split beside %s", rendering.flags(), settings.output)
-    return survey(_files(plan), rendering, plan.shards[0].images, tells_doubts=False)  # the build counts them all
+def choose_conversion(plan: BuildPlan, settings: BuildSettings) -> RgbConversion:
+    conversion = settings.conversion.filled_from(_of_sibling(Path(settings.output)))
+    if conversion != settings.conversion:
+        log.info("Using %s, like the split beside %s", conversion.flags(), settings.output)
+    return survey(_files(plan), conversion, plan.shards[0].images, tells_ambiguities=False)  # the build counts them all
 
 
-def _of_sibling(output: Path) -> Rendering:
+def _of_sibling(output: Path) -> RgbConversion:
     folder = sibling_folder(output)
     manifest = read_manifest(folder) if folder else None
     shard = next((shard for shard in manifest.shards if shard.records), None) if manifest else None
@@ -37,7 +37,7 @@ def _of_sibling(output: Path) -> Rendering:
     with contextlib.suppress(OSError, framing.BadRecord), (folder / shard.name).open("rb") as file:
         if framing.is_header(header := file.read(framing.HEADER.size)):
             framed = header + file.read(framing.HEADER.unpack(header)[0] + framing.FOOTER.size)
-            return next(iter(noted_renderings([example.parse(framing.unframe(framed, 0))])), AS_FILES_SAY)
+            return next(iter(noted_conversions([example.parse(framing.unframe(framed, 0))])), AS_FILES_SAY)
     return AS_FILES_SAY  # training tells of the damage
 
 
