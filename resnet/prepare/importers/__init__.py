@@ -21,9 +21,9 @@ from resnet.config.build import BuildSettings
 from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.prepare.importers import places, readers, splits
-from resnet.prepare.importers.answers import Question, Reading, read_classes, read_question
+from resnet.prepare.importers.answers import Reading, read_classes, read_question
 from resnet.prepare.importers.columns import Roles, assign_roles
-from resnet.prepare.importers.facts import Column, Source, cell, named_columns, survey
+from resnet.prepare.importers.facts import Column, Question, Source, cell, named_columns, survey
 from resnet.prepare.importers.literals import UnknownKey
 from resnet.prepare.importers.splits import Annotations, Row
 from resnet.prepare.importers.values import is_number, merged

@@ -7,30 +7,29 @@ import collections
 import contextlib
 import functools
 import logging
-import re
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from resnet.config.build import NONE, BuildSettings
+from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.prepare.importers.facts import MOST_TEXTS, Column, Source, cell
-from resnet.prepare.importers.literals import Phrase, Tag, is_structured, qualified, tags_in
-from resnet.prepare.importers.values import MISSING, class_value, confidence, is_class_value, is_flag, is_number, plain
-from resnet.records.checks import joined_names, listing
-from resnet.records.dictionary import Dictionary, clean_name
+from resnet.prepare.importers.facts import Column, Question, Rows, Source, cell
+from resnet.prepare.importers.literals import Tag, is_structured, qualified, tags_in
+from resnet.prepare.importers.tags import CACHED_TAGS, splitter
+from resnet.prepare.importers.values import (
+    MISSING,
+    WHOLE,
+    class_value,
+    is_class_value,
+    is_number,
+)
+from resnet.prepare.importers.vectors import vector_length
+from resnet.records.checks import listing
+from resnet.records.dictionary import clean_name
 from resnet.records.schema import IGNORE
 from resnet.records.text import plain_digits
 
 log = logging.getLogger(__name__)
 Label = tuple[int | str, float]  # a class index or name, and its confidence
-Rows = Mapping[tuple[str, ...], int]  # how many rows have these cells, or these words
-_WHOLE = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
-_PAIR = re.compile(r"(.+?) ?([:=]) ?([-0-9.]+%?)")
-_SEPARATORS = "|;,\N{FULLWIDTH SEMICOLON}\N{FULLWIDTH COMMA}\N{IDEOGRAPHIC COMMA}\n"
-_PROSE = frozenset(("a", "an", "the", "of", "and", "with", "in", "on"))
-_CACHED_TAGS = 1 << 17
-_LEAST_VECTORS = 3  # fewer lists of indices may be equally long by chance
 
 
 @dataclass(frozen=True)
@@ -41,48 +40,6 @@ class Reading:
     by_name: bool = True
     length: int | None = None  # of vectors
     is_single: bool = False
-
-
-@dataclass(frozen=True)
-class Question:
-    source: Source
-    columns: list[Column]
-    settings: BuildSettings
-    dictionary: Dictionary | None
-
-    def cells(self, cells: list[str]) -> tuple[str, ...]:
-        """A comma that was not quoted spills the last column's tags into further cells."""
-        own = [cell(cells, column.index) for column in self.columns]
-        if len(cells) > (width := len(self.source.headings)):
-            if self.columns[-1].index != width - 1 or len({is_number(text) for text in cells[width - 1 :] if text}) > 1:
-                raise UserError(
-                    f"{self.source.path}: the row {listing(cells, 8)} has more cells than the table has columns; "
-                    "put quotes around a cell that holds the delimiter"
-                )
-            own += cells[width:]
-        return tuple(own)
-
-    @functools.cached_property
-    def rows(self) -> Rows:
-        if self.source.picture is None and len(self.columns) == 1:  # only a table's cells can spill
-            return {(text,): count for text, count in self.columns[0].texts.items()}
-        rows: collections.Counter[tuple[str, ...]] = collections.Counter()
-        for fact in self.source.facts():
-            rows[self.cells(fact.cells)] += not fact.problem
-            if len(rows) > MOST_TEXTS:
-                break
-        return +rows
-
-    @functools.cached_property
-    def ids(self) -> Mapping[int, str]:
-        return self.source.ids.get(self.columns[0].heading) or self.source.ids.get("", {})
-
-    @functools.cached_property
-    def known(self) -> Dictionary | None:
-        return Dictionary(list(dict.fromkeys(self.ids.values()))) if self.ids else self.dictionary
-
-    def knows(self, name: str) -> bool:
-        return bool(self.known and self.known.has(name))
 
 
 def read_classes(columns: Sequence[Column], source: Source, settings: BuildSettings) -> Reading:
@@ -119,7 +76,7 @@ def read_classes(columns: Sequence[Column], source: Source, settings: BuildSetti
 def read_question(question: Question, qualifiers: Mapping[int, bool], others: Iterable[Rows], among: int) -> Reading:
     """`others` are the same question's rows in the other splits. `among` counts the source's questions and classes."""
     source, settings = question.source, question.settings
-    split, has_pairs = _splitter(question, {text for rows in (question.rows, *others) for row in rows for text in row})
+    split, has_pairs = splitter(question, {text for rows in (question.rows, *others) for row in rows for text in row})
     rows: collections.Counter[tuple[str, ...]] = collections.Counter()
     is_hard = not (has_pairs or qualifiers)
     for row, count in question.rows.items():
@@ -127,11 +84,12 @@ def read_question(question: Question, qualifiers: Mapping[int, bool], others: It
             tags = [tag for text in row for tag in split(text)]
             rows[tuple(name for name, _ in tags)] += count
             is_hard = is_hard and all(value == 1 for _, value in tags)
-    if length := None if has_pairs or among > 1 else _vector_length(rows, question):
+    if length := None if has_pairs or among > 1 else vector_length(rows, question):
         if qualifiers:
             raise UserError(f"{source.path} has confidences beside vectors of them; name those in --skip_columns")
+        _check_signs(collections.Counter(word for row in rows.elements() for word in row), source, settings)
         return _read_vectors(question, split, length)
-    has_lists = any(text.startswith("[") for row in question.rows for text in row)
+    has_lists = among == 1 and any(text.startswith("[") for row in question.rows for text in row)
     blanks = {text for text in (*MISSING, *["None"] * has_lists) if not question.knows(text)}
     words = {word for row in rows for word in row}
     if found := sorted(blanks & words):
@@ -141,12 +99,12 @@ def read_question(question: Question, qualifiers: Mapping[int, bool], others: It
     expects_indices = question.known or settings.class_num or settings.label_offset is not None or settings.label_kind
     expects_indices = expects_indices or among > 1 or source.separator == " " or any(len(row) != 1 for row in rows)
     answers = [(word, count) for row, count in rows.items() for word in row if word not in blanks]
-    numbers = sum(n for word, n in answers if _WHOLE.fullmatch(word) and (expects_indices or "." not in word))
+    numbers = sum(n for word, n in answers if WHOLE.fullmatch(word) and (expects_indices or "." not in word))
     are_numbers = 2 * numbers > sum(count for _, count in answers) and not source.names
     name_of = _namer(question, words - blanks, are_numbers, among)
     lowest = 0.0 if settings.minus_one == "absent" else IGNORE
 
-    @functools.lru_cache(maxsize=_CACHED_TAGS)
+    @functools.lru_cache(maxsize=CACHED_TAGS)
     def label_of(tag: Tag) -> Label | None:
         return None if tag[0] in blanks else (name_of(tag[0]), max(tag[1], lowest))
 
@@ -183,7 +141,7 @@ def _namer(question: Question, words: set[str], are_numbers: bool, among: int) -
     def name_of(word: str) -> int | str:
         if prefix and not by_id and is_number(word):
             return f"{prefix}{float(plain_digits(word).replace(',', '.')):.12g}"
-        if not (are_numbers and _WHOLE.fullmatch(word)):
+        if not (are_numbers and WHOLE.fullmatch(word)):
             return prefix + word
         number = int(word.partition(".")[0])
         if by_id and number - offset not in ids:
@@ -212,151 +170,6 @@ def _with_choices(
         return [(name, IGNORE) for name in choices if is_grade and not unlisted]
 
     return with_choices
-
-
-def _splitter(question: Question, texts: set[str]) -> tuple[Callable[[str], list[Tag]], bool]:
-    """From a cell to its tags, and whether they are written as `dog:0.8`."""
-    given = question.settings.tag_separator or question.source.separator
-    skipped = frozenset(map(plain, (question.settings.skip_columns or "").split(",")))
-    is_literal = question.source.separator == NONE  # the name of a folder, say
-    structured = {text for text in texts if not is_literal and is_structured(text) and not question.knows(text)}
-    typed, has_phrases = texts - structured, not any("," in text for text in structured)
-    for text in structured:
-        with contextlib.suppress(ValueError):
-            typed |= {tag for tag, _ in tags_in(text, skipped) if has_phrases and isinstance(tag, Phrase)}
-    # Label Studio writes a lone choice as plain text, and several as an object.
-    given = given or (NONE if any(re.search(r'\{"choices":|[a-z]labels":', text) for text in structured) else None)
-    unknown = sorted(text for text in typed if not question.knows(text))
-    separator = {"space": " ", NONE: None}.get(given, given) if given else _separator(question, unknown)
-
-    def parts(text: str) -> list[str]:
-        if separator is None or question.knows(text):
-            return [text]
-        return text.split() if separator == " " else text.replace("\n", separator).split(separator)
-
-    names = {name for text in typed for part in parts(text) if (name := clean_name(part)) and not question.knows(name)}
-    pairs = [pair for name in names if not is_literal and (pair := _PAIR.fullmatch(name))]
-    are_values = sum(is_class_value(pair[3]) for pair in pairs) >= 0.9 * len(pairs)
-    has_pairs = any(pair[2] == ":" and _WHOLE.fullmatch(pair[1]) for pair in pairs) and separator == " "
-    has_pairs |= 2 * len(pairs) > len(names) and (are_values or all(pair[2] == ":" for pair in pairs))
-    if not (question.settings.tag_separator or has_pairs) and (
-        joined := joined_names([name for name in names if not is_number(name)])
-    ):
-        keep = shlex.quote("--tag_separator=" + {" ": "space", None: NONE}.get(separator, separator or ""))
-        raise UserError(
-            f"{question.source.path}: the names {listing(joined)} seem to join other classes; give what stands between "
-            f"them as --tag_separator, such as space or /, or give {keep} if each is one class"
-        )
-
-    @functools.lru_cache(maxsize=_CACHED_TAGS)
-    def tag_of(part: str) -> Tag:
-        name, mark, value = part.replace("=", ":").rpartition(":")
-        is_pair = has_pairs and mark and not question.knows(part)
-        return (clean_name(part[: len(name)]), confidence(value)) if is_pair else (clean_name(part), 1.0)
-
-    def split(text: str) -> list[Tag]:
-        if is_literal or not is_structured(text) or question.knows(text):
-            return [tag for tag in map(tag_of, parts(text)) if tag[0]]
-        return [
-            (name, value)
-            for tag, value in tags_in(text, skipped)
-            for name in map(clean_name, parts(tag) if has_phrases and isinstance(tag, Phrase) else [tag])
-            if name
-        ]
-
-    return split, has_pairs
-
-
-def _separator(question: Question, texts: list[str]) -> str | None:
-    if found := next((mark for mark in _SEPARATORS if any(mark in text for text in texts)), None):
-        return found
-    for mark in "/+&\t":  # rarer ones, which the dictionary must prove
-        if (joined := [part for text in texts if mark in text for part in text.split(mark)]) and all(
-            map(question.knows, joined)
-        ):
-            return mark
-    spaced = [text for text in texts if len(text.split()) > 1]
-    words = {word for text in spaced for word in text.split()}
-    if not spaced or question.known or all(is_number(word) or is_flag(word) or _PAIR.fullmatch(word) for word in words):
-        return " "
-    if any(len(row) > 1 for row in question.rows):  # each tag has a cell of its own
-        return None
-    # "cat dog" is two tags and "traffic light" is one. Go ahead only where the heading and the words agree.
-    uses = collections.Counter(word for text in texts for word in set(text.split()))
-    heading, path = question.columns[0].key or "tags", question.source.path
-    is_plural = heading.endswith("s") and not heading.endswith(("class", "is", "us"))
-    if is_plural and 2 * sum(uses[word] > 1 for word in words) >= len(words) and not words & _PROSE:
-        log.info("%s: taking %r for several tags; --tag_separator=none says otherwise", path, spaced[0])
-        return " "
-    if not is_plural and words.isdisjoint(texts):
-        log.info("%s: taking %r for one tag; --tag_separator=space says otherwise", path, spaced[0])
-        return None
-    line = next((fact.line for fact in question.source.facts() if spaced[0] in fact.cells), 0)
-    raise UserError(
-        f"{path}{f':{line}' if line else ''}: {spaced[0][:60]!r} could be one tag or several; "
-        "say which with --tag_separator=none or =space"
-    )
-
-
-def _vector_length(counts: Rows, question: Question) -> int | None:
-    """The number of classes if each row has a value for every one, and None if the rows list indices or names."""
-    settings, path = question.settings, question.source.path
-    class_num = len(question.known.names) if question.known else settings.class_num
-    rows = [row for row, count in counts.items() if row for _ in range(min(count, 100))]
-    if settings.label_kind == "indices" or not rows or question.source.names:
-        return None
-    if bits := _bits_in_a_cell(rows, question, class_num):
-        rows = [tuple(row[0].zfill(bits)) for row in rows]
-    length = collections.Counter(map(len, rows)).most_common(1)[0][0]
-    if settings.label_kind != "vector":
-        may_be_indices, may_be_vectors = _readings(rows, length, class_num, bool(bits))
-        if may_be_indices == may_be_vectors:
-            classes = f" for {class_num} classes" if class_num else ""
-            sizes = (
-                f"it has {length} numbers{classes}"
-                if {len(row) for row in rows} == {length}
-                else "the rows differ in length"
-            )
-            raise UserError(
-                f"{path}: {' '.join(rows[0][:12])!r} could be class indices or a column per class ({sizes}); say "
-                "which with --label_kind=indices or =vector, or give each question a column with a heading"
-            )
-        if may_be_indices:
-            return None
-    if class_num not in (None, length):
-        raise UserError(f"{path} has vectors of {length} values for {class_num} classes; check the dictionary")
-    _check_signs(collections.Counter(text for row in rows for text in row), question.source, settings)
-    return length
-
-
-def _readings(rows: list[tuple[str, ...]], length: int, class_num: int | None, are_bits: bool) -> tuple[bool, bool]:
-    """Whether the rows may list indices or names, and whether they may be vectors."""
-    vectors = [row for row in rows if len(row) == length > 1 and all(map(is_class_value, row))]
-    if len(vectors) >= (0.5 if length == class_num and length > 2 else 0.9) * len(rows):
-        if all(sorted(row) == ["0", "1"] for row in vectors):
-            return True, class_num == 2 or (class_num is None and len(vectors) > 1)
-        is_unproven = not class_num and (are_bits or len(vectors) < _LEAST_VECTORS)
-        return is_unproven and all(map(str.isdecimal, vectors[0])), class_num in (None, length)
-    # Indices seldom repeat within a row, but the grades of several questions do, and so do damaged vectors.
-    repeating = sum(len(set(row)) < len(row) and all(map(is_number, row)) for row in rows)
-    are_grades = 10 * repeating > len(rows) and all(len(row) == length and row[-1] != "-1" for row in rows)
-    are_damaged = 2 * repeating > len(rows) and (class_num or 0) > 2 and all(set(row) <= {"0", "1"} for row in rows)
-    return not (are_grades or are_damaged), False
-
-
-def _bits_in_a_cell(rows: list[tuple[str, ...]], question: Question, class_num: int | None) -> int:
-    """The length of vectors without separators, such as 011, or else 0."""
-    texts, is_asked = {" ".join(row) for row in rows}, question.settings.label_kind == "vector"
-    longest = max(texts, key=len)
-    if len(longest) <= (1 if is_asked else 2) or any(not re.fullmatch("[01]+", t) or question.knows(t) for t in texts):
-        return 0
-    if all(len(text) == len(longest) for text in texts):
-        return len(longest)
-    # A spreadsheet takes them for numbers, and drops the zeros in front.
-    could_be_indices = class_num and len(longest) < 9 and int(longest) <= class_num
-    if any(re.match("0.", text) for text in texts) or (could_be_indices and not is_asked):
-        return 0
-    return max(len(longest), class_num or 0)
 
 
 def _read_vectors(question: Question, split: Callable[[str], list[Tag]], length: int) -> Reading:

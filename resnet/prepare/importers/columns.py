@@ -22,7 +22,7 @@ _OF_THE_FILE = re.compile(r"(image|img)?(width|height)|annotator|(created|update
 _LIKE_TAGS = re.compile(
     r"(?!num|n(label|tag|class))"
     r".*(label|tag|class|categor|genre|choice|keyword|attribute|finding|annotation|object|concept|variable|shapes|flags)"
-    r"(s|es|y|ies)?(names?|list|ids?|idx|indices|str|vector|vec)?|(one|multi)hot|y|regions"
+    r"(s|es|y|ies)?(names?|list|ids?|idx|indices|str|vector|vec)?|(one|multi)hot|y|regions|targets?"
 )
 _ORDINALS = re.compile(r"primary|secondary|main|first|second|third|other|extra|additional|s?$")
 _ABOUT_THE_ROW = re.compile(

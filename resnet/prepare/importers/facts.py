@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from resnet.config.build import NONE
+from resnet.config.build import NONE, BuildSettings
 from resnet.errors import UserError, suggestion
 from resnet.prepare.importers.values import MISSING, SIGNS, is_class_value, is_number, plain
+from resnet.records.checks import listing
+from resnet.records.dictionary import Dictionary
 
-MOST_TEXTS = 10_000  # different cells of one column that are looked at
+Rows = Mapping[tuple[str, ...], int]  # how many rows have these cells, or these words
+_MOST_TEXTS = 10_000  # different cells of one column that are looked at
 _MOST_TEXTS_IN_ALL, _CHUNK = 1_000_000, 256
 _MOST_SLIPS = 0.02  # the share of a column's cells that may be mistyped
 
@@ -70,12 +73,56 @@ class Column:
         odd = [text for text in self.filled if not is_class_value(text)]
         slips, is_sex = sum(map(self.texts.__getitem__, odd)), {"m", "f"} <= set(map(str.lower, self.filled))
         are_few = slips <= max(1.0, _MOST_SLIPS * self.texts.total()) and len(odd) < len(self.filled)
-        return not odd or (are_few and not is_sex and not any(map(is_number, odd)))
+        return not odd or (are_few and not is_sex and not any(text.lstrip("+-.")[:1].isdigit() for text in odd))
 
     @property
     def holds_tags(self) -> bool:
         """Words such as `positive` and `negative` count as tags too."""
         return not self.holds_values or any(text.lower() in SIGNS for text in self.filled)
+
+
+@dataclass(frozen=True)
+class Question:
+    """The columns that hold the answers to one question, such as `tags`, or `label` and `label2`."""
+
+    source: Source
+    columns: list[Column]
+    settings: BuildSettings
+    dictionary: Dictionary | None
+
+    def cells(self, cells: list[str]) -> tuple[str, ...]:
+        """A comma that was not quoted spills the last column's tags into further cells."""
+        own = [cell(cells, column.index) for column in self.columns]
+        if len(cells) > (width := len(self.source.headings)):
+            if self.columns[-1].index != width - 1 or len({is_number(text) for text in cells[width - 1 :] if text}) > 1:
+                raise UserError(
+                    f"{self.source.path}: the row {listing(cells, 8)} has more cells than the table has columns; "
+                    "put quotes around a cell that holds the delimiter"
+                )
+            own += cells[width:]
+        return tuple(own)
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        if self.source.picture is None and len(self.columns) == 1:  # only a table's cells can spill
+            return {(text,): count for text, count in self.columns[0].texts.items()}
+        rows: collections.Counter[tuple[str, ...]] = collections.Counter()
+        for fact in self.source.facts():
+            rows[self.cells(fact.cells)] += not fact.problem
+            if len(rows) > _MOST_TEXTS:
+                break
+        return +rows
+
+    @functools.cached_property
+    def ids(self) -> Mapping[int, str]:
+        return self.source.ids.get(self.columns[0].heading) or self.source.ids.get("", {})
+
+    @functools.cached_property
+    def known(self) -> Dictionary | None:
+        return Dictionary(list(dict.fromkeys(self.ids.values()))) if self.ids else self.dictionary
+
+    def knows(self, name: str) -> bool:
+        return bool(self.known and (self.known.has(name) or self.known.has(f"{self.columns[0].heading}={name}")))
 
 
 def cell(cells: Sequence[str], index: int) -> str:
@@ -86,7 +133,7 @@ def cell(cells: Sequence[str], index: int) -> str:
 def survey(source: Source) -> list[Column]:
     """Count the cells of every column over all rows, so that what stands far down in a file is noticed too."""
     columns = [Column(index, heading, collections.Counter()) for index, heading in enumerate(source.headings)]
-    most = min(MOST_TEXTS, _MOST_TEXTS_IN_ALL // max(len(columns), 1) + 20)
+    most = min(_MOST_TEXTS, _MOST_TEXTS_IN_ALL // max(len(columns), 1) + 20)
     rows = (fact.cells for fact in source.facts() if not fact.problem and len(fact.cells) <= len(columns))
     while any(len(column.texts) < most for column in columns) and (chunk := list(itertools.islice(rows, _CHUNK))):
         padded = (cells + [""] * (len(columns) - len(cells)) for cells in chunk)

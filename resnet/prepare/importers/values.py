@@ -10,6 +10,7 @@ from resnet.records.text import plain_digits
 
 Key = TypeVar("Key")
 MISSING = frozenset(("NA", "nan", "NaN", "<NA>", "NULL", "null", "#N/A"))  # as R, pandas, SQL and Excel write it
+WHOLE = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS = {
     **dict.fromkeys(("", "false", "no", "n", "falsch", "faux", "falso"), 0.0),
