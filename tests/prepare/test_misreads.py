@@ -49,6 +49,10 @@ READ = {
     "sparse by class": json.dumps(
         {"cat": {"a.jpg": 1, "c.jpg": 1}, "dog": {"b.jpg": 1, "c.jpg": 1}, "owl": {"b.jpg": 1}}
     ),
+    "label studio's table": table("annotation_id,annotator,animal,id,image", "1{n},1,{t},{n},{i}.jpg"),
+    "pixel spacing": table("Image Index,Finding Labels,OriginalImagePixelSpacing[x,y]", "{i}.jpg,{t},0.1{n},0.1{n}"),
+    "id of the object": table("image,object_id,species", "{i}.jpg,1{n},{t}"),
+    "total": table("image,cat,dog,owl", "{i}.jpg,{f}") + "\nTotal,2,2,1",
     "commented out": "image,tags\n#0.jpg,owl\na.jpg,cat\n#b.jpg,cat\nb.jpg,dog;owl\nc.jpg,cat;dog\n",
     "numbers with a sign": table("no,image,tags", "#{n},{i}.jpg,{t}"),
 }
@@ -106,11 +110,16 @@ def test_what_has_two_readings_stops_and_its_cure_works(read, case):
         ("image,label\na.jpg,a\nb.jpg,A\n", "one class or several"),
         ("image,Dog,dog\na.jpg,1,0\nb.jpg,0,1\n", "one class or several"),
         ("image,cat,dog\n" + "a.jpg,1,0\n" * 5000 + "b.jpg,0,3\n", "'dog' hold something other"),
+        ("image,species_id,site\na.jpg,7,north\nb.jpg,7,south\n", "'species_id' may hold labels too"),
+        ("image,diagnosis,image_category\na.jpg,mole,photo\nb.jpg,wart,scan\n", "'diagnosis' may hold labels too"),
+        ("image,finding,severity\na.jpg,edema,3\na.jpg,mass,0\n", "'severity' may hold labels too"),
+        ("image,passport,student_id\na.jpg,1,0\nb.jpg,0,1\n", "--skip_columns=student_id"),
+        ('{"a.jpg": {"labels": ["cat"], "uncertain": ["dog"]}}', "--skip_columns=uncertain"),
         ("a.jpg 2 2\nb.jpg 0 3\nc.jpg 1 1\n", "each question a column"),
         ('{"images": [{"file": "a.jpg", "tags": ["cat"]}], "exclude": ["a.jpg"]}', "images under"),
         ('{"a.jpg": {"labels": ["cat"], "negative_labels": ["dog"]}}', "may hold labels too"),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_siblings_stop(read, text, message):
     with pytest.raises(UserError, match=message):
@@ -288,6 +297,49 @@ def test_a_picture_without_its_label_file_is_rejected(tmp_path):
     dataset = built(None, tmp_path / "out", images=tmp_path / "set", max_rejects=0.5, workers=1)
     assert named_labels(dataset) == {"a": {"cat": 1, "dog": 1}, "b": {}}
     assert "c.jpg,has no label file" in (tmp_path / "out/rejects.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.txt": "cat", "a.jpg.txt": "dog"}, "not the only label file"),
+        ({"a.txt": "0 0.5 0.5 0.1 0.1", "classes.txt": "cat\ndog", "more/classes.txt": "dog\ncat"}, "differently"),
+        ({"a.txt": "0 0.5 0.5 0.1 0.1", "val.txt": "a.jpg"}, "--val_list"),
+        ({"a.txt": "Apple 12.5 3.25 100.5 200.5"}, "not in YOLO's form"),
+        ({"a.txt": "0 5 6 10 12\n1 5 6 10 12"}, "not in YOLO's form"),
+    ],
+)
+def test_label_files_that_may_mislead_stop(tmp_path, files, message):
+    save_pictures(tmp_path / "set", ["a.jpg"])
+    write(tmp_path / "set", files)
+    with pytest.raises(UserError, match=message):
+        built(tmp_path / "set", tmp_path / "out")
+
+
+def test_yolos_confidences_and_keypoints(tmp_path):
+    save_pictures(tmp_path / "set", ["a.jpg", "b.jpg"])
+    write(tmp_path / "set", {"a.txt": "1 0.5 0.5 0.1 0.1 0.25", "b.txt": "0 0.5 0.5 0.1 0.1 0.3 0.3 2"})
+    assert labels_of(built(tmp_path / "set", tmp_path / "out", workers=1)) == {"a.jpg": {1: 0.25}, "b.jpg": {0: 1}}
+
+
+def test_a_merged_cell_labels_all_its_rows(read, tmp_path):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in (["image", "label"], ["a.jpg", "cat"], ["b.jpg"], ["c.jpg", "dog"]):
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "set/l.xlsx")
+    assert named_labels(read(None, "l.xlsx")) == {"a": {"cat": 1}, "b": {"cat": 1}, "c": {"dog": 1}}
+
+
+def test_an_attribute_of_cvat_may_hold_the_labels(read):
+    tags = "".join(
+        f'<image name="{image}.jpg"><tag label="animal"><attribute name="kind">{kind}</attribute></tag></image>'
+        for image, kind in (("a", "cat"), ("b", "dog"))
+    )
+    dataset = read(f"<annotations>{tags}</annotations>", "l.xml", known=False, tag_column="kind")
+    assert named_labels(dataset) == {"a": {"cat": 1}, "b": {"dog": 1}}
 
 
 def test_shards_of_webdataset_may_use_the_same_keys(tmp_path):

@@ -42,7 +42,7 @@ def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch:
     if not (roles["train"].questions or roles["train"].classes):
         raise UserError(
             f"{sources['train'].path} has no class index, name or column of labels beside its images; check its "
-            "delimiter and header, or give --tag_column"
+            "delimiter and header, give --tag_column, or give the folder of a label file for each image as --list"
         )
     questions = {split: _questions(sources[split], roles[split], settings, dictionary) for split in sources}
     read, lists = {}, {}
@@ -84,7 +84,8 @@ def _naming_unknown_keys(source: Source) -> Iterator[None]:
     except UnknownKey as error:
         raise UserError(
             f"{source.path}: some labels have the key {error.args[0][:60]!r}, which may change what they mean; if it "
-            f"does not, leave it out with {shlex.quote(f'--skip_columns={error}')}, or else give such labels a `score`"
+            f"does not, leave it out with {shlex.quote(f'--skip_columns={error}')}, or else give such labels a "
+            "`score`. CVAT's attributes can also be named in --tag_column"
         ) from None
 
 
@@ -118,7 +119,7 @@ def _annotations(
                     labels = [] if problem else reading.labels(fact.cells)
                 except ValueError as error:
                     problem = f"bad label: {error}"
-                labels = merged(labels) if is_long or source.are_objects else labels
+                labels = merged(labels) if is_long or source.are_objects or source.picture is not None else labels
                 yield Row(
                     fact.file, fact.line, picture, labels, problem, splits.split_of_fact(fact, mark) if mark else None
                 )
@@ -127,7 +128,7 @@ def _annotations(
         index = named_columns(source, heading, flag)[0]
         return ((place.path_of(fact), cell(fact.cells, index)) for fact in source.facts())
 
-    is_long = bool(roles.questions) and source.picture is not None  # it may have a row for each label
+    is_long = roles.questions and not source.questions  # such a table may have a row for each label
     is_partial = settings.unlisted is None and _is_open_images(source, roles, settings)
     if is_partial:
         _check_partial(source, rows(), settings)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from resnet.config.build import BuildSettings
 from resnet.errors import UserError
-from resnet.prepare.importers.facts import Column, Question, Rows, Source, cell
+from resnet.prepare.importers.facts import SPILT, Column, Question, Rows, Source, cell
 from resnet.prepare.importers.literals import Tag, is_structured, qualified, tags_in
 from resnet.prepare.importers.tags import CACHED_TAGS, splitter
 from resnet.prepare.importers.values import (
@@ -49,7 +49,7 @@ def read_classes(columns: Sequence[Column], source: Source, settings: BuildSetti
         raise UserError(f"{source.path}: the heading {unclear[0]!r} is empty or repeated; mend it")
     texts: collections.Counter[str] = collections.Counter()
     # In a labelling tool's form, a question that offers No and was left open has no answer.
-    is_form, blanks = bool(source.questions) and settings.unlisted is None, []
+    is_form, blanks = (source.questions or "annotation_id" in source.headings) and settings.unlisted is None, []
     for column in columns:
         texts.update(column.texts)
         blanks.append(IGNORE if is_form and any(text.lower() in ("no", "false") for text in column.texts) else 0.0)
@@ -59,7 +59,7 @@ def read_classes(columns: Sequence[Column], source: Source, settings: BuildSetti
 
     def labels(cells: list[str]) -> list[Label]:
         if len(cells) > width:
-            raise ValueError("more cells than the table has columns; quote a cell that holds ',' or ';'")
+            raise ValueError(SPILT)
         found: list[Label] = []
         cells = cells + [""] * (width - len(cells))
         try:
@@ -94,7 +94,9 @@ def read_question(question: Question, qualifiers: Mapping[int, bool], others: It
     words = {word for row in rows for word in row}
     if found := sorted(blanks & words):
         log.warning("%s: taking %s for no label; a --dictionary could name it a class", source.path, listing(found))
-    blanks |= {"-1"} if any(len(row) > 1 and row[-1] == "-1" for row in rows) else set()  # padding
+    negatives = {word for word in words if word.startswith("-") and is_number(word)}
+    if any(len(row) > 1 and row[-1] == "-1" for row in rows) or (among > 1 and negatives <= {"-1", "-1.0"}):
+        blanks |= {"-1", "-1.0"}  # padding, or a grade that is unknown
     # pandas writes 2 as 2.0 in a column that has gaps. Alone, such numbers may also be the names of classes.
     expects_indices = question.known or settings.class_num or settings.label_offset is not None or settings.label_kind
     expects_indices = expects_indices or among > 1 or source.separator == " " or any(len(row) != 1 for row in rows)
@@ -120,7 +122,11 @@ def read_question(question: Question, qualifiers: Mapping[int, bool], others: It
     for row, count in rows.items():
         sizes[len(set(row) - blanks)] += count
     is_choice = is_hard and not source.are_objects and max(sizes, default=0) == 1
-    names = list(dict.fromkeys(question.ids.values())) or list(source.names) or None
+    names = (
+        list(dict.fromkeys(question.ids.values()))
+        or (list(source.names) if question.columns[0].index == 0 else None)
+        or None
+    )
     if among > 1:
         choices = sorted({name for word in words - blanks if "=" in (name := str(name_of(word))) and is_choice})
         return Reading(_with_choices(labels, question, choices, sizes[0] > 0, are_numbers), "answers")

@@ -1,33 +1,35 @@
 """What each column of a source is for. It is used, or left out for a stated reason, or the build stops."""
 
 import collections
+import itertools
 import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from resnet.config.build import AUTO, NONE, BuildSettings
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name
-from resnet.prepare.importers.facts import Column, Source, named_columns
+from resnet.prepare.importers.facts import Column, Source, cell, named_columns
 from resnet.prepare.importers.headings import SUBJECT_HEADINGS, TAG_HEADINGS, is_about_splits, split_in
-from resnet.prepare.importers.literals import CONFIDENCE, DIFFICULT, NO_QUALIFIER, is_structured
+from resnet.prepare.importers.literals import CONFIDENCE, DIFFICULT, NO_QUALIFIER
 from resnet.prepare.importers.values import class_value, is_class_value, is_number, words_of
 from resnet.records.checks import listing, split_of
 from resnet.records.dictionary import Dictionary
 
-SPLITS = "splits"
+SPLITS, _IDENTIFIERS = "splits", "identifiers"
 _COUNTERS = re.compile(r"(unnamed:[\d.]+|index|idx|level0|indexlevel0|x|\.\.\.1|v1|row|rowid|no\.?)?")
 _OF_THE_FILE = re.compile(r"(image|img)?(width|height)|annotator|(created|updated)at|leadtime|agreement")
 _LIKE_TAGS = re.compile(
-    r"(?!num|n(label|tag|class))"
-    r".*(label|tag|class|categor|genre|choice|keyword|attribute|finding|annotation|object|concept|variable|shapes|flags)"
-    r"(s|es|y|ies)?(names?|list|ids?|idx|indices|str|vector|vec)?|(one|multi)hot|y|regions|targets?"
+    r"(?!num|total|n(label|tag|class))(.*(label|tag|class|categor|genre|choice|keyword|attribute|finding|concept)"
+    r"(s|es|y|ies)?(names?|list|ids?|idx|indices|str|vector|vec)?"
+    r"|.*(annotation|object|variable|shape|flag)s|annotation|object|variable|(one|multi)hot|regions|targets?)"
 )
 _ORDINALS = re.compile(r"primary|secondary|main|first|second|third|other|extra|additional|s?$")
 _ABOUT_THE_ROW = re.compile(
     r"weight(s|ed)?|scores?|conf(idence)?|prob(ability)?|quality|difficult|uncertain|excluded?|included?|ignored?"
-    r"|skip(ped)?|keep|usable|verified|reviewed|checked|labell?ed|annotated|duplicate|corrupt(ed)?|count|num|total|sum"
+    r"|skip(ped)?|keep|usable|verified|reviewed|checked|labell?ed|annotated|duplicate|corrupt(ed)?|count|num|total|sum|id"
 )
 _VERDICT = re.compile(r"accepted|rejected|present|absent|\[(true|false|[, ])+\]", re.IGNORECASE)
 
@@ -57,12 +59,15 @@ def assign_roles(source: Source, columns: list[Column], settings: BuildSettings,
     asked, taken = _set_aside_by_flags(source, free, settings), {*chosen, *roles.qualifiers}
     free = [column for column in free if column.index not in taken]
     for column in free:
-        may_go = (chosen or free[1:]) and not (known and known.has(column.heading))
+        # The only column beside the pictures has their labels, whatever its heading is, unless it just counts them.
+        counts = column.key == "id" and len(column.texts) == column.texts.total() and "".join(column.texts).isdecimal()
+        is_last = not (chosen or free[1:] or counts or SUBJECT_HEADINGS.fullmatch(column.key))
+        may_go = not (is_last or (known and known.has(column.heading)))
         if reason := asked.get(column.index) or (may_go and _reason_to_leave_out(column, source)):
             roles.left_out[column.index] = str(reason)
     rest = [column for column in free if column.index not in roles.left_out]
     if chosen:
-        roles.questions, roles.classes = _as_questions([columns[index] for index in chosen], settings, known)
+        roles.questions, roles.classes = _as_questions([columns[index] for index in chosen], source, settings, known)
     elif rest:
         _detect(roles, rest, source, settings, known)
     if roles.qualifiers and len(roles.questions) != 1:
@@ -70,7 +75,7 @@ def assign_roles(source: Source, columns: list[Column], settings: BuildSettings,
     settled = {column.index for group in (*roles.questions, roles.classes) for column in group} | roles.left_out.keys()
     for column in rest:
         if column.index not in settled:
-            _place_beside_labels(column, roles, source, is_declined=bool(named))
+            _place_beside_labels(column, roles, source, is_declined=bool(named) or column.index in source.spare)
     return roles
 
 
@@ -100,21 +105,28 @@ def _reason_to_leave_out(column: Column, source: Source) -> str | None:
     is_counter = _COUNTERS.fullmatch(key) and all(map(str.isdecimal, filled))
     if is_counter and (len(filled) == column.texts.total() if column.index == 0 else key and not column.holds_values):
         return "row numbers"
-    is_id = re.search(r"(^|[\W_])(?i:id)$|[a-z]I[dD]$| #$", column.heading) and not _LIKE_TAGS.fullmatch(key)
-    if is_id or (SUBJECT_HEADINGS.fullmatch(key) and not column.holds_values and len(filled) > 5):
-        return "identifiers"
+    ends_in_id = re.search(r"[\W_](?i:id)$|[a-z]I[dD]$", column.heading) and not _LIKE_TAGS.fullmatch(key)
+    is_id = ends_in_id and (not column.holds_values or NO_QUALIFIER.fullmatch(key) or SUBJECT_HEADINGS.fullmatch(key))
+    is_subject = SUBJECT_HEADINGS.fullmatch(key) and not column.holds_values and len(filled) > 5
+    if is_id or is_subject or key == "id" or column.heading.endswith(" #"):
+        return _IDENTIFIERS
     if _OF_THE_FILE.fullmatch(key) and (not column.holds_values or "annotation_id" in source.headings):
         return "about the file"
     return None
 
 
 def _as_questions(
-    columns: list[Column], settings: BuildSettings, known: Dictionary | None
+    columns: list[Column], source: Source, settings: BuildSettings, known: Dictionary | None
 ) -> tuple[list[list[Column]], list[Column]]:
     """Divide columns of labels into questions and classes. `label` and `label2` answer one question."""
 
     def is_class(column: Column) -> bool:
-        if not column.heading or not column.holds_values or settings.label_kind == "indices":
+        if (
+            not column.heading
+            or not column.holds_values
+            or settings.label_kind == "indices"
+            or column.heading in source.ids
+        ):
             return False
         # Alone, a column of 0 and 1 may also be the index of one of two classes.
         are_two = settings.single_label or (len(known.names) if known else settings.class_num) == 2
@@ -150,8 +162,18 @@ def _detect(
         or [column for column in worded if any(text.startswith('{"choices":') for text in column.filled)]
         or [column for column in worded if _LIKE_TAGS.fullmatch(column.stem)]
     )
+    # `species_id` may be the class, and then the one other column is not.
+    identifiers = (roles.columns[index] for index, reason in roles.left_out.items() if reason == _IDENTIFIERS)
+    rivals = [
+        column
+        for column in identifiers
+        if len(column.texts) < column.texts.total() and not column.holds_values
+        if not (SUBJECT_HEADINGS.fullmatch(column.key) or NO_QUALIFIER.fullmatch(column.key))
+    ]
+    if len(others) == 1 and worded and rivals and not tags:
+        _refuse(source, rivals[0], others)
     if len(others) == 1 and (len(rest) == 1 or worded or _LIKE_TAGS.fullmatch(others[0].key)):
-        roles.questions, roles.classes = _as_questions(others, settings, known)
+        roles.questions, roles.classes = _as_questions(others, source, settings, known)
     elif tags:
         series = [column for column in rest if column.stem == tags[0].stem]
         roles.questions = [tags[:1] if any(is_number(text) for each in series for text in each.filled) else series]
@@ -206,6 +228,11 @@ def _check_classes(columns: list[Column], source: Source, settings: BuildSetting
         if odd := next((text for column in faulty for text in column.filled if not is_class_value(text)), None):
             fault = f"hold something other than a class's 0 to 1, such as {odd[:20]!r}"
             cure = "name all columns of labels, grades too, by --tag_column"
+        if odd and len(faulty) == len(columns):
+            raise UserError(
+                f"{source.path}: any of the columns {listing([column.title for column in faulty], 20)} may hold the "
+                "labels; name one or several by --tag_column"
+            )
         raise UserError(
             f"{source.path}: the columns {listing([column.title for column in faulty], 100)} {fault}; leave them out "
             f"with {_flag('skip_columns', faulty[:100], settings.skip_columns)}, {cure}, or give a --dictionary"
@@ -222,7 +249,7 @@ def _place_beside_labels(column: Column, roles: Roles, source: Source, is_declin
     start, tags = f"{source.path}: the column {column.title!r}", [each for group in roles.questions for each in group]
     is_difficulty = bool(DIFFICULT.search(column.key))
     if len(roles.questions) == 1 and _qualifies(column) and is_difficulty not in roles.qualifiers.values():
-        odd = [text for text in column.filled if not is_class_value(text) and not is_structured(text)]
+        odd = [text for text in column.filled if not all(map(is_class_value, re.findall(r"[^][\s,'\"()]+", text)))]
         if not odd or column.holds_values:
             roles.qualifiers[column.index] = is_difficulty
             return
@@ -240,21 +267,41 @@ def _place_beside_labels(column: Column, roles: Roles, source: Source, is_declin
         roles.left_out[column.index] = reason
         return
     answers = {text for each in tags for text in each.filled if not is_number(text)}
-    is_like_tags = _LIKE_TAGS.fullmatch(column.stem) and not column.holds_values
-    are_flags = column.holds_values and (len(column.texts) > 1 or column.texts.total() == 1)
+    is_like_tags = (
+        not column.holds_values
+        and (
+            _LIKE_TAGS.fullmatch(column.stem)
+            or "annotation_id" in source.headings  # in Label Studio's tables, any column may be a question
+            or any(text.startswith('{"choices":') for each in (column, *tags) for text in each.filled[:20])
+        )
+    )
     if 2 * len(answers.intersection(column.filled)) >= len(column.filled) and not is_like_tags:
         raise UserError(
             f"{start} holds names of classes; put quotes around a cell that holds several tags, or leave the column "
             f"out with {_flag('skip_columns', [column])}"
         )
-    if is_like_tags or are_flags:
-        own = [*tags, *roles.classes]
-        raise UserError(
-            f"{start} may hold labels too; give {_flag('tag_column', [*own, column])} to read it, or "
-            f"{_flag('tag_column', own)} not to"
-            + (", or --confidence_column if it qualifies them" if are_flags else "")
-        )
+    are_flags = column.holds_values and (
+        {class_value(text) for text in column.filled if is_class_value(text)} <= {0, 1, -1}
+        or any(map(_ABOUT_THE_ROW.fullmatch, words_of(column.heading)))
+    )
+    is_guess = not source.questions and not any(TAG_HEADINGS.fullmatch(each.stem) for each in tags)
+    is_kind = not any(map(is_number, column.filled)) and len(column.texts) > 1
+    if is_like_tags or (is_guess and is_kind) or (are_flags and (len(column.texts) > 1 or column.texts.total() == 1)):
+        _refuse(source, column, [*tags, *roles.classes])
+    # With a row for each label, a severity of 0 or a status may deny it.
+    firsts: dict[str, str] = {}
+    rows = ((fact.picture, cell(fact.cells, column.index)) for fact in itertools.islice(source.facts(), 1000))
+    if not source.questions and any(firsts.setdefault(picture, text) != text for picture, text in rows):
+        _refuse(source, column, tags)
     roles.left_out[column.index] = "neither named nor written like labels"
+
+
+def _refuse(source: Source, column: Column, labels: list[Column]) -> NoReturn:
+    raise UserError(
+        f"{source.path}: the column {column.title!r} may hold labels too; "
+        f"give {_flag('tag_column', [*labels, column])} to read it, or {_flag('tag_column', labels)} not to, "
+        "or --confidence_column if it qualifies them"
+    )
 
 
 def _flag(name: str, columns: Iterable[Column], before: str | None = None) -> str:

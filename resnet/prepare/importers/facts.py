@@ -11,12 +11,12 @@ from typing import NamedTuple
 from resnet.config.build import NONE, BuildSettings
 from resnet.errors import UserError, suggestion
 from resnet.prepare.importers.values import MISSING, SIGNS, is_class_value, is_number, plain
-from resnet.records.checks import listing
 from resnet.records.dictionary import Dictionary
 
 Rows = Mapping[tuple[str, ...], int]  # how many rows have these cells, or these words
 _MOST_TEXTS = 10_000  # different cells of one column that are looked at
 _MOST_TEXTS_IN_ALL, _CHUNK = 1_000_000, 256
+SPILT = "more cells than the table has columns; quote a cell that holds ',' or ';'"
 _MOST_SLIPS = 0.02  # the share of a column's cells that may be mistyped
 
 
@@ -38,6 +38,7 @@ class Source:
     folders: Sequence[Path] = ()  # other places where this format keeps them
     picture: int | None = None  # the column that names the picture
     questions: Sequence[int] = ()  # the columns of labels, where the format says which they are
+    spare: Sequence[int] = ()  # columns that are read only if --tag_column names them
     names: Sequence[str] = ()  # the classes that the input declares
     ids: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # their numbers, by heading; "" is any
     separator: str | None = None  # between the tags of a cell, where the format says what it is
@@ -91,14 +92,11 @@ class Question:
     dictionary: Dictionary | None
 
     def cells(self, cells: list[str]) -> tuple[str, ...]:
-        """A comma that was not quoted spills the last column's tags into further cells."""
+        """A comma without quotes spills the last column's tags into further cells. Raises ValueError for another's."""
         own = [cell(cells, column.index) for column in self.columns]
         if len(cells) > (width := len(self.source.headings)):
             if self.columns[-1].index != width - 1 or len({is_number(text) for text in cells[width - 1 :] if text}) > 1:
-                raise UserError(
-                    f"{self.source.path}: the row {listing(cells, 8)} has more cells than the table has columns; "
-                    "put quotes around a cell that holds the delimiter"
-                )
+                raise ValueError(SPILT)
             own += cells[width:]
         return tuple(own)
 
@@ -107,10 +105,14 @@ class Question:
         if self.source.picture is None and len(self.columns) == 1:  # only a table's cells can spill
             return {(text,): count for text, count in self.columns[0].texts.items()}
         rows: collections.Counter[tuple[str, ...]] = collections.Counter()
-        for fact in self.source.facts():
-            rows[self.cells(fact.cells)] += not fact.problem
-            if len(rows) > _MOST_TEXTS:
-                break
+        for fact in itertools.takewhile(lambda _: len(rows) <= _MOST_TEXTS, self.source.facts()):
+            try:
+                rows[self.cells(fact.cells)] += not fact.problem
+            except ValueError:
+                # If it is the tags that spill, rejecting such rows would drop exactly the pictures with several.
+                is_note = any(" " in text for text in fact.cells[len(self.source.headings) - 1 :])
+                if not is_note or cell(fact.cells, self.columns[-1].index + 1) in self.columns[-1].texts:
+                    raise UserError(f"{fact.file}:{fact.line}: {SPILT}") from None
         return +rows
 
     @functools.cached_property

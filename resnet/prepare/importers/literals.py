@@ -40,7 +40,7 @@ _TICKS = re.compile(r"(is)?(selected|checked)|answer|exists")
 # These say where an object is, or who marked it and when. None of them can take its class away.
 NO_QUALIFIER = re.compile(
     r"(bbox)?([xy][tb]?[lr]?(min|max|center|\d)?|[cr][xy]|w|h|left|top|right|bottom)|(original|image|img)?(width|height)"
-    r"|(is|bounding|bnd)?b?box(es|mode)?|area|segmentation|(num)?(key)?points?|polygon|mask|rle|coordinates|geometry"
+    r"|(is|bounding|bnd)?b?box(es|mode)?|area|segmentation|(num)?(key)?points?|polygon|mask|rle|encodedpixels|coordinates|geometry"
     r"|(image)?rotation|shape(type|attributes)?|pose|part|actions|zorder|(is)?(occluded|truncated|crowd|groupof)"
     r"|is(depiction|inside|closed)|keyframe|(ann|annotation|object|instance|image|group|track|category|class|label|uu)?id"
     r"|supercategory|colou?r|source|cls|annotator|creator|(created|updated)(at|by)?|licen[cs]e|format"

@@ -14,8 +14,8 @@ from resnet.images.paths import IMAGE_SUFFIX, is_image_name
 from resnet.prepare.importers.answers import Label
 from resnet.prepare.importers.columns import Roles
 from resnet.prepare.importers.facts import Column, Fact, Source, cell, named_columns
-from resnet.prepare.importers.headings import split_in
-from resnet.records.checks import listing, split_of
+from resnet.prepare.importers.headings import split_in, split_in_name
+from resnet.records.checks import listing
 from resnet.records.sources import SPLITS
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ def divide(
 
 
 def _folder(row: Row) -> str | None:
-    return next(filter(None, map(split_of, row.image.split("/")[-2::-1])), None)
+    return next(filter(None, map(split_in_name, row.image.split("/")[-2::-1])), None)
 
 
 def _lie_in_split_folders(whole: Annotations) -> bool:

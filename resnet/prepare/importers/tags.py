@@ -34,6 +34,8 @@ def splitter(question: Question, texts: set[str]) -> tuple[Callable[[str], list[
     """From a cell to its tags, and whether they are written as `dog:0.8`."""
     given = question.settings.tag_separator or question.source.separator
     skipped = frozenset(map(plain, (question.settings.skip_columns or "").split(",")))
+    if question.source.are_objects:  # an attribute that is read as a question is no unknown key
+        skipped |= {plain(name) for name in (question.settings.tag_column or "").split(",")}
     is_literal = question.source.separator == NONE  # the name of a folder, say
     structured = {text for text in texts if not is_literal and is_structured(text) and not question.knows(text)}
     typed, has_phrases = texts - structured, not any("," in text for text in structured)
@@ -84,7 +86,9 @@ def splitter(question: Question, texts: set[str]) -> tuple[Callable[[str], list[
 
 
 def _separator(question: Question, texts: list[str]) -> str | None:
-    if found := next((mark for mark in _SEPARATORS if any(mark in text for text in texts)), None):
+    # Names may hold commas where bars divide them, but a rare mark is a part of a name, as in the tag `;d`.
+    counts = {mark: sum(text.count(mark) for text in texts) for mark in _SEPARATORS}
+    if found := next((mark for mark in _SEPARATORS if 5 * counts[mark] > max(counts.values())), None):
         return found
     for mark in "/+&\t":  # rarer ones, which the dictionary must prove
         if (joined := [part for text in texts if mark in text for part in text.split(mark)]) and all(

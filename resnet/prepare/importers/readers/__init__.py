@@ -68,6 +68,7 @@ class _Reader:
 
     def read(self, path: Path) -> Source | None:
         """None for a folder per class."""
+        path = path.parent if path.suffix in (".yaml", ".yml") else path  # which describes a set in YOLO's form
         if not path.is_dir():
             return self._read_files(path, [path])
         if self.settings.format == "folders":
@@ -93,7 +94,7 @@ class _Reader:
 
     def _read_sidecars(self, folder: Path, files: list[Path]) -> Source | None:
         is_wanted = self.settings.format in ("auto", "sidecars") and not self.settings.indexs
-        grid = sidecars.read(folder, files, self.root, self.settings.encoding) if is_wanted else None
+        grid = sidecars.read(folder, files, self.root, self.settings) if is_wanted else None
         return tables.read(grid, self.root, self.settings) if grid else None
 
     def _read_files(self, path: Path, files: list[Path]) -> Source:

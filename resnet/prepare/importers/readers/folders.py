@@ -133,8 +133,8 @@ def _read(root: Path, tree: _Tree, settings: BuildSettings) -> Source:
     has_splits = len(set(map(split_of, below)) - {None}) > 1
     if table and settings.format != "folders":
         raise UserError(
-            f"{root} has a folder per class, and labels in {table}; give that as --list, or --format=folders. "
-            "If each image has such a file, give the whole folder as --list"
+            f"{root} has a folder per class, and labels in {table}; give that as --list, or --format=folders"
+            + ("" if table.suffix.lower() in _TABLES else ". For a file beside each image, give the whole folder")
         )
     if (
         len(below) > 1

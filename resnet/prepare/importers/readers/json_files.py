@@ -64,7 +64,7 @@ def grid_of(file: Path, kind: str, items: Callable[[], Iterator[tuple[int, Any]]
 
 
 class _Answers(list[Any]):
-    """Those to one question of Label Studio."""
+    """Those to one question of a labelling tool."""
 
 
 def _cell(value: Any) -> Any:
@@ -87,7 +87,9 @@ def _rows_of(item: Any) -> list[dict[Any, Any]]:
             flat |= {
                 f"{key}.{inner}" if inner in item or inner in flat else inner: each for inner, each in value.items()
             }
-        else:
+        elif key == "file_attributes" and isinstance(value, dict):  # VIA's questions
+            flat |= {name: _Answers([each]) if isinstance(each, dict) else each for name, each in value.items()}
+        elif key != "size" or "file_attributes" not in item:  # VIA's is that of the file
             flat[key] = value
     return [flat]
 

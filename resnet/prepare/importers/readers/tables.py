@@ -76,7 +76,7 @@ def read_workbook(file: Path, root: Path | None, settings: BuildSettings, sheet:
         if sheet and sheet not in book.sheet_names:
             raise UserError(f"{file} has no sheet {sheet!r}{suggestion(sheet, book.sheet_names)}")
         names = [sheet] if sheet else book.sheet_names
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+        sheets = {name: _values_of(book.get_sheet_by_name(name)) for name in names}
     except python_calamine.CalamineError as error:
         raise UserError(f"{file} is not a workbook that can be read ({error}); save it as CSV, or unpack it") from None
     sources = {}
@@ -93,6 +93,15 @@ def read_workbook(file: Path, root: Path | None, settings: BuildSettings, sheet:
     return next(iter(sources.values()))
 
 
+def _values_of(sheet: Any) -> list[list[Any]]:
+    """A cell that is merged over several rows holds for each of them."""
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[column : column + 1] = rows[top][column : column + 1]
+    return list(rows)
+
+
 def read(grid: Grid, root: Path | None, settings: BuildSettings) -> Source:
     grid, root, file = _upright(grid), grid.root or root, grid.file
     sample = list(itertools.islice(grid.rows(), _SAMPLE_ROWS))
@@ -103,6 +112,9 @@ def read(grid: Grid, root: Path | None, settings: BuildSettings) -> Source:
     header = _with_row_names(header, rows) if header else [""] * max(map(len, rows), default=1)
     picture = _picture_column(header, rows, file, root, settings.image_column) if grid.picture is None else grid.picture
     exists = finder([cell(cells, picture) for cells in rows], file, root)
+    annotation = (
+        header.index("annotation_id") if {"annotation_id", "annotator"} <= set(header) else None
+    )  # Label Studio
 
     def facts() -> Iterator[Fact]:
         for number, cells in grid.rows():
@@ -110,7 +122,9 @@ def read(grid: Grid, root: Path | None, settings: BuildSettings) -> Source:
             name = normalized(unescape_formula(cell(cells, picture)))
             is_total = name.casefold() in ("total", "totals", "sum") and not exists(name)
             if number > start and cells != header and not (is_comment or is_total):
-                yield Fact(str(file), number, name, cells, grid.problems.get(name) if name else "no image is named")
+                problem = grid.problems.get(name) if name else "no image is named"
+                is_open = annotation is not None and not cell(cells, annotation)
+                yield Fact(str(file), number, name, cells, "was never annotated" if is_open else problem)
 
     if settings.format == "openimages" and "labelname" not in map(plain, header):
         raise UserError(f"--format=openimages: {file} has no column 'LabelName'; drop the flag")

@@ -27,7 +27,7 @@ _NUMBERS = re.compile(r'[\s,;|"]*(?:[-+\d][-+\d.,eE%]*(?: *: *[^\s,;|"]*)?[\s,;|
 _PLAIN_NUMBERS = re.compile(r"[-\d.:\t]*")
 _DECIMAL_COMMA = re.compile(r"(?<=:[01]),(?=[0-9]+(?![0-9:]))|(?<=:-1),(?=0+(?![0-9:]))")
 _BOXES = re.compile(r"(\s+(-?[0-9.]+,){4}[0-9]+)+")
-_YOLO_BOX = re.compile(r"\d+( +-?\d[\d.e-]*){4,}")
+_YOLO_BOX = re.compile(r"\d+( +-?[012](\.\d*)?(e-\d+)?){4,}")
 _PAIR = re.compile(r"\d:-?[01](\.\d+)?\b")
 _COMMENT = re.compile(r"\s#")
 _BLANK = ' \t,;"\xa0'
@@ -58,7 +58,7 @@ def read_lists(files: Sequence[Path], root: Path | None, encoding: str | None) -
     """The lists of one folder may be named after their splits."""
     lines = [line.strip() for _, line in _first_lines(files[0], encoding) if line.strip(_BLANK) and line[0] != "#"]
     first = list(map(split_line, lines))
-    if yolo_classes(lines) or (
+    if are_yolo_boxes(lines) or (
         all(_BOXES.fullmatch(labels) for _, labels in first) and any(" " in t.strip() for _, t in first)
     ):
         raise UserError(
@@ -96,10 +96,13 @@ def read_lists(files: Sequence[Path], root: Path | None, encoding: str | None) -
     return Source(files[0], kind, facts, ["", "split"] if files[1:] else [""], root, questions=[0], separator=separator)
 
 
-def yolo_classes(lines: Sequence[str]) -> list[int]:
-    """The classes, if these lines are YOLO's boxes or outlines."""
-    are_boxes = all(_YOLO_BOX.fullmatch(line) and re.search(r"0\.\d*[1-9]", line) for line in lines)
-    return sorted({int(line.split()[0]) for line in lines}) if are_boxes else []
+def are_yolo_boxes(lines: Sequence[str]) -> bool:
+    """A class and then fractions, of which a box's width and height are above 0."""
+    return bool(lines) and all(_YOLO_BOX.fullmatch(line) and _has_size(line.split()) for line in lines)
+
+
+def _has_size(words: list[str]) -> bool:
+    return any("." in word for word in words) and (len(words) > 6 or all(0 < float(word) <= 1.5 for word in words[3:5]))
 
 
 @functools.cache

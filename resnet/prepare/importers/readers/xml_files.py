@@ -10,7 +10,7 @@ from defusedxml import ElementTree
 from resnet.errors import UserError
 from resnet.images.paths import find_image, normalized
 from resnet.prepare.importers.facts import Fact, Source
-from resnet.prepare.importers.literals import NO_QUALIFIER
+from resnet.prepare.importers.literals import CONFIDENCE, DIFFICULT, NO_QUALIFIER
 from resnet.prepare.importers.places import locate
 from resnet.prepare.importers.readers.tables import as_text
 from resnet.prepare.importers.values import plain
@@ -67,12 +67,28 @@ def read_cvat(file: Path, root: Path | None, encoding: str | None) -> Source:
         raise UserError(f"{file} lists no images, or holds tracks; export it as CVAT for images")
     labels = (label for label in document.iterfind("meta//labels/label") if not label.findtext("parent"))
     names = list(dict.fromkeys(clean_name(label.findtext("name") or "") for label in labels))
+    # An attribute may also hold the labels, so each is a column that --tag_column can name.
+    keys = dict.fromkeys(each.get("name", "") for each in document.iterfind("image/*/attribute"))
+    attributes = [key for key in keys if not (CONFIDENCE.fullmatch(plain(key)) or DIFFICULT.fullmatch(plain(key)))]
     facts = []
     for image in document.iterfind("image"):
         shapes = [_object({"label": shape.get("label")}, shape) for shape in image.iterfind("*[@label]")]
-        facts.append(Fact(str(file), 0, normalized(image.get("name", "")), [as_text(shapes), image.get("subset", "")]))
-    headings = ["shapes", "subset"]
-    return Source(file, "CVAT for images", facts.__iter__, headings, root, questions=[0], names=names, are_objects=True)
+        given = [(each.get("name"), each.text) for each in image.iterfind("*/attribute") if each.text]
+        values = [sorted({text for name, text in given if name == key}) for key in attributes]
+        cells = [as_text(shapes), image.get("subset", ""), *(as_text(v[0] if len(v) == 1 else v) for v in values)]
+        facts.append(Fact(str(file), 0, normalized(image.get("name", "")), cells))
+    headings, spare = ["shapes", "subset", *attributes], range(2, 2 + len(attributes))
+    return Source(
+        file,
+        "CVAT for images",
+        facts.__iter__,
+        headings,
+        root,
+        questions=[0],
+        spare=spare,
+        names=names,
+        are_objects=True,
+    )
 
 
 def keywords(file: Path, encoding: str | None) -> list[str | None]:
