@@ -1,6 +1,7 @@
 """A reader for each format, and the choice among them. A reader only reports what a file says."""
 
 import dataclasses
+import logging
 import re
 from pathlib import Path
 
@@ -22,9 +23,10 @@ from resnet.prepare.importers.readers import (
 from resnet.records.checks import listing
 from resnet.records.dictionary import Dictionary
 from resnet.records.framing import first_bytes
-from resnet.records.sources import natural_order
+from resnet.records.sources import SPLITS, natural_order
 from resnet.records.text import read_pieces
 
+log = logging.getLogger(__name__)
 _NO_LABELS = re.compile(r".*~|(readme|licen[cs]e).*|.*\.(md|bak|orig|log|db|ini|cache|pdf|py|ipynb)", re.IGNORECASE)
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -35,17 +37,10 @@ def read_sources(settings: BuildSettings, scratch: Path, dictionary: Dictionary 
             raise UserError(f"{path} does not exist; check the path")
         return archives.unpacked(Path(path), scratch) if path else None
 
+    train_list = settings.list or settings.indexs
     val_list = settings.val_list or (settings.list if settings.val_sheet else None)
-    labels = {
-        "train": opened(settings.list or settings.indexs),
-        "val": opened(val_list),
-        "test": opened(settings.test_list),
-    }
-    images = {
-        "train": opened(settings.images),
-        "val": opened(settings.val_images),
-        "test": opened(settings.test_images),
-    }
+    labels = dict(zip(SPLITS, map(opened, (train_list, val_list, settings.test_list)), strict=True))
+    images = dict(zip(SPLITS, map(opened, (settings.images, settings.val_images, settings.test_images)), strict=True))
     for folder in filter(None, images.values()):
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder or an archive of images; give label files with --list")
@@ -101,15 +96,15 @@ class _Reader:
         encoding, kind = self.settings.encoding, self.settings.format
         for suffix, name in ((".xml", "voc"), (".parquet", "parquet")):  # these come with notes and lists beside them
             own = [file for file in files if file.suffix.lower() == suffix]
-            files = own if own and (kind == name or 2 * len(own) >= len(files)) else files
-        if kind in ("auto", "folders"):
-            kinds = {
-                file: _detect(file, encoding) for file in (files[:1] if files[0].suffix.lower() == ".xml" else files)
-            }
-            kind = kinds[files[0]]
-            if len(files) > 1 and (len(set(kinds.values())) > 1 or kind not in ("list", "voc", "parquet")):
-                shown = listing([str(file.relative_to(path)) for file in files])
-                raise UserError(f"{path} has {shown}; give one file of labels, or a folder of image lists only")
+            if own and len(own) < len(files) and (kind == name or 2 * len(own) >= len(files)):
+                log.info("%s: leaving out %d files beside those that end in %s", path, len(files) - len(own), suffix)
+                files = own
+        tried = files[:1] if files[0].suffix.lower() == ".xml" else files
+        kinds = {_detect(file, encoding) for file in tried} if kind in ("auto", "folders") else {kind}
+        kind = kinds.pop()
+        if kinds or (len(files) > 1 and kind not in ("list", "voc", "parquet", "sidecars")):
+            shown = listing([str(file.relative_to(path)) for file in files])
+            raise UserError(f"{path} has {shown}; give one file of labels, or a folder of image lists only")
         if kind == "sidecars":
             raise UserError(f"no file of {path} is named like an image beside it, or in --images; check those")
         if kind == "list":

@@ -12,7 +12,7 @@ from typing import Any
 from resnet.errors import UserError
 from resnet.images.paths import is_image_name
 from resnet.prepare.importers.headings import IMAGE_HEADINGS
-from resnet.prepare.importers.readers.tables import Grid, trimmed
+from resnet.prepare.importers.readers.tables import Cells, Grid, trimmed
 from resnet.prepare.importers.values import is_flag, is_number, plain
 from resnet.records.checks import listing, split_of
 from resnet.records.text import read_lines, read_pieces
@@ -29,8 +29,7 @@ _CLASS_LISTS = re.compile(
 
 def read(file: Path, encoding: str | None) -> Grid:
     if is_json_lines(file, encoding):
-        lines = lambda: ((n, line) for n, line in read_lines(file, encoding) if line.strip() and line[0] != "#")  # noqa: E731
-        return grid_of(file, "JSON lines", lambda: ((number, loads(line, file, number)) for number, line in lines()))
+        return grid_of(file, "JSON lines", lambda: _lines(file, encoding))
     if file.stat().st_size > _MAX_BYTES:
         raise UserError(f"{file} is over {_MAX_BYTES >> 20} MB; save it as JSON lines, which are read one by one")
     document = loads("".join(read_pieces(file, encoding)), file, 0)
@@ -59,7 +58,10 @@ def grid_of(file: Path, kind: str, items: Callable[[], Iterator[tuple[int, Any]]
     if questions and (skipped := sum(not _rows_of(item) for _, item in items())):
         log.warning("%s: leaving out %d tasks that were skipped or never annotated", file, skipped)
     headings = ["" if isinstance(key, int) else key for key in header]
-    cells = lambda: trimmed((number, (_cell(row.get(key)) for key in header)) for number, row in rows())  # noqa: E731
+
+    def cells() -> Iterator[Cells]:
+        return trimmed((number, (_cell(row.get(key)) for key in header)) for number, row in rows())
+
     return Grid(file, kind, cells, headings, questions=tuple(questions))
 
 
@@ -84,9 +86,8 @@ def _rows_of(item: Any) -> list[dict[Any, Any]]:
     flat: dict[str, Any] = {}
     for key, value in item.items():
         if isinstance(value, dict) and (_has_image(value) or plain(key) in _ABOUT):
-            flat |= {
-                f"{key}.{inner}" if inner in item or inner in flat else inner: each for inner, each in value.items()
-            }
+            taken = {*item, *flat}
+            flat |= {f"{key}.{inner}" if inner in taken else inner: each for inner, each in value.items()}
         elif key == "file_attributes" and isinstance(value, dict):  # VIA's questions
             flat |= {name: _Answers([each]) if isinstance(each, dict) else each for name, each in value.items()}
         elif key != "size" or "file_attributes" not in item:  # VIA's is that of the file
@@ -114,6 +115,10 @@ def is_json_lines(file: Path, encoding: str | None) -> bool:
     return len(lines) > 1 and lines[0][0] + lines[0][-1] + lines[1][0] in ("{}{", "[][")
 
 
+def _lines(file: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    return ((n, loads(line, file, n)) for n, line in read_lines(file, encoding) if line.strip() and line[0] != "#")
+
+
 def loads(text: str, file: Path, line: int) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_object)
@@ -138,25 +143,21 @@ def _items(document: Any, file: Path, depth: int = 0) -> list[Any]:
         return document if depth == 0 or _is_table(document) else []
     if not isinstance(document, dict) or not document or depth > 3:
         return []
-    if isinstance(columns := document.get("columns"), list) and isinstance(
-        rows := document.get("data"), list
-    ):  # pandas
+    columns, rows = document.get("columns"), document.get("data")
+    if isinstance(columns, list) and isinstance(rows, list):  # pandas' layout "split"
         return [dict(zip(map(str, columns), row, strict=False)) for row in rows if isinstance(row, list)]
     if _is_table(document):
         return _keyed(document)
     if _has_image(document):
         return [document]
-    if all(
-        isinstance(item, dict) and _has_image(item) and not all(map(str.isdecimal, item)) for item in document.values()
-    ):
-        return list(document.values())
+    items = list(document.values())
+    if all(isinstance(item, dict) and _has_image(item) and not all(map(str.isdecimal, item)) for item in items):
+        return items
     if found := _by_class(document) or _by_image_id(document) or _from_columns(document):
         return found
     below = {key: items for key, value in document.items() if (items := _items(value, file, depth + 1))}
     if len(below) > 1 and all(map(split_of, below)):
-        return [
-            row | {"split": key} for key, items in below.items() for item in items for row in _rows_of(_titled(item))
-        ]
+        return [row | {"split": key} for key in below for item in below[key] for row in _rows_of(_titled(item))]
     if len(below) > 1:
         raise UserError(f"{file} has images under {listing(list(below))}; save those to be used as a file of their own")
     inner = document["labels"] if isinstance(document.get("labels"), dict) else document
@@ -168,23 +169,14 @@ def _titled(item: Any) -> Any:
 
 
 def _keyed(document: dict[str, Any]) -> list[Any]:
-    return [
-        {"image": key, "labels": value}
-        if not isinstance(value, dict)
-        else value
-        if _has_image(value)
-        else {"image": key, **value}
-        for key, value in document.items()
-    ]
+    objects = {key: value if isinstance(value, dict) else {"labels": value} for key, value in document.items()}
+    return [item if _has_image(item) else {"image": key, **item} for key, item in objects.items()]
 
 
 def _by_class(document: dict[str, Any]) -> list[Any]:
     """A list of images under the name of each class."""
-    if (
-        len(document) < 2
-        or all(map(split_of, document))
-        or not all(isinstance(each, list) for each in document.values())
-    ):
+    are_lists = all(isinstance(each, list) for each in document.values())
+    if not are_lists or len(document) < 2 or all(map(split_of, document)):
         return []
     pairs = [{"image": image, "labels": [name]} for name, images in document.items() for image in images]
     return pairs if all(_has_image({"": pair["image"]}) for pair in pairs) else []
@@ -200,9 +192,8 @@ def _by_image_id(document: dict[str, Any]) -> list[Any]:
     if not all(isinstance(items, list) and items and all(isinstance(i, dict) for i in items) for items in sections):
         return []
     names = {id_of(image, "imageid", "id"): id_of(image, "filename", "path", "name") for image in images or ()}
-    return [
-        ({"image": name} if (name := names.get(id_of(item, "imageid"))) else {}) | item for item in annotations or ()
-    ]
+    named = ((names.get(id_of(item, "imageid")), item) for item in annotations or ())
+    return [{"image": name} | item if name else item for name, item in named]
 
 
 def _from_columns(document: dict[str, Any]) -> list[Any]:
@@ -213,15 +204,14 @@ def _from_columns(document: dict[str, Any]) -> list[Any]:
             return [{"image": key, **{name: column.get(key) for name, column in document.items()}} for key in keys]
         document = {name: list(map(column.get, keys)) for name, column in document.items() if len(column) == len(keys)}
     lists = {name: column for name, column in document.items() if isinstance(column, list) and column}
-    for name, column in lists.items() if not any(map(_has_objects, lists.values())) else ():
-        if isinstance(column[0], str | int) and (
-            is_image_name(str(column[0])) or IMAGE_HEADINGS.fullmatch(plain(name))
-        ):
-            columns = {key: values for key, values in lists.items() if len(values) == len(column) and not split_of(key)}
-            return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] * (
-                len(columns) > 1
-            )
-    return []
+    firsts = {name: str(column[0]) for name, column in lists.items() if isinstance(column[0], str | int)}
+    pictures = [name for name in firsts if is_image_name(firsts[name]) or IMAGE_HEADINGS.fullmatch(plain(name))]
+    if not pictures or any(map(_has_objects, lists.values())):
+        return []
+    columns = {
+        name: lists[name] for name in lists if len(lists[name]) == len(lists[pictures[0]]) and not split_of(name)
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True) if len(row) > 1]
 
 
 def _has_objects(value: Any) -> bool:
@@ -239,12 +229,8 @@ def _is_table(value: Any) -> bool:
         return isinstance(value, dict) and any(map(is_image_name, itertools.islice(value, 50)))
     rows = [row for item in value[:50] if isinstance(item, dict | list | str) for row in _rows_of(item)]
     keys = {key for item in value[:50] if isinstance(item, dict) for key in item}
-    is_titled = any(IMAGE_HEADINGS.fullmatch(plain(key)) for key in keys) and not keys <= {
-        "id",
-        "name",
-        "supercategory",
-    }
-    return is_titled or any(map(_has_image, rows))
+    are_categories = keys <= {"id", "name", "supercategory"}
+    return any(map(_has_image, rows)) or (not are_categories and any(IMAGE_HEADINGS.fullmatch(plain(k)) for k in keys))
 
 
 def _take_classes(document: dict[str, Any], is_about: bool = False) -> dict[int, str]:
@@ -252,26 +238,23 @@ def _take_classes(document: dict[str, Any], is_about: bool = False) -> dict[int,
     for key, value in document.items():
         if plain(key) in _ABOUT and isinstance(value, dict) and (ids := _take_classes(value, is_about=True)):
             return ids
-        # `"labels": ["cat", "dog"]` is a column, or one image's labels, unless something else has those.
-        others = [each for each in document.values() if each is not value]
-        is_column = plain(key) in ("labels", "tags", "categories", "names") or "labels" not in document
-        has_table = any(map(_has_objects, others))
-        if not _CLASS_LISTS.fullmatch(plain(key)) or (
-            is_column and not (is_about or has_table or re.search("2|to|map", key))
-        ):
+        if not _CLASS_LISTS.fullmatch(plain(key)) or _is_table(value):
             continue
-        if isinstance(value, dict):
-            pairs = [(right, left) if isinstance(right, int) else (left, right) for left, right in value.items()]
-        else:
-            members = enumerate(value) if isinstance(value, list) else ()
-            pairs = [
-                (one.get("id"), one.get("name")) if isinstance(one, dict) else (place, one) for place, one in members
-            ]
-        if (
-            pairs
-            and not _is_table(value)
-            and all(re.fullmatch("[0-9]{1,18}", str(n)) and isinstance(name, str) for n, name in pairs)
-        ):
+        # `"labels": ["cat", "dog"]` is a column, or one image's labels, unless something else has those.
+        has_labels = any(_has_objects(each) for each in document.values())
+        has_labels |= "labels" in document and plain(key) not in ("labels", "tags", "categories", "names")
+        if (is_about or has_labels or re.search("2|to|map", key)) and (ids := _numbered(value)):
             del document[key]
-            return dict(sorted((int(str(number)), str(name)) for number, name in pairs))
+            return ids
+    return {}
+
+
+def _numbered(classes: Any) -> dict[int, str]:
+    if isinstance(classes, dict):
+        pairs = [(right, left) if isinstance(right, int) else (left, right) for left, right in classes.items()]
+    else:
+        members = enumerate(classes) if isinstance(classes, list) else ()
+        pairs = [(one.get("id"), one.get("name")) if isinstance(one, dict) else (n, one) for n, one in members]
+    if all(re.fullmatch("[0-9]{1,18}", str(number)) and isinstance(name, str) for number, name in pairs):
+        return dict(sorted((int(str(number)), str(name)) for number, name in pairs))
     return {}
