@@ -15,7 +15,7 @@ _SPLITS = {
     "val": "val|valid|validation|validate|validating|eval|evaluation|dev",
     "test": "test|testing|tst|holdout",
 }
-_AROUND_SPLIT = r"seg|data|dataset|set|split|images?|imgs?|jpe?g|png|is|v"
+_AROUND_SPLIT = r"seg|data|dataset|set|split|images?|imgs?|jpe?g|png|is|v|obj"
 _BRACKETS = (("[", "]"), ("{", "}"), ("(", ")"))
 _QUOTED = re.compile(r"""^['"]\S.*['"]$|['"][\s,]+['"]|^[\[{]""")
 _NO_NAME = re.compile(

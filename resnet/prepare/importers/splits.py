@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from resnet.config.build import NONE, BuildSettings
 from resnet.errors import UserError
-from resnet.images.paths import IMAGE_SUFFIX, is_image_name
+from resnet.images.paths import IMAGE_SUFFIX
 from resnet.prepare.importers.answers import Label
 from resnet.prepare.importers.columns import Roles
 from resnet.prepare.importers.facts import Column, Fact, Source, cell, named_columns
-from resnet.prepare.importers.headings import split_in, split_in_name
-from resnet.records.checks import listing
+from resnet.prepare.importers.headings import split_in
+from resnet.records.checks import listing, split_of
 from resnet.records.sources import SPLITS
 
 log = logging.getLogger(__name__)
-_SUFFIX = re.compile(IMAGE_SUFFIX + "$")
+_SUFFIX = re.compile(rf"(\{{[^{{}}]*\}})?({IMAGE_SUFFIX})?$")  # with the ends of its channels' files
 
 
 class Row(NamedTuple):
@@ -103,7 +103,7 @@ def divide(
 
 
 def _folder(row: Row) -> str | None:
-    return next(filter(None, map(split_in_name, row.image.split("/")[-2::-1])), None)
+    return next(filter(None, map(split_of, row.image.split("/")[-2::-1])), None)
 
 
 def _lie_in_split_folders(whole: Annotations) -> bool:
@@ -130,26 +130,20 @@ def _check_marks(counts: collections.Counter[str], marks: str, settings: BuildSe
 
 def _held_out(rows: Rows, lists: Mapping[str, Source]) -> Rows:
     """A list may name a picture without its suffix, and with more or fewer of its folders."""
-    wanted = collections.defaultdict(list)
-    for split, source in lists.items():
-        for fact in source.facts():
-            wanted[_SUFFIX.sub("", fact.picture).rpartition("/")[2]].append((fact.picture, split, fact))
-    pictures: dict[str, set[str]] = collections.defaultdict(set)
+    listed = [(fact.picture, split, fact) for split, source in lists.items() for fact in source.facts()]
+    wanted = {tail for name, _, _ in listed for tail in _tails(name)}
+    whole, ending_in = collections.defaultdict(set), collections.defaultdict(set)
     for row in rows():
-        for name, _, _ in wanted.get(_SUFFIX.sub("", row.image).rpartition("/")[2], ()):
-            pair = (
-                (name, row.image)
-                if is_image_name(name) and is_image_name(row.image)
-                else (_SUFFIX.sub("", name), _SUFFIX.sub("", row.image))
-            )
-            shorter, longer = sorted(pair, key=len)
-            if f"/{longer}".endswith(f"/{shorter}"):
-                pictures[name].add(row.image)
+        whole[(tails := _tails(row.image))[0]].add(row.image)
+        for tail in wanted.intersection(tails):
+            ending_in[tail].add(row.image)
     split_of_picture: dict[str, str] = {}
     strays = []
-    for name, split, fact in (each for same in wanted.values() for each in same):
-        if len(found := sorted({name} & pictures[name] or pictures[name])) > 1:
-            raise UserError(f"{fact.file}:{fact.line}: {name!r} could be any of {listing(found)}; write its folder too")
+    for name, split, fact in listed:
+        tails = _tails(name)
+        pictures = whole[tails[0]] or ending_in[tails[0]] or next(filter(None, map(whole.get, tails)), set())
+        if len(found := sorted({name} & pictures or pictures)) > 1:
+            raise UserError(f"{fact.file}:{fact.line}: {name!r} could be any of {listing(found)}; write its whole path")
         if found and split_of_picture.setdefault(found[0], split) != split:
             raise UserError(f"{name!r} is in both --val_list and --test_list; take it out of one")
         if not found:
@@ -167,3 +161,9 @@ def _held_out(rows: Rows, lists: Mapping[str, Source]) -> Rows:
         yield from strays
 
     return divided
+
+
+def _tails(path: str) -> list[str]:
+    """`a/b/c`, `b/c` and `c` for `a/b/c.jpg`."""
+    parts = _SUFFIX.sub("", path).split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
