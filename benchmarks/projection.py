@@ -14,9 +14,8 @@ from run import LABELS_PER_IMAGE
 
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.model import ModelSpec
-from resnet.config.recipes import load_recipe
 from resnet.config.resolved import DataFacts, UpdateConfig
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainConfig, load_recipe
 from resnet.model.architectures import forward
 from resnet.model.structure import MOVING_STATISTICS
 from resnet.model.variables import kind_of, trainable_names, variable_shapes

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from resnet.cli import flags
 from resnet.comm.world import say
-from resnet.config.recipes import load_recipe
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainConfig, load_recipe
 from resnet.errors import EXIT_MISTAKE, UserError
 from resnet.launch import shell
 from resnet.launch.plan import JobPlan, inputs_from_json, refuse_secrets, secrets_of

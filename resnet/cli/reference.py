@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from resnet.cli.flags import HelpShown, describe, sections
 from resnet.config.build import BuildSettings
 from resnet.config.declare import REQUIRED, Declared, declarations
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainSettings
 
 _INTRODUCTION = """# Commands and flags
 
@@ -52,11 +52,11 @@ def _command(name: str, shown: HelpShown) -> Iterator[str]:
     groups, aliases, ignored = sections(settings), settings.ALIASES, settings.IGNORED
     if name == "resnet train":
         yield _ABOUT_TRAINING
-    elif issubclass(settings, TrainConfig):
+    elif issubclass(settings, TrainSettings):
         builds = issubclass(settings, BuildSettings)
         others = " and [`resnet data build`](#resnet-data-build)" if builds else ""
         yield f"It also takes the settings of [`resnet train`](#resnet-train){others}.\n"
-        shared = declarations(TrainConfig) | (declarations(BuildSettings) if builds else {})
+        shared = declarations(TrainSettings) | (declarations(BuildSettings) if builds else {})
         groups = {title: group for title, group in groups.items() if group[0].name not in shared}
         aliases, ignored = {}, {}
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from resnet.cli import flags
 from resnet.config.declare import Declared
 from resnet.config.job import Job, Section
-from resnet.config.recipes import load_recipe, shipped_recipes
+from resnet.config.recipes import shipped_recipes
 from resnet.config.submit import SubmitConfig
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainConfig, load_recipe
 from resnet.errors import UserError
 from resnet.launch import site
 from resnet.launch.submission import submission

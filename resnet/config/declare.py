@@ -16,6 +16,17 @@ REQUIRED: Any = dataclasses.MISSING
 _BOOLEANS = {"true": True, "t": True, "1": True, "yes": True, "false": False, "f": False, "0": False, "no": False}
 
 
+class BadValueError(UserError):
+    """A setting cannot have this value. The readers of recipes put its parts into messages of their own."""
+
+    def __init__(self, name: str, value: Any, problem: object) -> None:
+        super().__init__(name, str(value), str(problem))  # Unpickling calls this with the same arguments.
+        self.name, self.value, self.problem = self.args
+
+    def __str__(self) -> str:
+        return f"--{self.name}={self.value}: {self.problem}"
+
+
 class OnResume(enum.Enum):
     """What happens when a run resumes with another value of a setting."""
 
@@ -128,7 +139,7 @@ def checked(declared: Declared, value: Any) -> Any:
         converted = rule.parse(value) if rule.parse else _convert(declared.kind, value)
         _check_range(rule, converted)
     except ValueError as error:
-        raise UserError(f"--{declared.name}={value}: {error}") from None
+        raise BadValueError(declared.name, value, error) from None
     return converted
 
 
@@ -138,7 +149,7 @@ def check_part_names(declared: Declared, value: str | None) -> None:
             for name in value.split(",") if declared.rule.parse else [value]:
                 registry[name]
         except UserError as error:
-            raise UserError(f"--{declared.name}={value}: {error}") from None
+            raise BadValueError(declared.name, value, error) from None
 
 
 def _convert(kind: type, value: Any) -> Any:

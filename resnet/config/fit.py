@@ -11,7 +11,7 @@ from resnet.config.durations import parse_seconds
 from resnet.config.inputs import AugmentSettings, GrowthSettings
 from resnet.config.objective import LossSettings, OptimizerSettings
 from resnet.config.overwrite import overwrite_setting
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainConfig, TrainSettings, load_recipe
 from resnet.errors import UserError
 
 _LEAST_BUDGET, _VAL_FRACTION = 30, 0.15
@@ -38,8 +38,8 @@ class BudgetSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitFlags(BudgetSettings, BuildSettings, TrainConfig):
-    """Only names the flags, and is never built."""
+class FitFlags(BudgetSettings, BuildSettings, TrainSettings):
+    """This only names the flags, and is never built."""
 
     ALIASES: ClassVar[Mapping[str, Alias]] = {**BuildSettings.ALIASES, **TrainConfig.ALIASES}
     IGNORED: ClassVar[Mapping[str, str]] = TrainConfig.IGNORED
@@ -58,8 +58,6 @@ class FitRequest:
     def of(cls, flags: Mapping[str, Any]) -> Self:
         given = dict(flags)
         if recipe := given.pop("config", None):
-            from resnet.config.recipes import load_recipe
-
             own = {name: given[name] for name in given.keys() & declarations(TrainConfig).keys()}
             given = load_recipe(recipe, own).settings | given
         budget, build = given.pop("budget", BudgetSettings.budget), None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any, ClassVar
 
-from resnet.config.declare import REQUIRED, Declared, Settings, checked, declarations, setting
+from resnet.config.declare import REQUIRED, BadValueError, Declared, Settings, checked, declarations, setting
 from resnet.config.durations import parse_seconds
 from resnet.config.secrets import conceal, is_secret_name, without_secrets
 from resnet.errors import UserError, suggestion
@@ -260,8 +260,8 @@ def build(section: type[Section], values: Mapping[str, Any], key: tuple[Any, ...
         else:
             try:
                 given[name] = checked(declared, value)
-            except UserError as error:
-                raise BadKeyError((*key, name), str(error).removeprefix(f"--{name}={value}: ")) from None
+            except BadValueError as error:
+                raise BadKeyError((*key, name), error.problem) from None
     try:
         return section(**given)
     except UserError as error:

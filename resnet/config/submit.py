@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from resnet.config.declare import setting
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class SubmitConfig(TrainConfig):
+class SubmitConfig(TrainSettings):
     """Submission"""
 
     dry_run: bool = setting(False, "Print exactly what would be run, and run nothing.")

@@ -3,8 +3,8 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import FrozenInstanceError, dataclass
+from typing import Any, ClassVar
 
 from resnet.config.declare import Alias, OnResume, Settings, checked, declarations, setting
 from resnet.config.durations import Duration, parse_duration, parse_seconds
@@ -13,6 +13,7 @@ from resnet.config.inputs import AugmentSettings, GrowthSettings
 from resnet.config.network import ModelSettings
 from resnet.config.objective import LossSettings, OptimizerSettings
 from resnet.config.plugins import plugins_setting
+from resnet.config.recipes import Recipe
 from resnet.config.records import RecordSettings, keep_copies_setting
 from resnet.config.rejects import max_rejects_setting
 from resnet.errors import UserError
@@ -167,48 +168,12 @@ class PluginSettings(Settings):
     plugins: str = plugins_setting()
 
 
-class _KnowsWhatIsGiven:
-    __slots__ = ("_given",)  # so that vars() has the settings alone
-
-    def is_given(self, name: str) -> bool:
-        """Even with its default value, which a copy no longer knows."""
-        return name in getattr(self, "_given", ()) or getattr(self, name) != getattr(type(self), name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
-
-
-class _TakesEveryFlag(type):
-    """Lets the constructor take the flags that are no fields: other names, those without effect, and a recipe."""
-
-    def __call__(cls: Any, **given: Any) -> Any:
-        for name in given.keys() & cls.IGNORED.keys():
-            log.info("%s has no effect: %s", name, cls.IGNORED[name])
-            del given[name]
-        for name, alias in cls.ALIASES.items():
-            if (value := given.pop(name, None)) is not None:
-                if alias.target in given:
-                    raise UserError(f"{name} and {alias.target} are the same setting; keep one")
-                given[alias.target] = alias.convert(value)
-        if recipe := given.pop("config", None):
-            from resnet.config.recipes import load_recipe  # which imports this module
-
-            fields = declarations(cls)
-            overrides = {
-                name: checked(fields[name], value) if name in fields else value for name, value in given.items()
-            }
-            given = load_recipe(os.fspath(recipe), overrides).settings
-        config = super().__call__(**given)
-        object.__setattr__(config, "_given", frozenset(given))
-        return config
-
-
 _NO_SHUFFLE_BUFFER = "every epoch is a full shuffle of all records"
 _UNUSED = "training has no use for it"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(
+class TrainSettings(
     PluginSettings,
     RuntimeSettings,
     OutputSettings,
@@ -219,14 +184,8 @@ class TrainConfig(
     AugmentSettings,
     RecordSettings,
     DataSettings,
-    _KnowsWhatIsGiven,
-    metaclass=_TakesEveryFlag,
 ):
-    """The settings of a training run, as asked for. It takes every flag's name, such as `epochs` or `config`."""
-
-    if TYPE_CHECKING:
-
-        def __init__(self, **settings: Any) -> None: ...
+    """All the settings of training, with their other names and the checks between them."""
 
     ALIASES: ClassVar[Mapping[str, Alias]] = {
         "epochs": Alias("max_iter", "The same as --max_iter=Nepochs.", lambda value: f"{value}epochs"),
@@ -269,3 +228,42 @@ class TrainConfig(
         super().check_parts()
         if self.lr_schedule and SCHEDULES[self.lr_schedule].follows_length and self.max_iter == -1:
             raise UserError(f"--lr_schedule={self.lr_schedule} needs an end; give --max_iter or --epochs")
+
+
+def load_recipe(name_or_file: str, overrides: Mapping[str, Any], site: str | None = None) -> Recipe:
+    """Load a recipe, on top of `site` if given.
+
+    `overrides` win over it, and interpolation sees them. They are plain text, and "job.nodes" reaches into a section.
+    """
+    return Recipe(TrainSettings, name_or_file, overrides, site)
+
+
+class TrainConfig(TrainSettings):
+    """The settings of a training run, as asked for. It takes every flag's name, such as `epochs` or `config`."""
+
+    # A default gives way to a checkpoint's value, but the same value does not if a keyword or the recipe named it.
+    named: frozenset[str]
+    __slots__ = ("named",)  # This keeps it out of vars(), which holds the settings alone.
+
+    def __init__(self, **keywords: Any) -> None:
+        for name in keywords.keys() & self.IGNORED.keys():
+            log.info("%s has no effect: %s", name, self.IGNORED[name])
+            del keywords[name]
+        for name, alias in self.ALIASES.items():
+            if (value := keywords.pop(name, None)) is not None:
+                if alias.target in keywords:
+                    raise UserError(f"{name} and {alias.target} are the same setting; keep one")
+                keywords[alias.target] = alias.convert(value)
+        if recipe := keywords.pop("config", None):
+            declared = declarations(TrainSettings)
+            overrides = {
+                name: checked(declared[name], value) if name in declared else value for name, value in keywords.items()
+            }
+            keywords = load_recipe(os.fspath(recipe), overrides).settings
+        super().__init__(**keywords)
+        self.named = frozenset(keywords)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "named":  # Otherwise `config.epochs = 3` would pass, and do nothing.
+            raise FrozenInstanceError(f"cannot assign to field {name!r}")
+        super().__setattr__(name, value)

@@ -15,8 +15,7 @@ from resnet.checkpoints.file import DamagedCheckpoint
 from resnet.checkpoints.history import CHANGES
 from resnet.checkpoints.lock import write_in
 from resnet.config import interpolation
-from resnet.config.recipes import load_recipe
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainConfig, load_recipe
 from resnet.errors import UserError
 from resnet.files import write_atomically
 from resnet.guard import Outputs, starts_with

@@ -11,7 +11,7 @@ from PIL import Image
 from resnet.cli.flagfile import MAX_BYTES, expand
 from resnet.cli.locales import print_any_text
 from resnet.cli.train import read_config
-from resnet.config.recipes import load_recipe
+from resnet.config.train import load_recipe
 from resnet.errors import UserError
 from resnet.launch.plan import inputs_from_json
 from resnet.launch.supervisor.layout import parse_host_file

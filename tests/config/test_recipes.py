@@ -10,9 +10,9 @@ from resnet.comm.devices import Gpu
 from resnet.comm.runtime import Runtime
 from resnet.comm.self_check import possible_paths
 from resnet.comm.world import World
-from resnet.config.recipes import load_recipe, shipped_recipes
+from resnet.config.recipes import shipped_recipes
 from resnet.config.resolved import DataFacts
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainConfig, load_recipe
 from resnet.errors import UserError
 from resnet.training.setup.resolve import resolve, split_batch
 

@@ -15,7 +15,7 @@ from resnet.checkpoints import folder
 from resnet.cli import export, fit, train
 from resnet.comm import self_check
 from resnet.config.model import ModelSpec
-from resnet.config.recipes import load_recipe
+from resnet.config.train import load_recipe
 from resnet.fit import folders, measuring, stages
 from resnet.inference.scoring import saved_settings
 from resnet.model.network import Network

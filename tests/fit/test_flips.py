@@ -6,7 +6,7 @@ from PIL import Image
 
 from resnet.cli import fit
 from resnet.config.model import ModelSpec
-from resnet.config.recipes import load_recipe
+from resnet.config.train import load_recipe
 from resnet.evaluation.cache.labels import SparseLabels
 from resnet.fit import folders
 from resnet.model.network import Network

@@ -12,8 +12,7 @@ from resnet.config.build import BuildSettings
 from resnet.config.declare import declarations
 from resnet.config.fit import FitRequest
 from resnet.config.model import ModelSpec, Transformer, shape_of
-from resnet.config.recipes import load_recipe
-from resnet.config.train import TrainConfig
+from resnet.config.train import TrainConfig, load_recipe
 from resnet.fit import rules
 from resnet.fit.choices import RECIPE_FILE
 from resnet.fit.survey import LARGER_WEIGHTS, Survey

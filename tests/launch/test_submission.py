@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from resnet.cli import submit
 from resnet.config.declare import declarations
 from resnet.config.job import Job
-from resnet.config.recipes import load_recipe
+from resnet.config.train import load_recipe
 from resnet.errors import UserError
 from resnet.launch import shell
 from resnet.launch.schedulers import with_site_rules

@@ -97,7 +97,9 @@ def test_a_flag_overrules_the_checkpoints_size_and_a_begun_run_keeps_its_own(sha
 
 def test_a_config_knows_what_it_was_given_and_can_be_copied():
     config = resnet.TrainConfig(image_size=224, view="pad")
-    assert [config.is_given(name) for name in ("image_size", "view", "eval_crop")] == [True, True, False]
+    assert config.named == pickle.loads(pickle.dumps(config)).named == {"image_size", "view"}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.epochs = 3
     assert pickle.loads(pickle.dumps(config)) == config == resnet.TrainConfig(**vars(config))
 
 

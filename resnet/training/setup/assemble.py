@@ -13,8 +13,9 @@ from resnet.comm.memory import spare_on_host
 from resnet.comm.runtime import Runtime
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
-from resnet.config.recipes import SHIPPED, load_recipe
+from resnet.config.recipes import SHIPPED
 from resnet.config.resolved import Run
+from resnet.config.train import load_recipe
 from resnet.inputs.pipeline import Sampler, create_loader
 from resnet.inputs.sampling import Order
 from resnet.model.architectures import describe_network

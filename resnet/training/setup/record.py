@@ -43,7 +43,7 @@ def apply_changes(
     saved, validation = checkpoint.state["settings"], run.data.validation
     for name in changes.keys() & OF_FIRST_WEIGHTS:
         # A job may stage the same weights in another folder.
-        if asked.is_given(name) and Path(str(changes[name].before)).name != Path(str(changes[name].now)).name:
+        if name in asked.named and Path(str(changes[name].before)).name != Path(str(changes[name].now)).name:
             log.warning("WARNING: the run began with --%s=%s, and keeps to that", name, changes[name].before)
     rescoring = [str(change) for name, change in changes.items() if name in _OF_SCORES]
     # Without a stored fingerprint, only a changed limit shows that the records differ.
@@ -59,7 +59,7 @@ def apply_changes(
     is_last = run.limits.is_last(state.step)
     if is_last or (state.has_stalled_for(run.limits.early_stopping) and not rescoring):
         allowed = {*acting, *_INCIDENTAL, *_BY_CIRCUMSTANCE, *OF_FIRST_WEIGHTS, "max_val_records"}
-        idle = [str(change) for name, change in changes.items() if name not in allowed and asked.is_given(name)]
+        idle = [str(change) for name, change in changes.items() if name not in allowed and name in asked.named]
         _refuse(idle + [_OTHER_RECORDS] * (is_scored and _OTHER_RECORDS in rescoring), asked, state.step)
     if rescoring and validation and state.best_step >= 0 and not (is_last and is_scored):
         _restart_best(rescoring, state)

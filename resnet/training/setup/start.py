@@ -45,7 +45,7 @@ class Start:
 def find_start(
     asked: TrainConfig, data: DataFacts, ranks: int, runtime: Runtime, label_counts: Callable[[float], np.ndarray]
 ) -> Start:
-    given = asked  # A copy does not know which flags were given.
+    given = asked  # The copies below name every setting.
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
         checkpoint = resume.upgrade(checkpoint, Path(asked.model_dir))
@@ -75,9 +75,9 @@ def find_start(
 
 def _with_view_of(spec: ModelSpec, asked: TrainConfig, skipped: Collection[str] = ()) -> TrainConfig:
     """Take the model's size and view, except where a flag gives them."""
-    names = [name for name in _VIEW if not asked.is_given(name) and getattr(spec, name) != getattr(asked, name)]
+    names = [name for name in _VIEW if name not in asked.named and getattr(spec, name) != getattr(asked, name)]
     names = [name for name in names if name not in skipped]
-    taken = {name: getattr(spec, name) for name in names if name != "eval_size" or not asked.is_given("image_size")}
+    taken = {name: getattr(spec, name) for name in names if name != "eval_size" or "image_size" not in asked.named}
     if taken:
         log.info("Taking %s from the checkpoint", " ".join(f"--{name}={value}" for name, value in taken.items()))
     return dataclasses.replace(asked, **taken)
