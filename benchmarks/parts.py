@@ -61,7 +61,7 @@ def feeds(records: str, threads: int) -> dict[str, Iterator[Any]]:
     from resnet.inputs.pipeline import Sampler, create_loader
 
     def ours(for_gpu: bool, spare_memory: float = 0) -> Iterator[Any]:
-        inputs = InputConfig.of(vars(config), 0, threads, is_compiled=for_gpu)
+        inputs = InputConfig.of(config, 0, threads, is_compiled=for_gpu)
         return create_loader(dataset, inputs, Sampler(0, BATCH), None, lambda: spare_memory)
 
     config = TrainConfig()

@@ -77,9 +77,7 @@ def memory_by_epoch(folder: Path) -> list[float]:
 
     make_shards(folder, 8, 64)
     dataset, _ = open_splits(folder, RecordSettings(), worlds.World())
-    batches = create_loader(
-        dataset, InputConfig.of(vars(AugmentSettings(image_size=32)), seed=0, threads=1), Sampler(0, 32)
-    )
+    batches = create_loader(dataset, InputConfig.of(AugmentSettings(image_size=32), seed=0, threads=1), Sampler(0, 32))
     sizes = []
     for _ in range(20):
         for _ in range(len(dataset) // 32):

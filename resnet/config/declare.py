@@ -7,11 +7,12 @@ import os
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, TypeVar
 
 from resnet.errors import UserError, suggestion
 from resnet.parts.registry import Registry
 
+T = TypeVar("T")
 REQUIRED: Any = dataclasses.MISSING
 _BOOLEANS = {"true": True, "t": True, "1": True, "yes": True, "false": False, "f": False, "0": False, "no": False}
 
@@ -101,16 +102,9 @@ class Settings:
         """Raise UserError for values that contradict each other."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Resolved:
-    """Base of what one component is told, with nothing left open."""
-
-    @classmethod
-    def pick(cls, settings: Mapping[str, Any], **own: Any) -> Self:
-        """Take each field from `own`, or else from the setting of its name."""
-        return cls(
-            **{field.name: (own if field.name in own else settings)[field.name] for field in dataclasses.fields(cls)}
-        )
+def or_default(value: T | None, default: T) -> T:
+    """Unlike `or`, this keeps a setting of 0 or False."""
+    return default if value is None else value
 
 
 def declarations(settings: type) -> dict[str, Declared]:

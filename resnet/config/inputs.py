@@ -2,33 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
-from resnet.config.declare import OnResume, Resolved, Settings, setting
-from resnet.config.defaults import ML_IMAGES, filled
+from resnet.config.declare import OnResume, Settings, or_default, setting
 from resnet.config.durations import Duration, parse_duration
-from resnet.config.growth import Stages, growth_stages
 from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import Size, parse_size, shape_of
 from resnet.config.plugins import parse_names
-from resnet.config.tiles import Tiles, tiles_for
 from resnet.errors import UserError
 from resnet.parts.augmentations import AUGMENTATIONS
 from resnet.parts.mosaics import MOSAICS
 from resnet.parts.registry import Choice
 from resnet.parts.resize_schedules import RESIZE_SCHEDULES
 from resnet.parts.samplers import SAMPLERS, UNIFORM
+from resnet.parts.tables import table_from
 from resnet.parts.views import VIEWS
 
 _FIXED, _LENGTH = OnResume.REFUSE, OnResume.KEEP_STEPS
 INTERPOLATIONS, EVAL_FLIPS = ("bilinear", "bilinear-antialias", "bicubic"), ("none", "horizontal", "both")
-_SWITCHES = {  # our augmentations in their order, and the flags that turn each on
-    "zoom_out": ("zoom_out",),
-    "flips": ("flip_horizontal", "flip_vertical", "quarter_turns"),
-    "rotate": ("rotate",),
-    "color_jitter": ("color_jitter",),
-    "randaugment": ("randaugment",),
-}
+MANY_CLASSES = 500
+_SOFTMAX_MIN_AREA = 0.05  # The original's fine-tuning uses this.
+_MOST_TILES = 16  # The graph that decodes a batch has an output for each.
+
+Stages = tuple[tuple[int, Size], ...]  # Each has the step before which an earlier size holds, and that size.
+Tiles = list[list[int]]  # Each has a top, left, bottom and right.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,20 +107,76 @@ class GrowthSettings(Settings):
     resize_schedule: str = setting("linear", "The sizes on the way.", registry=RESIZE_SCHEDULES)
 
 
+class InputDefaults(TypedDict):
+    """The settings whose defaults depend on the data."""
+
+    view: str
+    eval_crop: float
+    random_crop: bool
+    crop_min_area: float
+    zoom_out: bool
+    flip_horizontal: bool
+    rotate: bool
+    color_jitter: bool
+
+
+_ML_IMAGES_INPUTS = InputDefaults(
+    view="crop",
+    eval_crop=0.875,
+    random_crop=True,
+    crop_min_area=0.7,
+    zoom_out=False,
+    flip_horizontal=True,
+    rotate=True,
+    color_jitter=True,
+)
+# The ML-Images job's settings were once the defaults for all data, so a stored run that lacks one had this value.
+ML_IMAGES: Mapping[str, Any] = {"loss": "mlimages", **_ML_IMAGES_INPUTS}
+
+
+def data_defaults(asked: AugmentSettings, class_num: int, is_softmax: bool) -> InputDefaults:
+    """Return a new run's values: those asked for, or else those that suit the data."""
+    defaults = _ML_IMAGES_INPUTS.copy()
+    if class_num < MANY_CLASSES:
+        # A crop or a turn can cut off what a label names, and colour jitter can turn a red apple green.
+        # But whoever gives a flag that shapes a crop wants one, and training should see what evaluation sees.
+        view = asked.view or ("crop" if asked.eval_crop else "squash")
+        crops = view == "crop" or asked.crop_min_area is not None
+        defaults |= {"view": view, "random_crop": crops, "rotate": False, "color_jitter": False}
+        defaults["zoom_out"] = asked.random_crop is None and not crops
+    if is_softmax:
+        defaults["crop_min_area"] = _SOFTMAX_MIN_AREA
+    return filled(asked, defaults)
+
+
+def filled(asked: AugmentSettings, defaults: InputDefaults) -> InputDefaults:
+    """Take from `defaults` only what `asked` leaves open."""
+    return InputDefaults(
+        view=or_default(asked.view, defaults["view"]),
+        eval_crop=or_default(asked.eval_crop, defaults["eval_crop"]),
+        random_crop=or_default(asked.random_crop, defaults["random_crop"]),
+        crop_min_area=or_default(asked.crop_min_area, defaults["crop_min_area"]),
+        zoom_out=or_default(asked.zoom_out, defaults["zoom_out"]),
+        flip_horizontal=or_default(asked.flip_horizontal, defaults["flip_horizontal"]),
+        rotate=or_default(asked.rotate, defaults["rotate"]),
+        color_jitter=or_default(asked.color_jitter, defaults["color_jitter"]),
+    )
+
+
 @dataclass(frozen=True)
-class InputConfig(Resolved):
+class InputConfig:
     image_size: Size
     growth: Stages
     view: Choice
     sampler: Choice
-    counted_from: float  # the confidence from which a label adds to its class's count
+    counted_from: float  # From this confidence on, a label adds to its class's count.
     mosaic: float
-    tiles: Mapping[tuple[int, int], Tiles]  # for each shape of the input; empty without mosaics
+    tiles: Mapping[tuple[int, int], Tiles]  # With mosaics, each shape of the input has an entry.
     interpolation: str
     random_crop: bool
     crop_min_area: float
-    augmentations: tuple[Choice, ...]  # those that run on the host
-    batched: tuple[Choice, ...]  # those that follow in the compiled step
+    augmentations: tuple[Choice, ...]  # These run on the host.
+    batched: tuple[Choice, ...]  # These follow in the compiled step.
     random_seed: int
     num_preprocess_threads: int
 
@@ -132,33 +185,70 @@ class InputConfig(Resolved):
         return shape_of(self.image_size)
 
     def shape_at(self, step: int) -> tuple[int, int]:
-        """After so many steps."""
+        """Return the height and width of the input after so many steps."""
         return shape_of(next((size for end, size in self.growth if step < end), self.image_size))
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], seed: int, threads: int, is_compiled: bool = False) -> Self:
-        """Also from the flags of `resnet data stats`, whose contact sheet shows what training would see."""
-        settings = {**settings, **filled(settings, ML_IMAGES)}  # for a caller that has no data to go by
-        growth = growth_stages(settings)
-        sizes = [settings["image_size"], *(size for _, size in growth)]
+    def of(
+        cls,
+        settings: AugmentSettings,
+        seed: int,
+        threads: int,
+        is_compiled: bool = False,
+        growth: Stages = (),
+        counted_from: float = PRESENT_FROM,
+    ) -> Self:
+        """`resnet data stats` calls this too, so that its contact sheet shows what training would see."""
+        shown = filled(settings, _ML_IMAGES_INPUTS)  # A caller without data leaves these open.
+        by_name = {**vars(settings), **shown}  # A part asks for settings by the names of its parameters.
+        sizes = [settings.image_size, *(size for _, size in growth)]
         for size in sizes:
-            if settings["quarter_turns"] and len(set(shape_of(size))) > 1:
+            if settings.quarter_turns and len(set(shape_of(size))) > 1:
                 raise UserError(f"--quarter_turns needs a square, not {size}; use --flip_vertical instead")
-        named = list(filter(None, settings["augmentations"].split(",")))
-        switched = [name for name, flags in _SWITCHES.items() if any(map(settings.get, flags)) and name not in named]
-        chain = tuple(AUGMENTATIONS.choose(name, settings) for name in (*switched, *named))
+        chain = tuple(AUGMENTATIONS.choose(name, by_name) for name in _augmentation_names(settings, shown))
         # Their order holds, so the step takes only those that come after the last one that needs the host.
         needs_host = [not (is_compiled and AUGMENTATIONS[each.name].batched) for each in chain]
         on_host = max((number for number, needs in enumerate(needs_host, 1) if needs), default=0)
-        return cls.pick(
-            settings,
+        layout = MOSAICS.choose(settings.mosaic_layout, by_name) if settings.mosaic else None
+        return cls(
+            image_size=settings.image_size,
             growth=growth,
-            tiles={shape: tiles_for(settings, shape) for shape in map(shape_of, sizes) if settings["mosaic"]},
-            sampler=SAMPLERS.choose(settings["sampler"], settings),
-            counted_from=settings.get("counted_from", PRESENT_FROM),
-            view=VIEWS.choose(settings["view"], {"eval_crop": settings["eval_crop"]}),
+            mosaic=settings.mosaic,
+            tiles={shape: _tiles(layout, *shape) for shape in map(shape_of, sizes) if layout},
+            sampler=SAMPLERS.choose(settings.sampler, by_name),
+            counted_from=counted_from,
+            view=VIEWS.choose(shown["view"], {"eval_crop": shown["eval_crop"]}),
+            interpolation=settings.interpolation,
+            random_crop=shown["random_crop"],
+            crop_min_area=shown["crop_min_area"],
             augmentations=chain[:on_host],
             batched=chain[on_host:],
             random_seed=seed,
             num_preprocess_threads=threads,
         )
+
+
+def _augmentation_names(settings: AugmentSettings, shown: InputDefaults) -> list[str]:
+    """Those that flags switch on come first, in this order, unless --augmentations gives them another place."""
+    switches = {
+        "zoom_out": shown["zoom_out"],
+        "flips": shown["flip_horizontal"] or settings.flip_vertical or settings.quarter_turns,
+        "rotate": shown["rotate"],
+        "color_jitter": shown["color_jitter"],
+        "randaugment": settings.randaugment,
+    }
+    listed = list(filter(None, settings.augmentations.split(",")))
+    return [name for name, is_on in switches.items() if is_on and name not in listed] + listed
+
+
+def _tiles(layout: Choice, height: int, width: int) -> Tiles:
+    tiles = table_from(MOSAICS, layout, ("top", "left", "bottom", "right"), height, width)
+    if not 2 <= len(tiles) <= _MOST_TILES:
+        raise UserError(f"the mosaic {layout.name} returns {len(tiles)} tile(s); return 2 to {_MOST_TILES}")
+    for top, left, bottom, right in tiles:
+        if not (0 <= top < bottom <= height and 0 <= left < right <= width):
+            raise UserError(
+                f"the mosaic {layout.name} returns the tile {top, left, bottom, right}, which is empty or leaves the "
+                f"input of height {height} and width {width}; return (top, left, bottom, right) within that"
+            )
+    return tiles

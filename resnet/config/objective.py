@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from resnet.config.declare import OnResume, Resolved, Settings, setting
+from resnet.config.declare import OnResume, Settings, setting
 from resnet.config.durations import Duration, parse_duration, parse_positive_duration, parse_run_length
 from resnet.config.labels import mask_thres_setting
 from resnet.parts.losses import LOSSES
 from resnet.parts.optimizers import OPTIMIZERS
-from resnet.parts.registry import Choice
 from resnet.parts.schedules import SCHEDULES
 
 _FIXED, _LENGTH = OnResume.REFUSE, OnResume.KEEP_STEPS
@@ -86,22 +85,3 @@ class OptimizerSettings(Settings):
     lr_warmup_decay_factor: float | None = setting(
         None, "Factor of each rise. Default: the one that arrives at --lr.", above=0
     )
-
-
-@dataclass(frozen=True)
-class LossConfig(Resolved):
-    loss: Choice
-    label_smoothing: float
-    mask_thres: float
-    neg_select: float
-    positive_weights: tuple[float, ...]  # one for each class, or none
-
-
-@dataclass(frozen=True)
-class OptimizerConfig(Resolved):
-    optimizer: Choice
-    weight_decay: float
-    bn_weight_decay: float
-    clip_grad_norm: float
-    head_lr_factor: float
-    layer_decay: float

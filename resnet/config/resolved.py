@@ -1,19 +1,53 @@
-"""A run with nothing left open, as one small config for each component. Fields have the names of their flags.
+"""A run with nothing left open: all its settings, and one small config for each component.
 
-Lengths are in steps. `resnet.training.setup.resolve` makes these from a TrainConfig.
+Fields have the names of their flags, and lengths are in steps. `resnet.training.setup.resolve` makes these.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from resnet.config.declare import Resolved
 from resnet.config.execution import FastPaths
 from resnet.config.inputs import InputConfig
 from resnet.config.model import ModelSpec
-from resnet.config.objective import LossConfig, OptimizerConfig
 from resnet.config.pictures import AS_FILES_SAY, Rendering
+from resnet.config.train import TrainSettings
 from resnet.parts.registry import Choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedSettings(TrainSettings):
+    """Every setting by its flag's name, as parts ask for them, and as settings.json and checkpoints record them.
+
+    The fields below have narrower types than they have as asked for.
+    """
+
+    class_num: int
+    architecture: str
+    head: str
+    resnet_size: int
+    width: int
+    batch_norm_epsilon: float
+    freeze_stages: int
+    global_batch_size: int
+    loss: str
+    bn_weight_decay: float
+    lr: float  # It is not yet scaled by --lr_base_batch.
+    lr_warmup: float
+    lr_schedule: str
+    max_iter: int
+    warmup: int
+    lr_decay_step: int
+    lr_warmup_decay_step: int | None
+    resize_length: int
+    early_stopping: int
+    snapshot: int
+    test_interval: int
+    log_dir: str
+    xla: bool
+    compression: str
+    counted_from: float  # This one has no flag. From this confidence on, a label adds to its class's count.
+
+    def __post_init__(self) -> None:
+        """The values were checked as asked for, and those checks do not hold for what is worked out from them."""
 
 
 @dataclass(frozen=True)
@@ -24,32 +58,51 @@ class DataFacts:
     single_label: bool = False
     fingerprint: str = ""
     rendering: Rendering = AS_FILES_SAY
-    is_partly_labelled: bool = False  # other people's records, whose unlisted classes are unknown
-    validation: str = ""  # the fingerprint of the validation records, if there are any
+    is_partly_labelled: bool = False  # In some other people's records, unlisted classes are unknown.
+    validation: str = ""  # This is the fingerprint of the validation records, if there are any.
 
 
 @dataclass(frozen=True)
-class BatchConfig(Resolved):
-    batch_size: int  # of one rank in one forward pass
+class BatchConfig:
+    batch_size: int  # This is for one rank and one forward pass.
     accumulation_steps: int
     global_batch_size: int
 
 
 @dataclass(frozen=True)
-class ScheduleConfig(Resolved):
-    lr_schedule: Choice
-    lr: float  # scaled by the batch, as is the next
-    lr_warmup: float
-    warmup: int
-    lr_warmup_decay_step: int  # 0 is a straight line
-    lr_warmup_decay_factor: float  # 0 is the one that arrives at the peak
+class LossConfig:
+    loss: Choice
+    label_smoothing: float
+    mask_thres: float
+    neg_select: float
+    positive_weights: tuple[float, ...]  # There is one for each class, or none at all.
 
 
 @dataclass(frozen=True)
-class ExecutionConfig(Resolved):
+class OptimizerConfig:
+    optimizer: Choice
+    weight_decay: float
+    bn_weight_decay: float
+    clip_grad_norm: float
+    head_lr_factor: float
+    layer_decay: float
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    lr_schedule: Choice
+    lr: float  # It is scaled by the batch, as is the next.
+    lr_warmup: float
+    warmup: int
+    lr_warmup_decay_step: int  # With 0, the rate rises in a straight line.
+    lr_warmup_decay_factor: float  # With 0, the factor is the one that arrives at the peak.
+
+
+@dataclass(frozen=True)
+class ExecutionConfig:
     precision: str
     data_format: str
-    paths: FastPaths  # those that this run takes
+    paths: FastPaths  # This run takes these.
     cpu_kernels: str
     comm: str
     compression: str
@@ -57,7 +110,7 @@ class ExecutionConfig(Resolved):
 
 
 @dataclass(frozen=True)
-class UpdateConfig(Resolved):
+class UpdateConfig:
     batch: BatchConfig
     loss: LossConfig
     optimizer: OptimizerConfig
@@ -66,17 +119,17 @@ class UpdateConfig(Resolved):
     freeze_stages: int
     freeze_bn: bool
     cache_features: bool
-    recompute_bn: int  # global batches; 0 is off
+    recompute_bn: int  # This counts global batches, and 0 is off.
     batch_norm_decay: float
     batch_norm_decay_warms_up: bool
     ema_decay: float
-    augmentations: tuple[Choice, ...]  # those that the input pipeline leaves to the step
+    augmentations: tuple[Choice, ...]  # The input pipeline leaves these to the step.
     mixup: float
     random_seed: int
 
 
 @dataclass(frozen=True)
-class CheckpointConfig(Resolved):
+class CheckpointConfig:
     model_dir: str
     snapshot: int
     snapshot_time: float
@@ -85,7 +138,7 @@ class CheckpointConfig(Resolved):
 
 
 @dataclass(frozen=True)
-class EvaluationConfig(Resolved):
+class EvaluationConfig:
     loss: LossConfig
     test_interval: int
     eval_at_start: bool
@@ -94,7 +147,7 @@ class EvaluationConfig(Resolved):
 
 
 @dataclass(frozen=True)
-class LogConfig(Resolved):
+class LogConfig:
     model_dir: str
     log_dir: str
     log_interval: int
@@ -104,13 +157,13 @@ class LogConfig(Resolved):
 
 
 @dataclass(frozen=True)
-class Limits(Resolved):
-    max_iter: int  # -1 is no end
-    early_stopping: int  # 0 is never
+class Limits:
+    max_iter: int  # With -1, there is no end.
+    early_stopping: int  # With 0, the run never stops early.
     max_bad_records: int
     max_rejects: float
     max_skipped_steps: int
-    time_limit: float  # may be infinite
+    time_limit: float  # It may be infinite.
 
     def is_last(self, step: int) -> bool:
         return 0 <= self.max_iter <= step
@@ -126,4 +179,4 @@ class Run:
     evaluation: EvaluationConfig
     logs: LogConfig
     limits: Limits
-    settings: Mapping[str, Any]  # all of them by flag, as settings.json and checkpoints record them
+    settings: ResolvedSettings

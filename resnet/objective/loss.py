@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.config.labels import is_present
-from resnet.config.objective import LossConfig
+from resnet.config.resolved import LossConfig
 from resnet.parts.layers import Tensor
 from resnet.parts.lazy import tf
 from resnet.parts.losses import LOSSES, MASK

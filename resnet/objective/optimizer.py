@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 
 import tensorflow as tf
 
-from resnet.config.objective import OptimizerConfig
+from resnet.config.resolved import OptimizerConfig
 from resnet.parts.optimizers import OPTIMIZERS, FusedUpdates, Update
 
 

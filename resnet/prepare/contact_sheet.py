@@ -1,5 +1,6 @@
 """Training samples as the network sees them, each above its labels."""
 
+import dataclasses
 import math
 import textwrap
 from pathlib import Path
@@ -8,8 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from resnet.comm.runtime import start_tensorflow
-from resnet.config.defaults import data_defaults
-from resnet.config.inputs import InputConfig
+from resnet.config.inputs import InputConfig, data_defaults
 from resnet.config.inspection import StatsSettings
 from resnet.config.labels import is_present
 from resnet.errors import UserError
@@ -41,7 +41,7 @@ def draw(dataset: Dataset, settings: StatsSettings, path: str) -> None:
     from resnet.inputs.pipeline import preview
 
     load_plugins(settings.plugins)
-    shown = vars(settings) | data_defaults(vars(settings), dataset.class_num, dataset.single_label)
+    shown = dataclasses.replace(settings, **data_defaults(settings, dataset.class_num, dataset.single_label))
     config = InputConfig.of(shown, settings.seed, threads=1)
     for choice in config.augmentations:
         check_augmentation(choice, config.shape)

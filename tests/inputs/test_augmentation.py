@@ -14,7 +14,7 @@ NOISE = np.random.RandomState(0).randint(0, 256, (16, 16, 3)).astype(np.uint8)
 
 
 def config(**settings):
-    return InputConfig.of(vars(AugmentSettings(**settings)), seed=5, threads=1)
+    return InputConfig.of(AugmentSettings(**settings), seed=5, threads=1)
 
 
 def crops(size, count=6000, **settings):

@@ -17,7 +17,7 @@ from tests.inputs.test_pipeline import Numbered, encode, joined, noise, with_bad
 
 
 def config(is_compiled=False, **settings):
-    return InputConfig.of(vars(AugmentSettings(**settings)), 3, 2, is_compiled)
+    return InputConfig.of(AugmentSettings(**settings), 3, 2, is_compiled)
 
 
 def take(dataset, inputs, count, memory=0):

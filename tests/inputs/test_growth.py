@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resnet import TrainConfig, UserError, register_resize_schedule
-from resnet.config.inputs import InputConfig
+from resnet.config.inputs import MANY_CLASSES
 from resnet.config.resolved import DataFacts
 from resnet.inputs.pipeline import Sampler, create_loader
 from resnet.training.setup.resolve import cautions, resolve
@@ -15,7 +15,7 @@ from tests.runs import assert_same_checkpoint, train_here
 
 
 def config(**settings):
-    return InputConfig.of(vars(TrainConfig(**settings)), 0, threads=1)
+    return resolve(TrainConfig(**settings, random_seed=0), DataFacts(100, MANY_CLASSES), 1).inputs
 
 
 def test_three_stages_lead_to_the_full_size():

@@ -22,7 +22,7 @@ PLAIN = {"random_crop": False, "flip_horizontal": False, "rotate": False, "color
 
 
 def config(seed=0, **settings):
-    return InputConfig.of(vars(AugmentSettings(**settings)), seed, threads=2)
+    return InputConfig.of(AugmentSettings(**settings), seed, threads=2)
 
 
 def encode(pixels, kind="JPEG"):

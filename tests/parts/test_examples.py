@@ -145,7 +145,7 @@ def test_a_backbone_reads_pytorchs_weights_by_its_own_names(shapes, tmp_path):
 
 def test_an_augmentation_moves_no_others_draws():
     def augmented(names):
-        config = InputConfig.of(vars(AugmentSettings(image_size=16, augmentations=names)), seed=1, threads=1)
+        config = InputConfig.of(AugmentSettings(image_size=16, augmentations=names), seed=1, threads=1)
         return augment(
             config,
             [np.random.default_rng(0).integers(1, 256, (20, 20, 3), np.uint8)] * 50,

@@ -35,7 +35,7 @@ def upgraded(settings):
 
 
 def shown(data, begun=None, **settings):
-    return tuple(map(resolve(TrainConfig(**settings), data, 1, begun=upgraded(begun)).settings.get, SHOWN))
+    return tuple(map(vars(resolve(TrainConfig(**settings), data, 1, begun=upgraded(begun)).settings).get, SHOWN))
 
 
 @pytest.mark.parametrize(
@@ -182,9 +182,9 @@ def test_a_default_flip_that_swaps_classes_is_refused(settings):
 
 def test_a_flip_that_was_asked_for_or_has_no_effect_is_not_refused():
     for flips in (True, False):
-        assert resolve(TrainConfig(flip_horizontal=flips), ARROWS, 1).settings["flip_horizontal"] == flips
+        assert resolve(TrainConfig(flip_horizontal=flips), ARROWS, 1).settings.flip_horizontal == flips
     assert resolve(TrainConfig(cache_features=True), ARROWS, 1).spec.eval_flips == "none"
-    assert resolve(TrainConfig(), ARROWS, 1, begun=upgraded({"flip_horizontal": True})).settings["flip_horizontal"]
+    assert resolve(TrainConfig(), ARROWS, 1, begun=upgraded({"flip_horizontal": True})).settings.flip_horizontal
 
 
 @pytest.fixture

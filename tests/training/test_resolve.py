@@ -65,7 +65,7 @@ def test_the_decay_factor_is_heeded():
 
 def test_single_labels_bring_the_original_fine_tuning():
     run = resolve(TrainConfig(), DataFacts(1000, 10, single_label=True), 1)
-    assert tuple(map(run.settings.get, ("loss", "crop_min_area", "bn_weight_decay", "lr_schedule"))) == (
+    assert tuple(map(vars(run.settings).get, ("loss", "crop_min_area", "bn_weight_decay", "lr_schedule"))) == (
         "softmax",
         0.05,
         0.1,

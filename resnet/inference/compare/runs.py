@@ -10,7 +10,7 @@ from typing import Any
 
 from resnet.checkpoints.history import CHANGES, METRICS_FILE, History, read_history
 from resnet.config.declare import declarations
-from resnet.config.defaults import ML_IMAGES
+from resnet.config.inputs import ML_IMAGES
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation.digests import DIGESTS

@@ -1,4 +1,4 @@
-"""The sizes that progressive resizing goes through. `resnet.config.growth` gives each its steps."""
+"""The sizes that progressive resizing goes through. `resnet.training.setup.resolve` gives each its steps."""
 
 from collections.abc import Callable
 

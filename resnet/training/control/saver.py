@@ -49,7 +49,10 @@ class CheckpointSaver:
         self._run, self._trainer, self._state, self._world = start.run, trainer, trainer.state, world
         self._watchdog, self._requests, self._logger, self._callbacks = watchdog, requests, logger, callbacks
         self._config, self._folder = start.run.checkpoints, Path(start.run.checkpoints.model_dir)
-        self._first_step, self._first_settings = start.state.step, start.settings_without_steps or start.run.settings
+        self._first_step = start.state.step
+        # Only these are kept of `start`, whose tensors take much memory.
+        self._first_settings = start.recorded_settings(has_stepped=False)
+        self._later_settings = start.recorded_settings(has_stepped=True)
         self._saved_progress = self._progress() if start.resumed else None
         self._saved_when = time.monotonic()
         self._score: float | None = None
@@ -96,7 +99,7 @@ class CheckpointSaver:
         if self._world.is_root:
             saved = dataclasses.asdict(state) | {
                 folder.SCORE: self._score if state.evaluated_step == state.step else None,
-                "settings": dict(self._run.settings if state.step > self._first_step else self._first_settings),
+                "settings": dict(self._later_settings if state.step > self._first_step else self._first_settings),
                 "data_fingerprint": self._run.data.fingerprint,
                 "data_count": self._run.data.count,
             }

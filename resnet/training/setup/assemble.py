@@ -68,7 +68,8 @@ def assemble(
         return StopRequests(signalled, stop_file, run.limits.time_limit, saved_bytes)
 
     features = prepare_features(start, datasets, InterruptibleWorld(world, signalled), stop_requests(0), watchdog)
-    logger = world.together(lambda: closing(RunLogger(run.logs, run.settings, state)) if world.is_root else None)
+    recorded = start.recorded_settings(has_stepped=True)
+    logger = world.together(lambda: closing(RunLogger(run.logs, recorded, state)) if world.is_root else None)
     trainer = Trainer(run.update, run.spec, start.tensors, state, collectives)
 
     batch, steps = run.update.batch, state.step + state.skipped
@@ -105,7 +106,7 @@ def _describe(run: Run, world: World, runtime: Runtime, averaging: str, datasets
     spec, update, batch = run.spec, run.update, run.update.batch
     counts = " and ".join(f"{len(dataset):,} in {name}" for name, dataset in datasets.items())
     log.info("Records: %s, with %s classes", counts, f"{spec.class_num:,}")
-    takes_steps = run.settings["max_iter"] > 0
+    takes_steps = run.limits.max_iter > 0
     log.info(
         "Model: %s at %s px in %s, %s",
         *(describe_network(spec), spec.image_size, update.execution.precision),
@@ -134,4 +135,4 @@ def _describe(run: Run, world: World, runtime: Runtime, averaging: str, datasets
 def _has_original_batch(run: Run) -> bool:
     """A job's ranks get settings and no recipe, so the ml-images recipe is known by its schedule."""
     recipe = load_recipe(str(SHIPPED / "ml-images.yaml"), {}).settings
-    return all(run.settings[name] == recipe[name] for name in ("batch_size", "lr_decay_step"))
+    return (run.settings.batch_size, run.settings.lr_decay_step) == (recipe["batch_size"], recipe["lr_decay_step"])

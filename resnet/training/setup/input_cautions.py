@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from resnet.config.defaults import ML_IMAGES
+from resnet.config.inputs import ML_IMAGES
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
@@ -63,11 +63,11 @@ def input_cautions(asked: TrainConfig, run: Run) -> Iterator[str]:
     ):
         if not is_used and getattr(asked, flag) != getattr(TrainConfig, flag):
             yield f"--{flag} has no effect without {switch}"
-    if run.settings["flip_horizontal"] and (pair := _flipped_unasked(asked, run.data)):
+    if run.settings.flip_horizontal and (pair := _flipped_unasked(asked, run.data)):
         yield f"this run began with flips, which may swap {pair[0]!r} and {pair[1]!r}; see --flip_horizontal"
     if asked.cache_features:
         for flag in ("randaugment", "augmentations", "mosaic", "start_size"):
             if getattr(asked, flag):
                 yield f"--{flag} has no effect with --cache_features, which shows each picture as evaluation does"
-    elif 0 < run.limits.max_iter <= run.settings["resize_length"]:
+    elif 0 < run.limits.max_iter <= run.settings.resize_length:
         yield "the run ends before its images have grown to --image_size; shorten --resize_length"

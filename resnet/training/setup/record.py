@@ -4,14 +4,14 @@ A new value is recorded only once it has had an effect, and then with the old on
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from resnet.checkpoints.file import MEASURED, Checkpoint
 from resnet.checkpoints.history import CHANGES
 from resnet.config.declare import OnResume, declarations
-from resnet.config.resolved import Run
+from resnet.config.resolved import ResolvedSettings, Run
 from resnet.config.train import OutputSettings, RuntimeSettings, TrainConfig
 from resnet.errors import UserError
 from resnet.training.setup.resume import Changes
@@ -86,11 +86,11 @@ def _restart_best(reasons: list[str], state: TrainState) -> None:
 
 
 def _recorded(
-    settings: Mapping[str, Any], changes: Changes, acting: Collection[str], checkpoint: Checkpoint
+    settings: ResolvedSettings, changes: Changes, acting: Collection[str], checkpoint: Checkpoint
 ) -> dict[str, Any]:
     """The checkpoint's value stays for each change that is not `acting`, and each that is gets a note."""
     changed = sorted(change for name, change in changes.items() if name not in _INCIDENTAL)
     kept = {name: before for name, before, *_ in changed if name not in acting or name in OF_FIRST_WEIGHTS}
     notes = [f"{change} after step {checkpoint.step}" for change in changed if change.name not in kept]
     history = "; ".join(filter(None, [checkpoint.state["settings"].get(CHANGES), *notes]))
-    return {**settings, **kept, **({CHANGES: history} if history else {})}
+    return {**vars(settings), **kept, **({CHANGES: history} if history else {})}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from resnet.checkpoints.file import Checkpoint
 from resnet.checkpoints.history import METRICS_FILE, read_history
 from resnet.config.declare import OnResume, declarations
-from resnet.config.defaults import ML_IMAGES
+from resnet.config.inputs import ML_IMAGES
 from resnet.config.labels import ABOVE_ZERO
 from resnet.config.pictures import Rendering
 from resnet.config.resolved import Run
@@ -50,11 +50,11 @@ def upgrade(checkpoint: Checkpoint, model_dir: Path) -> Checkpoint:
 
 
 def changed_settings(checkpoint: Checkpoint, run: Run) -> Changes:
-    before = checkpoint.state["settings"]
+    before, now = checkpoint.state["settings"], vars(run.settings)
     return {
-        name: Change(name, before[name], run.settings[name], declared.rule.on_resume)
+        name: Change(name, before[name], now[name], declared.rule.on_resume)
         for name, declared in declarations(TrainConfig).items()
-        if name in before and before[name] != run.settings[name]
+        if name in before and before[name] != now[name]
     }
 
 

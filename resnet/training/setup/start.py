@@ -14,7 +14,7 @@ from resnet.checkpoints.file import MODEL, Checkpoint
 from resnet.comm.runtime import Runtime
 from resnet.comm.world import World
 from resnet.config.declare import OnResume
-from resnet.config.defaults import ML_IMAGES
+from resnet.config.inputs import ML_IMAGES
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
@@ -39,7 +39,13 @@ class Start:
     tensors: Weights  # They are named as in a checkpoint.
     resumed: bool
     solves_head: bool = False  # Its tensors are still to be replaced by the closed-form solution.
-    settings_without_steps: Mapping[str, Any] | None = None  # These are recorded until a resumed run takes a step.
+    # A resumed run records a changed setting only once the change has had an effect.
+    record_without_steps: Mapping[str, Any] | None = None
+    record_with_steps: Mapping[str, Any] | None = None
+
+    def recorded_settings(self, has_stepped: bool) -> dict[str, Any]:
+        """Return what settings.json and checkpoints hold."""
+        return dict((self.record_with_steps if has_stepped else self.record_without_steps) or vars(self.run.settings))
 
 
 def find_start(
@@ -112,5 +118,11 @@ def _resumed(asked: TrainConfig, run: Run, ranks: int, checkpoint: Checkpoint) -
             log.info("Changed since the checkpoint: %s", change)
     if "precision" in changes or run.update.cache_features:
         state.loss_scale, state.steps_at_scale = first_loss_scale(run.update.execution.precision), 0
-    run = dataclasses.replace(run, settings=with_steps)
-    return Start(run, state, dict(checkpoint.tensors), resumed=True, settings_without_steps=without_steps)
+    return Start(
+        run,
+        state,
+        dict(checkpoint.tensors),
+        resumed=True,
+        record_without_steps=without_steps,
+        record_with_steps=with_steps,
+    )

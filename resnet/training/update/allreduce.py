@@ -11,8 +11,7 @@ from resnet.comm import buckets
 from resnet.comm.buckets import Bucket, ColumnBucket, Columns
 from resnet.comm.collectives import Collectives
 from resnet.comm.flat import Shapes, Tensors
-from resnet.config.objective import LossConfig
-from resnet.config.resolved import UpdateConfig
+from resnet.config.resolved import LossConfig, UpdateConfig
 from resnet.model.packing import Packing
 
 _LEAST_CLASSES_FOR_COLUMNS = 512

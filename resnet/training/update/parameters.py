@@ -5,8 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 import numpy as np
 
 from resnet.config.model import ModelSpec
-from resnet.config.objective import OptimizerConfig
-from resnet.config.resolved import UpdateConfig
+from resnet.config.resolved import OptimizerConfig, UpdateConfig
 from resnet.model.architectures import last_stage, stage_of
 from resnet.model.backend import Backend
 from resnet.model.network import Network
