@@ -4,13 +4,13 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from resnet.cli import flags
-from resnet.config.declare import Declared
+from resnet.config.declare import Declared, setting
 from resnet.config.job import Job, Section
 from resnet.config.recipes import shipped_recipes
-from resnet.config.submit import SubmitConfig
-from resnet.config.train import TrainConfig, load_recipe
+from resnet.config.train import TrainConfig, TrainSettings, load_recipe
 from resnet.errors import UserError
 from resnet.launch import site
 from resnet.launch.submission import submission
@@ -19,6 +19,13 @@ USAGE = """usage: resnet submit RECIPE [--dry_run] [--job.KEY=VALUE ...] [train 
 
 Send a recipe (a YAML file, or one of: {recipes}) to Slurm, Grid Engine, PBS or this machine.
 Flags override the recipe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubmitConfig(TrainSettings):
+    """Submission"""
+
+    dry_run: bool = setting(False, "Print exactly what would be run, and run nothing.")
 
 
 def _job_keys(section: type[Section], prefix: str) -> Iterator[tuple[str, Declared]]:

@@ -9,9 +9,8 @@ from resnet.config.build import BuildSettings
 from resnet.config.declare import Alias, Settings, declarations, setting
 from resnet.config.durations import parse_seconds
 from resnet.config.inputs import AugmentSettings, GrowthSettings
-from resnet.config.objective import LossSettings, OptimizerSettings
 from resnet.config.overwrite import overwrite_setting
-from resnet.config.train import TrainConfig, TrainSettings, load_recipe
+from resnet.config.train import LossSettings, OptimizerSettings, TrainConfig, TrainSettings, load_recipe
 from resnet.errors import UserError
 
 _LEAST_BUDGET, _VAL_FRACTION = 30, 0.15

@@ -2,25 +2,32 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import FrozenInstanceError, dataclass
 from typing import Any, ClassVar
 
+from resnet.config.checkpoint import checkpoint_setting
 from resnet.config.declare import Alias, OnResume, Settings, checked, declarations, setting
-from resnet.config.durations import Duration, parse_duration, parse_seconds
+from resnet.config.durations import Duration, parse_duration, parse_positive_duration, parse_run_length, parse_seconds
 from resnet.config.execution import CPU_KERNELS, PRECISIONS
 from resnet.config.inputs import AugmentSettings, GrowthSettings
-from resnet.config.network import ModelSettings
-from resnet.config.objective import LossSettings, OptimizerSettings
+from resnet.config.labels import mask_thres_setting
 from resnet.config.plugins import plugins_setting
 from resnet.config.recipes import Recipe
 from resnet.config.records import RecordSettings, keep_copies_setting
 from resnet.config.rejects import max_rejects_setting
 from resnet.errors import UserError
+from resnet.parts.backbones import BACKBONES
+from resnet.parts.backbones.blocks import BLOCKS
+from resnet.parts.heads import HEADS
+from resnet.parts.losses import LOSSES
+from resnet.parts.optimizers import OPTIMIZERS
 from resnet.parts.schedules import SCHEDULES
 
 log = logging.getLogger(__name__)
-_FIXED, _QUIET = OnResume.REFUSE, OnResume.IGNORE
+_FIXED, _LENGTH, _QUIET = OnResume.REFUSE, OnResume.KEEP_STEPS, OnResume.IGNORE
+_DEPTHS = ", ".join(map(str, BLOCKS))
 TRACKERS = ("mlflow", "wandb")
 
 
@@ -37,6 +44,14 @@ def _parse_step_range(value: Any) -> str:
     if not (first.isdecimal() and last.isdecimal() and 1 <= int(first) <= int(last)):
         raise ValueError("use FIRST,LAST, such as 10,15")
     return f"{int(first)},{int(last)}"
+
+
+def _parse_stages(value: Any) -> int | str:
+    if str(value).strip().lower() == "all":
+        return "all"
+    if not (match := re.fullmatch(r"\+?(\d{1,9})(\.0*)?", str(value).strip(), re.ASCII)):
+        raise ValueError("use a whole number of at least 0, or all")
+    return int(match[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +91,169 @@ class DataSettings(Settings):
     max_bad_records: int = setting(100, "Save and stop once more records than this have proved unreadable.", at_least=0)
     max_rejects: float = max_rejects_setting("training or validation records cannot be read")
     num_preprocess_threads: int | None = setting(None, "Input threads per rank. Default: the rank's cores.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    """Network"""
+
+    resnet_size: int | None = setting(
+        None,
+        f"A ResNet's layers ({_DEPTHS}), or a transformer's blocks. Default: that of the weights, else 101 or 12.",
+        at_least=1,
+        at_most=1000,
+        on_resume=_FIXED,
+    )
+    architecture: str | None = setting(
+        None, "The backbone. Default: that of the weights, else mlimages.", registry=BACKBONES, on_resume=_FIXED
+    )
+    head: str | None = setting(
+        None,
+        "What turns features into logits. Default: that of the weights, else linear.",
+        registry=HEADS,
+        on_resume=_FIXED,
+    )
+    width: int | None = setting(
+        None,
+        "Channels of the stem. Default: that of the weights, else 64; 768 for vit and 384 for dinov2.",
+        at_least=1,
+        at_most=2048,
+        on_resume=_FIXED,
+    )
+    batch_norm_decay: float | None = setting(
+        None, "Decay of the moving statistics. Default: grows from 0 to 0.997, so short runs work.", at_least=0, below=1
+    )
+    batch_norm_epsilon: float | None = setting(
+        None, "Added to the variance. Default: that of the weights, else 1e-5.", above=0, on_resume=_FIXED
+    )
+    zero_init_residual: bool = setting(
+        False, "Start every new block as its shortcut alone, which speeds up short runs."
+    )
+    sync_bn: bool = setting(False, "Normalise with the statistics of all ranks.")
+    pretrain_ckpt: str | None = setting(
+        None, "Weights to start from: our checkpoint or folder, a TensorFlow 1 checkpoint, safetensors, hf:NAME."
+    )
+    checkpoint: str | None = checkpoint_setting("--pretrain_ckpt")
+    restore: bool | None = setting(
+        None, "True: start from --pretrain_ckpt with a new head. False: ignore it. Default: keep a head that fits."
+    )
+    freeze_stages: int | str = setting(
+        0,
+        "Train neither the stem nor this many stages after it; `all` trains the head alone.",
+        parse=_parse_stages,
+        on_resume=_FIXED,
+    )
+    FixBlock2: bool = setting(False, "The same as --freeze_stages=2.")
+    freeze_bn: bool = setting(False, "Keep every batch norm as it is: statistics, scale and offset.", on_resume=_FIXED)
+    head_bias: str = setting("zero", "A new head's bias: zero, or from class frequency.", choices=("zero", "frequency"))
+    head_dropout: float = setting(0.0, "Share of the head's inputs that training drops.", at_least=0, below=1)
+    prototypes: int | None = setting(
+        None,
+        "kernel: random features; fewer than 2048 count as 2048. Default: as the weights have, else up to 65536.",
+        at_least=1,
+        at_most=131072,
+        on_resume=_FIXED,
+    )
+    cache_features: bool = setting(
+        False,
+        "Freeze the backbone, run it once for each picture in the view of evaluation, and train on what it gave.",
+        on_resume=_FIXED,
+    )
+    recompute_bn: int | None = setting(
+        None,
+        "Batches over which batch norm's statistics are measured anew at the end; 0 is off. "
+        "Default: what a resumed run had, else up to 32 in a run of at most 1000 steps.",
+        at_least=0,
+    )
+
+    def check(self) -> None:
+        if self.checkpoint and not self.pretrain_ckpt:
+            raise UserError(
+                "--checkpoint chooses within --pretrain_ckpt; a run always resumes from its last, so drop it"
+            )
+        if self.cache_features and (self.freeze_stages not in (0, "all") or self.FixBlock2):
+            raise UserError("--cache_features freezes the whole backbone; drop it, or use --freeze_stages=all")
+
+    def check_parts(self) -> None:
+        super().check_parts()
+        has_own_depths = self.architecture and BACKBONES[self.architecture].depth
+        if not has_own_depths and self.resnet_size not in (None, *BLOCKS):
+            raise UserError(f"--resnet_size={self.resnet_size}: use one of {_DEPTHS}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings(Settings):
+    """Loss"""
+
+    loss: str | None = setting(
+        None,
+        "Default: bce; mlimages from 500 classes on; softmax for records with a single integer label.",
+        registry=LOSSES,
+        on_resume=_FIXED,
+    )
+    mask_thres: float = mask_thres_setting()
+    neg_select: float = setting(
+        0.1, "mlimages: chance that an absent class is trained in a step.", at_least=0, at_most=1
+    )
+    label_smoothing: float = setting(0.0, "Share of each label that is spread evenly.", at_least=0, below=1)
+    class_weights: str = setting(
+        "none",
+        "Weigh each class's positive labels by 1 / its count in train/ (balanced), or by the root of that (sqrt).",
+        choices=("none", "sqrt", "balanced"),
+    )
+    asl_gamma_pos: float = setting(0.0, "asl: focusing exponent of positive labels.", at_least=0)
+    asl_gamma_neg: float = setting(4.0, "asl: focusing exponent of negative labels.", at_least=0)
+    asl_margin: float = setting(0.05, "asl: a negative scored below this costs nothing.", at_least=0, below=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Settings):
+    """Optimiser and schedule"""
+
+    optimizer: str = setting("mom", "Momentum, plain SGD, AdamW or LARS.", registry=OPTIMIZERS, on_resume=_FIXED)
+    opt_momentum: float = setting(0.9, "Momentum, and AdamW's first beta.", at_least=0, below=1)
+    weight_decay: float = setting(1e-4, "Decay of kernels and the head's bias.", at_least=0)
+    bn_weight_decay: float | None = setting(
+        None, "Share of the decay that batch norm gets. Default: 0, or 0.1 with softmax.", at_least=0
+    )
+    lars_eta: float = setting(0.001, "LARS trust coefficient.", above=0)
+    clip_grad_norm: float = setting(0.0, "Scale gradients down to this global norm; 0 is off.", at_least=0)
+    ema_decay: float = setting(
+        0.0, "Evaluate and predict with weights averaged at this decay; 0 is off.", at_least=0, below=1
+    )
+    max_iter: Duration = setting(
+        "100epochs", "Total length in steps or epochs; -1 is no end.", parse=parse_run_length, on_resume=_LENGTH
+    )
+    lr: float | None = setting(None, "Peak rate. Default: 0.01; 0.001 with adamw; 1 with lars.", at_least=0)
+    head_lr_factor: float = setting(1.0, "The head learns at this multiple of the rate.", at_least=0)
+    layer_decay: float = setting(
+        1.0, "Each stage of the backbone learns at this share of the next one's rate; 1 is off.", above=0, at_most=1
+    )
+    lr_base_batch: int | None = setting(None, "Scale the rates by the global batch divided by this.", at_least=1)
+    lr_schedule: str | None = setting(None, "Default: step, or staircase with softmax.", registry=SCHEDULES)
+    lr_decay_step: Duration | None = setting(
+        None,
+        "Length between drops of the rate. Default: 30 epochs, at least 2000 steps.",
+        parse=parse_positive_duration,
+        on_resume=_LENGTH,
+    )
+    lr_decay_factor: float = setting(0.1, "Factor of each drop.", above=0, at_most=1)
+    warmup: Duration | None = setting(
+        None,
+        "Length of warm-up. Default: an epoch, at most 500 steps; none with staircase.",
+        parse=parse_duration,
+        on_resume=_LENGTH,
+    )
+    lr_warmup: float | None = setting(None, "Rate at the start of warm-up. Default: a tenth of --lr.", at_least=0)
+    lr_warmup_decay_step: Duration | None = setting(
+        None,
+        "Length between rises in warm-up. Default: a straight line.",
+        parse=parse_positive_duration,
+        on_resume=_LENGTH,
+    )
+    lr_warmup_decay_factor: float | None = setting(
+        None, "Factor of each rise. Default: the one that arrives at --lr.", above=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from resnet.fit.rules import for_unfrozen_run, keeps_frozen
 from resnet.inference.places import evaluation_in, report_at
 from resnet.splits.seen import SEEN_NAME
 from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
-from resnet.training.setup.new_run import guard_new_run
+from resnet.training.setup.start import guard_new_run
 
 FROZEN, UNFROZEN = "frozen", "unfrozen"
 

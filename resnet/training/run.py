@@ -32,10 +32,9 @@ from resnet.training.setup.interrupts import (
     StoppedAtFeatures,
     stop_if_signalled,
 )
-from resnet.training.setup.new_run import guard_new_run
 from resnet.training.setup.plugins import has_own_parts, load_parts, overruled_flags, try_parts
 from resnet.training.setup.resolve import cautions, facts_of, split_batch
-from resnet.training.setup.start import Start, broadcast_start, find_start
+from resnet.training.setup.start import Start, broadcast_start, find_start, guard_new_run
 
 log = logging.getLogger(__name__)
 _INDEXING_SECONDS = 6 * 3600  # A first look at terabytes of records can be slow without being stuck.

@@ -11,6 +11,7 @@ import numpy as np
 
 from resnet.checkpoints import folder
 from resnet.checkpoints.file import MODEL, Checkpoint
+from resnet.checkpoints.history import METRICS_FILE
 from resnet.comm.runtime import Runtime
 from resnet.comm.world import World
 from resnet.config.declare import OnResume
@@ -19,9 +20,12 @@ from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
+from resnet.files import read_json
+from resnet.guard import Outputs, refuse_url
 from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
 from resnet.parts.heads.kernel import KERNEL, STANDARDISE
+from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
 from resnet.training.setup import record, resume
 from resnet.training.setup.input_cautions import unsuited_view
 from resnet.training.setup.resolve import resolve
@@ -46,6 +50,25 @@ class Start:
     def recorded_settings(self, has_stepped: bool) -> dict[str, Any]:
         """Return what settings.json and checkpoints hold."""
         return dict((self.record_with_steps if has_stepped else self.record_without_steps) or vars(self.run.settings))
+
+
+def guard_new_run(model_dir: Path, weights: str | None) -> None:
+    """A new run's folder may have files of the same names as its own, such as a project's settings.json.
+
+    Only those of an earlier try that saved no checkpoint may be replaced.
+    """
+    refuse_url(model_dir)
+    if not folder.newest(model_dir):
+        paths = [model_dir / name for name in (SETTINGS_FILE, METRICS_FILE, VERSIONS_FILE, folder.BEST)]
+        inputs = [weights] if weights else []
+        cure = "move it away, or use another --model_dir"
+        Outputs("train", paths, inputs, looks_like_ours=_is_of_a_run, cure=cure).guard()
+
+
+def _is_of_a_run(path: Path) -> bool:
+    if path.name == VERSIONS_FILE:  # This file is written first.
+        return "after_step" in read_json(path)[0]
+    return {"data_dir", "model_dir", "max_iter"} <= set(read_json(path.with_name(SETTINGS_FILE)))
 
 
 def find_start(
