@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from resnet.cli.flags import HelpShown, describe, sections
+from resnet.cli.main import COMMANDS
 from resnet.config.build import BuildSettings
 from resnet.config.declare import REQUIRED, Declared, declarations
 from resnet.config.train import TrainSettings
@@ -21,18 +22,16 @@ A length is a number of steps, or of epochs: `--warmup=2.5epochs`.
 """
 
 
-def commands(module: str = "resnet.cli.main", prefix: str = "resnet") -> Iterator[tuple[str, str, HelpShown]]:
-    """Each command's name, summary and flags. They are asked for `--help`, so the page cannot differ from it."""
-    for name, summary in importlib.import_module(module).COMMANDS.items():
-        command = importlib.import_module(f"{module.removesuffix('.main')}.{name}")
-        if hasattr(command, "COMMANDS"):
-            yield from commands(command.__name__, f"{prefix} {name}")
-            continue
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                command.main(["--help"])
-        except HelpShown as shown:
-            yield f"{prefix} {name}", summary, shown
+def commands() -> Iterator[tuple[str, str, HelpShown]]:
+    """Yield each command's name, summary and flags. It is asked for `--help`, so the page cannot differ from that."""
+    for name, summary in COMMANDS.items():
+        module = importlib.import_module(f"resnet.cli.{name}")
+        for inner, text in getattr(module, "COMMANDS", {"": summary}).items():
+            try:
+                with contextlib.redirect_stdout(io.StringIO()):
+                    module.main([*inner.split(), "--help"])
+            except HelpShown as shown:
+                yield f"resnet {name} {inner}".strip(), text, shown
 
 
 def flags_page() -> str:

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from resnet.comm.runtime import start_tensorflow
+from resnet.config.data import StatsSettings
 from resnet.config.inputs import InputConfig, data_defaults
-from resnet.config.inspection import StatsSettings
 from resnet.config.labels import is_present
 from resnet.errors import UserError
 from resnet.files import atomic_writer

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from resnet.comm.pool import own_cores, start_pool
 from resnet.comm.world import World
-from resnet.config.inspection import ConvertSettings
+from resnet.config.data import ConvertSettings
 from resnet.errors import UserError
 from resnet.files import atomic_writer
 from resnet.guard import Outputs

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from resnet.comm.world import World
-from resnet.config.inspection import StatsSettings
+from resnet.config.data import StatsSettings
 from resnet.config.labels import PRESENT_FROM
 from resnet.errors import UserError
 from resnet.records import BadRecord, Dataset, Record

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
-from resnet.config.inspection import VerifySettings
+from resnet.config.data import VerifySettings
 from resnet.config.pictures import Rendering
 from resnet.errors import UserError
 from resnet.images import BadImage

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from resnet.config.download import DownloadSettings
+from resnet.config.data import DownloadSettings
 from resnet.errors import UserError
 from resnet.prepare.download import download
 from tests.data_support import built, picture

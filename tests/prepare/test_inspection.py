@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from resnet.cli import data as cli
-from resnet.config.inspection import ConvertSettings, VerifySettings
+from resnet.config.data import ConvertSettings, VerifySettings
 from resnet.errors import UserError
 from resnet.prepare.convert import convert
 from resnet.prepare.verify import verify

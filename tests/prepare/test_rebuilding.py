@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from resnet.config.inspection import ConvertSettings
+from resnet.config.data import ConvertSettings
 from resnet.errors import UserError
 from resnet.prepare.build import BuildSettings, build
 from resnet.prepare.convert import convert

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from resnet.config.inspection import ConvertSettings
+from resnet.config.data import ConvertSettings
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.prepare.convert import convert

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resnet.comm.world import World
-from resnet.config.download import DownloadSettings
+from resnet.config.data import DownloadSettings
 from resnet.config.secrets import without_url_secrets
 from resnet.errors import UserError
 from resnet.files import atomic_writer, check_writable

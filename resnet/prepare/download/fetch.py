@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import httpx
 
-from resnet.config.download import DownloadSettings
+from resnet.config.data import DownloadSettings
 
 _MOST_REDIRECTS = 10
 _FIRST_BACK_OFF = 0.5

@@ -1,4 +1,4 @@
-"""Settings of `resnet data verify`, `stats` and `convert`."""
+"""Settings of `resnet data download`, `verify`, `stats` and `convert`."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,32 @@ from resnet.config.labels import mask_thres_setting
 from resnet.config.overwrite import overwrite_setting
 from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
+from resnet.config.rejects import max_rejects_setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class DownloadSettings(RankSettings):
+    """Download"""
+
+    url_list: str = setting(REQUIRED, "File of `URL index:confidence ...` lines.")
+    encoding: str | None = encoding_setting("the URL list")
+    im_list: str = setting(REQUIRED, "Image list to write, with paths relative to --save_dir.")
+    overwrite: bool = overwrite_setting()
+    save_dir: str = setting(REQUIRED, "Folder for the images.")
+    num_threads: int = setting(16, "Transfers at once on each rank.", at_least=1, at_most=1024)
+    per_host: int = setting(8, "Most transfers at once from one host, divided among the ranks.", at_least=1)
+    timeout: float = setting(30.0, "Seconds that one URL may take in all.", above=0)
+    max_megabytes: float = setting(50.0, "Largest file to accept.", above=0, at_most=1024)
+    retries: int = setting(3, "Further tries when a server is busy or breaks off.", at_least=0, at_most=20)
+    max_wait: float = setting(120.0, "Longest Retry-After to sit out, in seconds.", at_least=0)
+    placeholder_copies: int = setting(
+        10, "A picture served for this many URLs is a placeholder. 0 keeps all pictures.", at_least=0
+    )
+    max_rejects: float = max_rejects_setting("URLs gives no image")
+    max_retryable: float = setting(
+        1.0, "Exit with 75 if a larger share of the live URLs is left to try again.", at_least=0, at_most=1
+    )
+    retry_failed: bool = setting(False, "Also try again the URLs that failed for good in an earlier run.")
 
 
 @dataclass(frozen=True, kw_only=True)
