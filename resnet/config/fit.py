@@ -23,6 +23,7 @@ STEP_FLAGS = {
     *{*declarations(AugmentSettings), *declarations(GrowthSettings)} - _VIEW_FLAGS,
     *("freeze_stages", "FixBlock2", "freeze_bn", "cache_features", "head_dropout", "recompute_bn", "early_stopping"),
 }
+_OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "prototypes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,3 +79,19 @@ class FitRequest:
             given["data_dir"] = build.output
         given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())  # which checks the flags now
         return cls(budget, build, given, model_dir, overwrite, recipe)
+
+
+def keeps_frozen(given: Mapping[str, Any]) -> bool:
+    return given.get("freeze_stages") == "all" or given.get("cache_features") is True
+
+
+def wants_unfreezing(given: Mapping[str, Any]) -> bool:
+    return not keeps_frozen(given) and not STEP_FLAGS.isdisjoint(given)
+
+
+def for_frozen_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if keeps_frozen(given) or name not in STEP_FLAGS}
+
+
+def for_unfrozen_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name not in _OF_FIRST_WEIGHTS}

@@ -12,12 +12,11 @@ from typing import Any
 from resnet.checkpoints import folder as checkpoints
 from resnet.checkpoints.history import METRICS_FILE
 from resnet.checkpoints.lock import write_in
-from resnet.config.fit import FitRequest
+from resnet.config.fit import FitRequest, for_unfrozen_run, keeps_frozen
 from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.evaluation.cache import store
 from resnet.files import atomic_writer
 from resnet.fit.choices import RECIPE_FILE, Choices, is_recipe_of_fit, recipe_in
-from resnet.fit.rules import for_unfrozen_run, keeps_frozen
 from resnet.inference.places import evaluation_in, report_at
 from resnet.splits.seen import SEEN_NAME
 from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE

@@ -17,18 +17,18 @@ from resnet.checkpoints.file import MODEL
 from resnet.comm.runtime import Runtime
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
-from resnet.config.fit import FitRequest
+from resnet.config.fit import FitRequest, for_frozen_run, wants_unfreezing
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation.cache import filling, store
 from resnet.evaluation.cache.features import Features
-from resnet.fit import measuring, rules
+from resnet.fit import costs, measuring, rules
 from resnet.fit.choices import RECIPE_FILE, Choices
 from resnet.fit.folders import FROZEN, UNFROZEN, saved_unfrozen
 from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
-from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey
+from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, record_counts
 from resnet.model.frozen import pooled
 from resnet.records import Dataset, find_splits, folds, open_splits
 from resnet.splits.runs import choose_records
@@ -97,7 +97,7 @@ class Planner:
 
     def frozen_stage(self) -> Stage:
         survey = self._world.broadcast(self._pace.survey)
-        return Stage(self.frozen, rules.closing_seconds(survey, rules.records(self.frozen, survey)[1]))
+        return Stage(self.frozen, costs.closing_seconds(survey, record_counts(self.frozen, survey)[1]))
 
     def unfrozen_stage(self) -> Stage | None:
         """Call it after the frozen run, when the real rate and the time left are known."""
@@ -113,12 +113,12 @@ class Planner:
             pace.extractors = [Extractor.of(frozen)]
         seconds = self._request.budget - elapsed()
         log.info("Choices, with %.0f s of the budget left:\n%s", seconds, frozen)
-        unfrozen, why_not = self._choose_unfrozen(frozen, seconds - rules.frozen_seconds(frozen, pace.survey))
+        unfrozen, why_not = self._choose_unfrozen(frozen, seconds - costs.frozen_seconds(frozen, pace.survey))
         for choices in filter(None, (frozen, unfrozen)):
             TrainConfig(**choices.settings)  # refuses now what would otherwise fail an hour later
         if given.get("check_only"):
             reach = rules.pictures_in_time(Extractor.of(frozen), 0, frozen, given, pace.survey, seconds)
-            if reach < sum(rules.records(frozen, pace.survey)):
+            if reach < sum(record_counts(frozen, pace.survey)):
                 log.warning("WARNING: at this rate, the budget lasts for only about %d pictures", reach)
             _warn_of_few(frozen, pace.survey)
             _announce(unfrozen, why_not)
@@ -185,15 +185,15 @@ class Planner:
     def _unfrozen_stage(self) -> Stage | None:
         top, given, frozen, survey = self._request.model_dir, self._request.given, self.frozen, self._pace.survey
         unfrozen, why_not = saved_unfrozen(top, given), "none was planned"
-        if not unfrozen and (rules.wants_unfreezing(given) or not (top / "report.html").exists()):
+        if not unfrozen and (wants_unfreezing(given) or not (top / "report.html").exists()):
             unfrozen, why_not = self._choose_unfrozen(frozen, self._request.budget - elapsed())
         _announce(unfrozen, why_not)
         if not unfrozen:
             return None
         if not (top / UNFROZEN / RECIPE_FILE).is_file() and not given.get("check_only"):
             unfrozen.save(top / UNFROZEN)
-        scoring = rules.scoring_seconds(frozen, survey), rules.scoring_steps(frozen, unfrozen, survey)
-        return Stage(unfrozen, rules.evaluation_start_seconds(survey), *scoring, not rules.wants_unfreezing(given))
+        scoring = costs.scoring_seconds(frozen, survey), costs.scoring_steps(frozen, unfrozen, survey)
+        return Stage(unfrozen, costs.evaluation_start_seconds(survey), *scoring, not wants_unfreezing(given))
 
     def _choose_unfrozen(self, frozen: Choices, seconds: float) -> tuple[Choices | None, str]:
         network = functools.cache(lambda: _network(frozen, self._data))
@@ -216,7 +216,7 @@ def _saved_choices(request: FitRequest) -> Choices | None:
         raise UserError(f"{top} holds a run of `resnet train`; resume it with that command, or use another --model_dir")
     log.info("Resuming with the choices saved in %s; for new ones, use another --model_dir", top)
     folder = top / FROZEN if checkpoints.newest(top / FROZEN) else top
-    return Choices.saved_in(folder, rules.for_frozen_run(request.given))
+    return Choices.saved_in(folder, for_frozen_run(request.given))
 
 
 def _has_folds(request: FitRequest) -> bool:
@@ -236,7 +236,7 @@ def _announce(unfrozen: Choices | None, why_not: str) -> None:
 
 
 def _warn_of_few(frozen: Choices, found: Survey) -> None:
-    train, val = rules.records(frozen, found)
+    train, val = record_counts(frozen, found)
     is_asked = frozen.given.keys() & {"max_train_records", "max_val_records"}
     if train + val < (total := found.train_count + found.val_count) and not is_asked:
         cure = "for all, start anew in another --model_dir with a longer --budget or more ranks"

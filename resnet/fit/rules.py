@@ -5,58 +5,24 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from resnet.comm.devices import AMPERE
-from resnet.config.fit import STEP_FLAGS
+from resnet.config.fit import STEP_FLAGS, for_frozen_run, for_unfrozen_run, keeps_frozen, wants_unfreezing
 from resnet.config.model import Size, parse_size
 from resnet.errors import UserError
+from resnet.fit import costs
 from resnet.fit.choices import Choices
-from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, cell_of
-from resnet.model.architectures import last_stage
-from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, WIDTH, usual_prototypes
-from resnet.training.solving import CLASSES_AT_A_TIME
-from resnet.training.solving.ridge import ROWS_AT_A_TIME
+from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, cell_of, record_counts, step_precision
+from resnet.parts.heads.kernel import KERNEL
 
 log = logging.getLogger(__name__)
 WEIGHTS = {"dinov2": "hf:facebook/dinov2-small", "vit": "hf:google/vit-base-patch16-224"}
-_OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "prototypes")
 _LEAST_SIDE, _USUAL_SIDE, _MOST_SIDE = 98, 224, 448
-_LEAST_RECORDS, _MOST_TO_INVERT = 32, 12_000
-_FEATURE_COST = 1500  # of making one feature of one picture, in the multiplications of a matrix product
-_PLANNED_SHARE = 0.92  # of the time that is left; the rest is for a machine that slows down
-_CLEARLY = 1.25  # a smaller gain in size or in pictures is not worth starting again for
-_SOLVING_SHARE, _INVERSES = 0.08, 3
-_SOLVING_MARGIN = 1.3  # the search for a penalty may take more inverses
-_LEAST_EPOCHS, _MOST_EPOCHS, _HEAD_STEPS, _HEAD_STEP_SECONDS = 3, 10, 2000, 0.01
-_STARTING_SECONDS = 8
-_CALIBRATING_SECONDS, _REPORTING_SECONDS = 3e-7, 2e-6  # for each picture and class
-_SAVING_SECONDS = 1e-7  # for each weight of a solved head, which is written twice and read twice
-# On an H100, XLA compiled a training step in 50 to 95 s. A forward pass is a fraction of that program.
-_STEP_COMPILING_SECONDS, _PASS_COMPILING_SECONDS = 95, 20
-_BFLOAT16_SPEEDUP = 3  # over the features' float32, which goes without tensor cores
+_LEAST_RECORDS = 32
+_PLANNED_SHARE = 0.92  # Only this share of the time left is planned, since a machine may slow down.
+_CLEARLY = 1.25  # A smaller gain in size or in pictures is not worth starting again for.
+_LEAST_EPOCHS, _MOST_EPOCHS = 3, 10
 _MOST_GPU_BATCH, _LEAST_STEPS_PER_EPOCH = 128, 16
 _FEW_PICTURES = 500
 _MOST_SQUARED = 1.6  # up to this aspect ratio a square scores as well, and far better on pictures of the other shape
-
-
-def keeps_frozen(given: Mapping[str, Any]) -> bool:
-    return given.get("freeze_stages") == "all" or given.get("cache_features") is True
-
-
-def wants_unfreezing(given: Mapping[str, Any]) -> bool:
-    return not keeps_frozen(given) and not STEP_FLAGS.isdisjoint(given)
-
-
-def for_frozen_run(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if keeps_frozen(given) or name not in STEP_FLAGS}
-
-
-def for_unfrozen_run(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if name not in _OF_FIRST_WEIGHTS}
-
-
-def step_precision(given: Mapping[str, Any], gpu_architecture: int | None) -> str:
-    has_bfloat16 = (gpu_architecture or 0) >= AMPERE
-    return given.get("precision") or ("bfloat16" if has_bfloat16 and not keeps_frozen(given) else "float32")
 
 
 def choose_network(given: Mapping[str, Any]) -> Choices:
@@ -96,7 +62,7 @@ def choose_frozen_run(
 
     `capacity` is how many pictures' features fit in memory.
     """
-    train, val = records(choices, survey)
+    train, val = record_counts(choices, survey)
     _choose_loss(choices, survey)
     if survey.view != "squash":
         choices.choose("the whole picture; one of the other shape is also seen on either side", view=survey.view)
@@ -106,21 +72,14 @@ def choose_frozen_run(
     train, val = (min(count, max(_LEAST_RECORDS, int(share * count))) for count in (train, val))
     choices.choose(reason, max_train_records=train, max_val_records=val)
     if choices["head"] == KERNEL:
-        choices.choose("as many as there is time to solve for", prototypes=_usual_prototypes(train, survey))
+        choices.choose("as many as there is time to solve for", prototypes=costs.wanted_prototypes(train, survey))
         choices.choose("the solved head needs no steps", max_iter=0)
     else:
-        _choose_schedule(choices, "a head on cached features", 1e-3, _HEAD_STEPS)
+        _choose_schedule(choices, "a head on cached features", 1e-3, costs.HEAD_STEPS)
         _choose_batch(choices, "a head on cached features", max(128 // survey.ranks, 2), survey.ranks)
         choices.choose("a head on cached features", head_dropout=0.2)
         choices.choose("a head on cached features", head_bias="frequency" if survey.spec.head == "linear" else "zero")
     return extractors[:1] + [each for each in extractors[1:] if 0.9 * capacity(each) >= train + val]
-
-
-def records(choices: Choices, survey: Survey) -> tuple[int, int]:
-    """Those that the run trains and validates on. A flag may allow more than there are."""
-    train, val = survey.train_count, survey.val_count
-    limits = choices.settings
-    return min(train, limits.get("max_train_records") or train), min(val, limits.get("max_val_records") or val)
 
 
 def best_extractor(
@@ -135,10 +94,10 @@ def best_extractor(
 
     `cached` counts the features so far. If there are any, the extractor in `choices` stays unless it is clearly worse.
     """
-    count, current = sum(records(choices, survey)), Extractor.of(choices) if cached else None
+    count, current = sum(record_counts(choices, survey)), Extractor.of(choices) if cached else None
 
     def reach_of(extractor: Extractor) -> float:
-        starting = 0 if extractor in cached else _STARTING_SECONDS + survey.has_gpu * _PASS_COMPILING_SECONDS
+        starting = 0 if extractor in cached else costs.STARTING_SECONDS + survey.has_gpu * costs.PASS_COMPILING_SECONDS
         left = seconds if extractor == current else _PLANNED_SHARE * seconds - starting
         return pictures_in_time(extractor, cached.get(extractor, 0), choices, given, survey, left)
 
@@ -160,13 +119,13 @@ def pictures_in_time(
     extractor: Extractor, cached: int, choices: Choices, given: Mapping[str, Any], survey: Survey, seconds: float
 ) -> float:
     """How many can have features, if `cached` have them already and all that follows must end in `seconds` too."""
-    (train, val), each = records(choices, survey), survey.pass_seconds(extractor)
-    seconds += cached * each - closing_seconds(survey, 0)
-    each += (closing_seconds(survey, val) - closing_seconds(survey, 0)) / (train + val)
+    (train, val), each = record_counts(choices, survey), survey.pass_seconds(extractor)
+    seconds += cached * each - costs.closing_seconds(survey, 0)
+    each += (costs.closing_seconds(survey, val) - costs.closing_seconds(survey, 0)) / (train + val)
     if wants_unfreezing(given):
-        each += _LEAST_EPOCHS * _step_seconds(extractor, given, survey)
-        seconds -= _unfreezing_seconds(survey) + closing_seconds(survey, 0)
-    return max((seconds - _head_seconds(choices, survey, max(seconds, 0) / each)) / each, cached)
+        each += _LEAST_EPOCHS * costs.step_seconds(extractor, given, survey)
+        seconds -= costs.unfreezing_seconds(survey) + costs.closing_seconds(survey, 0)
+    return max((seconds - costs.head_seconds(choices, survey, max(seconds, 0) / each)) / each, cached)
 
 
 def choose_extractor(choices: Choices, extractor: Extractor, survey: Survey) -> None:
@@ -174,7 +133,7 @@ def choose_extractor(choices: Choices, extractor: Extractor, survey: Survey) -> 
         has_time = "there is time" if extractor.weights == LARGER_WEIGHTS else "there is no time"
         choices.choose(f"{has_time} for the larger backbone at the full size", pretrain_ckpt=extractor.weights)
     choices.choose(
-        f"the most that pays and fits: {sum(records(choices, survey)):,} pictures of about {survey.side:.0f} px, "
+        f"the most that pays and fits: {sum(record_counts(choices, survey)):,} pictures of about {survey.side:.0f} px, "
         f"{survey.aspect:.2f} times as wide as high, at a measured {1 / survey.pass_seconds(extractor):,.1f} a second",
         image_size=extractor.size,
         eval_flips=extractor.flips,
@@ -210,12 +169,14 @@ def choose_prototypes(
 
     One good timing is enough to keep all prototypes. To drop any, a tenth of the time must have gone into timings.
     """
-    count, val = records(choices, survey)
-    most, classes = _usual_prototypes(count, survey), survey.spec.class_num
-    seconds -= closing_seconds(survey, val) + _calibrating_seconds(survey, count)
-    seconds = max(min(seconds, _SOLVING_SHARE * survey.budget) if wants_unfreezing(given) else seconds, 1)
+    count, val = record_counts(choices, survey)
+    most, classes = costs.wanted_prototypes(count, survey), survey.spec.class_num
+    seconds -= costs.closing_seconds(survey, val) + costs.calibrating_seconds(survey, count)
+    seconds = max(min(seconds, costs.SOLVING_SHARE * survey.budget) if wants_unfreezing(given) else seconds, 1)
     rate, side, spent = survey.inverse_seconds, 500, 0.0
-    while (prototypes := _solvable(most, count, classes, rate, seconds - spent)) < most and spent < seconds / 10:
+    while (
+        prototypes := costs.solvable_prototypes(most, count, classes, rate, seconds - spent)
+    ) < most and spent < seconds / 10:
         took = time_inverse(side) * side**3
         rate, spent = min(rate, took / side**3) if spent else took / side**3, spent + took
         side *= 2 if 8 * took < seconds / 10 - spent else 1  # large matrices use the cores better
@@ -242,15 +203,15 @@ def choose_unfrozen_run(
     choices.choose("as in the frozen run", **{name: kept[name] for name in kept if name not in STEP_FLAGS})
     choices.choose("the frozen run's model, head and all", pretrain_ckpt=weights)
     _choose_loss(choices, survey)
-    count = records(frozen, survey)[0]
-    step = _step_seconds(Extractor.of(frozen)._replace(size=choices["image_size"]), given, survey)
-    seconds = _PLANNED_SHARE * seconds - _unfreezing_seconds(survey)
-    epochs = (seconds - scoring_seconds(frozen, survey)) / (step * count)
+    count = record_counts(frozen, survey)[0]
+    step = costs.step_seconds(Extractor.of(frozen)._replace(size=choices["image_size"]), given, survey)
+    seconds = _PLANNED_SHARE * seconds - costs.unfreezing_seconds(survey)
+    epochs = (seconds - costs.scoring_seconds(frozen, survey)) / (step * count)
     if epochs < _LEAST_EPOCHS and not wants_unfreezing(given):
         return None, f"the time left allows {max(epochs, 0):.1f} epochs, and it takes {_LEAST_EPOCHS} to pay"
     if (precision := step_precision(given, survey.gpu_architecture)) != "float32":
         choices.choose("the card's tensor cores take it", precision=precision)
-    choices.choose("the last third of the backbone learns", freeze_stages=_frozen_stages(survey), freeze_bn=True)
+    choices.choose("the last third of the backbone learns", freeze_stages=costs.frozen_stages(survey), freeze_bn=True)
     reason, crops = "a crop, a zoom, a turn or a tint can change a label", "crop_min_area" in given
     choices.choose(reason, random_crop=crops, zoom_out=False, rotate=False, color_jitter=False)
     if frozen.settings.get("flip_horizontal"):
@@ -273,78 +234,6 @@ def choose_unfrozen_run(
 
 def warmup_for(steps: int) -> int:
     return min(steps // 10, 200)
-
-
-def closing_seconds(survey: Survey, val: int) -> float:
-    """To save, tune thresholds on `val` pictures and write the report. A part waits for storage, not for the cores."""
-    each_class = _REPORTING_SECONDS * val + _SAVING_SECONDS * survey.spec.prototypes
-    return 3 + survey.load * (3 + each_class * survey.spec.class_num)
-
-
-def evaluation_start_seconds(survey: Survey) -> float:
-    """After an unfrozen run's steps. The trainer compiles its evaluation for full batches and for the last."""
-    return _STARTING_SECONDS + survey.has_gpu * 2 * _PASS_COMPILING_SECONDS
-
-
-def scoring_seconds(frozen: Choices, survey: Survey) -> float:
-    """From there to the end. The trainer, the thresholds and the report each pass over val/."""
-    val = records(frozen, survey)[1]
-    return 3.3 * val * survey.pass_seconds(Extractor.of(frozen)) + closing_seconds(survey, val)
-
-
-def scoring_steps(frozen: Choices, unfrozen: Choices, survey: Survey) -> float:
-    """The same in steps, whose real pace then tells it."""
-    extractor = Extractor.of(frozen)._replace(size=unfrozen["image_size"])
-    step = _step_seconds(extractor, unfrozen.settings, survey) * unfrozen["global_batch_size"]
-    return scoring_seconds(frozen, survey) / step
-
-
-def frozen_seconds(choices: Choices, survey: Survey) -> float:
-    train, val = records(choices, survey)
-    features = (train + val) * survey.pass_seconds(Extractor.of(choices))
-    return features + _head_seconds(choices, survey) + closing_seconds(survey, val)
-
-
-def _unfreezing_seconds(survey: Survey) -> float:
-    """What an unfrozen run takes besides its steps and its scoring."""
-    return _STARTING_SECONDS + survey.has_gpu * _STEP_COMPILING_SECONDS + evaluation_start_seconds(survey)
-
-
-def _head_seconds(choices: Choices, survey: Survey, most: float = math.inf) -> float:
-    """What the features must leave for the head, which learns from at `most` so many pictures."""
-    if choices["head"] != KERNEL:
-        return min(_HEAD_STEPS * _HEAD_STEP_SECONDS * survey.load, 0.3 * survey.budget)
-    count, classes = min(records(choices, survey)[0], most), survey.spec.class_num
-    wanted = choices.given.get("prototypes") or _usual_prototypes(count, survey)
-    affordable = _solvable(wanted, count, classes, survey.inverse_seconds, 2 * _SOLVING_SHARE * survey.budget)
-    solving = _solving_seconds(affordable, count, classes, survey.inverse_seconds)
-    return min(solving, 2 * _SOLVING_SHARE * survey.budget) + _calibrating_seconds(survey, count)
-
-
-def _usual_prototypes(count: float, survey: Survey) -> int:
-    return usual_prototypes(math.ceil(count), survey.spec.class_num, _MOST_TO_INVERT)
-
-
-def _calibrating_seconds(survey: Survey, count: float) -> float:
-    left_out = min(count, max(_usual_prototypes(count, survey), ROWS_AT_A_TIME))
-    return survey.load * _CALIBRATING_SECONDS * left_out * survey.spec.class_num
-
-
-def _solving_seconds(prototypes: float, count: float, classes: int, inverse_seconds: float) -> float:
-    """The products, in float32, take about a quarter of an inverse's time for matrices of one size."""
-    side = min(prototypes, count)
-    left_out = 0 if prototypes >= count else min(count, ROWS_AT_A_TIME)
-    shared = count * prototypes * (_FEATURE_COST + side / 2) + _INVERSES * left_out * prototypes**2
-    # Each penalty is tried on one block of classes. A product with the inverse is in float64, and counts twice.
-    solved = classes + _INVERSES * min(classes, CLASSES_AT_A_TIME)
-    by_class = classes * count * prototypes + solved * (2 * side**2 + left_out * prototypes)
-    return _SOLVING_MARGIN * inverse_seconds * (_INVERSES * side**3 + (shared + by_class) / 4)
-
-
-def _solvable(prototypes: int, count: float, classes: int, inverse_seconds: float, seconds: float) -> int:
-    while prototypes > LEAST_PROTOTYPES and _solving_seconds(prototypes, count, classes, inverse_seconds) > seconds:
-        prototypes = max(int(0.97 * prototypes) // WIDTH * WIDTH, LEAST_PROTOTYPES)
-    return prototypes
 
 
 def _choose_loss(choices: Choices, survey: Survey) -> None:
@@ -397,16 +286,3 @@ def _extractors(choices: Choices, given: Mapping[str, Any], survey: Survey) -> I
         for flips, first, last in (("none", least, _USUAL_SIDE), (mirrored, _USUAL_SIDE, int(most))):
             for side in range(first, last + 1, 7):
                 yield Extractor(weights, size(side), settings.get("eval_flips") or flips)
-
-
-def _frozen_stages(survey: Survey) -> int:
-    return round(last_stage(survey.spec) * 2 / 3)
-
-
-def _step_seconds(extractor: Extractor, settings: Mapping[str, Any], survey: Survey) -> float:
-    """For one picture. The backward pass costs two and a half forward ones where it reaches."""
-    frozen = settings.get("freeze_stages", _frozen_stages(survey))
-    passes = 1.1 + 2.5 * (1 - frozen / max(last_stage(survey.spec), 1))
-    if survey.has_gpu and step_precision(settings, survey.gpu_architecture) != "float32":
-        passes /= _BFLOAT16_SPEEDUP
-    return survey.pass_seconds(extractor._replace(flips="none"), passes)

@@ -14,14 +14,14 @@ from resnet.comm.self_check import Trial
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import SharedError, World, join
 from resnet.config.build import BuildSettings
-from resnet.config.fit import FitRequest
+from resnet.config.fit import FitRequest, keeps_frozen
 from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.config.train import TrainConfig
-from resnet.fit import folders, rules
+from resnet.fit import folders
 from resnet.fit.choices import newest_state
 from resnet.fit.folders import FROZEN, UNFROZEN
 from resnet.fit.stages import DEADLINE, Stage, elapsed, run_stage
-from resnet.fit.survey import oldest_gpu
+from resnet.fit.survey import oldest_gpu, step_precision
 from resnet.inference.evaluate import evaluate_model
 from resnet.prepare.build import build, was_built_from
 from resnet.training.control.stopping import catching_signals
@@ -87,7 +87,7 @@ def _prepare(
 def _start_device(request: FitRequest, asked: TrainConfig, world: World) -> Runtime:
     """XLA's settings are fixed from here on, so the self-check is of the gradient steps that may come last."""
     prepare_tensorflow(world, asked.device)
-    settings = {**request.given, "precision": rules.step_precision(request.given, oldest_gpu(world))}
+    settings = {**request.given, "precision": step_precision(request.given, oldest_gpu(world))}
     if saved := world.on_root(lambda: folders.saved_unfrozen(request.model_dir, request.given)):
         settings = saved.settings
     return start_for_training(world, asked.device, None if asked.check_only else Trial.of(TrainConfig(**settings)))
@@ -106,7 +106,7 @@ def _build(settings: BuildSettings, model_dir: Path, world: World) -> None:
 def _train(request: FitRequest, planner: "Planner", world: World, signalled: threading.Event) -> str | None:
     top, only_checks = request.model_dir, request.given.get("check_only")
     is_copied = world.on_root(lambda: checkpoints.newest(top / FROZEN))
-    is_due = not is_copied or rules.keeps_frozen(request.given)  # which the trainer refuses if the top is unfrozen
+    is_due = not is_copied or keeps_frozen(request.given)  # which the trainer refuses if the top is unfrozen
     if is_due and ((stopped_by := _run(planner.frozen_stage(), top, request.budget, world)) or only_checks):
         return stopped_by
     if not (unfrozen := planner.unfrozen_stage()):

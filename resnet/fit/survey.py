@@ -1,11 +1,14 @@
 """What the choices rest on: the data's shape, and this machine's speed as it was last measured."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+from resnet.comm.devices import AMPERE
 from resnet.comm.runtime import find_device
 from resnet.comm.world import World
+from resnet.config.fit import keeps_frozen
 from resnet.config.model import ModelSpec, Size, shape_of
 from resnet.fit.choices import Choices
 from resnet.images.views import MIRRORS
@@ -72,3 +75,15 @@ def oldest_gpu(world: World) -> int | None:
     """Collective. Its architecture, if every rank has a GPU. This does not open them."""
     gpus = world.allgather(find_device(world, keeps_programs=True).gpu)
     return min(gpu.architecture for gpu in gpus if gpu) if all(gpus) else None
+
+
+def record_counts(choices: Choices, survey: Survey) -> tuple[int, int]:
+    """Those that the run trains and validates on. A flag may allow more than there are."""
+    train, val = survey.train_count, survey.val_count
+    limits = choices.settings
+    return min(train, limits.get("max_train_records") or train), min(val, limits.get("max_val_records") or val)
+
+
+def step_precision(given: Mapping[str, Any], gpu_architecture: int | None) -> str:
+    has_bfloat16 = (gpu_architecture or 0) >= AMPERE
+    return given.get("precision") or ("bfloat16" if has_bfloat16 and not keeps_frozen(given) else "float32")

@@ -8,9 +8,9 @@ import pytest
 
 from resnet.comm.world import World
 from resnet.config.model import shape_of
-from resnet.fit import rules, stages
+from resnet.fit import costs, rules, stages
 from resnet.fit.choices import Choices
-from resnet.fit.survey import LARGER_WEIGHTS, Extractor
+from resnet.fit.survey import LARGER_WEIGHTS, Extractor, record_counts
 from resnet.training.control.stopping import margin_of
 from resnet.training.run import TrainResult
 from tests.fit.test_rules import H100, USUAL, first_choices
@@ -37,7 +37,7 @@ def compute(clock, real=TWO_CORES, load=lambda now: 1, flags=None, compiling=0, 
         return dataclasses.replace(survey, load=load(clock.now), inverse_seconds=real.inverse_seconds * load(clock.now))
 
     pace = stages.FeaturePace(choices, flags, survey, extractors, time_host)
-    total = sum(rules.records(choices, survey))
+    total = sum(record_counts(choices, survey))
     while True:
         extractor, stop, batches = Extractor.of(choices), None, 0
         done = pace.cached.get(extractor, 0)
@@ -76,9 +76,9 @@ def test_the_real_rate_decides_on_the_larger_backbone_both_ways(clock):
 @pytest.mark.parametrize("begins", [0, 20, 45])
 def test_a_load_that_stays_ends_in_time_and_leaves_pictures_out_only_at_the_deadline(clock, load, begins):
     _, done, pace = compute(clock, load=lambda now: load if now >= begins else 1)
-    ends = clock.now + rules.closing_seconds(pace.survey, 395)
+    ends = clock.now + costs.closing_seconds(pace.survey, 395)
     assert ends < 120 and done > 500
-    assert done == PICTURES or ends + rules._head_seconds(pace.choices, pace.survey, done) > 110
+    assert done == PICTURES or ends + costs.head_seconds(pace.choices, pace.survey, done) > 110
 
 
 def test_after_a_passing_load_the_first_size_goes_on_from_its_features(clock):

@@ -13,9 +13,9 @@ from resnet.config.declare import declarations
 from resnet.config.fit import FitRequest
 from resnet.config.model import ModelSpec, Transformer, shape_of
 from resnet.config.train import TrainConfig, load_recipe
-from resnet.fit import rules
+from resnet.fit import costs, rules
 from resnet.fit.choices import RECIPE_FILE
-from resnet.fit.survey import LARGER_WEIGHTS, Survey
+from resnet.fit.survey import LARGER_WEIGHTS, Survey, step_precision
 
 SHAPE = Transformer(14, 37, 6, 1536, 1e-6)
 DINO = ModelSpec(architecture="dinov2", depth=12, width=384, class_num=20, transformer=SHAPE)
@@ -33,7 +33,7 @@ def first_choices(survey, flags, capacity=lambda extractor: 10**6):
 def plan(seconds=600, flags=None, fits=lambda choices: True, **facts):
     survey, flags = dataclasses.replace(USUAL, budget=seconds, **facts), flags or {}
     frozen, _ = first_choices(survey, flags)
-    left = seconds - rules.frozen_seconds(frozen, survey)
+    left = seconds - costs.frozen_seconds(frozen, survey)
     return frozen, rules.choose_unfrozen_run(frozen, flags, survey, left, "frozen", fits)[0], survey
 
 
@@ -54,7 +54,7 @@ def test_any_plan_is_sound_and_fits_the_time_unless_it_is_the_cheapest(seconds, 
         TrainConfig(**choices.settings)
     assert all(side % 14 == 0 for side in shape_of(frozen["image_size"]))
     cheapest = first_choices(survey, {})[1][0]
-    assert rules.frozen_seconds(frozen, survey) < seconds or frozen["image_size"] == cheapest.size
+    assert costs.frozen_seconds(frozen, survey) < seconds or frozen["image_size"] == cheapest.size
 
 
 def test_more_time_buys_size_then_unfreezing_and_no_timing_limits_the_records():
@@ -107,7 +107,7 @@ def test_a_gpu_gets_bfloat16_and_the_largest_batch_that_fits_with_a_higher_rate(
 def test_an_old_card_or_a_flag_keeps_float32():
     assert "precision" not in plan(**H100 | {"gpu_architecture": 70})[1].settings
     assert plan(flags={"precision": "float32"}, **H100)[1]["precision"] == "float32"
-    assert rules.step_precision({"freeze_stages": "all"}, 90) == rules.step_precision({}, None) == "float32"
+    assert step_precision({"freeze_stages": "all"}, 90) == step_precision({}, None) == "float32"
 
 
 def test_unfreezing_on_a_gpu_needs_time_to_compile():
@@ -167,7 +167,7 @@ def test_many_classes_take_time_from_the_features_and_prototypes_from_the_head()
     def planned(classes):
         frozen, _, survey = plan(spec=dataclasses.replace(DINO, class_num=classes), train_count=19_000, val_count=1000)
         rules.choose_prototypes(frozen, {}, survey, 70, lambda side: survey.inverse_seconds)
-        return frozen["prototypes"], rules._solving_seconds(4096, 19_000, classes, survey.inverse_seconds)
+        return frozen["prototypes"], costs.solving_seconds(4096, 19_000, classes, survey.inverse_seconds)
 
     (few_prototypes, long), (prototypes, short) = planned(11_166), planned(20)
     assert few_prototypes < min(prototypes, 5000)
