@@ -20,7 +20,7 @@ _HELP_FLAGS = {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}
 
 
 class HelpShown(SystemExit):
-    """Ends the command with status 0. It carries what the help was made from, for the reference page."""
+    """This ends the command with status 0. It carries what the help was made from, for the reference page."""
 
     def __init__(self, settings: type[Settings], usage: str, extra: Mapping[str, str]) -> None:
         super().__init__(0)
@@ -28,7 +28,7 @@ class HelpShown(SystemExit):
 
 
 class _RecordingFlag(flags.Flag):
-    """Notes its text in a shared list, so that the last value wins across aliases too."""
+    """It notes its text in a shared list, so that the last value wins across aliases too."""
 
     def __init__(self, name: str, given: list[tuple[str, str]], boolean: bool, short: str | None = None) -> None:
         super().__init__(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, name, short, boolean)

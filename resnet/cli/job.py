@@ -36,12 +36,12 @@ def main(name: str, job_id: str, job_dir: str, *flags: str) -> None:
         end = End(EXIT_MISTAKE, "the job cannot start")
     if not end.is_requeued:
         shell.ask("rm", "-f", "--", f".resnet-jobs/{name}-{job_id}")
-    if end.status in (0, EXIT_MISTAKE):  # after any other end, the scheduler may start this job again
+    if end.status in (0, EXIT_MISTAKE):  # After any other end, the scheduler may start this job again.
         shell.request("remove_secrets")
     say(end.message if end.is_requeued else f"{end.message} (exit status {end.status})")
     shell.request("exit", end.status)
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(EOFError, BrokenPipeError):  # the batch shell has ended
+    with contextlib.suppress(EOFError, BrokenPipeError):  # The batch shell has ended.
         main(*sys.argv[1:])

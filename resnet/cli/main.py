@@ -37,9 +37,9 @@ COMMANDS = {
 
 
 def program(*command: str) -> NoReturn:
-    """`main` for a process that does nothing else, and so can be started again."""
+    """This is `main` for a process that does nothing else, and so can be started again."""
     locales.leave_ascii()
-    atexit.register(gc.freeze)  # spares the exit several searches for garbage among TensorFlow's objects
+    atexit.register(gc.freeze)  # This spares the exit several searches for garbage among TensorFlow's objects.
     main([*command, *sys.argv[1:]])
 
 
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     locales.print_any_text()
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # This happens after `| head`, for example.
         world.current().abort(128 + signal.SIGPIPE)
     except (Exception, KeyboardInterrupt) as error:
         world.fail(error)

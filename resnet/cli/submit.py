@@ -33,7 +33,7 @@ def _job_keys(section: type[Section], prefix: str) -> Iterator[tuple[str, Declar
         part = section.PARTS.get(name)
         if name != "set" and (not part or part.SHORTHAND):
             yield prefix + name, declared
-        if part and declared.optional:  # lists and mappings belong in a recipe
+        if part and declared.optional:  # Lists and mappings belong in a recipe.
             yield from _job_keys(part, f"{prefix}{name}.")
 
 
@@ -54,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     os.environ.update(secrets)
     if recipe.job.scheduler == "local":
-        os.execvp("bash", ["bash", "-c", text])  # the job takes our place, and so gets our signals
+        os.execvp("bash", ["bash", "-c", text])  # The job takes our place, and so gets our signals.
     if status := subprocess.run(["bash", "-c", text]).returncode:
         raise UserError(f"the job was not submitted (status {status}); see the message above, and --dry_run")
     return 0

@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def run_stoppable(action: Callable[[], str | None]) -> int:
-    """The exit status of an action that catches signals, and returns why it stopped early."""
+    """Run an action that catches signals and returns why it stopped early, and return the exit status."""
     # The action restores these on return. A late repeat of the signal must not replace the exit status.
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

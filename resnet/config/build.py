@@ -12,7 +12,7 @@ from resnet.config.records import MAX_CLASSES, keep_copies_setting
 from resnet.config.rejects import max_rejects_setting
 from resnet.errors import UserError
 
-AUTO, NONE = "auto", "none"  # in place of a column
+AUTO, NONE = "auto", "none"  # These may stand in place of a column's name.
 FORMATS = (
     "auto",
     "list",
@@ -30,7 +30,7 @@ FORMATS = (
 
 
 def _truth(value: Any) -> str:
-    """Text, not a switch: the original builder's flag takes its value as the next word."""
+    """This is text and no switch, since the original builder's flag takes its value as the next word."""
     if str(value).lower() not in ("true", "false", "1", "0"):
         raise ValueError("use True or False")
     return "True" if str(value).lower() in ("true", "1") else "False"
@@ -95,7 +95,7 @@ class SplitSettings(Settings):
 
     @property
     def draws(self) -> str:
-        """The flags that ask for a split to be drawn."""
+        """Return the flags that ask for a split to be drawn."""
         names = ("val_fraction", "test_fraction", "folds")
         return " ".join(f"--{name}={value}" for name in names if (value := getattr(self, name)))
 

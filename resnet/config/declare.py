@@ -33,8 +33,9 @@ class OnResume(enum.Enum):
 
     LOG = enum.auto()
     IGNORE = enum.auto()
-    REFUSE = enum.auto()  # the saved tensors or the data position would mean something else
-    KEEP_STEPS = enum.auto()  # logged; but a length in epochs may not move merely because the global batch changed
+    REFUSE = enum.auto()  # The saved tensors or the data position would mean something else.
+    # The change is logged, but another global batch may not move a length that is given in epochs.
+    KEEP_STEPS = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +48,9 @@ class Rule:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
-    parse: Callable[[Any], Any] | None = None  # replaces conversion by type; raises ValueError
-    short: str | None = None  # a second flag name
-    registry: Registry[Any] | None = None  # for a setting that names parts
+    parse: Callable[[Any], Any] | None = None  # It replaces conversion by type, and raises ValueError.
+    short: str | None = None  # This is a second name for the flag.
+    registry: Registry[Any] | None = None  # A setting that names parts has their registry here.
     on_resume: OnResume = OnResume.LOG
 
 
@@ -81,16 +82,16 @@ def setting(default: Any, help: str, **rule: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Base of every group of settings. Values are converted and checked on construction."""
+    """Every group of settings derives from this. Values are converted and checked on construction."""
 
     ALIASES: ClassVar[Mapping[str, Alias]] = {}
-    IGNORED: ClassVar[Mapping[str, str]] = {}  # accepted name -> why it has no effect
+    IGNORED: ClassVar[Mapping[str, str]] = {}  # For each name that is accepted, this says why it has no effect.
 
     def __post_init__(self) -> None:
         for name, declared in declarations(type(self)).items():
             object.__setattr__(self, name, checked(declared, getattr(self, name)))
         self.check()
-        if not getattr(self, "plugins", ""):  # else it waits until they are loaded
+        if not getattr(self, "plugins", ""):  # With plugins, this check waits until they are loaded.
             self.check_parts()
 
     def check_parts(self) -> None:

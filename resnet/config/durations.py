@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-Duration = int | str  # steps, or text such as "2.5epochs"
+Duration = int | str  # It is a number of steps, or text such as "2.5epochs".
 
 _EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:e|ep|epochs?)", re.ASCII)
 _UNITS = re.compile(r"(\d+\.?\d*)\s*([smhd]?)", re.ASCII)

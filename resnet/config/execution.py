@@ -14,9 +14,9 @@ class FastPaths:
     """Ways of computing that a run uses only if its device passes the self-check with them."""
 
     xla: bool = True
-    cuda_graphs: bool = True  # and copies to the card that queue up behind them, so that the host never waits
-    fused_attention: bool = True  # cuDNN's
-    tf32: bool = True  # for the float32 products of a backbone in training
+    cuda_graphs: bool = True  # Copies to the card queue up behind the graphs, so that the host never waits.
+    fused_attention: bool = True  # This is cuDNN's attention.
+    tf32: bool = True  # It applies to the float32 products of a backbone in training.
 
 
 PLAIN = FastPaths(xla=False, cuda_graphs=False, fused_attention=False, tf32=False)

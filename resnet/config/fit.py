@@ -49,10 +49,10 @@ class FitFlags(BudgetSettings, BuildSettings, TrainSettings):
 class FitRequest:
     budget: float
     build: BuildSettings | None
-    given: Mapping[str, Any]  # settings of training, which override every choice
+    given: Mapping[str, Any]  # These settings of training override every choice.
     model_dir: Path
     overwrite: bool = False
-    recipe: str | None = None  # of --config
+    recipe: str | None = None  # This is the value of --config.
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> Self:
@@ -74,10 +74,11 @@ class FitRequest:
             settings = {name: given.pop(name) for name in for_build}
             settings["output"] = settings.get("output") or str(model_dir / "records")
             if settings.get("stratify") and not any(map(settings.get, _VAL_FLAGS)):
-                settings.setdefault("val_fraction", _VAL_FRACTION)  # the trainer's own split is not stratified
+                settings.setdefault("val_fraction", _VAL_FRACTION)  # The trainer's own split is not stratified.
             build = BuildSettings(**settings, overwrite=overwrite)
             given["data_dir"] = build.output
-        given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())  # which checks the flags now
+        # Making a TrainConfig also checks the flags.
+        given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())
         return cls(budget, build, given, model_dir, overwrite, recipe)
 
 

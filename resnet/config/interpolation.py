@@ -20,7 +20,7 @@ from resnet.config.yaml_file import MAX_TEXT
 MISSING = "???"
 MAX_REFERENCES = 2000
 MAX_CHAIN = 20
-MAX_WRITTEN = 16 << 10  # of the values that hold a reference; OmegaConf's parser is slow
+MAX_WRITTEN = 16 << 10  # This limits the values that hold a reference, since OmegaConf's parser is slow.
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
 _CALL = "${resnet.look_up:"
 _RESOLVER: ContextVar["Resolver"] = ContextVar("resolver")
@@ -42,9 +42,9 @@ class Resolver:
         self._texts: list[tuple[Key, str]] = []
         self._config = OmegaConf.create(self._with_calls(values, ()))
         self._known: dict[Key, Any] = {}
-        self._chain: list[Key] = []  # the values being resolved, each waiting for the next
+        self._chain: list[Key] = []  # These values are being resolved, and each waits for the next.
         self._references = self._written = self._expanded = 0
-        self._mistake: BadKeyError | None = None  # kept, since OmegaConf turns it into an error of its own
+        self._mistake: BadKeyError | None = None  # It is kept, since OmegaConf turns it into an error of its own.
 
     def get(self, name: str) -> Any:
         self._mistake = None
@@ -159,7 +159,7 @@ def _dotted(key: Key) -> str:
 
 
 def _multiply(*factors: Any) -> int | float:
-    """In decimal, so that 0.1 times 30 is the whole number 3."""
+    """Multiply in decimal, so that 0.1 times 30 is the whole number 3."""
     try:
         product = math.prod((Decimal(str(factor)) for factor in factors), start=Decimal(1))
     except InvalidOperation:

@@ -84,8 +84,8 @@ def _variables(value: Any) -> dict[str, str]:
 class Section(Settings):
     """A mapping in a recipe."""
 
-    SHORTHAND: ClassVar[str | None] = None  # the key that a bare value stands for
-    PARTS: ClassVar[Mapping[str, type["Section"]]] = {}  # keys that hold a section, or a list of them
+    SHORTHAND: ClassVar[str | None] = None  # A bare value stands for this key.
+    PARTS: ClassVar[Mapping[str, type["Section"]]] = {}  # These keys hold a section, or a list of them.
 
     @classmethod
     def declared(cls) -> dict[str, Declared]:
@@ -94,7 +94,7 @@ class Section(Settings):
 
 
 def _part(value: Any) -> Any:
-    return value  # `build` has made and checked it
+    return value  # `build` has made and checked it.
 
 
 @dataclass(frozen=True, kw_only=True)

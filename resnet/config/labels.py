@@ -7,11 +7,11 @@ import numpy as np
 from resnet.config.declare import setting
 
 PRESENT_FROM = 0.7
-ABOVE_ZERO = 1e-37  # the threshold of the counts in manifests and runs up to release 7b828c4
+ABOVE_ZERO = 1e-37  # Up to release 7b828c4, manifests and runs counted labels from this threshold.
 
 
 def is_present(confidence: Any, threshold: float = PRESENT_FROM) -> Any:
-    """The one rule by which labels are counted, for a number or an array. Records hold float32."""
+    """This is the one rule by which labels are counted, for a number or an array. Records hold float32."""
     return np.float32(confidence) >= np.float32(threshold)
 
 

@@ -10,7 +10,7 @@ from resnet.parts.backbones.transformers import Transformer
 
 # Before the bilinear resize, blocks of the largest of these sides that leaves enough pixels are averaged.
 SHRINK_RATIOS = (1, 2, 4, 8)
-Size = int | str  # the side of a square, or text such as "192x128", which is the width first
+Size = int | str  # It is the side of a square, or text such as "192x128" with the width first.
 _LEAST_SIDE, _MOST_SIDE = 8, 4096
 
 
@@ -26,31 +26,31 @@ def parse_size(value: Any) -> Size:
 
 
 def shape_of(size: Size) -> tuple[int, int]:
-    """Height and width."""
+    """Return the height and the width."""
     width, _, height = str(size).partition("x")
     return int(height or width), int(width)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    architecture: str = "mlimages"  # the backbone's name
+    architecture: str = "mlimages"  # This names the backbone.
     head: str = "linear"
-    depth: int = 101  # a ResNet's layers, or a transformer's blocks
+    depth: int = 101  # This counts a ResNet's layers, or a transformer's blocks.
     width: int = 64
-    transformer: Transformer | None = None  # as pretrained weights had it; else the backbone's own
+    transformer: Transformer | None = None  # It comes from pretrained weights. With None, the backbone's own holds.
     batch_norm_epsilon: float = 1e-5
     class_num: int
     class_names: tuple[str, ...] | None = None
-    activation: str = "sigmoid"  # or "softmax"
+    activation: str = "sigmoid"  # The other one is "softmax".
     head_dropout: float = 0.0
-    prototypes: int = 0  # of the head "kernel"
-    random_features: bool = False  # whether those are random features; in older checkpoints they are pictures
+    prototypes: int = 0  # Only the head "kernel" has these.
+    random_features: bool = False  # The prototypes are random features, but in older checkpoints they are pictures.
     # Preprocessing: rendering as 8-bit RGB, the view at eval_shape, then (RGB / 255 - mean) / std.
     rendering: Rendering = AS_FILES_SAY
-    image_size: Size = 224  # in training
+    image_size: Size = 224  # This is the size in training.
     eval_size: Size | None = None
     view: str = "crop"
-    eval_crop: float = 0.875  # the share of the picture's side that the view "crop" keeps
+    eval_crop: float = 0.875  # The view "crop" keeps this share of the picture's side.
     interpolation: str = "bilinear"
     eval_flips: str = "none"
     mean: Colour = (0.5, 0.5, 0.5)
@@ -58,7 +58,7 @@ class ModelSpec:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Height and width in training."""
+        """Return the height and the width in training."""
         return shape_of(self.image_size)
 
     @property

@@ -11,12 +11,12 @@ def plugins_setting() -> Any:
         "",
         "Python files or modules that register your own parts, split by commas.",
         parse=parse_names,
-        on_resume=OnResume.IGNORE,  # every job has its own copy of the files
+        on_resume=OnResume.IGNORE,  # Every job has its own copy of the files.
     )
 
 
 def parse_names(value: Any) -> str:
-    """Text with commas, or a list as in a recipe."""
+    """Accept text with commas, or a list as in a recipe."""
     entries = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(entry, str | os.PathLike) for entry in entries):
         raise ValueError("use names split by commas, or a list of them")

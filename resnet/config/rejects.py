@@ -11,7 +11,7 @@ def max_rejects_setting(failures: str = "images cannot be read") -> Any:
 
 
 def over_limit(failed: int, total: int, limit: float) -> str | None:
-    """The end of an error's message, if too many have failed."""
+    """Return the end of an error's message, if too many have failed."""
     if not total or failed / total <= limit:
         return None
     return f"that is {failed / total:.1%}, over --max_rejects={limit:g}: mend the input, or raise the limit"

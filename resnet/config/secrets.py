@@ -12,7 +12,7 @@ from resnet.errors import UserError
 
 _WORDS = r"SECRET|TOKEN|(?:PG)?PASSWORD|PASSWD|CREDENTIALS?|(?:API|ACCESS|ACCOUNT|PRIVATE)_?KEY"
 _NAME = rf"(?:\w*_)?(?:{_WORDS})(?:_\w*)?"
-_SHORTEST_SECRET = 6  # hiding a value such as "1" would garble the message
+_SHORTEST_SECRET = 6  # Hiding a value such as "1" would garble the message.
 _ASSIGNMENT = re.compile(rf"\b{_NAME}=(?!/)\S{{{_SHORTEST_SECRET},}}", re.I)
 _PREFIX = "RESNET_SECRET_"
 _CONCEALED = re.compile(rf"(?<=\?)\$({_PREFIX}[0-9A-F]{{12}})")
@@ -41,7 +41,7 @@ def without_secrets(text: str) -> str:
 
 
 def holds_secret(text: str) -> bool:
-    """For flags and variables, where `HF_TOKEN=...` counts as well."""
+    """This is for flags and variables, where `HF_TOKEN=...` counts as well."""
     return without_secrets(text) != text or bool(_ASSIGNMENT.search(text))
 
 
@@ -56,7 +56,7 @@ def conceal(source: str) -> str:
 
 
 def concealed_in(text: str) -> list[str]:
-    """The variables that `reveal` needs."""
+    """Name the variables that `reveal` needs."""
     return _CONCEALED.findall(text)
 
 

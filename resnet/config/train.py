@@ -391,7 +391,7 @@ class TrainSettings(
     }
 
     def check(self) -> None:
-        for name in ("data_dir", "model_dir", "log_dir"):  # no shell expands the ~ of --flag=~/folder
+        for name in ("data_dir", "model_dir", "log_dir"):  # No shell expands the ~ of --flag=~/folder.
             if path := getattr(self, name):
                 object.__setattr__(self, name, os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~nobody)
         super().check()

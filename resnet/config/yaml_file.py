@@ -12,7 +12,7 @@ import yaml
 from resnet.errors import UserError
 from resnet.files import as_system_text, read_at_most
 
-MAX_BYTES = 1 << 18  # of one file
+MAX_BYTES = 1 << 18  # This limits each file.
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
 MAX_TEXT = 1 << 20
@@ -34,7 +34,7 @@ def read_mapping(path: Path, usage: Usage | None = None) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: {error.problem}; indent with spaces, and quote odd values") from None
-    except (yaml.YAMLError, ValueError, OverflowError):  # the last two from escapes that are no character
+    except (yaml.YAMLError, ValueError, OverflowError):  # The last two come from escapes that are no character.
         raise UserError(f"{path} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} is {'not a recipe' if values else 'empty'}; write `key: value`, one a line")
@@ -54,7 +54,7 @@ class _Reader:
         for event in yaml.parse(self._content, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             values += isinstance(event, yaml.NodeEvent)
-            self._check_usage(depth, values // 2)  # half may be keys
+            self._check_usage(depth, values // 2)  # Half may be keys.
         root = yaml.compose(self._content, yaml.SafeLoader)
         return self._plain(root, 1) if root else None
 

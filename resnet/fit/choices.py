@@ -24,8 +24,8 @@ from resnet.training.setup.record import OF_FIRST_WEIGHTS
 RECIPE_FILE = "recipe.yaml"
 _HEADING = "# Written by resnet fit."
 _GIVEN, _SAVED = "you gave it", "as chosen when the run began"
-_OF_FEATURES = ("pretrain_ckpt", "checkpoint")  # the other choices were made to suit these weights
-_NOT_SAVED = ("time_limit", "check_only", "log_dir")  # they belong to one command
+_OF_FEATURES = ("pretrain_ckpt", "checkpoint")  # The other choices were made to suit these weights.
+_NOT_SAVED = ("time_limit", "check_only", "log_dir")  # They belong to one command.
 
 
 def is_recipe_of_fit(path: Path) -> bool:
@@ -37,7 +37,7 @@ def recipe_in(folder: Path) -> Outputs:
 
 
 def newest_state(folder: Path) -> Mapping[str, Any]:
-    """That of the newest sound checkpoint, if there is one."""
+    """Return the state of the newest sound checkpoint, if there is one."""
     for path in reversed(checkpoints.oldest_first(folder)):
         with contextlib.suppress(DamagedCheckpoint):
             return file.read_state(path)
@@ -52,7 +52,7 @@ class Choices:
 
     def __post_init__(self) -> None:
         self.settings, self.reasons = dict(self.given), dict.fromkeys(self.given, _GIVEN)
-        if "data_dir" in self.given:  # perhaps built just now
+        if "data_dir" in self.given:  # They may have been built just now.
             self.reasons["data_dir"] = "the records"
 
     @classmethod

@@ -25,24 +25,24 @@ _BFLOAT16_SPEEDUP = 3  # This compares with the features' float32, which goes wi
 
 
 def closing_seconds(survey: Survey, val: int) -> float:
-    """To save, tune thresholds on `val` pictures and write the report. A part waits for storage, not for the cores."""
+    """Estimate saving, tuning thresholds on `val` pictures and the report. A part waits for storage, not cores."""
     each_class = _REPORTING_SECONDS * val + _SAVING_SECONDS * survey.spec.prototypes
     return 3 + survey.load * (3 + each_class * survey.spec.class_num)
 
 
 def evaluation_start_seconds(survey: Survey) -> float:
-    """After an unfrozen run's steps. The trainer compiles its evaluation for full batches and for the last."""
+    """After an unfrozen run's steps, the trainer compiles its evaluation for full batches and for the last."""
     return STARTING_SECONDS + survey.has_gpu * 2 * PASS_COMPILING_SECONDS
 
 
 def scoring_seconds(frozen: Choices, survey: Survey) -> float:
-    """From there to the end. The trainer, the thresholds and the report each pass over val/."""
+    """After the evaluation has started, the trainer, the thresholds and the report each pass over val/."""
     val = record_counts(frozen, survey)[1]
     return 3.3 * val * survey.pass_seconds(Extractor.of(frozen)) + closing_seconds(survey, val)
 
 
 def scoring_steps(frozen: Choices, unfrozen: Choices, survey: Survey) -> float:
-    """The same in steps, whose real pace then tells it."""
+    """Return the time of scoring in steps, so that their real pace can correct it."""
     extractor = Extractor.of(frozen)._replace(size=unfrozen["image_size"])
     step = step_seconds(extractor, unfrozen.settings, survey) * unfrozen["global_batch_size"]
     return scoring_seconds(frozen, survey) / step
@@ -55,12 +55,12 @@ def frozen_seconds(choices: Choices, survey: Survey) -> float:
 
 
 def unfreezing_seconds(survey: Survey) -> float:
-    """What an unfrozen run takes besides its steps and its scoring."""
+    """Estimate what an unfrozen run takes besides its steps and its scoring."""
     return STARTING_SECONDS + survey.has_gpu * _STEP_COMPILING_SECONDS + evaluation_start_seconds(survey)
 
 
 def head_seconds(choices: Choices, survey: Survey, most: float = math.inf) -> float:
-    """What the features must leave for the head, which learns from at `most` so many pictures."""
+    """Estimate what the features must leave for the head, which learns from at `most` so many pictures."""
     if choices["head"] != KERNEL:
         return min(HEAD_STEPS * _HEAD_STEP_SECONDS * survey.load, 0.3 * survey.budget)
     count, classes = min(record_counts(choices, survey)[0], most), survey.spec.class_num
@@ -101,7 +101,7 @@ def frozen_stages(survey: Survey) -> int:
 
 
 def step_seconds(extractor: Extractor, settings: Mapping[str, Any], survey: Survey) -> float:
-    """For one picture. The backward pass costs two and a half forward ones where it reaches."""
+    """Estimate one picture's share of a step. The backward pass costs two and a half forward ones where it reaches."""
     frozen = settings.get("freeze_stages", frozen_stages(survey))
     passes = 1.1 + 2.5 * (1 - frozen / max(last_stage(survey.spec), 1))
     if survey.has_gpu and step_precision(settings, survey.gpu_architecture) != "float32":

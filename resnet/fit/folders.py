@@ -31,7 +31,7 @@ def guard(request: FitRequest) -> None:
     cure = "move it away, use another --model_dir, or add --overwrite"
     guard_new_run(top, request.given.get("pretrain_ckpt"))
     has_begun = checkpoints.newest(top) or (top / store.FOLDER).is_dir()
-    if not (has_begun and is_recipe_of_fit(top / RECIPE_FILE)):  # that one is read and resumed, edits and all
+    if not (has_begun and is_recipe_of_fit(top / RECIPE_FILE)):  # That one is read and resumed, edits and all.
         inputs = [request.recipe] if request.recipe else []
         dataclasses.replace(recipe_in(top), inputs=inputs, overwrite=overwrite, cure=cure).guard()
     scoring: dict[str, Any] = {"model_dir": str(top), "overwrite": overwrite}
@@ -46,7 +46,7 @@ def saved_unfrozen(top: Path, given: Mapping[str, Any]) -> Choices | None:
 
 
 def score_of(folder: Path) -> float:
-    """The validation mAP of a finished run."""
+    """Return the validation mAP of a finished run."""
     newest = checkpoints.newest(folder)
     return float((newest and checkpoints.score_of(newest)) or 0)
 

@@ -29,7 +29,7 @@ _REFERENCE_SIDE, _MATRIX_SIDE = 160, 800
 def survey(
     spec: ModelSpec, weights: str, train: Dataset, val: Dataset | None, budget: float, world: World, threads: int
 ) -> Survey:
-    """Collective. The ranks measure at the same time, since that is how they will work."""
+    """Every rank must call this. They measure at the same time, since that is how they will work."""
     sizes, decoding = world.together(lambda: _look_at_pictures(train))
     side = cell_of(spec) * round(_REFERENCE_SIDE / cell_of(spec))
     network = _time_backbone(replace(spec, image_size=side, eval_size=None, eval_flips="none", head="linear"))
@@ -58,14 +58,14 @@ def with_host_timing(survey: Survey) -> Survey:
     """
     began, charged = time.monotonic(), time.thread_time()
     inverse_seconds = time_inverse(_MATRIX_SIDE)
-    while time.thread_time() - charged < 0.02:  # long enough for the scheduler to give others their turn
+    while time.thread_time() - charged < 0.02:  # This is long enough for the scheduler to give others their turn.
         pass
     load = max((time.monotonic() - began) / (time.thread_time() - charged), 1)
     return replace(survey, inverse_seconds=min(inverse_seconds, survey.inverse_seconds / survey.load * load), load=load)
 
 
 def time_inverse(side: int) -> float:
-    """Seconds over the cube of the side."""
+    """Return the seconds of an inversion, over the cube of the matrix's side."""
     matrix, began = np.eye(side) + 1, time.monotonic()
     np.linalg.inv(matrix)
     return (time.monotonic() - began) / side**3
@@ -82,7 +82,7 @@ def _look_at_pictures(dataset: Dataset) -> tuple[list[tuple[int, ...]], float]:
             break
     if not sizes:
         raise UserError(f"no picture tried in {dataset.source} could be read; `resnet data verify` tells why")
-    return sizes, float(np.mean(seconds[1:] or seconds))  # the first also loads the decoder
+    return sizes, float(np.mean(seconds[1:] or seconds))  # The first picture also loads the decoder.
 
 
 def _time_backbone(spec: ModelSpec) -> float:
@@ -90,7 +90,7 @@ def _time_backbone(spec: ModelSpec) -> float:
     network = Network.frozen(spec, initial_weights(spec, 0), InferenceSettings(xla=False))
     shape = batch_size(spec, not network.is_on_cpu), *spec.eval_shape, 3
     pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    network.maps(pixels)  # loads the libraries and traces
+    network.maps(pixels)  # This loads the libraries and traces the graph.
     seconds: list[float] = []
     while len(seconds) < 2 or (sum(seconds) < _SECONDS_TO_MEASURE and len(seconds) < 20):
         began = time.monotonic()

@@ -72,7 +72,7 @@ class Planner:
         self.frozen = world.on_root(lambda: self._first_choices(is_new=saved is None))
 
     def compute_features(self, signalled: threading.Event, watchdog: Watchdog) -> str | None:
-        """Leave them in the cache, and settle the frozen run's choices. Returns why it stopped early, if it did."""
+        """Cache the features and settle the frozen run's choices. Return why it stopped early, if it did."""
         world, top, given = self._world, self._request.model_dir, self._request.given
         limit = given.get("time_limit") or math.inf
         requests = StopRequests(signalled, top / STOP_FILE if world.is_root else None, limit, 0)
@@ -115,7 +115,7 @@ class Planner:
         log.info("Choices, with %.0f s of the budget left:\n%s", seconds, frozen)
         unfrozen, why_not = self._choose_unfrozen(frozen, seconds - costs.frozen_seconds(frozen, pace.survey))
         for choices in filter(None, (frozen, unfrozen)):
-            TrainConfig(**choices.settings)  # refuses now what would otherwise fail an hour later
+            TrainConfig(**choices.settings)  # This refuses now what would otherwise fail an hour later.
         if given.get("check_only"):
             reach = rules.pictures_in_time(Extractor.of(frozen), 0, frozen, given, pace.survey, seconds)
             if reach < sum(record_counts(frozen, pace.survey)):
@@ -125,7 +125,7 @@ class Planner:
         elif not checkpoints.newest(top):
             if is_new:
                 (top / RECIPE_FILE).unlink(missing_ok=True)
-            (top / UNFROZEN / RECIPE_FILE).unlink(missing_ok=True)  # it must follow from the frozen run as that ends
+            (top / UNFROZEN / RECIPE_FILE).unlink(missing_ok=True)  # It must follow from the frozen run as that ends.
             frozen.save(top)
         return frozen
 
@@ -142,12 +142,12 @@ class Planner:
             except UserError as error:
                 log.warning("Keeping to the small backbone: %s", error)
                 pace.extractors = [each for each in pace.extractors if each.weights != LARGER_WEIGHTS]
-        return pace.best()  # a download takes time
+        return pace.best()  # A download takes time.
 
     def _revise(
         self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features], stop: str | None
     ) -> tuple[Choices, bool]:
-        """The choices after a pass over the pictures, and whether they are final."""
+        """Return the choices after a pass over the pictures, and whether they are final."""
         pace, done = self._pace, {split: features.done for split, features in found.items()}
         frozen, before = pace.choices, dict(pace.choices.settings)
         pace.end_pass(sum(done.values()), is_complete=stop is None)
@@ -170,7 +170,7 @@ class Planner:
         return frozen, is_settled
 
     def _judge_flips(self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features]) -> None:
-        """By the mirror images' features. If flips are dropped, the other half is cached as the features without."""
+        """Judge by the mirror images' features. If flips are dropped, the unmirrored half is cached on its own."""
         spec, train, rows = start.run.spec, found["train"], found["train"].readable()
         verdict = judge_mirrors(pooled(train.maps)[rows], train.labels[rows], start.run.update.loss.mask_thres)
         changed = [spec.class_names[each] if spec.class_names else str(each) for each in verdict.changed]

@@ -22,11 +22,11 @@ _CLEARLY = 1.25  # A smaller gain in size or in pictures is not worth starting a
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 10
 _MOST_GPU_BATCH, _LEAST_STEPS_PER_EPOCH = 128, 16
 _FEW_PICTURES = 500
-_MOST_SQUARED = 1.6  # up to this aspect ratio a square scores as well, and far better on pictures of the other shape
+_MOST_SQUARED = 1.6  # Up to this aspect ratio a square scores as well, and far better on pictures of the other shape.
 
 
 def choose_network(given: Mapping[str, Any]) -> Choices:
-    """What can be settled before anything is measured."""
+    """Choose what can be settled before anything is measured."""
     choices = Choices(for_frozen_run(given))
     if not given.get("pretrain_ckpt") and given.get("architecture", "dinov2") not in WEIGHTS:
         raise UserError(
@@ -90,7 +90,7 @@ def best_extractor(
     survey: Survey,
     seconds: float,
 ) -> Extractor:
-    """The best that sees every picture in `seconds`, or else the one that sees most.
+    """Return the best that sees every picture in `seconds`, or else the one that sees most.
 
     `cached` counts the features so far. If there are any, the extractor in `choices` stays unless it is clearly worse.
     """
@@ -110,7 +110,7 @@ def best_extractor(
         is_better = reach[best] > _CLEARLY * reach[current]
     elif extractors.index(best) > extractors.index(current):
         is_better = best.weights != current.weights or survey.work(best) >= _CLEARLY * survey.work(current)
-    else:  # late in a pass, the last few pictures are worth less than the size that the others would lose
+    else:  # Late in a pass, the last few pictures are worth less than the size that the others would lose.
         is_better = count - reach[current] > 0.1 * cached[current]
     return best if is_better else current
 
@@ -118,7 +118,7 @@ def best_extractor(
 def pictures_in_time(
     extractor: Extractor, cached: int, choices: Choices, given: Mapping[str, Any], survey: Survey, seconds: float
 ) -> float:
-    """How many can have features, if `cached` have them already and all that follows must end in `seconds` too."""
+    """Count the pictures that can have features, the `cached` too, if all that follows must end in `seconds`."""
     (train, val), each = record_counts(choices, survey), survey.pass_seconds(extractor)
     seconds += cached * each - costs.closing_seconds(survey, 0)
     each += (costs.closing_seconds(survey, val) - costs.closing_seconds(survey, 0)) / (train + val)
@@ -165,7 +165,7 @@ def keep_to(cached: Mapping[str, int], choices: Choices) -> None:
 def choose_prototypes(
     choices: Choices, given: Mapping[str, Any], survey: Survey, seconds: float, time_inverse: Callable[[int], float]
 ) -> None:
-    """Once the features are there. `time_inverse(side)` is the seconds that such a matrix takes, over the side cubed.
+    """Call this once the features are there. `time_inverse(side)` gives an inversion's seconds, over the side cubed.
 
     One good timing is enough to keep all prototypes. To drop any, a tenth of the time must have gone into timings.
     """
@@ -179,7 +179,7 @@ def choose_prototypes(
     ) < most and spent < seconds / 10:
         took = time_inverse(side) * side**3
         rate, spent = min(rate, took / side**3) if spent else took / side**3, spent + took
-        side *= 2 if 8 * took < seconds / 10 - spent else 1  # large matrices use the cores better
+        side *= 2 if 8 * took < seconds / 10 - spent else 1  # Large matrices use the cores better.
     if prototypes != choices["prototypes"]:
         choices.choose("as many as there was time to solve for", prototypes=prototypes)
 
@@ -192,7 +192,7 @@ def choose_unfrozen_run(
     weights: str,
     fits: Callable[[Choices], bool],
 ) -> tuple[Choices | None, str]:
-    """A second run of at most `seconds`, which starts from the first one's `weights`, or why there is none.
+    """Plan a second run of at most `seconds` from the first one's `weights`, or say why there is none.
 
     `fits` tells whether a step fits in the GPU's memory.
     """
@@ -256,7 +256,7 @@ def _choose_schedule(choices: Choices, reason: str, lr: float, steps: int) -> No
 
 
 def _batches(usual: int, count: int, survey: Survey) -> Iterator[tuple[int, str]]:
-    """For one rank, in the order to try them."""
+    """Yield batch sizes for one rank, in the order in which to try them."""
     if not survey.has_gpu:
         yield usual, "small batches give more steps"
     batch = _MOST_GPU_BATCH
@@ -267,7 +267,7 @@ def _batches(usual: int, count: int, survey: Survey) -> Iterator[tuple[int, str]
 
 
 def _extractors(choices: Choices, given: Mapping[str, Any], survey: Survey) -> Iterator[Extractor]:
-    """Size up to the usual one, then a mirror image, then more size. Then the larger backbone from the usual size."""
+    """Yield ever better ones: up to the usual size, with a mirror image, larger still, and then the larger backbone."""
     cell, settings = cell_of(survey.spec), choices.settings
     is_square = settings.get("quarter_turns") or 1 / _MOST_SQUARED < survey.aspect < _MOST_SQUARED
     stretch = 1 if is_square else math.sqrt(min(max(survey.aspect, 0.25), 4))

@@ -33,17 +33,17 @@ if TYPE_CHECKING:
     from resnet.fit.plan import Planner
 
 log = logging.getLogger(__name__)
-_LONGEST_SECONDS = 6 * 3600  # a build or a scoring pass can be slow without being stuck
+_LONGEST_SECONDS = 6 * 3600  # A build or a scoring pass can be slow without being stuck.
 
 
 def fit(request: FitRequest) -> str | None:
-    """Collective. Returns why it stopped early, if it did."""
+    """Every rank must call this. It returns why it stopped early, if it did."""
     asked = TrainConfig(**request.given)
     with catching_signals() as signalled, contextlib.ExitStack() as stack:
         with MpiStartWatch(signalled, asked.stall_timeout):
             world = join()
             watchdog = stack.enter_context(Watchdog(world, asked.stall_timeout))
-        watchdog.enter("fitting", math.inf)  # the steps have limits of their own, and this one hears the heartbeats
+        watchdog.enter("fitting", math.inf)  # The steps have limits of their own, and this one hears the heartbeats.
         try:
             planner, stopped_by = _prepare(request, asked, world, signalled)
             if stopped_by := stopped_by or _train(request, planner, world, signalled):
@@ -60,7 +60,7 @@ def fit(request: FitRequest) -> str | None:
 def _prepare(
     request: FitRequest, asked: TrainConfig, world: World, signalled: threading.Event
 ) -> tuple["Planner", str | None]:
-    """Up to the frozen run's features. Also returns why it stopped before their end, if it did."""
+    """Do everything up to the frozen run's features. Also return why it stopped before their end, if it did."""
     with Watchdog(world, asked.stall_timeout) as watchdog, contextlib.ExitStack() as stack:
         world.on_root(lambda: folders.guard(request))
         if lock := world.together(lambda: FolderLock(request.model_dir) if world.is_root else None):
@@ -106,7 +106,8 @@ def _build(settings: BuildSettings, model_dir: Path, world: World) -> None:
 def _train(request: FitRequest, planner: "Planner", world: World, signalled: threading.Event) -> str | None:
     top, only_checks = request.model_dir, request.given.get("check_only")
     is_copied = world.on_root(lambda: checkpoints.newest(top / FROZEN))
-    is_due = not is_copied or keeps_frozen(request.given)  # which the trainer refuses if the top is unfrozen
+    # The trainer refuses to go on frozen if the top folder has an unfrozen run.
+    is_due = not is_copied or keeps_frozen(request.given)
     if is_due and ((stopped_by := _run(planner.frozen_stage(), top, request.budget, world)) or only_checks):
         return stopped_by
     if not (unfrozen := planner.unfrozen_stage()):
@@ -139,7 +140,7 @@ def _keep_better(top: Path, is_wanted: bool) -> None:
     frozen, unfrozen = (folders.score_of(top / name) for name in (FROZEN, UNFROZEN))
     are_comparable = len({newest_state(top / name).get("validation") for name in (FROZEN, UNFROZEN)} - {None, ""}) < 2
     at_top, last = checkpoints.newest(top), checkpoints.newest(top / UNFROZEN)
-    was_kept = at_top and last and at_top.name == last.name  # an earlier command's flags may have asked for it
+    was_kept = at_top and last and at_top.name == last.name  # An earlier command's flags may have asked for it.
     winner = UNFROZEN if is_wanted or was_kept or (are_comparable and unfrozen > frozen) else FROZEN
     why = ", which your flags ask for" if is_wanted else "" if are_comparable else ", as those are of other records"
     log.info("Validation mAP is %.4f frozen and %.4f unfrozen. Keeping the %s run%s", frozen, unfrozen, winner, why)
@@ -153,7 +154,7 @@ def _score(request: FitRequest, records: int, world: World) -> None:
     settings = {"model_dir": top, "max_records": records, "plugins": request.given.get("plugins", "")}
     settings["max_rejects"] = request.given.get("max_rejects", EvaluateConfig.max_rejects)
     settings["overwrite"] = request.overwrite
-    settings["xla"] = False  # a validation set is scored sooner than a GPU's program is compiled
+    settings["xla"] = False  # A validation set is scored sooner than a GPU's program is compiled.
     evaluate_model(EvaluateConfig(**settings), world)
     write_report(ReportConfig(**settings), world)
     log.info(

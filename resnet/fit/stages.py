@@ -24,23 +24,23 @@ from resnet.training.run import train
 
 log = logging.getLogger(__name__)
 REVISE, DEADLINE = "revise", "deadline"
-_BATCHES_TO_SETTLE = 2  # they trace and compile
-_LEAST_SECONDS = 10  # for features or steps, however little of the budget is left
+_BATCHES_TO_SETTLE = 2  # The first batches trace and compile.
+_LEAST_SECONDS = 10  # Features and steps each get this long, however little of the budget is left.
 
 
 def elapsed() -> float:
-    """Seconds since this process began, from which the budget counts as --time_limit does."""
+    """Return the seconds since this process began, from which the budget counts as --time_limit does."""
     return time.time() - psutil.Process().create_time()
 
 
 def _window(budget: float) -> float:
-    """The seconds over which a rate is taken."""
+    """Return the seconds over which a rate is taken."""
     return min(max(budget / 30, 2), 60)
 
 
 @dataclass
 class FeaturePace:
-    """Keeps the survey at the real rate of the features, and stops them for a better extractor or for the deadline."""
+    """It keeps the survey at the features' real rate, and stops them for a better extractor or for the deadline."""
 
     choices: Choices
     given: Mapping[str, Any]
@@ -48,8 +48,8 @@ class FeaturePace:
     extractors: list[Extractor]
     time_host: Callable[[Survey], Survey]
     cached: dict[Extractor, int] = field(default_factory=dict)
-    _timings: list[tuple[int, float, float]] = field(default_factory=list)  # of the present extractor
-    _checked: int = 0  # how many of them the survey has seen
+    _timings: list[tuple[int, float, float]] = field(default_factory=list)  # They are of the present extractor.
+    _checked: int = 0  # The survey has seen so many of them.
     _batches: int = 0
     _seconds: float = 0
 
@@ -81,7 +81,7 @@ class FeaturePace:
         self._timings, self._checked, self._batches = [], 0, 0
 
     def _is_late(self, done: int, pictures: int) -> bool:
-        """Whether there is no time for so many more."""
+        """Return whether there is no time for so many more."""
         extractor, seconds = Extractor.of(self.choices), self.survey.budget - elapsed()
         reach = rules.pictures_in_time(extractor, done, self.choices, self.given, self.survey, seconds)
         return self._seconds >= _LEAST_SECONDS and reach < done + pictures
@@ -90,9 +90,9 @@ class FeaturePace:
 @dataclass(frozen=True)
 class Stage:
     choices: Choices
-    closing_seconds: float  # what follows the last step, besides the scoring
-    scoring_seconds: float = 0  # as the survey has it
-    scoring_steps: float = 0  # the same as a number of steps
+    closing_seconds: float  # This time follows the last step, besides the scoring.
+    scoring_seconds: float = 0  # This is the survey's estimate.
+    scoring_steps: float = 0  # This is the same time as a number of steps.
     is_optional: bool = False
 
 
@@ -127,14 +127,14 @@ class StepPace:
 
 
 def _release_memory() -> None:
-    """Of the stage before. Its networks lie in reference cycles, and glibc keeps what is freed unless it is asked."""
+    """The last stage's networks lie in reference cycles, and glibc keeps what is freed unless it is asked."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def run_stage(stage: Stage, folder: Path, budget: float, world: World) -> str | None:
-    """Collective. Returns why it stopped early. It shortens the schedule where that is the way to end in time."""
+    """Every rank must call this. It shortens the schedule to end in time, and returns why it stopped early."""
     choices, closing = stage.choices, stage.closing_seconds
     is_paced = "max_iter" not in choices.given and choices["max_iter"] != 0
     reserve = closing if is_paced else closing + stage.scoring_seconds
@@ -158,7 +158,7 @@ def run_stage(stage: Stage, folder: Path, budget: float, world: World) -> str | 
         )
         if is_too_late and stage.is_optional:
             return DEADLINE
-        if steps == result.step:  # only the score is missing
+        if steps == result.step:  # Only the score is missing.
             limit = math.inf
         if steps != choices["max_iter"]:
             choices.choose("what fits in the time at the pace of the steps", max_iter=steps)

@@ -13,7 +13,7 @@ from resnet.config.model import ModelSpec, Size, shape_of
 from resnet.fit.choices import Choices
 from resnet.images.views import MIRRORS
 
-LARGER_WEIGHTS, _LARGER_COST = "hf:facebook/dinov2-base", 3.4  # times the time of the small one
+LARGER_WEIGHTS, _LARGER_COST = "hf:facebook/dinov2-base", 3.4  # It takes so many times as long as the small one.
 
 
 class Extractor(NamedTuple):
@@ -31,27 +31,27 @@ class Extractor(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    spec: ModelSpec  # of the first backbone, with the head that it will have
+    spec: ModelSpec  # This is the first backbone, with the head that it will have.
     train_count: int
-    val_count: int  # 0 if there is no val/
+    val_count: int  # It is 0 if there is no val/.
     single_label: bool
-    side: float  # of a square with the area of a typical picture
-    aspect: float  # width over height
+    side: float  # A square with this side has the area of a typical picture.
+    aspect: float  # This is the width over the height.
     ranks: int
     budget: float
-    gpu_architecture: int | None = None  # of the oldest card, as in sm_90
-    decoding_seconds: float = 0  # that a rank waits for a picture
-    seconds_per_work: float = 0  # of the backbone on a rank
-    inverse_seconds: float = math.inf  # to invert a matrix, over the cube of its side
-    load: float = 1  # how many times slower other processes make the host
-    view: str = "squash"  # the one that suits the pictures' shapes
+    gpu_architecture: int | None = None  # This is the oldest card's, such as 90 for sm_90.
+    decoding_seconds: float = 0  # A rank waits this long for a picture.
+    seconds_per_work: float = 0  # This is the backbone's pace on one rank.
+    inverse_seconds: float = math.inf  # This is the time to invert a matrix, over the cube of its side.
+    load: float = 1  # Other processes make the host so many times slower.
+    view: str = "squash"  # This view suits the pictures' shapes.
 
     @property
     def has_gpu(self) -> bool:
         return self.gpu_architecture is not None
 
     def pass_seconds(self, extractor: Extractor, passes: float = 1) -> float:
-        """Of one picture through the backbone, with all ranks at work."""
+        """Estimate one picture's pass through the backbone, with all ranks at work."""
         return (self.decoding_seconds + passes * self.seconds_per_work * self.work(extractor)) / self.ranks
 
     def with_timing(self, extractor: Extractor, pictures: float, input_seconds: float, seconds: float) -> Self:
@@ -59,7 +59,7 @@ class Survey:
         return replace(self, decoding_seconds=input_seconds / pictures, seconds_per_work=per_work)
 
     def work(self, extractor: Extractor) -> float:
-        """In proportion to the backbone's time. Attention grows with the square of the positions."""
+        """This is in proportion to the backbone's time. Attention grows with the square of the positions."""
         height, width = shape_of(extractor.size)
         positions = height * width / cell_of(self.spec) ** 2
         work = positions * (1 + positions / (3 * self.spec.width)) if self.spec.transformer else positions
@@ -67,18 +67,18 @@ class Survey:
 
 
 def cell_of(spec: ModelSpec) -> int:
-    """Pixels to a position of the feature map."""
+    """Return the side in pixels of one position of the feature map."""
     return spec.transformer.patch if spec.transformer else 32
 
 
 def oldest_gpu(world: World) -> int | None:
-    """Collective. Its architecture, if every rank has a GPU. This does not open them."""
+    """Return the oldest GPU's architecture, if every rank has one. Every rank must call this, and it opens no GPU."""
     gpus = world.allgather(find_device(world, keeps_programs=True).gpu)
     return min(gpu.architecture for gpu in gpus if gpu) if all(gpus) else None
 
 
 def record_counts(choices: Choices, survey: Survey) -> tuple[int, int]:
-    """Those that the run trains and validates on. A flag may allow more than there are."""
+    """Count the records that the run trains and validates on. A flag may allow more than there are."""
     train, val = survey.train_count, survey.val_count
     limits = choices.settings
     return min(train, limits.get("max_train_records") or train), min(val, limits.get("max_val_records") or val)

@@ -41,7 +41,7 @@ def prepare_features(
         raise SharedError(f"no record of {datasets['train'].source} could be read; see `resnet data verify`")
     if start.solves_head:
         watchdog.enter("solving the head", _SOLVING_SECONDS)
-        del start.tensors[f"{MODEL}{CLASSIFIER}/kernel"]  # with many classes it takes room that solving needs
+        del start.tensors[f"{MODEL}{CLASSIFIER}/kernel"]  # With many classes it takes room that solving needs.
         maps, labels, rows = found["train"].maps, found["train"].labels, found["train"].readable()
         threshold = run.update.loss.mask_thres
         try:
