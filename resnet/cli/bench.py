@@ -11,8 +11,8 @@ from resnet.comm.runtime import start_for_training
 from resnet.comm.self_check import Trial
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import join
-from resnet.config.overwrite import OVERWRITE_HELP
 from resnet.config.resolved import DataFacts
+from resnet.config.shared import OVERWRITE_HELP
 from resnet.errors import UserError
 from resnet.guard import Outputs
 

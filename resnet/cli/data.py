@@ -12,7 +12,7 @@ from resnet.comm.world import SharedError, say
 from resnet.config.build import BuildSettings
 from resnet.config.data import ConvertSettings, DownloadSettings, FolderSettings, StatsSettings, VerifySettings
 from resnet.config.execution import RankSettings
-from resnet.config.rejects import over_limit
+from resnet.config.shared import over_limit
 from resnet.errors import EXIT_MISTAKE, EXIT_RESUMABLE, UserError, suggestion
 
 log = logging.getLogger(__name__)

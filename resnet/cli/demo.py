@@ -13,7 +13,7 @@ from pathlib import Path
 from resnet.cli import flags
 from resnet.comm import launcher, local_ranks
 from resnet.config.declare import Settings, setting
-from resnet.config.overwrite import overwrite_setting
+from resnet.config.shared import overwrite_setting
 from resnet.errors import UserError
 from resnet.files import check_writable
 from resnet.guard import Outputs, refuse_url

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from resnet.config.declare import REQUIRED, Alias, Settings, setting
-from resnet.config.encoding import encoding_setting
 from resnet.config.labels import label_kind_setting, minus_one_setting, unlisted_setting
 from resnet.config.pictures import PictureSettings, channels_setting
 from resnet.config.records import MAX_CLASSES, keep_copies_setting
-from resnet.config.rejects import max_rejects_setting
+from resnet.config.shared import encoding_setting, max_rejects_setting
 from resnet.errors import UserError
 
 AUTO, NONE = "auto", "none"  # These may stand in place of a column's name.

@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 
 from resnet.config.declare import REQUIRED, setting
-from resnet.config.encoding import encoding_setting
 from resnet.config.execution import RankSettings
 from resnet.config.inputs import AugmentSettings
 from resnet.config.labels import mask_thres_setting
-from resnet.config.overwrite import overwrite_setting
-from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings
-from resnet.config.rejects import max_rejects_setting
+from resnet.config.shared import encoding_setting, max_rejects_setting, overwrite_setting, plugins_setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from resnet.config.declare import REQUIRED, declarations, setting
 from resnet.config.inference import WeightsSettings
-from resnet.config.overwrite import overwrite_setting
 from resnet.config.records import RecordSettings
+from resnet.config.shared import overwrite_setting
 from resnet.errors import UserError
 
 # Endings that promise a format. A SavedModel's folder may have any other, as in `model.v2`.

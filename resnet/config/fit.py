@@ -9,7 +9,7 @@ from resnet.config.build import BuildSettings
 from resnet.config.declare import Alias, Settings, declarations, setting
 from resnet.config.durations import parse_seconds
 from resnet.config.inputs import AugmentSettings, GrowthSettings
-from resnet.config.overwrite import overwrite_setting
+from resnet.config.shared import overwrite_setting
 from resnet.config.train import LossSettings, OptimizerSettings, TrainConfig, TrainSettings, load_recipe
 from resnet.errors import UserError
 

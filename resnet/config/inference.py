@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from resnet.config.checkpoint import checkpoint_setting
 from resnet.config.declare import REQUIRED, Alias, Settings, declarations, setting
-from resnet.config.encoding import encoding_setting
 from resnet.config.execution import InferenceSettings, RankSettings
 from resnet.config.inputs import EVAL_FLIPS, INTERPOLATIONS
 from resnet.config.model import Size, parse_size
-from resnet.config.overwrite import overwrite_setting
 from resnet.config.pictures import PictureSettings, channels_setting
-from resnet.config.plugins import plugins_setting
 from resnet.config.records import RecordSettings, keep_copies_setting
-from resnet.config.rejects import max_rejects_setting
+from resnet.config.shared import (
+    checkpoint_setting,
+    encoding_setting,
+    max_rejects_setting,
+    overwrite_setting,
+    plugins_setting,
+)
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError, suggestion
 from resnet.parts.views import VIEWS

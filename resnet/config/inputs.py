@@ -8,7 +8,7 @@ from resnet.config.declare import OnResume, Settings, or_default, setting
 from resnet.config.durations import Duration, parse_duration
 from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import Size, parse_size, shape_of
-from resnet.config.plugins import parse_names
+from resnet.config.shared import parse_names
 from resnet.errors import UserError
 from resnet.parts.augmentations import AUGMENTATIONS
 from resnet.parts.mosaics import MOSAICS

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from resnet.config.declare import setting
 from resnet.config.inference import FROM_WEIGHTS, BatchSettings, ListingSettings, WeightsSettings
-from resnet.config.overwrite import overwrite_setting
+from resnet.config.shared import overwrite_setting
 from resnet.errors import UserError
 
 

@@ -7,16 +7,14 @@ from collections.abc import Mapping
 from dataclasses import FrozenInstanceError, dataclass
 from typing import Any, ClassVar
 
-from resnet.config.checkpoint import checkpoint_setting
 from resnet.config.declare import Alias, OnResume, Settings, checked, declarations, setting
 from resnet.config.durations import Duration, parse_duration, parse_positive_duration, parse_run_length, parse_seconds
 from resnet.config.execution import CPU_KERNELS, PRECISIONS
 from resnet.config.inputs import AugmentSettings, GrowthSettings
 from resnet.config.labels import mask_thres_setting
-from resnet.config.plugins import plugins_setting
 from resnet.config.recipes import Recipe
 from resnet.config.records import RecordSettings, keep_copies_setting
-from resnet.config.rejects import max_rejects_setting
+from resnet.config.shared import checkpoint_setting, max_rejects_setting, plugins_setting
 from resnet.errors import UserError
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.backbones.blocks import BLOCKS

@@ -9,7 +9,7 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.inference import EvaluateConfig
-from resnet.config.rejects import check_readable
+from resnet.config.shared import check_readable
 from resnet.evaluation import disagreements
 from resnet.files import write_atomically
 from resnet.guard import Outputs

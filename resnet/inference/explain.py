@@ -8,7 +8,7 @@ from pathlib import Path
 
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import ExplainConfig
-from resnet.config.rejects import check_readable
+from resnet.config.shared import check_readable
 from resnet.errors import UserError
 from resnet.guard import Outputs
 from resnet.images import BadImage

@@ -14,7 +14,7 @@ from resnet.comm.runtime import start_tensorflow
 from resnet.config.execution import InferenceSettings
 from resnet.config.inference import WeightsSettings
 from resnet.config.model import ModelSpec
-from resnet.config.plugins import parse_names
+from resnet.config.shared import parse_names
 from resnet.errors import UserError
 from resnet.evaluation.activation import probabilities
 from resnet.images import BadImage

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
 from resnet.config.predict import FeaturesConfig, ImageSettings, PredictConfig
-from resnet.config.rejects import check_readable
+from resnet.config.shared import check_readable
 from resnet.errors import UserError
 from resnet.inference import launched, sharing
 from resnet.inference.batches import Batch, Result, in_batches, run_batches

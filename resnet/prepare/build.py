@@ -13,7 +13,7 @@ from pathlib import Path
 from resnet.comm.pool import own_cores, start_pool
 from resnet.comm.world import World
 from resnet.config.build import BuildSettings
-from resnet.config.rejects import over_limit
+from resnet.config.shared import over_limit
 from resnet.errors import UserError
 from resnet.guard import Outputs, refuse_url, starts_with
 from resnet.images.faults import Doubt

@@ -12,8 +12,8 @@ import numpy as np
 
 from resnet.comm.watchdog import WAITING, Watchdog
 from resnet.comm.world import SharedError, World
-from resnet.config.rejects import over_limit
 from resnet.config.resolved import Limits
+from resnet.config.shared import over_limit
 from resnet.errors import UserError
 from resnet.inputs.pipeline import Batch
 from resnet.objective.loss import present_classes

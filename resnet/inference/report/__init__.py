@@ -9,7 +9,7 @@ from resnet.checkpoints import folder as checkpoints
 from resnet.checkpoints.history import History, read_history
 from resnet.comm.world import World
 from resnet.config.inference import ReportConfig
-from resnet.config.rejects import check_readable
+from resnet.config.shared import check_readable
 from resnet.errors import UserError
 from resnet.inference import scoring
 from resnet.inference.outputs import check_output_folder, open_output, writing
