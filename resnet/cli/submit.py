@@ -4,13 +4,13 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from resnet.cli import flags
-from resnet.config.declare import Declared
+from resnet.config.declare import Declared, setting
 from resnet.config.job import Job, Section
-from resnet.config.recipes import load_recipe, shipped_recipes
-from resnet.config.submit import SubmitConfig
-from resnet.config.train import TrainConfig
+from resnet.config.recipes import shipped_recipes
+from resnet.config.train import TrainConfig, TrainSettings, load_recipe
 from resnet.errors import UserError
 from resnet.launch import site
 from resnet.launch.submission import submission
@@ -21,12 +21,19 @@ Send a recipe (a YAML file, or one of: {recipes}) to Slurm, Grid Engine, PBS or 
 Flags override the recipe."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class SubmitConfig(TrainSettings):
+    """Submission"""
+
+    dry_run: bool = setting(False, "Print exactly what would be run, and run nothing.")
+
+
 def _job_keys(section: type[Section], prefix: str) -> Iterator[tuple[str, Declared]]:
     for name, declared in section.declared().items():
         part = section.PARTS.get(name)
         if name != "set" and (not part or part.SHORTHAND):
             yield prefix + name, declared
-        if part and declared.optional:  # lists and mappings belong in a recipe
+        if part and declared.optional:  # Lists and mappings belong in a recipe.
             yield from _job_keys(part, f"{prefix}{name}.")
 
 
@@ -47,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     os.environ.update(secrets)
     if recipe.job.scheduler == "local":
-        os.execvp("bash", ["bash", "-c", text])  # the job takes our place, and so gets our signals
+        os.execvp("bash", ["bash", "-c", text])  # The job takes our place, and so gets our signals.
     if status := subprocess.run(["bash", "-c", text]).returncode:
         raise UserError(f"the job was not submitted (status {status}); see the message above, and --dry_run")
     return 0

@@ -7,13 +7,25 @@ import os
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, TypeVar
 
 from resnet.errors import UserError, suggestion
 from resnet.parts.registry import Registry
 
+T = TypeVar("T")
 REQUIRED: Any = dataclasses.MISSING
 _BOOLEANS = {"true": True, "t": True, "1": True, "yes": True, "false": False, "f": False, "0": False, "no": False}
+
+
+class BadValueError(UserError):
+    """A setting cannot have this value. The readers of recipes put its parts into messages of their own."""
+
+    def __init__(self, name: str, value: Any, problem: object) -> None:
+        super().__init__(name, str(value), str(problem))  # Unpickling calls this with the same arguments.
+        self.name, self.value, self.problem = self.args
+
+    def __str__(self) -> str:
+        return f"--{self.name}={self.value}: {self.problem}"
 
 
 class OnResume(enum.Enum):
@@ -21,8 +33,9 @@ class OnResume(enum.Enum):
 
     LOG = enum.auto()
     IGNORE = enum.auto()
-    REFUSE = enum.auto()  # the saved tensors or the data position would mean something else
-    KEEP_STEPS = enum.auto()  # logged; but a length in epochs may not move merely because the global batch changed
+    REFUSE = enum.auto()  # The saved tensors or the data position would mean something else.
+    # The change is logged, but another global batch may not move a length that is given in epochs.
+    KEEP_STEPS = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +48,9 @@ class Rule:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
-    parse: Callable[[Any], Any] | None = None  # replaces conversion by type; raises ValueError
-    short: str | None = None  # a second flag name
-    registry: Registry[Any] | None = None  # for a setting that names parts
+    parse: Callable[[Any], Any] | None = None  # It replaces conversion by type, and raises ValueError.
+    short: str | None = None  # This is a second name for the flag.
+    registry: Registry[Any] | None = None  # A setting that names parts has their registry here.
     on_resume: OnResume = OnResume.LOG
 
 
@@ -69,16 +82,16 @@ def setting(default: Any, help: str, **rule: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Base of every group of settings. Values are converted and checked on construction."""
+    """Every group of settings derives from this. Values are converted and checked on construction."""
 
     ALIASES: ClassVar[Mapping[str, Alias]] = {}
-    IGNORED: ClassVar[Mapping[str, str]] = {}  # accepted name -> why it has no effect
+    IGNORED: ClassVar[Mapping[str, str]] = {}  # For each name that is accepted, this says why it has no effect.
 
     def __post_init__(self) -> None:
         for name, declared in declarations(type(self)).items():
             object.__setattr__(self, name, checked(declared, getattr(self, name)))
         self.check()
-        if not getattr(self, "plugins", ""):  # else it waits until they are loaded
+        if not getattr(self, "plugins", ""):  # With plugins, this check waits until they are loaded.
             self.check_parts()
 
     def check_parts(self) -> None:
@@ -90,16 +103,9 @@ class Settings:
         """Raise UserError for values that contradict each other."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Resolved:
-    """Base of what one component is told, with nothing left open."""
-
-    @classmethod
-    def pick(cls, settings: Mapping[str, Any], **own: Any) -> Self:
-        """Take each field from `own`, or else from the setting of its name."""
-        return cls(
-            **{field.name: (own if field.name in own else settings)[field.name] for field in dataclasses.fields(cls)}
-        )
+def or_default(value: T | None, default: T) -> T:
+    """Unlike `or`, this keeps a setting of 0 or False."""
+    return default if value is None else value
 
 
 def declarations(settings: type) -> dict[str, Declared]:
@@ -128,7 +134,7 @@ def checked(declared: Declared, value: Any) -> Any:
         converted = rule.parse(value) if rule.parse else _convert(declared.kind, value)
         _check_range(rule, converted)
     except ValueError as error:
-        raise UserError(f"--{declared.name}={value}: {error}") from None
+        raise BadValueError(declared.name, value, error) from None
     return converted
 
 
@@ -138,7 +144,7 @@ def check_part_names(declared: Declared, value: str | None) -> None:
             for name in value.split(",") if declared.rule.parse else [value]:
                 registry[name]
         except UserError as error:
-            raise UserError(f"--{declared.name}={value}: {error}") from None
+            raise BadValueError(declared.name, value, error) from None
 
 
 def _convert(kind: type, value: Any) -> Any:

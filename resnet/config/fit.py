@@ -9,9 +9,8 @@ from resnet.config.build import BuildSettings
 from resnet.config.declare import Alias, Settings, declarations, setting
 from resnet.config.durations import parse_seconds
 from resnet.config.inputs import AugmentSettings, GrowthSettings
-from resnet.config.objective import LossSettings, OptimizerSettings
-from resnet.config.overwrite import overwrite_setting
-from resnet.config.train import TrainConfig
+from resnet.config.shared import overwrite_setting
+from resnet.config.train import LossSettings, OptimizerSettings, TrainConfig, TrainSettings, load_recipe
 from resnet.errors import UserError
 
 _LEAST_BUDGET, _VAL_FRACTION = 30, 0.15
@@ -24,6 +23,7 @@ STEP_FLAGS = {
     *{*declarations(AugmentSettings), *declarations(GrowthSettings)} - _VIEW_FLAGS,
     *("freeze_stages", "FixBlock2", "freeze_bn", "cache_features", "head_dropout", "recompute_bn", "early_stopping"),
 }
+_OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "prototypes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +38,8 @@ class BudgetSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitFlags(BudgetSettings, BuildSettings, TrainConfig):
-    """Only names the flags, and is never built."""
+class FitFlags(BudgetSettings, BuildSettings, TrainSettings):
+    """This only names the flags, and is never built."""
 
     ALIASES: ClassVar[Mapping[str, Alias]] = {**BuildSettings.ALIASES, **TrainConfig.ALIASES}
     IGNORED: ClassVar[Mapping[str, str]] = TrainConfig.IGNORED
@@ -49,17 +49,15 @@ class FitFlags(BudgetSettings, BuildSettings, TrainConfig):
 class FitRequest:
     budget: float
     build: BuildSettings | None
-    given: Mapping[str, Any]  # settings of training, which override every choice
+    given: Mapping[str, Any]  # These settings of training override every choice.
     model_dir: Path
     overwrite: bool = False
-    recipe: str | None = None  # of --config
+    recipe: str | None = None  # This is the value of --config.
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> Self:
         given = dict(flags)
         if recipe := given.pop("config", None):
-            from resnet.config.recipes import load_recipe
-
             own = {name: given[name] for name in given.keys() & declarations(TrainConfig).keys()}
             given = load_recipe(recipe, own).settings | given
         budget, build = given.pop("budget", BudgetSettings.budget), None
@@ -76,8 +74,25 @@ class FitRequest:
             settings = {name: given.pop(name) for name in for_build}
             settings["output"] = settings.get("output") or str(model_dir / "records")
             if settings.get("stratify") and not any(map(settings.get, _VAL_FLAGS)):
-                settings.setdefault("val_fraction", _VAL_FRACTION)  # the trainer's own split is not stratified
+                settings.setdefault("val_fraction", _VAL_FRACTION)  # The trainer's own split is not stratified.
             build = BuildSettings(**settings, overwrite=overwrite)
             given["data_dir"] = build.output
-        given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())  # which checks the flags now
+        # Making a TrainConfig also checks the flags.
+        given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())
         return cls(budget, build, given, model_dir, overwrite, recipe)
+
+
+def keeps_frozen(given: Mapping[str, Any]) -> bool:
+    return given.get("freeze_stages") == "all" or given.get("cache_features") is True
+
+
+def wants_unfreezing(given: Mapping[str, Any]) -> bool:
+    return not keeps_frozen(given) and not STEP_FLAGS.isdisjoint(given)
+
+
+def for_frozen_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if keeps_frozen(given) or name not in STEP_FLAGS}
+
+
+def for_unfrozen_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name not in _OF_FIRST_WEIGHTS}

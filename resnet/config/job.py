@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any, ClassVar
 
-from resnet.config.declare import REQUIRED, Declared, Settings, checked, declarations, setting
+from resnet.config.declare import REQUIRED, BadValueError, Declared, Settings, checked, declarations, setting
 from resnet.config.durations import parse_seconds
 from resnet.config.secrets import conceal, is_secret_name, without_secrets
 from resnet.errors import UserError, suggestion
@@ -84,8 +84,8 @@ def _variables(value: Any) -> dict[str, str]:
 class Section(Settings):
     """A mapping in a recipe."""
 
-    SHORTHAND: ClassVar[str | None] = None  # the key that a bare value stands for
-    PARTS: ClassVar[Mapping[str, type["Section"]]] = {}  # keys that hold a section, or a list of them
+    SHORTHAND: ClassVar[str | None] = None  # A bare value stands for this key.
+    PARTS: ClassVar[Mapping[str, type["Section"]]] = {}  # These keys hold a section, or a list of them.
 
     @classmethod
     def declared(cls) -> dict[str, Declared]:
@@ -94,7 +94,7 @@ class Section(Settings):
 
 
 def _part(value: Any) -> Any:
-    return value  # `build` has made and checked it
+    return value  # `build` has made and checked it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,8 +260,8 @@ def build(section: type[Section], values: Mapping[str, Any], key: tuple[Any, ...
         else:
             try:
                 given[name] = checked(declared, value)
-            except UserError as error:
-                raise BadKeyError((*key, name), str(error).removeprefix(f"--{name}={value}: ")) from None
+            except BadValueError as error:
+                raise BadKeyError((*key, name), error.problem) from None
     try:
         return section(**given)
     except UserError as error:

@@ -12,16 +12,15 @@ from typing import Any
 from resnet.checkpoints import folder as checkpoints
 from resnet.checkpoints.history import METRICS_FILE
 from resnet.checkpoints.lock import write_in
-from resnet.config.fit import FitRequest
+from resnet.config.fit import FitRequest, for_unfrozen_run, keeps_frozen
 from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.evaluation.cache import store
 from resnet.files import atomic_writer
 from resnet.fit.choices import RECIPE_FILE, Choices, is_recipe_of_fit, recipe_in
-from resnet.fit.rules import for_unfrozen_run, keeps_frozen
 from resnet.inference.places import evaluation_in, report_at
 from resnet.splits.seen import SEEN_NAME
 from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
-from resnet.training.setup.new_run import guard_new_run
+from resnet.training.setup.start import guard_new_run
 
 FROZEN, UNFROZEN = "frozen", "unfrozen"
 
@@ -32,7 +31,7 @@ def guard(request: FitRequest) -> None:
     cure = "move it away, use another --model_dir, or add --overwrite"
     guard_new_run(top, request.given.get("pretrain_ckpt"))
     has_begun = checkpoints.newest(top) or (top / store.FOLDER).is_dir()
-    if not (has_begun and is_recipe_of_fit(top / RECIPE_FILE)):  # that one is read and resumed, edits and all
+    if not (has_begun and is_recipe_of_fit(top / RECIPE_FILE)):  # That one is read and resumed, edits and all.
         inputs = [request.recipe] if request.recipe else []
         dataclasses.replace(recipe_in(top), inputs=inputs, overwrite=overwrite, cure=cure).guard()
     scoring: dict[str, Any] = {"model_dir": str(top), "overwrite": overwrite}
@@ -47,7 +46,7 @@ def saved_unfrozen(top: Path, given: Mapping[str, Any]) -> Choices | None:
 
 
 def score_of(folder: Path) -> float:
-    """The validation mAP of a finished run."""
+    """Return the validation mAP of a finished run."""
     newest = checkpoints.newest(folder)
     return float((newest and checkpoints.score_of(newest)) or 0)
 

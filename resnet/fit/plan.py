@@ -17,18 +17,18 @@ from resnet.checkpoints.file import MODEL
 from resnet.comm.runtime import Runtime
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
-from resnet.config.fit import FitRequest
+from resnet.config.fit import FitRequest, for_frozen_run, wants_unfreezing
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation.cache import filling, store
 from resnet.evaluation.cache.features import Features
-from resnet.fit import measuring, rules
+from resnet.fit import costs, measuring, rules
 from resnet.fit.choices import RECIPE_FILE, Choices
 from resnet.fit.folders import FROZEN, UNFROZEN, saved_unfrozen
 from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
-from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey
+from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, record_counts
 from resnet.model.frozen import pooled
 from resnet.records import Dataset, find_splits, folds, open_splits
 from resnet.splits.runs import choose_records
@@ -72,7 +72,7 @@ class Planner:
         self.frozen = world.on_root(lambda: self._first_choices(is_new=saved is None))
 
     def compute_features(self, signalled: threading.Event, watchdog: Watchdog) -> str | None:
-        """Leave them in the cache, and settle the frozen run's choices. Returns why it stopped early, if it did."""
+        """Cache the features and settle the frozen run's choices. Return why it stopped early, if it did."""
         world, top, given = self._world, self._request.model_dir, self._request.given
         limit = given.get("time_limit") or math.inf
         requests = StopRequests(signalled, top / STOP_FILE if world.is_root else None, limit, 0)
@@ -97,7 +97,7 @@ class Planner:
 
     def frozen_stage(self) -> Stage:
         survey = self._world.broadcast(self._pace.survey)
-        return Stage(self.frozen, rules.closing_seconds(survey, rules.records(self.frozen, survey)[1]))
+        return Stage(self.frozen, costs.closing_seconds(survey, record_counts(self.frozen, survey)[1]))
 
     def unfrozen_stage(self) -> Stage | None:
         """Call it after the frozen run, when the real rate and the time left are known."""
@@ -113,19 +113,19 @@ class Planner:
             pace.extractors = [Extractor.of(frozen)]
         seconds = self._request.budget - elapsed()
         log.info("Choices, with %.0f s of the budget left:\n%s", seconds, frozen)
-        unfrozen, why_not = self._choose_unfrozen(frozen, seconds - rules.frozen_seconds(frozen, pace.survey))
+        unfrozen, why_not = self._choose_unfrozen(frozen, seconds - costs.frozen_seconds(frozen, pace.survey))
         for choices in filter(None, (frozen, unfrozen)):
-            TrainConfig(**choices.settings)  # refuses now what would otherwise fail an hour later
+            TrainConfig(**choices.settings)  # This refuses now what would otherwise fail an hour later.
         if given.get("check_only"):
             reach = rules.pictures_in_time(Extractor.of(frozen), 0, frozen, given, pace.survey, seconds)
-            if reach < sum(rules.records(frozen, pace.survey)):
+            if reach < sum(record_counts(frozen, pace.survey)):
                 log.warning("WARNING: at this rate, the budget lasts for only about %d pictures", reach)
             _warn_of_few(frozen, pace.survey)
             _announce(unfrozen, why_not)
         elif not checkpoints.newest(top):
             if is_new:
                 (top / RECIPE_FILE).unlink(missing_ok=True)
-            (top / UNFROZEN / RECIPE_FILE).unlink(missing_ok=True)  # it must follow from the frozen run as that ends
+            (top / UNFROZEN / RECIPE_FILE).unlink(missing_ok=True)  # It must follow from the frozen run as that ends.
             frozen.save(top)
         return frozen
 
@@ -142,12 +142,12 @@ class Planner:
             except UserError as error:
                 log.warning("Keeping to the small backbone: %s", error)
                 pace.extractors = [each for each in pace.extractors if each.weights != LARGER_WEIGHTS]
-        return pace.best()  # a download takes time
+        return pace.best()  # A download takes time.
 
     def _revise(
         self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features], stop: str | None
     ) -> tuple[Choices, bool]:
-        """The choices after a pass over the pictures, and whether they are final."""
+        """Return the choices after a pass over the pictures, and whether they are final."""
         pace, done = self._pace, {split: features.done for split, features in found.items()}
         frozen, before = pace.choices, dict(pace.choices.settings)
         pace.end_pass(sum(done.values()), is_complete=stop is None)
@@ -170,7 +170,7 @@ class Planner:
         return frozen, is_settled
 
     def _judge_flips(self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features]) -> None:
-        """By the mirror images' features. If flips are dropped, the other half is cached as the features without."""
+        """Judge by the mirror images' features. If flips are dropped, the unmirrored half is cached on its own."""
         spec, train, rows = start.run.spec, found["train"], found["train"].readable()
         verdict = judge_mirrors(pooled(train.maps)[rows], train.labels[rows], start.run.update.loss.mask_thres)
         changed = [spec.class_names[each] if spec.class_names else str(each) for each in verdict.changed]
@@ -185,15 +185,15 @@ class Planner:
     def _unfrozen_stage(self) -> Stage | None:
         top, given, frozen, survey = self._request.model_dir, self._request.given, self.frozen, self._pace.survey
         unfrozen, why_not = saved_unfrozen(top, given), "none was planned"
-        if not unfrozen and (rules.wants_unfreezing(given) or not (top / "report.html").exists()):
+        if not unfrozen and (wants_unfreezing(given) or not (top / "report.html").exists()):
             unfrozen, why_not = self._choose_unfrozen(frozen, self._request.budget - elapsed())
         _announce(unfrozen, why_not)
         if not unfrozen:
             return None
         if not (top / UNFROZEN / RECIPE_FILE).is_file() and not given.get("check_only"):
             unfrozen.save(top / UNFROZEN)
-        scoring = rules.scoring_seconds(frozen, survey), rules.scoring_steps(frozen, unfrozen, survey)
-        return Stage(unfrozen, rules.evaluation_start_seconds(survey), *scoring, not rules.wants_unfreezing(given))
+        scoring = costs.scoring_seconds(frozen, survey), costs.scoring_steps(frozen, unfrozen, survey)
+        return Stage(unfrozen, costs.evaluation_start_seconds(survey), *scoring, not wants_unfreezing(given))
 
     def _choose_unfrozen(self, frozen: Choices, seconds: float) -> tuple[Choices | None, str]:
         network = functools.cache(lambda: _network(frozen, self._data))
@@ -216,7 +216,7 @@ def _saved_choices(request: FitRequest) -> Choices | None:
         raise UserError(f"{top} holds a run of `resnet train`; resume it with that command, or use another --model_dir")
     log.info("Resuming with the choices saved in %s; for new ones, use another --model_dir", top)
     folder = top / FROZEN if checkpoints.newest(top / FROZEN) else top
-    return Choices.saved_in(folder, rules.for_frozen_run(request.given))
+    return Choices.saved_in(folder, for_frozen_run(request.given))
 
 
 def _has_folds(request: FitRequest) -> bool:
@@ -236,7 +236,7 @@ def _announce(unfrozen: Choices | None, why_not: str) -> None:
 
 
 def _warn_of_few(frozen: Choices, found: Survey) -> None:
-    train, val = rules.records(frozen, found)
+    train, val = record_counts(frozen, found)
     is_asked = frozen.given.keys() & {"max_train_records", "max_val_records"}
     if train + val < (total := found.train_count + found.val_count) and not is_asked:
         cure = "for all, start anew in another --model_dir with a longer --budget or more ranks"

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import ExplainConfig
-from resnet.config.rejects import check_readable
+from resnet.config.shared import check_readable
 from resnet.errors import UserError
 from resnet.guard import Outputs
 from resnet.images import BadImage

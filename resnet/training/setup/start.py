@@ -11,17 +11,21 @@ import numpy as np
 
 from resnet.checkpoints import folder
 from resnet.checkpoints.file import MODEL, Checkpoint
+from resnet.checkpoints.history import METRICS_FILE
 from resnet.comm.runtime import Runtime
 from resnet.comm.world import World
 from resnet.config.declare import OnResume
-from resnet.config.defaults import ML_IMAGES
+from resnet.config.inputs import ML_IMAGES
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
+from resnet.files import read_json
+from resnet.guard import Outputs, refuse_url
 from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
 from resnet.parts.heads.kernel import KERNEL, STANDARDISE
+from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
 from resnet.training.setup import record, resume
 from resnet.training.setup.input_cautions import unsuited_view
 from resnet.training.setup.resolve import resolve
@@ -39,13 +43,38 @@ class Start:
     tensors: Weights  # They are named as in a checkpoint.
     resumed: bool
     solves_head: bool = False  # Its tensors are still to be replaced by the closed-form solution.
-    settings_without_steps: Mapping[str, Any] | None = None  # These are recorded until a resumed run takes a step.
+    # A resumed run records a changed setting only once the change has had an effect.
+    record_without_steps: Mapping[str, Any] | None = None
+    record_with_steps: Mapping[str, Any] | None = None
+
+    def recorded_settings(self, has_stepped: bool) -> dict[str, Any]:
+        """Return what settings.json and checkpoints hold."""
+        return dict((self.record_with_steps if has_stepped else self.record_without_steps) or vars(self.run.settings))
+
+
+def guard_new_run(model_dir: Path, weights: str | None) -> None:
+    """A new run's folder may have files of the same names as its own, such as a project's settings.json.
+
+    Only those of an earlier try that saved no checkpoint may be replaced.
+    """
+    refuse_url(model_dir)
+    if not folder.newest(model_dir):
+        paths = [model_dir / name for name in (SETTINGS_FILE, METRICS_FILE, VERSIONS_FILE, folder.BEST)]
+        inputs = [weights] if weights else []
+        cure = "move it away, or use another --model_dir"
+        Outputs("train", paths, inputs, looks_like_ours=_is_of_a_run, cure=cure).guard()
+
+
+def _is_of_a_run(path: Path) -> bool:
+    if path.name == VERSIONS_FILE:  # This file is written first.
+        return "after_step" in read_json(path)[0]
+    return {"data_dir", "model_dir", "max_iter"} <= set(read_json(path.with_name(SETTINGS_FILE)))
 
 
 def find_start(
     asked: TrainConfig, data: DataFacts, ranks: int, runtime: Runtime, label_counts: Callable[[float], np.ndarray]
 ) -> Start:
-    given = asked  # A copy does not know which flags were given.
+    given = asked  # The copies below name every setting.
     if checkpoint := folder.read_newest(asked.model_dir):
         check_network(checkpoint, asked.model_dir)
         checkpoint = resume.upgrade(checkpoint, Path(asked.model_dir))
@@ -75,9 +104,9 @@ def find_start(
 
 def _with_view_of(spec: ModelSpec, asked: TrainConfig, skipped: Collection[str] = ()) -> TrainConfig:
     """Take the model's size and view, except where a flag gives them."""
-    names = [name for name in _VIEW if not asked.is_given(name) and getattr(spec, name) != getattr(asked, name)]
+    names = [name for name in _VIEW if name not in asked.named and getattr(spec, name) != getattr(asked, name)]
     names = [name for name in names if name not in skipped]
-    taken = {name: getattr(spec, name) for name in names if name != "eval_size" or not asked.is_given("image_size")}
+    taken = {name: getattr(spec, name) for name in names if name != "eval_size" or "image_size" not in asked.named}
     if taken:
         log.info("Taking %s from the checkpoint", " ".join(f"--{name}={value}" for name, value in taken.items()))
     return dataclasses.replace(asked, **taken)
@@ -112,5 +141,11 @@ def _resumed(asked: TrainConfig, run: Run, ranks: int, checkpoint: Checkpoint) -
             log.info("Changed since the checkpoint: %s", change)
     if "precision" in changes or run.update.cache_features:
         state.loss_scale, state.steps_at_scale = first_loss_scale(run.update.execution.precision), 0
-    run = dataclasses.replace(run, settings=with_steps)
-    return Start(run, state, dict(checkpoint.tensors), resumed=True, settings_without_steps=without_steps)
+    return Start(
+        run,
+        state,
+        dict(checkpoint.tensors),
+        resumed=True,
+        record_without_steps=without_steps,
+        record_with_steps=with_steps,
+    )
