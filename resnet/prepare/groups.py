@@ -54,7 +54,7 @@ class Groups(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    doubt: int
+    priority: int
     source: str
     sample: np.ndarray  # the keys of the first training entries
     keys_of: Callable[[Shuffled], np.ndarray]
@@ -70,7 +70,7 @@ def find_groups(
         found = Groups([_of_column(spool, splits, heading, each) for each in sources], f"the column {heading!r}")
     elif candidate := _detect(spool, sources[0], splits):
         keys = list(map(candidate.keys_of, sources))
-        found = Groups(keys, candidate.source, candidate.doubt != _UNNAMED)
+        found = Groups(keys, candidate.source, candidate.priority != _UNNAMED)
         if not (heading or _hold_beside_own_splits(found, settings)):
             return nothing
     else:
@@ -102,7 +102,9 @@ def _detect(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]) ->
     entries = list(map(spool.entry_at, train.offsets[:_SAMPLE].tolist()))
     candidates = (*_in_columns(spool, train, splits), *_in_paths(spool, entries, len(train.keys)))
     likely = [each for each in candidates if _is_identifier(each, entries)]
-    likely.sort(key=lambda each: (each.doubt, 2 * np.count_nonzero(each.sample) < len(entries), len(set(each.sample))))
+    likely.sort(
+        key=lambda each: (each.priority, 2 * np.count_nonzero(each.sample) < len(entries), len(set(each.sample)))
+    )
     if len(likely) < 2 or not (likely[1].sample[likely[0].sample == 0]).any():
         return likely[0] if likely else None
     best, other = likely[:2]
@@ -129,9 +131,9 @@ def _in_columns(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]
         name, texts = plain(heading), [text for _, text in itertools.islice(split.column(heading, ""), 100) if text]
         are_names = all(re.fullmatch(r"[^\W\d]{1,12}[-_ ]?\d+", text) or is_image_name(text) for text in texts)
         if SUBJECT_HEADINGS.fullmatch(name):
-            doubt = _PERSON if re.fullmatch(f"{PERSONS}|mrn|pid", _stem(heading)) else _SUBJECT
+            priority = _PERSON if re.fullmatch(f"{PERSONS}|mrn|pid", _stem(heading)) else _SUBJECT
         elif (_LIKE_GROUPS.fullmatch(name) or are_names) and not _NO_GROUP.fullmatch(name):
-            doubt = _SUBJECT if name.startswith("group") else _UNNAMED
+            priority = _SUBJECT if name.startswith("group") else _UNNAMED
         else:
             continue
         try:
@@ -139,8 +141,8 @@ def _in_columns(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]
         except UserError:  # it tells an image's objects apart
             continue
         # A named one counts before it repeats, or its first repeat would move every image.
-        if doubt != _UNNAMED or len(np.unique(keys[keys != 0])) < np.count_nonzero(keys):
-            yield _Candidate(doubt, f"the column {heading!r}", keys[:_SAMPLE], functools.partial(keys_of, heading))
+        if priority != _UNNAMED or len(np.unique(keys[keys != 0])) < np.count_nonzero(keys):
+            yield _Candidate(priority, f"the column {heading!r}", keys[:_SAMPLE], functools.partial(keys_of, heading))
 
 
 def _in_paths(spool: Spool, entries: Sequence[Entry], total: int) -> Iterator[_Candidate]:
@@ -154,9 +156,9 @@ def _in_paths(spool: Spool, entries: Sequence[Entry], total: int) -> Iterator[_C
         images = (spool.entry_at(offset).image for offset in map(int, source.offsets))
         return np.fromiter((_key(part(pattern, image)) for image in images), np.uint64, len(source.offsets))
 
-    patterns = {re.compile(text): doubt for doubt, text in _IN_PATHS}
-    for pattern, doubt in patterns.items():
-        if doubt == _UNNAMED and not any(part(pattern, entry.image) for entry in entries[:100]):
+    patterns = {re.compile(text): priority for priority, text in _IN_PATHS}
+    for pattern, priority in patterns.items():
+        if priority == _UNNAMED and not any(part(pattern, entry.image) for entry in entries[:100]):
             continue
         parts = [part(pattern, entry.image) for entry in entries]
         counts = collections.Counter(filter(None, parts))
@@ -166,17 +168,19 @@ def _in_paths(spool: Spool, entries: Sequence[Entry], total: int) -> Iterator[_C
         size = 1 + sum(count * (count - 1) for count in counts.values()) / counts.total() * total / len(entries)
         # Large numbered folders with words of their own, such as 017.Cardinal, are kinds of picture.
         are_kinds = size > 10 and len({re.sub(r"[\da-f]*\d[\da-f]*", "", each) for each in counts}) > 3
-        if doubt != _UNNAMED or (size >= 1.1 and not are_kinds and 2 * counts.total() > len(entries)):
+        if priority != _UNNAMED or (size >= 1.1 and not are_kinds and 2 * counts.total() > len(entries)):
             example = counts.most_common(1)[0][0]
             source = f"{example!r} in {entries[parts.index(example)].image!r}, and its like in the other paths"
             sample = np.array(list(map(_key, parts)), np.uint64)
-            yield _Candidate(doubt, source, sample, functools.partial(keys_of, pattern))
+            yield _Candidate(priority, source, sample, functools.partial(keys_of, pattern))
 
 
 def _is_identifier(candidate: _Candidate, entries: Sequence[Entry]) -> bool:
     """Not if it is the class by another name, as the start of ImageNet's file names is."""
     sizes = np.unique(candidate.sample[candidate.sample != 0], return_counts=True)[1]
-    if len(sizes) < _LEAST_GROUPS[candidate.doubt] or (candidate.doubt != _PERSON and 2 * sizes.max() > len(entries)):
+    if len(sizes) < _LEAST_GROUPS[candidate.priority] or (
+        candidate.priority != _PERSON and 2 * sizes.max() > len(entries)
+    ):
         return False
     groups_of = collections.defaultdict(list)
     for entry, key in zip(entries, candidate.sample.tolist(), strict=True):
@@ -184,7 +188,7 @@ def _is_identifier(candidate: _Candidate, entries: Sequence[Entry]) -> bool:
             groups_of[index].append(key)
     repeated = [keys for keys in groups_of.values() if len(keys) > 1]
     in_one_group = sum(len(keys) for keys in repeated if len(set(keys)) == 1)
-    return in_one_group <= (0.5 if candidate.doubt == _UNNAMED else 0.95) * sum(map(len, repeated))
+    return in_one_group <= (0.5 if candidate.priority == _UNNAMED else 0.95) * sum(map(len, repeated))
 
 
 def _hold_beside_own_splits(found: Groups, settings: BuildSettings) -> bool:
