@@ -182,6 +182,13 @@ def _read_mark(link: Path) -> _Mark | None:
     return None
 
 
+def keep_copy(path: Path) -> None:
+    """Keep what is about to be replaced, unless there is such a copy already."""
+    earlier = path.parent.glob(f"{path.stem}.earlier-*{path.suffix}")
+    if path.is_file() and not any(filecmp.cmp(path, each, shallow=False) for each in earlier):
+        log.info("The earlier %s is kept as %s", path.name, _copy_aside(path))
+
+
 def _copy_aside(path: Path) -> Path:
     names = (path.with_suffix(f".earlier-{number}{path.suffix}") for number in itertools.count(1))
     return Path(shutil.copyfile(path, next(name for name in names if not os.path.lexists(name))))

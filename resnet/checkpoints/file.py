@@ -133,7 +133,8 @@ def upgrade(description: Mapping[str, Any]) -> dict[str, Any]:
 
 def stored_form(spec: ModelSpec) -> dict[str, Any]:
     """Files have the field `conversion` under the key "rendering"."""
-    return {"rendering" if key == "conversion" else key: value for key, value in dataclasses.asdict(spec).items()}
+    fields = dataclasses.asdict(spec) | {"conversion": spec.conversion.to_json()}
+    return {"rendering" if key == "conversion" else key: value for key, value in fields.items()}
 
 
 def _spec_of(stored: Mapping[str, Any], path: str | Path) -> ModelSpec:

@@ -119,8 +119,12 @@ class Environment(Section):
     keep: tuple[str, ...] = setting((), "Variables to pass on from your shell.", parse=_list_of(_variable, "[, ]+"))
 
     def check(self) -> None:
-        for name in filter(is_secret_name, self.set):
-            raise UserError(f"{name} would be written into the job script; export it, and list it under job.env.keep")
+        for name, value in self.set.items():
+            is_harmless = str(value).startswith(("/", "~/")) or str(value).lower() in ("0", "1", "true", "false")
+            if is_secret_name(name) and not is_harmless:  # A path or a switch is no secret, whatever its name.
+                raise UserError(
+                    f"{name} would be written into the job script; export it, and list it under job.env.keep"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,7 @@ class RgbConversion(NamedTuple):
 
     bands: tuple[int, ...] = ()  # counted from 1
     ranges: tuple[tuple[str, Range], ...] = ()  # by type of sample, such as uint16 or float
+    channels: str = ""  # the value of --channels, for pictures that have a file for each
 
     @property
     def picked_bands(self) -> tuple[int, ...]:
@@ -35,12 +36,15 @@ class RgbConversion(NamedTuple):
 
     def filled_from(self, other: "RgbConversion") -> "RgbConversion":
         added = [(sample_type, span) for sample_type, span in other.ranges if not self.range_of(sample_type)]
-        return RgbConversion(self.bands or other.bands, tuple(sorted([*self.ranges, *added])))
+        ranges = tuple(sorted([*self.ranges, *added]))
+        return RgbConversion(self.bands or other.bands, ranges, self.channels or other.channels)
 
     def contradiction(self, done: "RgbConversion") -> tuple[str, str] | None:
         """The flag that this stands for and the one that `done` does, where pictures made by `done` would not do."""
         if self.bands and self.bands[:3] != (done.bands[:3] or FIRST_THREE):
             return bands_flag(self.bands), bands_flag(done.bands or FIRST_THREE)
+        if self.channels != done.channels and sorted(self.channels.split(",")) == sorted(done.channels.split(",")):
+            return f"--channels={self.channels}", f"--channels={done.channels}"
         for sample_type, _ in (*self.ranges, *done.ranges):
             own, theirs = self.range_of(sample_type), done.range_of(sample_type)
             if own and theirs and own != theirs:
@@ -48,13 +52,17 @@ class RgbConversion(NamedTuple):
         return None
 
     def flags(self) -> str:
-        return " ".join([bands_flag(self.bands)] * bool(self.bands) + [range_flag(span) for _, span in self.ranges])
+        flags = [bands_flag(self.bands)] * bool(self.bands) + [range_flag(span) for _, span in self.ranges]
+        return " ".join(flags + [f"--channels={self.channels}"] * bool(self.channels))
+
+    def to_json(self) -> tuple[Any, ...]:
+        return self if self.channels else self[:2]
 
     @classmethod
     def from_json(cls, value: Any) -> "RgbConversion":
-        bands, ranges = value
+        bands, ranges, *channels = value
         spans = ((str(sample_type), _range(f"{black},{white}")) for sample_type, (black, white) in ranges)
-        return cls(_bands(_bands_text(tuple(bands))) if bands else (), tuple(spans))
+        return cls(_bands(_bands_text(tuple(bands))) if bands else (), tuple(spans), *map(_channels, channels))
 
 
 def bands_flag(bands: tuple[int, ...]) -> str:
@@ -111,7 +119,7 @@ def channels_setting() -> Any:
     return setting(
         None,
         "For pictures with a file for each channel, such as a_red.png: how the names of those end that are to be "
-        "red, green and blue, as in red,green,blue or -ch1,-ch2. Or none.",
+        "red, green and blue, as in red,green,blue or -ch1,-ch2. Or none. Default: as in the model.",
         parse=_channels,
     )
 

@@ -10,15 +10,17 @@ import re
 
 from resnet.errors import UserError
 
-_WORDS = r"SECRET|TOKEN|(?:PG)?PASSWORD|PASSWD|CREDENTIALS?|(?:API|ACCESS|ACCOUNT|PRIVATE)_?KEY"
+_WORDS = r"SECRET|TOKEN|(?:PG)?PASSWORD|PASS(?:WD|PHRASE)?|CREDENTIALS?|(?:API|ACCESS|ACCOUNT|PRIVATE|(?<=_))KEY"
 _NAME = rf"(?:\w*_)?(?:{_WORDS})(?:_\w*)?"
 _SHORTEST_SECRET = 6  # Hiding a value such as "1" would garble the message.
 _ASSIGNMENT = re.compile(rf"\b{_NAME}=(?!/)\S{{{_SHORTEST_SECRET},}}", re.I)
+_OPTION = re.compile(rf"--[\w-]*(?:password|token|secret)['\",\s=]+(?![/-])\S{{{_SHORTEST_SECRET},}}", re.I)
+_PROXY_LOGIN = re.compile(r"[\w.-]+:[^\s@]+@[\w.-]+:\d{1,5}/?")  # Proxies are often given without a scheme.
 _PREFIX = "RESNET_SECRET_"
 _CONCEALED = re.compile(rf"(?<=\?)\$({_PREFIX}[0-9A-F]{{12}})")
 # One slash is enough, since that is what is left of a URL that was taken for a path. On the web a lone user's name is
 # a token, while in sftp://me@host it is not.
-_URL_LOGIN = re.compile(r"((?<=\w):/+(?=[^/@\s:]*:)|\bhttps?:/+)[^/\s?]*@", re.I)
+_URL_LOGIN = re.compile(r"((?<=\w):/+(?=[^/@\s:]*:)|\bhttps?:/+)(?:[^/\s?]*|[^/@\s:]+:(?!\d+/)[^\s@]*)@", re.I)
 _URL_QUERY = re.compile(rf"((?<=\w):/[^\s?]*\?)(?!\${_PREFIX})\S*[^\s'\":;,.)]")
 
 
@@ -42,7 +44,8 @@ def without_secrets(text: str) -> str:
 
 def holds_secret(text: str) -> bool:
     """This is for flags and variables, where `HF_TOKEN=...` counts as well."""
-    return without_secrets(text) != text or bool(_ASSIGNMENT.search(text))
+    is_given = _ASSIGNMENT.search(text) or _OPTION.search(text) or _PROXY_LOGIN.fullmatch(text)
+    return bool(is_given) or without_secrets(text) != text
 
 
 def conceal(source: str) -> str:

@@ -14,6 +14,7 @@ from resnet.checkpoints.history import METRICS_FILE
 from resnet.checkpoints.lock import write_in
 from resnet.config.fit import FitRequest, for_unfrozen_run, keeps_frozen
 from resnet.config.inference import EvaluateConfig, ReportConfig
+from resnet.errors import UserError
 from resnet.evaluation.cache import store
 from resnet.files import atomic_writer
 from resnet.fit.choices import RECIPE_FILE, Choices, is_recipe_of_fit, recipe_in
@@ -29,6 +30,8 @@ def guard(request: FitRequest) -> None:
     """Refuse now what would otherwise be refused after the training, or be lost."""
     top, overwrite = request.model_dir, request.overwrite
     cure = "move it away, use another --model_dir, or add --overwrite"
+    if (top / "evaluation/metrics.json").exists() and not (checkpoints.newest(top) or overwrite):
+        raise UserError(f"{top} holds the results of a run whose checkpoint is gone; {cure}")
     guard_new_run(top, request.given.get("pretrain_ckpt"))
     has_begun = checkpoints.newest(top) or (top / store.FOLDER).is_dir()
     if not (has_begun and is_recipe_of_fit(top / RECIPE_FILE)):  # That one is read and resumed, edits and all.

@@ -22,7 +22,8 @@ def ends_of(flag: str | None) -> tuple[str, ...]:
 
 def name_of(name: str, ends: Sequence[str], wanted: Sequence[str]) -> str:
     """Turn the name of a picture, or of any one of its files, into the name of the `wanted` files."""
-    found = re.fullmatch(rf"(.*?)(?:{'|'.join(map(re.escape, ends))}|{_COLOUR})?{_SUFFIX}", name, re.DOTALL)
+    any_end = "|".join([*map(re.escape, ends), _COLOUR, r"\{[^{}/]+,[^{}/]+\}"])
+    found = re.fullmatch(f"(.*?)(?:{any_end})?{_SUFFIX}", name, re.DOTALL)
     assert found
     return found[1] + (f"{{{','.join(wanted)}}}" if wanted[1:] else wanted[0]) + (found[2] or "")
 

@@ -17,7 +17,7 @@ from resnet.config.shared import check_readable
 from resnet.errors import UserError
 from resnet.guard import Outputs
 from resnet.images import BadImage
-from resnet.inference.listing import find_images
+from resnet.inference.listing import check_listing, find_images
 from resnet.inference.outputs import check_output_folder, one_line, open_output
 from resnet.inference.selection import ExplainedSelector
 from resnet.inference.weights import classifier, read_model
@@ -29,17 +29,17 @@ _PANEL, _CAPTION, _GAP, _COLUMNS, _LETTER = 320, 38, 6, 4, 8
 
 
 def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
-    folder, entries = Path(config.output), find_images(config, arguments)
-    check_output_folder(folder)
+    check_listing(config, arguments)
+    check_output_folder(Path(config.output))
     model = classifier(read_model(config))
+    found = find_images(config, arguments, model.spec.conversion.channels)
+    entries = (entry for entry in found if not entry.name.endswith(_SUFFIX))  # The output may lie inside the input.
     selector = ExplainedSelector(model, config.top_k, config.threshold, config.thresholds, config.classes)
     threads = start_tensorflow().threads
     from resnet.inference.engine import Engine
 
     engine, names, unreadable = Engine(model, threads), set[str](), 0
-    for entry in (
-        entry for entry in entries if not entry.name.endswith(_SUFFIX)
-    ):  # The output folder may lie inside the input.
+    for entry in entries:
         try:
             pixels, explained = engine.explain(entry.path, selector.of_image)
         except BadImage as error:

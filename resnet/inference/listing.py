@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -59,12 +59,11 @@ def is_list(path: str) -> bool:
     return not os.path.isdir(path) and not is_image_name(path)  # noqa: PTH112
 
 
-def find_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str]) -> Iterator[Entry]:
-    return map(located, list_images(settings, arguments))
+def find_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str], trained: str) -> Iterator[Entry]:
+    return map(located, list_images(settings, arguments, trained))
 
 
-def list_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str]) -> Iterator[Listed]:
-    """Check the flags at once; folders and lists are read as the images are needed."""
+def check_listing(settings: ImageSettings | ExplainConfig, arguments: Sequence[str]) -> None:
     images, listed = settings.images, settings.list
     if not (arguments or images or listed):
         raise UserError("no images are named; give files or folders, or --list=FILE")
@@ -76,7 +75,13 @@ def list_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str
     if images and listed and not Path(images).is_dir():
         raise UserError(f"--images={images} is not a folder; beside --list it names the folder that paths count from")
 
-    encoding, ends = settings.encoding, channels.ends_of(settings.channels)
+
+def list_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str], trained: str) -> Iterator[Listed]:
+    """Folders and lists are read as the images are needed. `trained` is the --channels of the model's records."""
+    images, listed, encoding = settings.images, settings.list, settings.encoding
+    ends = channels.ends_of(settings.channels or trained)
+    if ends != (own := channels.ends_of(trained)) and sorted(ends) == sorted(own):
+        raise UserError(f"the model was trained with --channels={trained}, in that order; drop --channels")
     parts = [_from_argument(argument, encoding, ends) for argument in arguments]
     if listed:
         parts.append(read_list(listed, [Path(images)] if images else [Path(listed).parent, Path()], encoding, ends))
@@ -85,25 +90,24 @@ def list_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str
     elif images:
         parts.append(_from_argument(images, encoding, ends))
     found = (entry for part in parts for entry in part)
-    if not settings.channels:
-        for folder in filter(os.path.isdir, [*arguments, *([images] if images and not listed else [])]):
-            channels.refuse_lone_channels(_first_names(folder), folder)
-    return _with_channels(found, ends) if ends else found
+    return with_channels(found, ends) if ends else found
 
 
-def _first_names(folder: str) -> list[str]:
-    return next((sorted(found) for _, _, names in os.walk(folder) if (found := list(filter(is_image_name, names)))), [])
-
-
-def _with_channels(found: Iterator[Listed], ends: Sequence[str]) -> Iterator[Listed]:
+def with_channels(found: Iterable[Listed], ends: Sequence[str]) -> Iterator[Listed]:
     """One entry for all files of a picture."""
     seen = set()
     for each in found:
         if isinstance(each, Line):
             yield each
-        elif (name := channels.name_of(each.name, ends, ends)) not in seen:
+        elif (name := whole_picture(each.name, ends)) not in seen:
             seen.add(name)
             yield Entry(name, Path(name))
+
+
+def whole_picture(name: str, ends: Sequence[str], roots: Sequence[Path] = (Path(),)) -> str:
+    """The name of all channels' files, unless this is an ordinary picture."""
+    is_ordinary = not ends or (channels.name_of(name, ends, [""]) == name and _existing(name, roots))
+    return name if is_ordinary else channels.name_of(name, ends, ends)
 
 
 def read_list(
@@ -147,7 +151,7 @@ def _split(line: str, roots: Sequence[Path], ends: Sequence[str]) -> tuple[str, 
     """The path as written, the rest of the line, and the file if it exists."""
     for name, rest in itertools.chain(_leading_paths(line), _later_cells(line)):
         for spelling in dict.fromkeys([name, unescape_formula(name)]):  # The list may be a CSV file of ours.
-            if path := _existing(channels.name_of(name, ends, ends) if ends else spelling, roots):
+            if path := _existing(whole_picture(spelling, ends, roots), roots):
                 return spelling, _unquoted(rest.strip(" \t,;")), path
     return next(_leading_paths(line))[0], "", None
 

@@ -18,7 +18,8 @@ from resnet.config.shared import parse_names
 from resnet.errors import UserError
 from resnet.evaluation.activation import probabilities
 from resnet.images import BadImage
-from resnet.inference.listing import in_folder
+from resnet.images.channels import ends_of
+from resnet.inference.listing import in_folder, whole_picture
 from resnet.inference.selection import ExplainedSelector, Label, Selector
 from resnet.inference.weights import class_names, classifier, read_model
 from resnet.model.pretrained import Pretrained
@@ -91,7 +92,7 @@ class Model:
         """Each picture's predicted labels, with a heat map of its size. The options are those of `resnet explain`."""
         self._check(top_k, threshold)
         selector, explained = ExplainedSelector(self._description, top_k, threshold, thresholds, classes), []
-        for item in enumerate(_each(pictures)):
+        for item in enumerate(_each(pictures, self.spec)):
             try:
                 _, heats = self._engine.explain(_readable(item), selector.of_image)
             except BadImage as error:
@@ -109,7 +110,9 @@ class Model:
     def _run(self, pictures: Pictures, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}; use at least 1")
-        for _, features, logits in self._engine.run(enumerate(_each(pictures)), _readable, batch_size, _refuse):
+        for _, features, logits in self._engine.run(
+            enumerate(_each(pictures, self.spec)), _readable, batch_size, _refuse
+        ):
             yield features, logits
 
 
@@ -152,13 +155,17 @@ def list_images(folder: str | os.PathLike[str]) -> list[Path]:
     return paths
 
 
-def _each(pictures: Pictures) -> Iterator[object]:
+def _each(pictures: Pictures, spec: ModelSpec) -> Iterator[object]:
+    ends = ends_of(spec.conversion.channels)
     is_one = isinstance(pictures, str | bytes) or not isinstance(pictures, Iterable)
     if isinstance(pictures, np.ndarray):
         is_one = pictures.ndim != 4 and pictures.dtype.kind not in "OU"
     for each in [pictures] if is_one else cast(Iterable[object], pictures):
-        is_folder = isinstance(each, str | os.PathLike) and os.path.isdir(each)  # noqa: PTH112 (false for any odd path)
-        yield from list_images(cast(str, each)) if is_folder else [each]
+        if not isinstance(each, str | os.PathLike):
+            yield each
+            continue
+        paths = list_images(each) if os.path.isdir(each) else [each]  # noqa: PTH112 (false for any odd path)
+        yield from dict.fromkeys(whole_picture(os.fspath(path), ends) for path in paths) if ends else paths
 
 
 def _readable(item: tuple[int, object]) -> object:

@@ -17,8 +17,12 @@ from resnet.guard import Outputs, refuse_url
 from resnet.images.paths import is_image_name
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_STANDARD_OUTPUT = (None, "-", "/dev/stdout")
-_BINARY_ENDINGS = {".npy", ".npz", ".xlsx", ".xls", ".parquet", ".h5", ".pkl", ".pt", ".pdf", ".docx", ".gz", ".zip"}
+_STANDARD_OUTPUT = (None, "-", "/dev/stdout", "/dev/fd/1")
+_OTHER_FORMATS = {
+    *(".npy", ".npz", ".xlsx", ".xls", ".parquet", ".h5", ".pkl", ".pt"),
+    *(".pdf", ".docx", ".html", ".svg", ".gz", ".zip"),
+}
+_OF_RECORDS = ("manifest.json", "catalog.npz", "index.*", "*.tfrecords")
 _NAMING_INPUTS = ("model_dir", "dictionary", "thresholds", "list", "images", "data_dir")
 
 
@@ -68,7 +72,8 @@ def as_files(output: str | None, kind: str) -> list[Path]:
     if output in _STANDARD_OUTPUT:
         return []
     path = Path(str(output))
-    if (ending := path.suffix.lower()) in _BINARY_ENDINGS and ending != f".{kind}":
+    promises = (ending := path.suffix.lower()) in _OTHER_FORMATS or (kind == "html" and is_image_name(path.name))
+    if promises and ending != f".{kind}":
         raise UserError(f"{output} promises a {ending} file, but {kind} would be written; give it another ending")
     return [path]
 
@@ -78,7 +83,10 @@ def inputs_of(config: WeightsSettings, arguments: Sequence[str] = ()) -> list[st
     named = [value for name in _NAMING_INPUTS if (value := getattr(config, name, None))]
     run = Path(config.model_dir).expanduser()
     of_run = [run / METRICS_FILE, run / "settings.json", run / "config.json", *run.glob("*.safetensors")]
-    return [*named, *filter(None, config.plugins.split(",")), *arguments, *of_run]
+    records = Path(getattr(config, "data_dir", None) or run / "records")
+    of_records = (each for name in _OF_RECORDS for below in ("", "*/") for each in records.glob(below + name))
+    named = ["/dev/stdin" if name == "-" else name for name in named]
+    return [*named, *of_records, *filter(None, config.plugins.split(",")), *arguments, *of_run]
 
 
 def results_file(config: ImageSettings, arguments: Sequence[str], output: str | None, kind: str) -> Outputs:

@@ -65,7 +65,9 @@ def report_at(path: Path, config: ReportConfig, subject: str = "") -> Outputs:
 def _usual_or_own(usual: Outputs, own_place: Callable[[Path], Path]) -> Outputs:
     """Results with other settings get a place named after them, if the usual one is taken."""
     if usual.subject and usual.refusal():
-        return dataclasses.replace(usual, paths=list(map(own_place, usual.paths))).guard()
+        # As a place of the command's own, it gets marks that survive a copy of the model's folder.
+        paths = list(map(own_place, usual.paths))
+        return dataclasses.replace(usual, paths=paths, looks_like_ours=lambda _: False).guard()
     return usual.guard()
 
 
@@ -84,8 +86,9 @@ def _subject(config: EvaluateConfig | ReportConfig, saved: Mapping[str, Any], sp
         differing["data_dir"] = _short_name(str(config.data_dir))
     if config.output and split.name != "val":
         differing["split"] = split.name
-    if not config.output and default_place(config.model_dir, "any") == Path("any") and config.model_dir != ".":
-        differing["model_dir"] = _short_name(config.model_dir)  # Models without a folder share the current one.
+    # Several models may be given one --output, and those without a folder share the current one.
+    if config.output or (default_place(config.model_dir, "any") == Path("any") and config.model_dir != "."):
+        differing["model_dir"] = _short_name(config.model_dir)
     return re.sub(r"[^\w=,.+-]", "_", ",".join(f"{name}={value}" for name, value in differing.items()))
 
 

@@ -13,7 +13,7 @@ from resnet.comm.world import World
 from resnet.config.predict import FeaturesConfig, ImageSettings, PredictConfig
 from resnet.config.shared import check_readable
 from resnet.errors import UserError
-from resnet.inference.listing import is_list, list_images
+from resnet.inference.listing import check_listing, is_list, list_images
 from resnet.inference.outputs import one_line, results_file
 from resnet.inference.selection import Selector
 from resnet.inference.weights import classifier, read_model
@@ -74,18 +74,21 @@ def _run(
 ) -> None:
     """Only rank 0 looks at the model, the lists and the output."""
 
-    def open_ends() -> tuple[Iterator[Batch], Destination]:
+    def open_output() -> Destination:
         if not world.is_root:
-            return iter(()), Destination()
+            return Destination()
         if kind in ARRAYS and output in (None, "-"):
             raise UserError(f"--format={kind} needs a file; add --output=features.{kind}")
-        batches = in_batches(list_images(config, arguments), config.batch_size)
-        return batches, stack.enter_context(open_destination(output, kind))
+        check_listing(config, arguments)
+        return stack.enter_context(open_destination(output, kind))
 
     guarded = world.on_root(lambda: results_file(config, arguments, output, kind))
     with contextlib.ExitStack() as stack:
-        batches, destination = world.together(open_ends)
+        destination = world.together(open_output)
         model = world.on_root(lambda: read_model(config))
+        trained = model.spec.conversion.channels
+        listed = world.together(lambda: list_images(config, arguments, trained) if world.is_root else iter(()))
+        batches = in_batches(listed, config.batch_size)
         form = world.on_root(lambda: Format(kind, selector_for(model)))
         with ThreadPoolExecutor(1) as pool:  # The weights are hashed while TensorFlow loads.
             identity = pool.submit(identity_of, config, model, form) if destination.can_resume else None

@@ -100,7 +100,7 @@ class _File(Destination):
             file = self._stream or stack.enter_context(self._staged(self._path))
             self._write_npz(file) if self._kind == "npz" else self._write_rows(file)
             file.flush()
-            if self._kind == "npy":
+            if self._kind == "npy" and not self._stream:
                 paths = stack.enter_context(self._staged(self._path.with_suffix(".paths.txt")))
                 paths.writelines(encode(f"{one_line(name)}\n") for name in self._names())
         self._journal.clear()

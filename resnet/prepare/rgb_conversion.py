@@ -10,6 +10,7 @@ import numpy as np
 from resnet.config.build import BuildSettings
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.images import BadImage
+from resnet.images.channels import ends_of
 from resnet.images.paths import find_image, read_file
 from resnet.images.survey import SAMPLE, survey
 from resnet.prepare.labels import sibling_folder
@@ -25,6 +26,7 @@ def choose_conversion(plan: BuildPlan, settings: BuildSettings) -> RgbConversion
     conversion = settings.conversion.filled_from(_of_sibling(Path(settings.output)))
     if conversion != settings.conversion:
         log.info("Using %s, like the split beside %s", conversion.flags(), settings.output)
+    conversion = conversion._replace(channels=str(settings.channels) if ends_of(settings.channels) else "")
     return survey(_files(plan), conversion, plan.shards[0].images, tells_ambiguities=False)  # the build counts them all
 
 

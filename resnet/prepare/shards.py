@@ -130,7 +130,7 @@ def _receipt_path(shard: PlannedShard, settings: BuildSettings) -> Path:
 
 def _identity(plan: BuildPlan) -> str:
     """A change to any picture can change the scale of all."""
-    return plan.labels + ("" if plan.conversion == AS_FILES_SAY else json.dumps(plan.conversion))
+    return plan.labels + ("" if plan.conversion == AS_FILES_SAY else json.dumps(plan.conversion.to_json()))
 
 
 def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:

@@ -257,5 +257,5 @@ def write_record(
         if layout is not Layout.SINGLE:
             features[VALUE_KEY] = (FLOATS, record.values.tolist())
     if conversion != AS_FILES_SAY:
-        features[CONVERSION_KEY] = (BYTES, [json.dumps(conversion).encode()])
+        features[CONVERSION_KEY] = (BYTES, [json.dumps(conversion.to_json()).encode()])
     return example.serialize({**features, "image": (BYTES, [record.image])})

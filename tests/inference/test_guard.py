@@ -200,3 +200,30 @@ def test_pictures_of_one_name_keep_a_heat_map_each(command, model_dir, photos, t
         shutil.copy(photo, tmp_path / folder / "1.jpg")
     drawn = [command("explain", f"--model_dir={model_dir}", path) for path in ("a/1.jpg", "b/1.jpg", "./b")]
     assert [Path(line.split("\t")[1]).name for line in drawn] == ["1.heat.png", "1-2.heat.png", "1-2.heat.png"]
+
+
+def test_what_is_left_of_a_run_outlasts_a_new_one(command, run, shapes):
+    command("evaluate", f"--model_dir={run}")
+    *older, newest = sorted(run.glob("step-*.safetensors"))
+    best = newest.rename(run / "best.safetensors").read_bytes()
+    for path in older:
+        path.unlink()
+    with pytest.raises(UserError, match="checkpoint is gone"):
+        command("fit", f"--data_dir={shapes}", f"--model_dir={run}")
+    train_here(shapes, run, max_iter=1, cache_features=True, loss="bce")
+    assert (run / "best.earlier-1.safetensors").read_bytes() == best
+
+
+def test_results_belong_to_their_model_and_survive_its_copying(command, run, tmp_path):
+    for flags in ([], ["--image_size=40"], ["--output=results"]):
+        command("evaluate", f"--model_dir={run}", *flags)
+    copy = shutil.copytree(run, tmp_path / "copy", copy_function=shutil.copyfile)
+    command("evaluate", f"--model_dir={copy}", "--image_size=40")
+    with pytest.raises(UserError, match="was written for model_dir=run"):
+        command("evaluate", f"--model_dir={copy}", "--output=results")
+
+
+def test_records_are_inputs_too(command, run, shapes, tmp_path):
+    records = shutil.copytree(shapes / "val", tmp_path / "val")
+    with pytest.raises(UserError, match="never replaced"):
+        command("report", f"--model_dir={run}", f"--data_dir={records}", "--output=val/manifest.json", "--overwrite")

@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from resnet.config.predict import PredictConfig
 from resnet.errors import UserError
-from resnet.inference.listing import find_images
+from resnet.inference.listing import check_listing, find_images
 
 
 def find(*arguments, **flags):
-    return list(find_images(PredictConfig(model_dir="unused", **flags), list(map(str, arguments))))
+    config, words = PredictConfig(model_dir="unused", **flags), list(map(str, arguments))
+    check_listing(config, words)
+    return list(find_images(config, words, ""))
 
 
 def touch(folder, *names):

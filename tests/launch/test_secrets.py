@@ -58,6 +58,7 @@ def files_with_secrets(folder):
         ("cannot read https://h/a?sig=1&b=2; correct it", "cannot read https://h/a?***; correct it"),
         ("no folder '/work/https:/me:pw@h/a?sig=1'", "no folder '/work/https:/***@h/a?***'"),
         ("https://token@h/a and postgresql://me:p@ss@h/db", "https://***@h/a and postgresql://***@h/db"),
+        ("https://me:a/b@h/a and https://h:8080/a@b", "https://***@h/a and https://h:8080/a@b"),
         ("sftp://me@h/a; node1:/data/a@b; did you mean it?", None),
     ],
 )
@@ -70,7 +71,7 @@ def test_what_is_hidden(text, shown):
 def test_a_dry_run_shows_no_secret(dry_run, scheduler, gateway):  # noqa: F811
     os.environ["MY_TOKEN"] = "hush-hush"
     inputs = [{"source": f"https://host.invalid/a.tar?{QUERY}", "destination": "d"}]
-    env = {"set": {"MLFLOW_TRACKING_URI": TRACKER}, "keep": ["MY_TOKEN"]}
+    env = {"set": {"MLFLOW_TRACKING_URI": TRACKER, "https_proxy": "me:hush@proxy.invalid:3128"}, "keep": ["MY_TOKEN"]}
     text = dry_run(scheduler=scheduler, gateway=gateway, inputs=inputs, env=env)
     assert "https://host.invalid/a.tar?" in text
     assert "hush" not in text
@@ -83,6 +84,7 @@ def test_a_dry_run_shows_no_secret(dry_run, scheduler, gateway):  # noqa: F811
         ([f"--pretrain_ckpt=https://host.invalid/w?{QUERY}"], {}),
         ([], {"scheduler_args": ["--export=ALL,HF_TOKEN=hush-hush"]}),
         ([], {"container": {"image": "i.sif", "args": ["--env", "WANDB_API_KEY=hush-hush"]}}),
+        ([], {"container": {"image": "i.sif", "args": ["--docker-password", "hush-hush"]}}),
         ([], {"container": "docker://me:hush@registry.invalid/image"}),
     ],
 )
@@ -90,6 +92,13 @@ def test_a_secret_that_would_have_to_be_written_down_is_refused(dry_run, flags, 
     with pytest.raises(UserError, match="holds a secret") as raised:
         dry_run(*flags, **job)
     assert "hush" not in str(raised.value)
+
+
+def test_a_key_may_not_be_set_in_a_recipe_but_its_path_may(dry_run):  # noqa: F811
+    for name in ("KAGGLE_KEY", "DB_PASS"):
+        with pytest.raises(UserError, match=r"job\.env\.keep"):
+            dry_run(env={"set": {name: "hush-hush"}})
+    assert dry_run(env={"set": {"HF_TOKEN_PATH": "/home/me/token", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}})
 
 
 @pytest.mark.slow

@@ -39,6 +39,8 @@ def _read_folder(path: Path, plugged_in: ModelSpec | None) -> Pretrained:
         return tensorflow1.read_bundle(prefix)
     if (path / hub.WEIGHTS_FILE).is_file():
         return _read_file(path / hub.WEIGHTS_FILE, plugged_in)
+    if (path / folder.BEST).is_file():
+        raise UserError(f"{path} holds only its best checkpoint; name {path / folder.BEST}, or give --checkpoint=best")
     raise UserError(f"{path} holds no checkpoint; give {_KINDS}")
 
 

@@ -21,7 +21,7 @@ from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.files import read_json
-from resnet.guard import Outputs, refuse_url
+from resnet.guard import Outputs, keep_copy, refuse_url
 from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
 from resnet.parts.heads.kernel import KERNEL, STANDARDISE
@@ -63,6 +63,9 @@ def guard_new_run(model_dir: Path, weights: str | None) -> None:
         inputs = [weights] if weights else []
         cure = "move it away, or use another --model_dir"
         Outputs("train", paths, inputs, looks_like_ours=_is_of_a_run, cure=cure).guard()
+        # This may be all that is left of a finished run. A job that was killed early has one too, and must go on.
+        for path in paths if (model_dir / folder.BEST).exists() else ():
+            keep_copy(path)
 
 
 def _is_of_a_run(path: Path) -> bool:
