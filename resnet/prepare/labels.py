@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from resnet.records.schema import IGNORE, Layout
 
 log = logging.getLogger(__name__)
 _LABELS_TO_TELL = 3  # for each class
+_DECORATION = re.compile(r"(?<=[^\W\d])[ -](?=[^\W\d])|(?<=\w)[?*]+$|(?<=\0)#(?=\w)|(?<=[a-z])[\u0300-\u036f]")
 _INDEX = re.compile("-?[0-9]{1,18}")
 
 
@@ -191,7 +193,7 @@ def _one_spelling_each(uses: Counter[str], splits: Sequence[Annotations]) -> set
     """`dog`, `Dog` and `dog.` are one class. `a` and `A` may be two, and so may `hotdog` and `hot-dog`."""
     spellings, declared = defaultdict(list), [set(split.names or ()) for split in splits]
     for name in sorted(uses, key=lambda name: (name not in declared[0], -uses[name], len(name), name.swapcase())):
-        spellings[re.sub(r"(?<=[^\W\d])[ -](?=[^\W\d])|(?<=\w)[?*]+$", "", loose_name(name))].append(name)
+        spellings[_DECORATION.sub("", unicodedata.normalize("NFD", loose_name(name)))].append(name)
     for names in (names for names in spellings.values() if len(names) > 1):
         is_sure = len(set(map(loose_name, names))) == 1 and len(names[0]) > 2
         if not is_sure or any(len(each.intersection(names)) > 1 for each in declared):

@@ -24,8 +24,8 @@ _NO_NAME = re.compile(
     r"|.*\(([01]\.\d+|[\d.]+ ?%)\)|[01]([-_/][01]){2,}|and|[-+&/]",
     re.IGNORECASE,
 )
-_MARKS = re.compile(r"\s*[|;,/+&]\s*")
-_JOINERS = re.compile(rf"{_MARKS.pattern}| (?:-|and) |[ _-]")
+_MARKS = re.compile(r"\s*[|;,/+&\\]\s*")
+_JOINERS = re.compile(rf"{_MARKS.pattern}|[ _](?:-|and)[ _]|[ _-]")
 _PARTS_OF_A_SET = re.compile(r"(jpeg|png)?(images|imgs)|masks|labels|annotations|thumbnails", re.IGNORECASE)
 _FAINT = 1e-6
 _SURE_COUNT = 10  # A class that should be this often in a sample does not miss it by chance.
@@ -98,7 +98,12 @@ def joined_names(names: Sequence[str]) -> list[str]:
     whole = {name.casefold() for name in names}
     marked = {name: _MARKS.split(name.casefold()) for name in names}
     uses = collections.Counter(part for each in marked.values() for part in set(each))
-    compounds = [name for name, each in parts.items() if len(each) > 1 and whole.issuperset(each)]
+    words = collections.Counter(part for each in parts.values() for part in set(each))
+    compounds = [
+        name
+        for name, each in parts.items()
+        if len(each) > 1 and whole.intersection(each) and all(words[part] > 1 for part in each)
+    ]
     lists = [name for name, each in marked.items() if len(each) > 1 and all(each) and any(uses[p] > 1 for p in each)]
     return sorted({*lists, *(compounds if len(names) <= 50 or 20 * len(compounds) >= len(names) else ())})
 

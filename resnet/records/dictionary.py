@@ -67,7 +67,7 @@ def clean_name(name: str) -> str:
 def loose_name(name: str) -> str:
     """The same for `Hot dog`, `hot_dog.` and their full-width forms, and never equal to a real name."""
     name = clean_name(unicodedata.normalize("NFKC", name).replace("_", " ")).casefold()
-    return "\0" + (name.rstrip(" .,;:!\N{IDEOGRAPHIC FULL STOP}") or name)
+    return "\0" + (name.rstrip(" .,;:!\N{IDEOGRAPHIC FULL STOP}").strip("\u201c\u201d") or name)
 
 
 def read_dictionary(path: Path, encoding: str | None = None, offset: int = 0) -> Dictionary:

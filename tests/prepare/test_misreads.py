@@ -84,6 +84,11 @@ SETTLED = {
     ),
     "slash": ("image,tags\na.jpg,cat\nb.jpg,dog/owl\nc.jpg,cat/dog\n", "--tag_separator", {"tag_separator": "/"}),
     "and": ("image,tags\na.jpg,cat\nb.jpg,dog and owl\nc.jpg,cat and dog\n", "--tag_sep", {"tag_separator": " and "}),
+    "slash in a list": (
+        '{"a.jpg": ["cat"], "b.jpg": ["dog/owl"], "c.jpg": ["cat", "dog"]}',
+        "join other classes",
+        {"tag_separator": "/"},
+    ),
     "unknown key": (NEGATED, "'negated'.*--skip_columns=negated", None),
 }
 
@@ -115,13 +120,20 @@ def test_what_has_two_readings_stops_and_its_cure_works(read, case):
         ("image,finding,severity\na.jpg,edema,3\na.jpg,mass,0\n", "'severity' may hold labels too"),
         ("image,passport,student_id\na.jpg,1,0\nb.jpg,0,1\n", "--skip_columns=student_id"),
         ('{"a.jpg": {"labels": ["cat"], "uncertain": ["dog"]}}', "--skip_columns=uncertain"),
+        ("overlay,photo,tags\nmore/a.jpg,a.jpg,cat\n", "all name images"),
+        ("image,cat,dog,lossweight\na.jpg,1,0,1\nb.jpg,0,1,0\n", "--skip_columns=lossweight"),
+        ("image,tags\na.jpg,caf\u00e9\nb.jpg,cafe\n", "one class or several"),
+        ("image,tags\na.jpg,a dog in the park|a cat on a mat\n", "be sentences"),
+        ('{"a.jpg": {"labels": ["cat"], "absent": ["bee"]}}', "'absent' may hold labels too"),
+        ("image,label,status\na.jpg,cat,deleted\nb.jpg,dog,ok\n", "'status' may hold labels too"),
         ("a.jpg 2 2\nb.jpg 0 3\nc.jpg 1 1\n", "each question a column"),
         ('{"images": [{"file": "a.jpg", "tags": ["cat"]}], "exclude": ["a.jpg"]}', "images under"),
         ('{"a.jpg": {"labels": ["cat"], "negative_labels": ["dog"]}}', "may hold labels too"),
     ],
-    ids=range(18),
+    ids=range(24),
 )
-def test_siblings_stop(read, text, message):
+def test_siblings_stop(read, tmp_path, text, message):
+    save_pictures(tmp_path / "set/more", ["a.jpg"], first_seed=7)
     with pytest.raises(UserError, match=message):
         read(text, "labels.txt", known=False)
 
@@ -270,6 +282,7 @@ SIDECARS = {
     "images/{}.tags": " ".join,
     "images/{}.json": list,
     "images/{}.jpg.json": lambda tags: {"width": 24, "tags": list(tags)},
+    "images/{}.yaml": lambda tags: f"tags: [{', '.join(tags)}]",
     "images/{}.xmp": xmp,
     "images/{}.xml": voc,
     "labels/{}.json": lambda tags: {
@@ -385,6 +398,25 @@ def test_annotations_and_lists_in_subfolders_are_read(tmp_path, below):
     assert named_labels(built(tmp_path / "Annotations", tmp_path / "voc", workers=1)) == RIGHT
     write(tmp_path / "lists", {"1.txt": "a.jpg 0:1", "more/2.txt": f"{below}b.jpg 1:1"})
     assert len(built(tmp_path / "lists", tmp_path / "out", images=tmp_path / "JPEGImages", workers=1)) == 2
+
+
+def test_a_list_in_each_folder_labels_the_pictures_beside_it(tmp_path):
+    save_pictures(tmp_path / "in", ["x/a.jpg", "y/a.jpg"])
+    write(tmp_path / "in", {"x/labels.txt": "a.jpg 0", "y/labels.txt": "a.jpg 1"})
+    assert labels_of(built(tmp_path / "in", tmp_path / "out", workers=1)) == {"x/a.jpg": {0: 1}, "y/a.jpg": {1: 1}}
+
+
+def test_two_batches_or_subsets_do_not_share_one_picture(read, tmp_path):
+    write(tmp_path / "set/Annotations", {"a.xml": voc(["cat"]), "batch2/a.xml": voc(["dog"])})
+    with pytest.raises(UserError, match="both lead to"):
+        read(None, "Annotations", images=tmp_path / "set")
+    with pytest.raises(UserError, match="a folder for each"):
+        read(f"<annotations>{CVAT.replace('frame_0', 'a')}</annotations>", "l.xml")
+
+
+def test_numbers_without_headings_are_not_merged(read):
+    with pytest.raises(UserError, match="several questions"):
+        read("a.jpg,0,1\nb.jpg,1,2\nc.jpg,2,0\n", known=False, tag_column="2,3")
 
 
 def test_lists_that_are_named_after_splits_stay_apart(tmp_path):

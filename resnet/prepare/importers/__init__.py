@@ -73,6 +73,12 @@ def _questions(source: Source, roles: Roles, settings: BuildSettings, dictionary
         # A row that has one number twice is no set of indices: `grade1` and `grade2` are two questions.
         numbers = ([text for text in row if is_number(text) and text != "-1"] for row in question.rows)
         is_divided = len(group) > 1 and group[0].heading and any(len(set(row)) < len(row) for row in numbers)
+        are_untitled = len(group) > 1 and not (group[0].heading or settings.label_kind or dictionary)
+        if are_untitled and all(map(str.isdecimal, {*itertools.chain(*question.rows)})) and not group[0].holds_values:
+            raise UserError(
+                f"{source.path}: columns of numbers may answer several questions; add a row with their names, or "
+                "give --label_kind=indices if they list the classes of one"
+            )
         found += [dataclasses.replace(question, columns=[column]) for column in group] if is_divided else [question]
     return found
 
@@ -146,7 +152,7 @@ def _annotations(
         *["unlisted classes are unknown, as in Open Images (see --unlisted)"] * is_partial,
         f"image paths start from {place.folder}",
     ]
-    is_joined = (is_long or (mark and source.are_objects)) and not settings.keep_repeats
+    is_joined = is_long and not settings.keep_repeats
     return Annotations(
         functools.partial(_by_image, rows) if is_joined else rows,
         functools.cache(lambda: collections.Counter(key for row in rows() for key, _ in row.labels)),

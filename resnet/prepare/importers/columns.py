@@ -27,9 +27,12 @@ _LIKE_TAGS = re.compile(
     r"|.*(annotation|object|variable|shape|flag)s|annotation|object|variable|(one|multi)hot|regions|targets?)"
 )
 _ORDINALS = re.compile(r"primary|secondary|main|first|second|third|other|extra|additional|s?$")
+_QUALIFYING = re.compile(
+    r"\w*weight(s|ed)?|scores?|conf(idence)?|prob(ability)?|(un)?certain(ty)?|difficult|excluded?|included?|ignored?"
+    r"|skip(ped)?|keep|usable|verified|reviewed|checked|labell?ed|annotated|status|polarity|assertion|deleted"
+)
 _ABOUT_THE_ROW = re.compile(
-    r"weight(s|ed)?|scores?|conf(idence)?|prob(ability)?|quality|difficult|uncertain|excluded?|included?|ignored?"
-    r"|skip(ped)?|keep|usable|verified|reviewed|checked|labell?ed|annotated|duplicate|corrupt(ed)?|count|num|total|sum|id"
+    rf"{_QUALIFYING.pattern}|quality|duplicate|corrupt(ed)?|augmented|image|label|sex|gender|count|num|total|sum|id"
 )
 _VERDICT = re.compile(r"accepted|rejected|present|absent|\[(true|false|[, ])+\]", re.IGNORECASE)
 
@@ -219,9 +222,11 @@ def _check_classes(columns: list[Column], source: Source, settings: BuildSetting
     def is_doubtful(column: Column) -> bool:
         if NONE in (settings.skip_columns or "").split(",") or (known and known.has(column.heading)):
             return False
-        is_named_so = any(map(_ABOUT_THE_ROW.fullmatch, words_of(column.heading))) or TAG_HEADINGS.fullmatch(column.key)
+        own = [word for word in words_of(column.heading) if uses[word] < len(columns)]  # not `label` in `label_cat`
+        is_named_so = any(map(_ABOUT_THE_ROW.fullmatch, own)) or TAG_HEADINGS.fullmatch(column.key)
         return bool(is_named_so or (usual and 2 * count > len(columns) and spelling(column) not in (usual, None)))
 
+    uses = collections.Counter(word for column in columns for word in set(words_of(column.heading)))
     usual, count = collections.Counter(map(spelling, columns)).most_common(1)[0]
     if faulty := [column for column in columns if not column.holds_values or is_doubtful(column)]:
         fault, cure = "may describe the rows, and not be classes", "keep them with --skip_columns=none"
@@ -271,6 +276,7 @@ def _place_beside_labels(column: Column, roles: Roles, source: Source, is_declin
         not column.holds_values
         and (
             _LIKE_TAGS.fullmatch(column.stem)
+            or all(text.startswith("[") for text in column.filled)
             or "annotation_id" in source.headings  # in Label Studio's tables, any column may be a question
             or any(text.startswith('{"choices":') for each in (column, *tags) for text in each.filled[:20])
         )
@@ -280,13 +286,11 @@ def _place_beside_labels(column: Column, roles: Roles, source: Source, is_declin
             f"{start} holds names of classes; put quotes around a cell that holds several tags, or leave the column "
             f"out with {_flag('skip_columns', [column])}"
         )
-    are_flags = column.holds_values and (
-        {class_value(text) for text in column.filled if is_class_value(text)} <= {0, 1, -1}
-        or any(map(_ABOUT_THE_ROW.fullmatch, words_of(column.heading)))
-    )
+    are_flags = column.holds_values and {class_value(t) for t in column.filled if is_class_value(t)} <= {0, 1, -1}
+    may_qualify = are_flags or any(map(_QUALIFYING.fullmatch, words_of(column.heading)))
     is_guess = not source.questions and not any(TAG_HEADINGS.fullmatch(each.stem) for each in tags)
     is_kind = not any(map(is_number, column.filled)) and len(column.texts) > 1
-    if is_like_tags or (is_guess and is_kind) or (are_flags and (len(column.texts) > 1 or column.texts.total() == 1)):
+    if is_like_tags or (is_guess and is_kind) or (may_qualify and (len(column.texts) > 1 or column.texts.total() == 1)):
         _refuse(source, column, [*tags, *roles.classes])
     # With a row for each label, a severity of 0 or a status may deny it.
     firsts: dict[str, str] = {}

@@ -43,8 +43,8 @@ class _SeveralPlaces(UserError):
     folder: Path
 
 
-def finder(names: Sequence[str], labels: Path, given: Path | None) -> Callable[[str], bool]:
-    """Whether a text names a picture, where these names do. Their folder is searched for only on the first call."""
+def finder(names: Sequence[str], labels: Path, given: Path | None) -> Callable[[str], str | None]:
+    """The picture that a text names, where these names do. Their folder is searched for only on the first call."""
 
     @functools.cache
     def place() -> Place:
@@ -53,7 +53,7 @@ def finder(names: Sequence[str], labels: Path, given: Path | None) -> Callable[[
         except _SeveralPlaces as error:  # any of them will do for this
             return Place(error.folder)
 
-    return lambda name: bool(name and find_image(place().folder, place().rename(normalized(name))))
+    return lambda name: find_image(place().folder, place().rename(normalized(name))) if name else None
 
 
 def locate_facts(source: Source, marks: Sequence[Column], flag: str | None) -> Place:
@@ -89,6 +89,14 @@ def _by_subset(source: Source, marks: Sequence[Column], first_file: Callable[[st
         first = (first_file(place.path_of(fact)) for fact in itertools.islice(source.facts(), 20))
         if len(own) > 1 and all(own.values()) and _count(top, first):
             return place
+    for mark in marks if source.are_objects else ():
+        subsets: dict[str, str] = {}
+        for fact in (fact for fact in source.facts() if not fact.problem):
+            if subsets.setdefault(fact.picture, subset := cell(fact.cells, mark.index)) != subset:
+                raise UserError(
+                    f"{source.path} has {fact.picture!r} in {subsets[fact.picture]!r} and in {subset!r}; "
+                    "give --images the folder that has a folder for each of those"
+                )
     return None
 
 

@@ -39,9 +39,11 @@ def splitter(question: Question, texts: set[str]) -> tuple[Callable[[str], list[
     is_literal = question.source.separator == NONE  # the name of a folder, say
     structured = {text for text in texts if not is_literal and is_structured(text) and not question.knows(text)}
     typed, has_phrases = texts - structured, not any("," in text for text in structured)
+    listed: set[str] = set()
     for text in structured:
         with contextlib.suppress(ValueError):
-            typed |= {tag for tag, _ in tags_in(text, skipped) if has_phrases and isinstance(tag, Phrase)}
+            listed.update(tag for tag, _ in tags_in(text, skipped))
+    typed |= {tag for tag in listed if has_phrases and isinstance(tag, Phrase)}
     # Label Studio writes a lone choice as plain text, and several as an object.
     given = given or (NONE if any(re.search(r'\{"choices":|[a-z]labels":', text) for text in structured) else None)
     unknown = sorted(text for text in typed if not question.knows(text))
@@ -57,14 +59,9 @@ def splitter(question: Question, texts: set[str]) -> tuple[Callable[[str], list[
     are_values = sum(is_class_value(pair[3]) for pair in pairs) >= 0.9 * len(pairs)
     has_pairs = any(pair[2] == ":" and WHOLE.fullmatch(pair[1]) for pair in pairs) and separator == " "
     has_pairs |= 2 * len(pairs) > len(names) and (are_values or all(pair[2] == ":" for pair in pairs))
-    if not (question.settings.tag_separator or has_pairs) and (
-        joined := joined_names([name for name in names if not is_number(name)])
-    ):
-        keep = shlex.quote("--tag_separator=" + {" ": "space", None: NONE}.get(separator, separator or ""))
-        raise UserError(
-            f"{question.source.path}: the names {listing(joined)} seem to join other classes; give what stands between "
-            f"them as --tag_separator, such as space or /, or give {keep} if each is one class"
-        )
+    if not (question.settings.tag_separator or has_pairs):
+        _check_names(names, set() if question.source.are_objects else listed - typed, separator, question)
+    splits_items = question.settings.tag_separator not in (None, "space", " ")
 
     @functools.lru_cache(maxsize=CACHED_TAGS)
     def tag_of(part: str) -> Tag:
@@ -78,11 +75,28 @@ def splitter(question: Question, texts: set[str]) -> tuple[Callable[[str], list[
         return [
             (name, value)
             for tag, value in tags_in(text, skipped)
-            for name in map(clean_name, parts(tag) if has_phrases and isinstance(tag, Phrase) else [tag])
+            for name in map(
+                clean_name, parts(tag) if splits_items or (has_phrases and isinstance(tag, Phrase)) else [tag]
+            )
             if name
         ]
 
     return split, has_pairs
+
+
+def _check_names(typed: set[str], listed: set[str], separator: str | None, question: Question) -> None:
+    """Stop at names that are probably several, or sentences. In a list, a space is certainly a part of the name."""
+    names = [name for name in typed | listed if not (is_number(name) or question.knows(name))]
+    joined = [name for name in joined_names(names) if name in typed or re.search(r"[^\w\s-]", name)]
+    prose = sorted(name for name in typed if len(name.split()) > 2 and _PROSE.intersection(name.lower().split()))
+    if joined or 2 * len(prose) > len(typed):
+        word = {None: NONE, " ": "space", "\n": "|"}.get(separator, separator) if typed else NONE
+        keep = shlex.quote(f"--tag_separator={word}")
+        raise UserError(
+            f"{question.source.path}: the names {listing(joined or prose)} seem to "
+            f"{'join other classes' if joined else 'be sentences'}; give what stands between classes as "
+            f"--tag_separator, such as space or /, or give {keep} if each is one class"
+        )
 
 
 def _separator(question: Question, texts: list[str]) -> str | None:

@@ -45,7 +45,9 @@ def read(top: Path, found: list[Path], root: Path | None, settings: BuildSetting
             f"{top} has a label file for each image, and {listing(others)} too; give one as --list, or move it"
         )
     base = Path(os.path.commonpath({picture.parent for picture in pictures.values() if picture}))
-    lines = {file: _lines(file, encoding) for file in files if file.suffix.lower() not in (".json", ".xmp")}
+    lines = {
+        file: _lines(file, encoding) for file in files if file.suffix.lower() not in (".json", ".yaml", ".yml", ".xmp")
+    }
     has_boxes = settings.label_kind != "vector" and _are_boxes(lines)
     items: dict[Path, dict[str, Any]] = {}
     for file, picture in pictures.items():
@@ -86,10 +88,11 @@ def _columns_of(file: Path, lines: list[str] | None, are_boxes: bool, encoding: 
         return {f"{file.suffix[1:]} labels": list(boxes) if are_boxes else "\n".join(lines)}
     if file.suffix.lower() == ".xmp":
         return {"keywords": xml_files.keywords(file, encoding)}
-    content = json_files.loads("".join(read_pieces(file, encoding)), file, 0)
+    text = "".join(read_pieces(file, encoding))
+    content = json_files.loads(text, file, 0) if file.suffix.lower() == ".json" else _from_yaml(text, file)
     if not isinstance(content, dict):
         return {"labels": content}
-    return {key: value for key, value in content.items() if key != "imageData"}  # LabelMe's copy of the picture
+    return {str(key): value for key, value in content.items() if key != "imageData"}  # LabelMe's copy of the picture
 
 
 def _picture_of(file: Path, top: Path, root: Path | None) -> Path | None:
@@ -126,8 +129,15 @@ def _read_names(file: Path, encoding: str | None) -> dict[int, str]:
     if file.suffix != ".yaml":
         return dict(enumerate(read_dictionary(file, encoding).names))
     try:
-        names = yaml.safe_load("".join(read_pieces(file, encoding)))["names"]
+        names = _from_yaml("".join(read_pieces(file, encoding)), file)["names"]
         pairs = enumerate(names) if isinstance(names, list) else names.items()
         return dict(sorted((int(key), str(name)) for key, name in pairs))
-    except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError):
         raise UserError(f"{file} does not list the classes under `names`; mend it") from None
+
+
+def _from_yaml(text: str, file: Path) -> Any:
+    try:
+        return yaml.load(text, yaml.BaseLoader)  # All stays text, so that the class `no` does not become False.
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML ({' '.join(str(error).split())[:100]}); mend it") from None

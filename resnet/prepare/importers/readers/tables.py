@@ -205,8 +205,11 @@ def _picture_column(header: list[str], rows: list[list[str]], file: Path, root: 
         return not DERIVED.search(header[index]) and not all(map(DERIVED.search, texts[index]))
 
     @functools.cache
+    def files(index: int) -> tuple[str | None, ...]:
+        return tuple(map(finder(texts[index], file, root), texts[index]))
+
     def is_found(index: int) -> bool:
-        return any(map(finder(texts[index], file, root), texts[index]))
+        return any(files(index))
 
     def is_likely(index: int) -> bool:
         """`id` and `name` may be anything, and the id 1 may match 1.jpg by chance."""
@@ -220,8 +223,7 @@ def _picture_column(header: list[str], rows: list[list[str]], file: Path, root: 
     ]
     for test in tests:
         choices = (list(filter(test, choices)) or choices) if len(choices) > 1 else choices
-    stems = {tuple(Path(name).stem for name in texts[index]) for index in choices}
-    if len(stems) > 1 and (with_suffix or titled):
+    if len(choices) > 1 and len({files(index) for index in choices}) > 1 and (with_suffix or titled):
         titles = listing([header[index] or str(index + 1) for index in choices])
         raise UserError(f"{file}: the columns {titles} all name images; choose one with --image_column")
     return choices[0]

@@ -5,12 +5,13 @@ import csv
 import functools
 import itertools
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from resnet.errors import UserError
-from resnet.images.paths import IMAGE_SUFFIX, is_image_name, normalized
+from resnet.images.paths import IMAGE_SUFFIX, find_image, is_image_name, normalized
 from resnet.prepare.importers.facts import Fact, Source
 from resnet.prepare.importers.headings import IMAGE_HEADINGS, TAG_HEADINGS, split_in_name
 from resnet.prepare.importers.places import finder
@@ -65,6 +66,11 @@ def read_lists(files: Sequence[Path], root: Path | None, encoding: str | None) -
             f"{files[0]} seems to list boxes, and no image has them as labels; export them as COCO or VOC, or for "
             "YOLO's form give its folder as --list and that of the images as --images"
         )
+    # Lists in several folders may each be about the pictures beside it.
+    top = Path(os.path.commonpath([file.parent for file in files]))
+    are_local = (
+        not root and files[0].parent != files[-1].parent and any(find_image(files[0].parent, p) for p, _ in first)
+    )
     exists = finder([path for path, _ in first], files[0], root)
     has_suffixes = 2 * sum(is_image_name(path) for path, _ in first) >= len(first)
     has_labels = 2 * sum(bool(labels.strip(_BLANK)) for _, labels in first) > len(first)
@@ -78,6 +84,7 @@ def read_lists(files: Sequence[Path], root: Path | None, encoding: str | None) -
     def facts() -> Iterator[Fact]:
         for file in files:
             name, titles = str(file), _MOST_TITLE_LINES
+            folder = f"{file.parent.relative_to(top)}/" if are_local else ""
             split = [split_in_name(file.stem) or ""] if files[1:] else []
             for number, line in read_lines(file, encoding):
                 path, labels = split_line(line.strip(), exists)
@@ -88,10 +95,11 @@ def read_lists(files: Sequence[Path], root: Path | None, encoding: str | None) -
                     titles -= 1
                 else:
                     titles = 0
-                    yield Fact(name, number, normalized(path), [_tidied(labels), *split])
+                    yield Fact(name, number, normalized(folder + path), [_tidied(labels), *split])
 
     are_words = 2 * sum(bool(_NUMBERS.fullmatch(labels)) for _, labels in first) < len(first)
     separator = next((mark for mark in "|;," if are_words and any(mark in _tidied(text) for _, text in first)), " ")
+    root = top if are_local else root
     kind = "lines of an image and its labels" + (f", with {len(files) - 1} more lists" if files[1:] else "")
     return Source(files[0], kind, facts, ["", "split"] if files[1:] else [""], root, questions=[0], separator=separator)
 
@@ -110,7 +118,7 @@ def _note_heading(file: str, number: int, text: str) -> None:
     log.info("%s:%d: taking %r for a heading", file, number, text)
 
 
-def split_line(line: str, exists: Callable[[str], bool] | None = None) -> tuple[str, str]:
+def split_line(line: str, exists: Callable[[str], str | None] | None = None) -> tuple[str, str]:
     """The path, which may hold spaces, and the text of the labels."""
     body = _COMMENT.split(line)[0] if "#" in line else line
     if found := _PATH.match(body) or _PATH.match(line):

@@ -33,7 +33,7 @@ def read_voc(path: Path, files: list[Path], root: Path | None, encoding: str | N
     names = [normalized(str(file.relative_to(top).with_suffix(""))) for file in files]
     usual = [] if root else [top.absolute().parent / "JPEGImages", top, top.absolute().parent / "images"]
     place = locate(lambda: (form for name in names for form in {name, Path(name).name}), files[0], root, usual)
-    facts = []
+    facts, first_file = [], dict[str, Path]()
     for file, name in zip(files, names, strict=True):
         try:
             document = _parse(file, encoding, "annotation")
@@ -48,6 +48,8 @@ def read_voc(path: Path, files: list[Path], root: Path | None, encoding: str | N
             find_image(place.folder, place.rename(str(below / each))) for below in (folder, Path()) for each in own
         )
         picture = next((normalized(str(Path(each).relative_to(place.folder))) for each in found if each), stated)
+        if (other := first_file.setdefault(picture, file)).parent != file.parent:
+            raise UserError(f"{other} and {file} both lead to {picture}; sort the images into the same folders")
         objects = [_object({each.tag: each.text for each in item}, item) for item in document.findall("object")]
         problem = None if all(item.get("name") for item in objects) else "bad annotation: an object has no name"
         facts.append(Fact(str(file), 0, picture, [as_text(objects)], problem))
