@@ -496,3 +496,12 @@ def test_any_order_of_columns_gives_the_labels_or_a_stop(tmp_path_factory, rows,
         assert "--tag_separator" in str(error)
     else:
         assert {row.image: set(dict(row.labels)) for row in found} == {f"{n}.jpg": tags for n, tags in enumerate(rows)}
+
+
+def test_spaces_divide_the_tags_of_a_long_tail_of_classes(tmp_path):
+    """In the first half of the rows, most classes occur only once."""
+    rows = [f"{n}.jpg,c{n % 11_166} c{n % 7} c{n % 100}" for n in range(20_000)]
+    (tmp_path / "l.csv").write_text("\n".join(["image,tags", *rows]))
+    save_pictures(tmp_path, ["0.jpg"])
+    found = read_splits(BuildSettings(list=tmp_path / "l.csv", output="unused"), None, tmp_path)["train"].rows()
+    assert len({name for row in found for name, _ in row.labels}) == 11_166

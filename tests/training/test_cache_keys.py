@@ -82,11 +82,11 @@ def test_evaluate_agrees_with_the_network_after_a_change_of_precision_or_code(sh
     run_resnet("train", *flags(shapes, run, **settings, precision="bfloat16"), **options)
     assert json.loads((run / "settings.json").read_text())["precision"] == "float32"
 
-    def scores(*more):
+    def scores(*more, folder="evaluation"):
         run_resnet("evaluate", f"--model_dir={run}", "--plugins=mine.py", "--bootstrap=0", *more, **options)
-        return (run / "evaluation/scores.csv").read_text()
+        return (run / folder / "scores.csv").read_text()
 
     first = scores()
-    assert scores("--precision=bfloat16") != first
+    assert scores("--precision=bfloat16", folder="evaluation/precision=bfloat16") != first
     (tmp_path / "options.py").write_text("CLIPS = True")
     assert scores() != first

@@ -14,7 +14,7 @@ from resnet.prepare.importers.values import MISSING, SIGNS, is_class_value, is_n
 from resnet.records.dictionary import Dictionary
 
 Rows = Mapping[tuple[str, ...], int]  # how many rows have these cells, or these words
-_MOST_TEXTS = 10_000  # different cells of one column that are looked at
+_MOST_TEXTS = 100_000  # different cells of one column that are looked at
 _MOST_TEXTS_IN_ALL, _CHUNK = 1_000_000, 256
 SPILT = "more cells than the table has columns; quote a cell that holds ',' or ';'"
 _MOST_SLIPS = 0.02  # the share of a column's cells that may be mistyped
