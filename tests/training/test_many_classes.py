@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from sklearn.metrics import average_precision_score
 
 from resnet.config.model import ModelSpec
 from resnet.evaluation.cache.labels import SparseLabels
@@ -55,6 +56,19 @@ def test_blocks_of_classes_give_the_same_head(activation, pictures, monkeypatch)
     np.testing.assert_allclose(slopes, 1, atol=tolerance)
     np.testing.assert_allclose(parts[KERNEL][:, :-1] / slopes, whole[KERNEL][:, :-1], atol=1e-3)
     np.testing.assert_allclose(parts[BIAS], whole[BIAS], rtol=tolerance)
+
+
+def test_left_out_logits_name_their_pictures_and_classes(monkeypatch):
+    pooled, labels = examples(200, 11)
+    units = np.arange(200)[::-1] // 2
+    problem = pooled, SparseLabels.from_dense(labels), ModelSpec(class_num=11, prototypes=256), 0.7, units
+    monkeypatch.setattr(solving, "CLASSES_AT_A_TIME", 10)
+    logits = np.full(labels.shape, np.nan)
+    for block in solving.left_out_logits(*problem):
+        logits[np.ix_(block.pictures, block.classes)] = block.logits
+        np.testing.assert_array_equal(block.labels, labels[np.ix_(block.pictures, block.classes)])
+    assert (1 / (1 + np.exp(-logits))).mean(axis=0) == pytest.approx(labels.mean(axis=0), abs=0.02)
+    assert solving.left_out_map(*problem) == pytest.approx(average_precision_score(labels[:, :-1], logits[:, :-1]))
 
 
 def test_no_array_holds_every_picture_and_class(monkeypatch):

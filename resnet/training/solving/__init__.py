@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,34 +22,88 @@ _FIRST_PENALTY = 0.2
 CLASSES_AT_A_TIME = 1024
 
 
+class LeftOut(NamedTuple):
+    """Some classes' logits, each picture being scored by the head that the others give."""
+
+    pictures: np.ndarray  # the rows of `pooled` that were left out in turn, which of a large set may not be all
+    classes: np.ndarray
+    logits: np.ndarray  # [pictures, classes]
+    labels: np.ndarray  # [pictures, classes]
+
+
+class _Regression:
+    """The labels on the features, with the penalty that scores best."""
+
+    def __init__(
+        self, pooled: np.ndarray, labels: SparseLabels, spec: ModelSpec, positive_from: float, units: np.ndarray | None
+    ) -> None:
+        units = np.arange(len(labels)) if units is None else units
+        self.order = np.argsort(units)
+        self.labels = labels[self.order]
+        vectors, self.mean, self.scale = standardise(pooled[self.order])
+        self.features = RandomFeatures(len(self.mean), spec.prototypes)
+        self.frequency = labels.frequencies()
+        self.blocks = _class_blocks(self.frequency)
+        targets = [functools.partial(_targets, self.labels, each, self.frequency[each]) for each in self.blocks]
+        self._solver = ridge.solver_for(self.features, len(self.features.scales), vectors, targets, units[self.order])
+        del vectors
+        self._penalty, self._first = _best(self._solver, self.labels, self.blocks[0], positive_from)
+        self._activation = spec.activation
+
+    def scores(self, coefficients: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields each block's left-out scores with their labels, and fills in `coefficients` on the way."""
+        for number, classes in enumerate(self.blocks):
+            solution = self._solver(self._penalty, number) if number else self._first
+            if coefficients is not None:
+                coefficients[:, classes] = solution.coefficients()
+            yield solution.left_out + self.frequency[classes], self.labels[: len(solution.left_out)].dense(classes)
+
+    def calibrate(self, coefficients: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Each class's slope and offset, from scores to logits."""
+        slope, offset = np.empty((2, self.labels.class_num))
+        solved = np.concatenate(self.blocks)
+        slope[solved], offset[solved] = calibration.to_logits(self.scores(coefficients), self._activation)
+        return slope, offset
+
+
+def left_out_logits(
+    pooled: np.ndarray,
+    labels: SparseLabels,
+    spec: ModelSpec,
+    positive_from: float,
+    units: np.ndarray | None = None,
+    texts: np.ndarray | None = None,
+) -> Iterator[LeftOut]:
+    """What `solve_head` calibrates its head on, a block of classes at a time. Each class is in one block."""
+    regression = _Regression(pooled, labels, spec, positive_from, units)
+    slope, offset = regression.calibrate()
+    for classes, (scores, given) in zip(regression.blocks, regression.scores(), strict=True):
+        logits = (scores * slope[classes] + offset[classes]).astype(np.float32)
+        yield LeftOut(regression.order[: len(scores)], classes, logits, given)
+
+
+def left_out_map(
+    pooled: np.ndarray,
+    labels: SparseLabels,
+    spec: ModelSpec,
+    positive_from: float,
+    units: np.ndarray | None = None,
+    texts: np.ndarray | None = None,
+) -> float:
+    """The mAP of `left_out_logits`, on the block of classes that stands for all. Calibration keeps each ranking."""
+    scores, given = next(_Regression(pooled, labels, spec, positive_from, units).scores())
+    return _mean_average_precision(scores, given, positive_from)
+
+
 def solve_head(
     pooled: np.ndarray, labels: SparseLabels, spec: ModelSpec, positive_from: float, units: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
     """`pooled` is [pictures, mirror images, channels]. Pictures of one unit would flatter each other's scores."""
-    units = np.arange(len(labels)) if units is None else units
-    order = np.argsort(units)
-    pooled, labels = pooled[order], labels[order]
-    vectors, mean, scale = standardise(pooled)
+    regression = _Regression(pooled, labels, spec, positive_from, units)
     del pooled
-    features = RandomFeatures(len(mean), spec.prototypes)
-    frequency = labels.frequencies()
-    blocks = _class_blocks(frequency)
-    targets = [functools.partial(_targets, labels, classes, frequency[classes]) for classes in blocks]
-    solver = ridge.solver_for(features, len(features.scales), vectors, targets, units[order])
-    del vectors
-    penalty, first = _best(solver, labels, blocks[0], positive_from)
+    features, mean, scale, frequency = regression.features, regression.mean, regression.scale, regression.frequency
     coefficients = np.empty((len(features.scales), labels.class_num), np.float32)
-
-    def solve_each_block() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Fills in the coefficients, and yields the left-out scores with their labels, which are then let go."""
-        for number, classes in enumerate(blocks):
-            solution = solver(penalty, number) if number else first
-            coefficients[:, classes] = solution.coefficients()
-            yield solution.left_out + frequency[classes], labels[: len(solution.left_out)].dense(classes)
-
-    slope, offset = np.empty((2, labels.class_num))
-    solved = np.concatenate(blocks)
-    slope[solved], offset[solved] = calibration.to_logits(solve_each_block(), spec.activation)
+    slope, offset = regression.calibrate(coefficients)
     coefficients *= features.scales[:, None] / FEATURE_SCALE
     coefficients *= slope
     weights = {
@@ -83,9 +138,9 @@ def _best(
     """Climb to the penalty with the best mAP of the first block, each picture being scored by the others' head."""
 
     def attempt(index: int) -> tuple[float, ridge.Solution]:
-        solution, scorer = solver(_PENALTIES[index], 0), Scorer(len(classes), "sigmoid", positive_from)
-        scorer.add(solution.left_out, labels[: len(solution.left_out)].dense(classes))
-        return scorer.finish(World()).summary["mAP"], solution
+        solution = solver(_PENALTIES[index], 0)
+        given = labels[: len(solution.left_out)].dense(classes)
+        return _mean_average_precision(solution.left_out, given, positive_from), solution
 
     best = start = _PENALTIES.index(_FIRST_PENALTY)
     score, solution = attempt(best)
@@ -97,3 +152,9 @@ def _best(
     sample = f" on {len(classes):,} of the classes" if len(classes) < labels.class_num else ""
     log.info("Solved the head: a penalty of %g gives a leave-one-out mAP of %.4f%s", _PENALTIES[best], score, sample)
     return _PENALTIES[best], solution
+
+
+def _mean_average_precision(scores: np.ndarray, labels: np.ndarray, positive_from: float) -> float:
+    scorer = Scorer(labels.shape[1], "sigmoid", positive_from)
+    scorer.add(scores, labels)
+    return scorer.finish(World()).summary["mAP"]
