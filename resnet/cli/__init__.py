@@ -1,1 +1,1 @@
-"""The command line: one module a subcommand."""
+"""The command line: `main.COMMANDS` names the function of each command."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from resnet.cli.train import read_config_with
+from resnet.comm.joining import MpiStartWatch
 from resnet.comm.runtime import start_for_training
 from resnet.comm.self_check import Trial
 from resnet.comm.watchdog import Watchdog
@@ -35,7 +36,6 @@ def main(argv: Sequence[str]) -> int:
         raise UserError(f"--steps={steps}: use a whole number of at least 1")
     from resnet.inference.outputs import as_files, writing
     from resnet.records import open_splits
-    from resnet.training.setup.interrupts import MpiStartWatch
     from resnet.training.setup.plugins import load_parts, try_parts
     from resnet.training.setup.resolve import facts_of, resolve
 

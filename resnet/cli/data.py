@@ -7,36 +7,16 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from resnet.cli import flags
-from resnet.cli.ranks import joined
+from resnet.comm.joining import joined
 from resnet.comm.world import SharedError, say
 from resnet.config.build import BuildSettings
 from resnet.config.data import ConvertSettings, DownloadSettings, FolderSettings, StatsSettings, VerifySettings
 from resnet.config.execution import RankSettings
 from resnet.config.shared import over_limit
-from resnet.errors import EXIT_MISTAKE, EXIT_RESUMABLE, UserError, suggestion
+from resnet.errors import EXIT_RESUMABLE
 
 log = logging.getLogger(__name__)
 S = TypeVar("S", bound=FolderSettings)
-COMMANDS = {
-    "download": "fetch the images of a URL list",
-    "build": "turn images and labels into records",
-    "convert": "unpack compressed records",
-    "verify": "check every checksum and decode every image",
-    "stats": "count labels, find duplicates, draw a contact sheet",
-}
-
-
-def main(argv: Sequence[str]) -> int:
-    if not argv or argv[0] in ("-h", "--help", "help"):
-        print("usage: resnet data COMMAND [flags]    (resnet data COMMAND --help lists the flags)\n")
-        print("\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()))
-        return 0 if argv else EXIT_MISTAKE
-    if argv[0] not in COMMANDS:
-        raise UserError(
-            f"unknown command 'data {argv[0]}'{suggestion(argv[0], COMMANDS) or '; see resnet data --help'}"
-        )
-    actions = {"download": _download, "build": _build, "convert": _convert, "verify": _verify, "stats": _stats}
-    return actions[argv[0]](argv[1:])
 
 
 def _parse_with_folder(settings: type[S], argv: Sequence[str], usage: str) -> S:
@@ -55,7 +35,7 @@ The same command resumes. Under mpirun or srun the ranks share the URLs.
 Exit status: 0 enough arrived, 75 another try may bring enough, 2 too many are dead, or a mistake."""
 
 
-def _download(argv: Sequence[str]) -> int:
+def download_command(argv: Sequence[str]) -> int:
     settings = flags.parse(DownloadSettings, argv, _DOWNLOAD_USAGE)
     from resnet.prepare.download import describe, download, retryable
 
@@ -88,7 +68,7 @@ class BuildFlags(RankSettings, BuildSettings):
     pass
 
 
-def _build(argv: Sequence[str]) -> int:
+def build_command(argv: Sequence[str]) -> int:
     settings = flags.parse(BuildFlags, argv, _BUILD_USAGE)
     from resnet.prepare.build import build
 
@@ -104,7 +84,7 @@ _CONVERT_USAGE = """usage: resnet data convert DIR --output=DIR
 Copy TFRecords that are compressed with GZIP or ZLIB into plain ones, which training can read in any order."""
 
 
-def _convert(argv: Sequence[str]) -> int:
+def convert_command(argv: Sequence[str]) -> int:
     settings = _parse_with_folder(ConvertSettings, argv, _CONVERT_USAGE)
     from resnet.prepare.convert import convert
 
@@ -120,7 +100,7 @@ _VERIFY_USAGE = """usage: resnet data verify DIR [flags]
 Check every checksum and label, and decode every image as training does. Exit status 2 if anything is wrong."""
 
 
-def _verify(argv: Sequence[str]) -> int:
+def verify_command(argv: Sequence[str]) -> int:
     settings = _parse_with_folder(VerifySettings, argv, _VERIFY_USAGE)
     from resnet.prepare.verify import verify
     from resnet.records.text import printable
@@ -145,7 +125,7 @@ Count images and labels, and list rare classes, empty classes and repeated pictu
 The augmentation flags shape the contact sheet."""
 
 
-def _stats(argv: Sequence[str]) -> int:
+def stats_command(argv: Sequence[str]) -> int:
     settings = _parse_with_folder(StatsSettings, argv, _STATS_USAGE)
     from resnet.prepare import contact_sheet, stats
 

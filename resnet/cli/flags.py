@@ -55,6 +55,11 @@ def parse(settings: type[S], argv: Sequence[str], usage: str) -> S:
     return build(settings, given)
 
 
+def parse_with_arguments(settings: type[S], argv: Sequence[str], usage: str) -> tuple[S, list[str]]:
+    given, arguments = read_flags(settings, argv, usage)
+    return build(settings, given), arguments
+
+
 def read_flags(
     settings: type[Settings], argv: Sequence[str], usage: str, extra: Mapping[str, str] | None = None
 ) -> tuple[dict[str, Any], list[str]]:

@@ -2,52 +2,64 @@
 
 import atexit
 import gc
-import importlib
+import io
 import logging
+import os
+import pkgutil
+import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from resnet.cli import locales
 from resnet.comm import launcher, world
 from resnet.config.secrets import without_secrets
 from resnet.errors import EXIT_MISTAKE, UserError, suggestion
 from resnet.version import VERSION
 
-# Each names a module of this package with `main(argv) -> int`, imported only when asked for.
+
+class Command(NamedTuple):
+    summary: str
+    function: str | None = None  # It is `module:name` in this package, and is imported on use. A group has none.
+
+
 COMMANDS = {
-    "demo": "train a small network on generated pictures",
-    "doctor": "check the install, also under a launcher",
-    "compile": "compile the faster CPU kernels",
-    "data": "build, download, convert, verify and inspect records",
-    "fit": "train the best model that the time allows, from labels to report",
-    "train": "train or resume",
-    "submit": "send a recipe to a scheduler",
-    "stage": "copy a job's inputs to this node",
-    "evaluate": "score a model on records",
-    "predict": "label images",
-    "explain": "draw where a model sees each class",
-    "features": "write pooled features",
-    "export": "write a SavedModel or ONNX",
-    "report": "write an HTML page about a run",
-    "compare": "set the settings, scores and curves of runs side by side",
-    "bench": "measure input, compute and allreduce on this cluster",
+    "demo": Command("train a small network on generated pictures", "install:demo_command"),
+    "doctor": Command("check the install, also under a launcher", "install:doctor_command"),
+    "compile": Command("compile the faster CPU kernels", "install:compile_command"),
+    "data": Command("build, download, convert, verify and inspect records"),
+    "data download": Command("fetch the images of a URL list", "data:download_command"),
+    "data build": Command("turn images and labels into records", "data:build_command"),
+    "data convert": Command("unpack compressed records", "data:convert_command"),
+    "data verify": Command("check every checksum and decode every image", "data:verify_command"),
+    "data stats": Command("count labels, find duplicates, draw a contact sheet", "data:stats_command"),
+    "fit": Command("train the best model that the time allows, from labels to report", "fit:main"),
+    "train": Command("train or resume", "train:main"),
+    "submit": Command("send a recipe to a scheduler", "jobs:submit_command"),
+    "stage": Command("copy a job's inputs to this node", "jobs:stage_command"),
+    "evaluate": Command("score a model on records", "models:evaluate_command"),
+    "predict": Command("label images", "models:predict_command"),
+    "explain": Command("draw where a model sees each class", "models:explain_command"),
+    "features": Command("write pooled features", "models:features_command"),
+    "export": Command("write a SavedModel or ONNX", "models:export_command"),
+    "report": Command("write an HTML page about a run", "models:report_command"),
+    "compare": Command("set the settings, scores and curves of runs side by side", "models:compare_command"),
+    "bench": Command("measure input, compute and allreduce on this cluster", "bench:main"),
 }
 
 
 def program(*command: str) -> NoReturn:
     """This is `main` for a process that does nothing else, and so can be started again."""
-    locales.leave_ascii()
+    leave_ascii()
     atexit.register(gc.freeze)  # This spares the exit several searches for garbage among TensorFlow's objects.
     main([*command, *sys.argv[1:]])
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     _set_up_logging()
-    locales.print_any_text()
+    print_any_text()
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = dispatch(list(sys.argv[1:] if argv is None else argv))
     except BrokenPipeError:  # This happens after `| head`, for example.
         world.current().abort(128 + signal.SIGPIPE)
     except (Exception, KeyboardInterrupt) as error:
@@ -56,17 +68,22 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     sys.exit(status)
 
 
-def _dispatch(argv: list[str]) -> int:
-    if argv[:1] == ["--version"]:
+def dispatch(argv: Sequence[str], group: str = "") -> int:
+    """Run the command that `argv` names, and return its exit status."""
+    members = {name.removeprefix(group): COMMANDS[name] for name in COMMANDS if re.fullmatch(rf"{group}\w+", name)}
+    if not group and argv and argv[0] == "--version":
         print(f"resnet-horovod {VERSION}")
         return 0
     if not argv or argv[0] in ("-h", "--help", "help"):
-        print("usage: resnet COMMAND [flags]    (resnet COMMAND --help lists the flags)\n")
-        print("\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()))
+        print(f"usage: resnet {group}COMMAND [flags]    (resnet {group}COMMAND --help lists the flags)\n")
+        print("\n".join(f"  {name:10}{command.summary}" for name, command in members.items()))
         return 0 if argv else EXIT_MISTAKE
-    if argv[0] not in COMMANDS:
-        raise UserError(f"unknown command {argv[0]!r}{suggestion(argv[0], COMMANDS) or '; see resnet --help'}")
-    return int(importlib.import_module(f"resnet.cli.{argv[0]}").main(argv[1:]))
+    name, *words = argv
+    if name not in members:
+        raise UserError(f"unknown command {group + name!r}{suggestion(name, members) or f'; see resnet {group}--help'}")
+    if not (function := members[name].function):
+        return dispatch(words, f"{name} ")
+    return int(pkgutil.resolve_name(f"resnet.cli.{function}")(words))
 
 
 class _WithoutSecrets(logging.Formatter):
@@ -81,3 +98,22 @@ def _set_up_logging() -> None:
     logger.handlers[0].setFormatter(_WithoutSecrets())
     logger.setLevel(logging.INFO if launcher.detect().rank == 0 else logging.WARNING)
     logger.propagate = False
+
+
+def leave_ascii() -> None:
+    """Start this program again in Python's UTF-8 mode, the only way to change how it spells file names.
+
+    Call it before the program has done anything.
+    """
+    if sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
+def print_any_text() -> None:
+    """A path is printed as its own bytes, and a letter that the terminal lacks as an escape."""
+    if not isinstance(sys.stdout, io.TextIOWrapper):
+        return
+    if sys.stdout.encoding.lower() in ("ascii", "utf-8"):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    else:
+        sys.stdout.reconfigure(errors="backslashreplace")

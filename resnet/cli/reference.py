@@ -1,12 +1,11 @@
 """Write docs/flags.md from the declared settings: python -m resnet.cli.reference > docs/flags.md"""
 
 import contextlib
-import importlib
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from resnet.cli.flags import HelpShown, describe, sections
-from resnet.cli.main import COMMANDS
+from resnet.cli.main import COMMANDS, dispatch
 from resnet.config.build import BuildSettings
 from resnet.config.declare import REQUIRED, Declared, declarations
 from resnet.config.train import TrainSettings
@@ -24,14 +23,12 @@ A length is a number of steps, or of epochs: `--warmup=2.5epochs`.
 
 def commands() -> Iterator[tuple[str, str, HelpShown]]:
     """Yield each command's name, summary and flags. It is asked for `--help`, so the page cannot differ from that."""
-    for name, summary in COMMANDS.items():
-        module = importlib.import_module(f"resnet.cli.{name}")
-        for inner, text in getattr(module, "COMMANDS", {"": summary}).items():
-            try:
-                with contextlib.redirect_stdout(io.StringIO()):
-                    module.main([*inner.split(), "--help"])
-            except HelpShown as shown:
-                yield f"resnet {name} {inner}".strip(), text, shown
+    for name, command in COMMANDS.items():
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                dispatch([*name.split(), "--help"])
+        except HelpShown as shown:
+            yield f"resnet {name}", command.summary, shown
 
 
 def flags_page() -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from resnet.checkpoints import folder as checkpoints
 from resnet.checkpoints.lock import FolderLock
+from resnet.comm.joining import MpiStartWatch
 from resnet.comm.runtime import Runtime, prepare_tensorflow, start_for_training
 from resnet.comm.self_check import Trial
 from resnet.comm.watchdog import Watchdog
@@ -26,7 +27,7 @@ from resnet.inference.evaluate import evaluate_model
 from resnet.prepare.build import build, was_built_from
 from resnet.training.control.stopping import catching_signals
 from resnet.training.run import finish
-from resnet.training.setup.interrupts import Interrupted, InterruptibleWorld, MpiStartWatch, stop_if_signalled
+from resnet.training.setup.interrupts import Interrupted, InterruptibleWorld, stop_if_signalled
 from resnet.training.setup.plugins import load_parts
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from resnet.checkpoints import folder
 from resnet.checkpoints.lock import FolderLock, write_in
+from resnet.comm.joining import MpiStartWatch
 from resnet.comm.launcher_pause import LauncherPause
 from resnet.comm.runtime import Runtime, has_started, prepare_tensorflow, start_for_training, start_tensorflow
 from resnet.comm.self_check import Trial
@@ -28,7 +29,6 @@ from resnet.training.control.stopping import STOP_FILE, catching_signals
 from resnet.training.setup.interrupts import (
     Interrupted,
     InterruptibleWorld,
-    MpiStartWatch,
     StoppedAtFeatures,
     stop_if_signalled,
 )

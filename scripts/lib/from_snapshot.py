@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from resnet.cli.locales import leave_ascii
+from resnet.cli.main import leave_ascii
 
 leave_ascii()
 runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)

@@ -48,7 +48,7 @@ serve_supervisor() {
         trap '' "${SIGNALS[@]}"
         read -r
         RESNET_CONTAINER_PATHS=$run_dir$'\n'$(realpath "$run_dir")$'\n'$PWD \
-            exec setsid "${python[@]}" "$code/scripts/lib/from_snapshot.py" resnet.cli.job "$@" 2>&1
+            exec setsid "${python[@]}" "$code/scripts/lib/from_snapshot.py" resnet.cli.job supervise "$@" 2>&1
     }
     supervisor=$!
     exec {requests}<&"${COPROC[0]}" {replies}>&"${COPROC[1]}" {output}>&1

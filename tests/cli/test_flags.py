@@ -80,7 +80,7 @@ def test_a_mistake_gets_one_line_before_tensorflow_loads(flag, message, without_
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_needs_no_tensorflow(command, without_tensorflow):
-    assert "usage" in run([sys.executable, "-m", "resnet", command, "--help"], env=without_tensorflow).stdout
+    assert "usage" in run([sys.executable, "-m", "resnet", *command.split(), "--help"], env=without_tensorflow).stdout
 
 
 @given(st.sampled_from(sorted(declarations(TrainConfig))), st.text() | st.floats().map(str) | st.integers().map(str))

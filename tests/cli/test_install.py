@@ -8,7 +8,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from resnet.cli import data, main
+from resnet.cli import main
 from resnet.cli.reference import flags_page
 from tests.cluster.rig import program
 from tests.support import BIN, ROOT, run
@@ -118,7 +118,7 @@ def test_the_flag_reference_is_current():
 
 def test_the_flag_reference_has_every_command_with_its_own_flags():
     parts = dict(part.split("\n", 1) for part in flags_page().split("\n## resnet ")[1:])
-    assert parts.keys() == {*main.COMMANDS, *(f"data {name}" for name in data.COMMANDS)} - {"data"}
+    assert parts.keys() == main.COMMANDS.keys() - {"data"}
     assert "| `--url_list` | required |" in parts["data download"]
     assert "| `--job.nodes` |" in parts["submit"]
     assert [name for name, part in parts.items() if "| `--lr` |" in part] == ["train"]

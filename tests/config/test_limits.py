@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from resnet.cli.flagfile import MAX_BYTES, expand
-from resnet.cli.locales import print_any_text
+from resnet.cli.main import print_any_text
 from resnet.cli.train import read_config
 from resnet.config.train import load_recipe
 from resnet.errors import UserError

@@ -12,7 +12,7 @@ from PIL import Image
 
 import resnet
 from resnet.checkpoints import folder
-from resnet.cli import export, fit, train
+from resnet.cli import fit, models, train
 from resnet.comm import self_check
 from resnet.config.model import ModelSpec
 from resnet.config.train import load_recipe
@@ -67,7 +67,7 @@ def test_the_model_predicts_and_exports(given, fitted, tmp_path):
     scores = dict(zip(model.class_names, model.scores([picture])[0], strict=True))
     tinted = np.asarray(Image.open(picture)).mean(axis=(0, 1)) > 100
     assert [scores[colour] > 0.5 for colour in COLOURS] == list(tinted)
-    export.main([f"--model_dir={fitted[0]}", f"--output={tmp_path}/m.onnx"])
+    models.export_command([f"--model_dir={fitted[0]}", f"--output={tmp_path}/m.onnx"])
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     exported = session.run(["scores"], {"images": np.asarray(Image.open(picture))[None]})[0]
     assert list(exported[0]) == pytest.approx(list(scores.values()), abs=1e-3)

@@ -1,5 +1,4 @@
 import contextlib
-import importlib
 import io
 import logging
 
@@ -7,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from resnet.cli.main import dispatch
 from resnet.config.model import ModelSpec
 from resnet.inference.model import Model, load_model
 from resnet.model.pretrained import Pretrained
@@ -59,7 +59,7 @@ def command(tmp_path, monkeypatch):
     def run(name, *arguments):
         stdout = io.TextIOWrapper(io.BytesIO(), write_through=True)
         with contextlib.redirect_stdout(stdout):
-            assert importlib.import_module(f"resnet.cli.{name}").main(list(map(str, arguments))) == 0
+            assert dispatch([name, *map(str, arguments)]) == 0
         return stdout.buffer.getvalue().decode(errors="surrogateescape")
 
     return run

@@ -7,7 +7,7 @@ from PIL import Image
 
 from resnet import UserError
 from resnet.checkpoints import folder
-from resnet.cli import evaluate, explain, features, predict, report
+from resnet.cli.main import dispatch
 from tests.runs import train_here
 from tests.support import read_metrics
 
@@ -31,7 +31,7 @@ def damaged(shapes, tmp_path, split):
     return data_dir
 
 
-@pytest.mark.parametrize(("command", "name"), [(predict, "out.csv"), (features, "out.npy"), (explain, "out")])
+@pytest.mark.parametrize(("command", "name"), [("predict", "out.csv"), ("features", "out.npy"), ("explain", "out")])
 def test_pictures(run, tmp_path, command, name):
     (pictures := tmp_path / "pictures").mkdir()
     for number in range(3):
@@ -39,18 +39,18 @@ def test_pictures(run, tmp_path, command, name):
     (pictures / "empty.png").touch()
     flags = [f"--model_dir={run}", f"--output={tmp_path / name}", str(pictures)]
     with pytest.raises(UserError, match=f"1 of 4 images.*{TOO_MANY}"):
-        command.main(flags)
+        dispatch([command, *flags])
     assert (tmp_path / name).exists()
-    assert command.main([*flags, "--max_rejects=0.25"]) == 0
+    assert dispatch([command, *flags, "--max_rejects=0.25"]) == 0
 
 
-@pytest.mark.parametrize(("command", "name"), [(evaluate, "out"), (report, "out.html")])
+@pytest.mark.parametrize(("command", "name"), [("evaluate", "out"), ("report", "out.html")])
 def test_records(run, shapes, tmp_path, command, name):
     flags = [f"--model_dir={run}", f"--data_dir={damaged(shapes, tmp_path, 'val')}", f"--output={tmp_path / name}"]
     with pytest.raises(UserError, match=f"of 21 images.*{TOO_MANY}"):
-        command.main(flags)
+        dispatch([command, *flags])
     assert (tmp_path / name).exists()
-    assert command.main([*flags, "--max_rejects=0.5"]) == 0
+    assert dispatch([command, *flags, "--max_rejects=0.5"]) == 0
 
 
 @pytest.mark.parametrize("split", ["train", "val"])

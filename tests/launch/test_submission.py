@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resnet.cli import submit
+from resnet.cli.jobs import submit_command
 from resnet.config.declare import declarations
 from resnet.config.job import Job
 from resnet.config.train import load_recipe
@@ -37,7 +37,7 @@ def dry_run(tmp_path, capsys, monkeypatch):
 
     def dry_run(*flags, **job):
         (tmp_path / "mine.yaml").write_text(json.dumps({"lr": 0.5, "job": {"scheduler": "slurm"} | job}))
-        assert submit.main([str(tmp_path / "mine.yaml"), "--dry_run", *flags]) == 0
+        assert submit_command([str(tmp_path / "mine.yaml"), "--dry_run", *flags]) == 0
         return capsys.readouterr().out
 
     return dry_run
@@ -140,9 +140,7 @@ def test_quoted_words_come_back_from_bash(words):
 
 
 def test_submission_does_not_load_tensorflow():
-    program = (
-        "import sys, resnet.cli.submit, resnet.cli.job_plan, resnet.cli.job; sys.exit('tensorflow' in sys.modules)"
-    )
+    program = "import sys, resnet.cli.jobs, resnet.cli.job; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from resnet.cli import data as cli
+from resnet.cli.main import dispatch
 from resnet.config.data import ConvertSettings, VerifySettings
 from resnet.errors import UserError
 from resnet.prepare.convert import convert
@@ -65,13 +65,13 @@ def with_duplicates(tmp_path):
 
 
 def test_stats_count_labels_and_duplicates(with_duplicates, capsys):
-    cli.main(["stats", str(with_duplicates), "--json", "--rare=2"])
+    dispatch(["data", "stats", str(with_duplicates), "--json", "--rare=2"])
     report = json.loads(capsys.readouterr().out)
     train, duplicates = report["splits"]["train"], report["duplicates"]
     assert (train["records"], train["images_by_class"], train["images_by_label_count"]) == (4, [1, 2, 0, 1], [1, 2, 1])
     assert (train["rare_classes"], train["empty_classes"]) == ([0, 3], [2])
     assert (duplicates["pictures"], duplicates["records"], duplicates["pictures_in_several_splits"]) == (2, 5, 1)
-    cli.main(["stats", str(with_duplicates)])
+    dispatch(["data", "stats", str(with_duplicates)])
     text = capsys.readouterr().out
     assert "3 copies of the same picture, under different labels: probably a placeholder" in text
     assert "2 copies of the same picture across train and val\n" in text
@@ -79,7 +79,7 @@ def test_stats_count_labels_and_duplicates(with_duplicates, capsys):
 
 def test_stats_read_the_dictionary_in_a_named_encoding(with_duplicates, capsys):
     (names := with_duplicates / "names.txt").write_bytes("\n".join(["кот", "пёс", "ёж", "лев"]).encode("cp1251"))
-    cli.main(["stats", str(with_duplicates), f"--dictionary={names}", "--encoding=cp1251"])
+    dispatch(["data", "stats", str(with_duplicates), f"--dictionary={names}", "--encoding=cp1251"])
     assert "пёс" in capsys.readouterr().out
 
 
@@ -98,7 +98,7 @@ def test_stats_are_the_same_on_three_ranks(with_duplicates):
 
 
 def test_stats_reveal_the_placeholder_in_real_ml_images(capsys):
-    cli.main(["stats", str(shared_data("foreign-tfrecords/ml-images"))])
+    dispatch(["data", "stats", str(shared_data("foreign-tfrecords/ml-images"))])
     text = capsys.readouterr().out
     assert "3 of 4 records share their picture" in text
     assert "placeholder" in text
@@ -110,7 +110,7 @@ def test_the_contact_sheet_shows_the_samples(tmp_path):
         tmp_path / "0.tfrecords", [{"image": encoded(Image.new("RGB", (40, 40), "blue"), "PNG"), "label": 1}] * 6
     )
     flags = ["--samples=4", "--image_size=160", "--norotate", "--nocolor_jitter", f"--contact_sheet={tmp_path}/s.png"]
-    cli.main(["stats", str(tmp_path), *flags])
+    dispatch(["data", "stats", str(tmp_path), *flags])
     assert np.all(np.asarray(Image.open(tmp_path / "s.png")) == (0, 0, 255), axis=2).sum() == 4 * 160 * 160
 
 
@@ -126,7 +126,7 @@ def test_the_command_in_the_message_converts_compressed_records(tmp_path, pack):
         )
     with pytest.raises(UserError, match="is compressed") as refusal:
         opened(tmp_path / "it's packed")
-    cli.main(shlex.split(str(refusal.value).partition("run: resnet data ")[2]))
+    dispatch(shlex.split(str(refusal.value).partition("run: resnet ")[2]))
     for split in ("train", "val"):
         assert opened(tmp_path / "it's packed-plain" / split).fingerprint == opened(tmp_path / "plain").fingerprint
 

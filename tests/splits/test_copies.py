@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from resnet.cli import data as data_command
+from resnet.cli.data import stats_command
 from resnet.images import perceptual
 from resnet.prepare.build import BuildSettings, build
 from resnet.splits.copies import near_pairs, unit_keys
@@ -27,7 +27,7 @@ def near_duplicates(folder, train, val, capsys):
             list=folder / "train.txt", val_list=folder / "val.txt", output=folder / "out", workers=1, keep_copies=True
         )
     )
-    data_command.main(["stats", str(folder / "out"), "--json"])
+    stats_command([str(folder / "out"), "--json"])
     return {tuple(pair["records"]) for pair in json.loads(capsys.readouterr().out)["near_duplicates"]["pairs"]}
 
 

@@ -12,7 +12,7 @@ import resnet
 from resnet import TrainConfig, UserError
 from resnet.checkpoints import folder
 from resnet.checkpoints.file import Checkpoint
-from resnet.cli import data as data_command
+from resnet.cli.data import stats_command
 from resnet.config.labels import ABOVE_ZERO
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts
@@ -65,7 +65,7 @@ def test_the_contact_sheet_of_a_small_set_shows_whole_pictures_in_their_own_colo
     Image.fromarray(pixels).save(tmp_path / "a.png")
     (tmp_path / "l.txt").write_text("a.png 0:1 2:1\n" * 12)
     built(tmp_path / "l.txt", tmp_path / "records", keep_repeats=True)
-    data_command.main(["stats", str(tmp_path / "records"), f"--contact_sheet={tmp_path}/sheet.png", "--image_size=160"])
+    stats_command([str(tmp_path / "records"), f"--contact_sheet={tmp_path}/sheet.png", "--image_size=160"])
     sheet = np.array(Image.open(tmp_path / "sheet.png")).astype(int)
     tiles = [sheet[6 + n // 5 * 210 :, 6 + n % 5 * 166 :][:160, :160] for n in range(12)]
     assert len({tile.tobytes() for tile in tiles}) > 6
@@ -210,7 +210,7 @@ def test_soft_labels_are_counted_by_one_rule(soft, tmp_path, capsys, manifest, t
     bias = folder.read_newest(tmp_path / "run").tensors["model/logits/dense/bias"]
     assert 21 / (1 + np.exp(-bias)) - 0.5 == pytest.approx(counts, abs=1e-3)
     capsys.readouterr()
-    data_command.main(["stats", str(soft), "--json", f"--mask_thres={threshold}"])
+    stats_command([str(soft), "--json", f"--mask_thres={threshold}"])
     assert [split["images_by_class"] for split in json.loads(capsys.readouterr().out)["splits"].values()] == [counts]
 
 

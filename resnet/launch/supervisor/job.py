@@ -63,7 +63,7 @@ class Supervisor:
         self._steps.show_in_container([*files, *(name for name in plugins if name.endswith(".py"))])
         model_dir = str(self._steps.run_dir / "checkpoints")
         arguments = (str(file), self._settings["DATA_DIR"], model_dir, self._settings["RESNET_INPUTS"])
-        command = self._steps.module("resnet.cli.job_plan", *arguments, "--config=ml-images", *flags)
+        command = self._steps.module("resnet.cli.job", "plan", *arguments, "--config=ml-images", *flags)
         return self._steps.run(self._steps.new_folder("plan"), command, self._scheduler.is_ending).status
 
     def _act_on(self, verdict: Verdict, tries: Tries) -> End | Retry:

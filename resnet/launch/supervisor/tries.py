@@ -102,7 +102,9 @@ class Tries:
             if step.status:
                 return self._judge(step)
         flags = as_flags({"inputs": inputs_as_json(inputs), "root": stage_root(scratch, inputs)})
-        step = self._on_each_node(self._steps.new_folder("stage"), self._steps.module("resnet.cli.job_stage", *flags))
+        step = self._on_each_node(
+            self._steps.new_folder("stage"), self._steps.module("resnet.cli.job", "stage", *flags)
+        )
         return self._judge(step, proofs=len(self.hosts))
 
     def _check(self) -> Verdict | None:

@@ -1,4 +1,4 @@
-"""`resnet demo`."""
+"""The commands that prepare and check an installation."""
 
 import json
 import logging
@@ -6,20 +6,24 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from resnet.cli import flags
-from resnet.comm import launcher
+from resnet.comm import launcher, world
+from resnet.comm.joining import MpiStartWatch
+from resnet.comm.runtime import start_tensorflow
 from resnet.config.declare import Settings, setting
+from resnet.config.durations import parse_seconds
 from resnet.config.shared import overwrite_setting
 from resnet.errors import UserError
 from resnet.files import check_writable
 from resnet.guard import Outputs, refuse_url
 
 log = logging.getLogger(__name__)
-USAGE = """usage: resnet demo [flags]
+_DEMO_USAGE = """usage: resnet demo [flags]
 
 Draw pictures of shapes, build TFRecords, train a small ResNet on them, and print its validation mAP."""
 _TRAINING = (
@@ -39,8 +43,8 @@ class DemoSettings(Settings):
     epochs: int = setting(5, "Length of training.", at_least=1)
 
 
-def main(argv: Sequence[str]) -> int:
-    settings = flags.parse(DemoSettings, argv, USAGE)
+def demo_command(argv: Sequence[str]) -> int:
+    settings = flags.parse(DemoSettings, argv, _DEMO_USAGE)
     if (launcher.detect().size or 1) > 1:
         raise UserError("the demo starts its own ranks; run it without a launcher")
     from resnet.prepare.synthetic import make_dataset
@@ -72,3 +76,60 @@ def _make_folder(chosen: str | None) -> Path:
         return folder if chosen else Path(tempfile.mkdtemp(prefix="demo-", dir=folder))
     except OSError as error:
         raise UserError(f"cannot write in {folder}: {error.strerror}; choose a folder with --output") from error
+
+
+_DOCTOR_USAGE = """usage: [LAUNCHER] resnet doctor [flags]
+
+Check versions, MPI, devices, CPU kernels and a real allreduce. Run it under the launcher that you will train with."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings(Settings):
+    """Flags"""
+
+    comm: str = setting("auto", "What to check the allreduce with.", choices=("auto", "horovod", "mpi4py"))
+    device: str = setting("auto", "The --device that you will train with.", choices=("auto", "gpu", "cpu"))
+    devices_only: bool = setting(False, "Only list each rank's devices and the CUDA libraries; compute nothing.")
+    stall_timeout: float = setting(
+        300.0, "How long to wait for MPI to start, and again for the checks; 0 is for ever.", parse=parse_seconds
+    )
+
+
+def doctor_command(argv: Sequence[str]) -> int:
+    settings = flags.parse(DoctorSettings, argv, _DOCTOR_USAGE)
+    from resnet.comm.diagnosis import device_findings, findings
+
+    def join() -> world.World:
+        with MpiStartWatch(threading.Event(), settings.stall_timeout):
+            return world.join(always_start_mpi=not settings.devices_only)
+
+    if settings.devices_only:
+        report = device_findings(join(), settings.device, settings.stall_timeout)
+    else:
+        report = findings(join, settings.comm, settings.device, settings.stall_timeout, _describe_kernels)
+    for topic, finding in report:
+        if launcher.detect().rank == 0:
+            print(f"{topic:16}{finding}", flush=True)
+    return 0
+
+
+def _describe_kernels() -> str:
+    from resnet.model.kernels import library
+
+    return library.describe(library.load())
+
+
+_COMPILE_USAGE = """usage: resnet compile
+
+Compile the kernels that make training on a CPU faster. It takes under a minute, and scripts/setup.sh does it for you.
+$CXX names the compiler. The libraries go into the environment, or into $RESNET_KERNELS_DIR."""
+
+
+def compile_command(argv: Sequence[str]) -> int:
+    flags.parse(Settings, argv, _COMPILE_USAGE)
+    start_tensorflow()
+    from resnet.model.kernels.build import compile_missing
+
+    for path in compile_missing():
+        print(path)
+    return 0
