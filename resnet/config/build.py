@@ -57,7 +57,9 @@ class AnnotationSettings(Settings):
     )
     add_ancestors: bool = setting(False, "Give each label's ancestors in the dictionary's hierarchy its confidence.")
     single_label: bool | None = setting(
-        None, "Each image has exactly one class. Default: true for one question with one answer an image."
+        None,
+        "Each image has exactly one class. Default: true if the labels have one column or list, with one class for "
+        "every image.",
     )
     label_offset: int | None = setting(
         None, "Index of the first class in the labels: 1 if they count from 1. Default: 0.", at_least=0
@@ -87,7 +89,7 @@ class SplitSettings(Settings):
     )
     stratify: bool = setting(False, "Give every split and fold that is drawn its share of each class.")
     splits_from: str | None = setting(
-        None, "Records of an earlier build. Its splits are drawn again, and each of its images keeps its own."
+        None, "Records of an earlier build. Its images keep their splits, and new images are drawn in the same way."
     )
     near_copies: bool = setting(True, "Find resized, mirrored and re-encoded copies. Otherwise only equal files count.")
     keep_copies: bool = keep_copies_setting()
@@ -110,9 +112,7 @@ class TableSettings(Settings):
     tag_separator: str | None = setting(
         None, "What stands between tags: a character, space or none. Default: detected."
     )
-    skip_columns: str | None = setting(
-        None, "Columns and keys that say nothing of the classes, with commas between them; or none."
-    )
+    skip_columns: str | None = setting(None, "Columns and keys that hold no labels, split by commas; or none.")
     confidence_column: str | None = setting(None, "Column that gives each row's tags a confidence. Default: detected.")
     split_column: str | None = setting(
         None,

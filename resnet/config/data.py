@@ -24,7 +24,7 @@ class DownloadSettings(RankSettings):
     timeout: float = setting(30.0, "Seconds that one URL may take in all.", above=0)
     max_megabytes: float = setting(50.0, "Largest file to accept.", above=0, at_most=1024)
     retries: int = setting(3, "Further tries when a server is busy or breaks off.", at_least=0, at_most=20)
-    max_wait: float = setting(120.0, "Longest Retry-After to sit out, in seconds.", at_least=0)
+    max_wait: float = setting(120.0, "Longest Retry-After to wait for, in seconds.", at_least=0)
     placeholder_copies: int = setting(
         10, "A picture served for this many URLs is a placeholder. 0 keeps all pictures.", at_least=0
     )
@@ -53,7 +53,9 @@ class StatsSettings(AugmentSettings, RecordSettings, FolderSettings):
 
     rare: int = setting(10, "A class with fewer images than this is rare.", at_least=0)
     mask_thres: float = mask_thres_setting()
-    near_duplicates: bool = setting(True, "Look for resized or re-encoded copies across splits, which decodes all.")
+    near_duplicates: bool = setting(
+        True, "Look for resized or re-encoded copies across splits. That may decode every image."
+    )
     json: bool = setting(False, "Print JSON, with every class.")
     dictionary: str | None = setting(None, "File of class names, for records that carry none.")
     encoding: str | None = encoding_setting("the dictionary")

@@ -43,7 +43,7 @@ class _ModelSettings(Settings):
     )
     view: str | None = setting(None, "How a picture is fitted to that size. Default: as trained.", registry=VIEWS)
     eval_crop: float | None = setting(
-        None, "Share of the short side that the view crop keeps. Default: as trained.", above=0, at_most=1
+        None, "With --view=crop, the share of the short side to keep. Default: as trained.", above=0, at_most=1
     )
     interpolation: str | None = setting(None, "How pictures are resized. Default: as trained.", choices=INTERPOLATIONS)
     eval_flips: str | None = setting(None, "Mirror images to average over. Default: as trained.", choices=EVAL_FLIPS)
@@ -83,10 +83,13 @@ class ScoringSettings(RecordSettings, BatchSettings):
     )
     keep_copies: bool = keep_copies_setting()
     thresholds: str | None = setting(
-        None, "Count precision, recall and F1 at these thresholds, tuned elsewhere, and tune none. Default: at 0.5."
+        None, "A thresholds.json at which to compute precision, recall and F1. No new ones are tuned. Default: 0.5."
     )
     threshold_prior: float = setting(
-        100.0, "In tuning, the threshold that all classes share counts as this many positives; 0 is off.", at_least=0
+        100.0,
+        "How strongly each class's tuned threshold is pulled towards a shared one: with this many positives, halfway. "
+        "0 is off.",
+        at_least=0,
     )
     max_records: int | None = setting(None, "Score a fixed random sample of at most this many records.", at_least=1)
     max_rejects: float = max_rejects_setting()
@@ -115,7 +118,7 @@ class EvaluateConfig(ScoringSettings):
     )
     bootstrap: int = setting(
         200,
-        "Most resamples for the 95% interval of mAP, of which 1000 are enough; 0 is off.",
+        "Most jackknife resamples for the 95% interval of mAP; 0 is off. At most 1000 are used.",
         at_least=0,
         at_most=100_000,
     )
@@ -160,7 +163,9 @@ class ListingSettings(Settings):
 
     list: str | None = setting(None, "File with an image's path at the start of each line; - is standard input.")
     images: str | None = setting(
-        None, "A folder of images, or the one that --list counts from. A list here selects the original's format."
+        None,
+        "A folder of images, or the folder that the paths in --list start from. A list file here selects "
+        "--format=original.",
     )
     channels: str | None = channels_setting()
     max_rejects: float = max_rejects_setting()

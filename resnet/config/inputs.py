@@ -37,7 +37,8 @@ class AugmentSettings(Settings):
     )
     view: str | None = setting(
         None,
-        "How a picture is fitted to that size. Default: squash; crop from 500 classes on, or with --eval_crop.",
+        "How a picture is fitted to that size. Default: crop for 500 classes or more, or with --eval_crop; else "
+        "squash.",
         registry=VIEWS,
         on_resume=_FIXED,
     )
@@ -45,37 +46,41 @@ class AugmentSettings(Settings):
     sampler: str = setting(UNIFORM, "How often each picture is drawn.", registry=SAMPLERS, on_resume=_FIXED)
     balance_power: float = setting(
         0.5,
-        "The sampler balanced draws a picture as 1 / count of its rarest class, to this power.",
+        "--sampler=balanced draws a picture in proportion to (1 / the count of its rarest class) to this power.",
         above=0,
         at_most=1,
         on_resume=_FIXED,
     )
     random_crop: bool | None = setting(
         None,
-        "Crop at random; otherwise use the whole picture. "
-        "Default: from 500 classes on, with the view crop, or with --crop_min_area.",
+        "Crop at random; otherwise use the whole picture. Default: on for 500 classes or more, with --view=crop, or "
+        "with --crop_min_area.",
     )
     crop_min_area: float | None = setting(
         None, "Least share of the picture in a crop. Default: 0.7, or 0.05 with softmax.", above=0, at_most=1
     )
     zoom_out: bool | None = setting(
         None,
-        "Shrink each image by up to a fifth and move it about, which cuts nothing off. "
-        "Default: where --random_crop is left open and is off.",
+        "Shrink each image by up to a fifth and move it about, which cuts nothing off. Default: on, unless random "
+        "crops are on or you give --norandom_crop.",
     )
     flip_horizontal: bool | None = setting(
         None,
-        "Mirror half of the images left to right. Default: true; needed if classes are named left and right.",
+        "Mirror half of the images left to right. Default: true. If class names differ only by words such as left and "
+        "right, you must give it.",
     )
     flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
     quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees.")
-    rotate: bool | None = setting(None, "Rotate one image in three by up to 45 degrees. Default: from 500 classes on.")
+    rotate: bool | None = setting(
+        None, "Rotate one image in three by up to 45 degrees. Default: on for 500 classes or more."
+    )
     color_jitter: bool | None = setting(
-        None, "Change brightness, saturation, hue and contrast of two images in three. Default: from 500 classes on."
+        None,
+        "Change brightness, saturation, hue and contrast of two images in three. Default: on for 500 classes or more.",
     )
     randaugment: bool = setting(False, "Apply RandAugment.")
     randaugment_ops: int = setting(2, "RandAugment's operations on each image.", at_least=1, at_most=16)
-    randaugment_magnitude: float = setting(5.0, "Their strength, from 0 to 10.", at_least=0, at_most=10)
+    randaugment_magnitude: float = setting(5.0, "RandAugment's strength, from 0 to 10.", at_least=0, at_most=10)
     augmentations: str = setting(
         "",
         "Augmentations to run after those above, in this order, split by commas.",
@@ -85,10 +90,10 @@ class AugmentSettings(Settings):
     mosaic: float = setting(
         0.0, "Share of samples that show several pictures, with all their labels.", at_least=0, at_most=1
     )
-    mosaic_layout: str = setting("grid", "Where those pictures lie; grid is two by two.", registry=MOSAICS)
+    mosaic_layout: str = setting("grid", "Where the pictures of a mosaic lie; grid is two by two.", registry=MOSAICS)
     mixup: float = setting(0.0, "Alpha of mixup's Beta distribution; 0 is off. Needs an even batch.", at_least=0)
     eval_crop: float | None = setting(
-        None, "Share of the short side that the view crop keeps. Default: 0.875.", above=0, at_most=1
+        None, "With --view=crop, the share of the short side to keep. Default: 0.875.", above=0, at_most=1
     )
     eval_size: Size | None = setting(
         None, "Size in evaluation and prediction. Default: --image_size.", parse=parse_size
@@ -102,9 +107,11 @@ class GrowthSettings(Settings):
 
     start_size: Size | None = setting(None, "Train at this size first, and grow to --image_size.", parse=parse_size)
     resize_length: Duration = setting(
-        0, "Length after which --start_size has grown to --image_size.", parse=parse_duration, on_resume=_LENGTH
+        0, "Steps or epochs over which --start_size grows to --image_size.", parse=parse_duration, on_resume=_LENGTH
     )
-    resize_schedule: str = setting("linear", "The sizes on the way.", registry=RESIZE_SCHEDULES)
+    resize_schedule: str = setting(
+        "linear", "How the size grows from --start_size to --image_size.", registry=RESIZE_SCHEDULES
+    )
 
 
 class InputDefaults(TypedDict):

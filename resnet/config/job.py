@@ -200,7 +200,9 @@ class Job(Section):
     ranks_per_node: int | None = setting(None, "Ranks on each node. Default: one for each GPU, else 1.", at_least=1)
     gpus: int = setting(0, "GPUs on each node.", at_least=0)
     gpu_type: str | None = setting(None, "Their type, as the scheduler names it.", parse=_word)
-    gpu_memory: str | None = setting(None, "Memory that each GPU needs; the rules choose by it.", parse=_mebibytes)
+    gpu_memory: str | None = setting(
+        None, "Memory that each GPU needs; the site's rules choose a queue by it.", parse=_mebibytes
+    )
     cpus: int | None = setting(None, "CPUs for each rank.", at_least=1)
     memory: str | None = setting(None, "Memory on each node, such as 64G.", parse=_mebibytes)
     time_limit: float | None = setting(None, "Length of one allocation: 12h, 12:00:00.", parse=_time, above=0)

@@ -118,8 +118,8 @@ def _channels(value: Any) -> str:
 def channels_setting() -> Any:
     return setting(
         None,
-        "For pictures with a file for each channel, such as a_red.png: how the names of those end that are to be "
-        "red, green and blue, as in red,green,blue or -ch1,-ch2. Or none. Default: as in the model.",
+        "For pictures with a file for each channel, such as a_red.png: the endings of the names of the files that "
+        "become red, green and blue, as in red,green,blue or -ch1,-ch2. none turns it off. Default: as in the model.",
         parse=_channels,
     )
 

@@ -17,9 +17,11 @@ class ImageSettings(ListingSettings, BatchSettings):
 
     output: str | None = setting(None, "File for the results. Default: standard output.")
     overwrite: bool = overwrite_setting()
-    result: str | None = setting(None, "As --output, and selects the original's format.")
+    result: str | None = setting(None, "As --output, and selects --format=original.")
     share_work: bool | None = setting(
-        None, "Share the images among a launcher's ranks. Default: yes, unless a script on each rank runs the command."
+        None,
+        "Share the images among a launcher's ranks. Default: yes, unless the launcher starts a script that runs the "
+        "command.",
     )
 
     IGNORED: ClassVar[Mapping[str, str]] = {**WeightsSettings.IGNORED, "class_num": FROM_WEIGHTS}
@@ -39,11 +41,12 @@ class PredictConfig(ImageSettings):
 
     format: str | None = setting(
         None,
-        "Default: by the suffix of the output, else text. original also uses the original's preprocessing.",
+        "Default: by the suffix of the output, else text. original has the output and the preprocessing of Tencent's "
+        "scripts.",
         choices=("text", "jsonl", "csv", "original"),
     )
     top_k: int | None = setting(None, "The most classes for an image. Default: 5; all with a threshold.", at_least=1)
-    top_k_pred: int | None = setting(None, "As --top_k, and selects the original's format.", at_least=1)
+    top_k_pred: int | None = setting(None, "As --top_k, and selects --format=original.", at_least=1)
     threshold: float | None = setting(None, "Keep only classes that score at least this.", at_least=0, at_most=1)
     thresholds: str | None = setting(None, "The thresholds.json of `resnet evaluate`: a threshold for each class.")
 
@@ -54,6 +57,7 @@ class FeaturesConfig(ImageSettings):
 
     format: str | None = setting(
         None,
-        "Default: by the suffix of the output, else text. original also uses the original's preprocessing.",
+        "Default: by the suffix of the output, else text. original has the output and the preprocessing of Tencent's "
+        "scripts.",
         choices=("text", "npy", "npz", "original"),
     )

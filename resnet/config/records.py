@@ -14,8 +14,8 @@ RECORD_FLAGS = ("image_key", "label_key", "label_offset", "label_kind", "minus_o
 def keep_copies_setting() -> Any:
     return setting(
         False,
-        "Keep pictures that are both in training and in a held-out set of yours, as a benchmark's protocol may ask. "
-        "Default: they are left out.",
+        "Keep pictures that your training set shares with your validation or test set, as a benchmark's protocol may "
+        "require. Default: they are left out.",
     )
 
 
@@ -25,7 +25,7 @@ class RecordSettings(PictureSettings):
 
     class_num: int | None = setting(
         None,
-        "Number of classes. Default: what the records tell.",
+        "Number of classes. Default: read from the records.",
         at_least=1,
         at_most=MAX_CLASSES,
         on_resume=OnResume.REFUSE,
@@ -33,7 +33,10 @@ class RecordSettings(PictureSettings):
     image_key: str | None = setting(None, "Feature that holds the encoded image. Default: detected.")
     label_key: str | None = setting(None, "Feature that holds the labels. Default: detected.")
     label_offset: int | None = setting(
-        None, "Number of the first class in the records: 1 for labels counted from 1. Default: by schema.", at_least=0
+        None,
+        "Number of the first class in the records: 1 for labels counted from 1. Default: depends on the tool that "
+        "wrote them.",
+        at_least=0,
     )
     label_kind: str | None = label_kind_setting()
     minus_one: str | None = minus_one_setting()

@@ -7,7 +7,9 @@ from typing import Any
 from resnet.config.declare import OnResume, setting
 from resnet.errors import UserError
 
-OVERWRITE_HELP = "Replace outputs that this command did not write, or that have changed since; but never an input."
+OVERWRITE_HELP = (
+    "Also replace files that this command did not write, or that were edited. Its inputs are never replaced."
+)
 
 
 def overwrite_setting() -> Any:

@@ -76,8 +76,12 @@ class DataSettings(Settings):
     max_train_records: int | None = setting(
         None, "Train on a fixed random sample of at most this many records.", at_least=1, on_resume=_FIXED
     )
-    max_val_records: int | None = setting(None, "The same for validation.", at_least=1)
-    batch_size: int = setting(32, "Images per rank in one pass; with --global_batch_size, the most.", at_least=1)
+    max_val_records: int | None = setting(
+        None, "Validate on a fixed random sample of at most this many records.", at_least=1
+    )
+    batch_size: int = setting(
+        32, "Images per rank in one forward pass. With --global_batch_size, it is an upper limit.", at_least=1
+    )
     global_batch_size: int | None = setting(
         None,
         "Images per update over all ranks; gradients accumulate as needed. Default: batch_size x ranks.",
@@ -113,7 +117,8 @@ class ModelSettings(Settings):
     )
     width: int | None = setting(
         None,
-        "Channels of the stem. Default: that of the weights, else 64; 768 for vit and 384 for dinov2.",
+        "Channels of a ResNet's stem, or of a transformer's tokens. Default: that of the weights, else 64; 768 for "
+        "vit and 384 for dinov2.",
         at_least=1,
         at_most=2048,
         on_resume=_FIXED,
@@ -125,7 +130,7 @@ class ModelSettings(Settings):
         None, "Added to the variance. Default: that of the weights, else 1e-5.", above=0, on_resume=_FIXED
     )
     zero_init_residual: bool = setting(
-        False, "Start every new block as its shortcut alone, which speeds up short runs."
+        False, "Initialise each new residual branch to give zero, which speeds up short runs."
     )
     sync_bn: bool = setting(False, "Normalise with the statistics of all ranks.")
     pretrain_ckpt: str | None = setting(
@@ -147,14 +152,15 @@ class ModelSettings(Settings):
     head_dropout: float = setting(0.0, "Share of the head's inputs that training drops.", at_least=0, below=1)
     prototypes: int | None = setting(
         None,
-        "kernel: random features; fewer than 2048 count as 2048. Default: as the weights have, else up to 65536.",
+        "Number of random features of --head=kernel; fewer than 2048 count as 2048. Default: as the weights have, "
+        "else up to 65536.",
         at_least=1,
         at_most=131072,
         on_resume=_FIXED,
     )
     cache_features: bool = setting(
         False,
-        "Freeze the backbone, run it once for each picture in the view of evaluation, and train on what it gave.",
+        "Freeze the backbone, run it once for each picture without augmentation, and train the head on its output.",
         on_resume=_FIXED,
     )
     recompute_bn: int | None = setting(
@@ -185,7 +191,7 @@ class LossSettings(Settings):
 
     loss: str | None = setting(
         None,
-        "Default: bce; mlimages from 500 classes on; softmax for records with a single integer label.",
+        "The loss. Default: softmax for single-label records; else bce, or mlimages for 500 classes or more.",
         registry=LOSSES,
         on_resume=_FIXED,
     )
@@ -210,7 +216,7 @@ class OptimizerSettings(Settings):
 
     optimizer: str = setting("mom", "Momentum, plain SGD, AdamW or LARS.", registry=OPTIMIZERS, on_resume=_FIXED)
     opt_momentum: float = setting(0.9, "Momentum, and AdamW's first beta.", at_least=0, below=1)
-    weight_decay: float = setting(1e-4, "Decay of kernels and the head's bias.", at_least=0)
+    weight_decay: float = setting(1e-4, "Decay of convolution and linear weights, and of the head's bias.", at_least=0)
     bn_weight_decay: float | None = setting(
         None, "Share of the decay that batch norm gets. Default: 0, or 0.1 with softmax.", at_least=0
     )
@@ -227,11 +233,13 @@ class OptimizerSettings(Settings):
     layer_decay: float = setting(
         1.0, "Each stage of the backbone learns at this share of the next one's rate; 1 is off.", above=0, at_most=1
     )
-    lr_base_batch: int | None = setting(None, "Scale the rates by the global batch divided by this.", at_least=1)
+    lr_base_batch: int | None = setting(
+        None, "Multiply the learning rates by (global batch / this number).", at_least=1
+    )
     lr_schedule: str | None = setting(None, "Default: step, or staircase with softmax.", registry=SCHEDULES)
     lr_decay_step: Duration | None = setting(
         None,
-        "Length between drops of the rate. Default: 30 epochs, at least 2000 steps.",
+        "Steps or epochs between drops of the rate. Default: 30 epochs, at least 2000 steps.",
         parse=parse_positive_duration,
         on_resume=_LENGTH,
     )
@@ -245,7 +253,7 @@ class OptimizerSettings(Settings):
     lr_warmup: float | None = setting(None, "Rate at the start of warm-up. Default: a tenth of --lr.", at_least=0)
     lr_warmup_decay_step: Duration | None = setting(
         None,
-        "Length between rises in warm-up. Default: a straight line.",
+        "Steps or epochs between rises of the rate in warm-up. Default: it rises linearly.",
         parse=parse_positive_duration,
         on_resume=_LENGTH,
     )
@@ -261,7 +269,9 @@ class OutputSettings(Settings):
     model_dir: str = setting("./out/checkpoint/", "Folder for checkpoints, settings and metrics.")
     log_dir: str | None = setting(None, "Folder for TensorBoard events and profiles. Default: --model_dir.")
     snapshot: Duration = setting(
-        1000, "Length between checkpoints; 0 leaves them to --snapshot_time and the end.", parse=parse_duration
+        1000,
+        "Steps or epochs between checkpoints. With 0, save only by --snapshot_time and at the end.",
+        parse=parse_duration,
     )
     snapshot_time: float = setting(
         900.0,
@@ -272,11 +282,13 @@ class OutputSettings(Settings):
     keep_top_k: int = setting(0, "Also keep this many with the best validation mAP.", at_least=0)
     test_interval: Duration | None = setting(
         None,
-        "Length between evaluations; 0 is only at the end. Default: an epoch, at least 100 steps.",
+        "Steps or epochs between evaluations. With 0, evaluate only at the end. Default: an epoch, at least 100 steps.",
         parse=parse_duration,
     )
     early_stopping: Duration = setting(
-        0, "End the run once validation mAP has not risen for this length; 0 is never.", parse=parse_duration
+        0,
+        "End the run once validation mAP has not risen for this many steps or epochs; 0 is never.",
+        parse=parse_duration,
     )
     eval_at_start: bool = setting(False, "Also evaluate before the first step.")
     log_interval: int = setting(100, "Steps between lines in the log and in metrics.jsonl.", at_least=1)
@@ -293,7 +305,7 @@ class RuntimeSettings(Settings):
 
     device: str = setting(
         "auto",
-        "What to train on; auto takes a GPU if there is one, and insists on it if the scheduler gave the job GPUs.",
+        "What to train on. auto takes a GPU if there is one, and stops if the scheduler's GPUs are unusable.",
         choices=("auto", "gpu", "cpu"),
     )
     data_format: str = setting(
@@ -310,7 +322,7 @@ class RuntimeSettings(Settings):
         None, "Compile the computation with XLA. Default: on a GPU, unless --sync_bn.", on_resume=_QUIET
     )
     deterministic: bool = setting(
-        False, "On a GPU, give the same bits in every run and resume, at a cost in speed. A CPU always does."
+        False, "Make runs on a GPU bit-identical, also after resuming, at a cost in speed. On a CPU they always are."
     )
     cpu_kernels: str = setting(
         "auto",
@@ -320,7 +332,8 @@ class RuntimeSettings(Settings):
     comm: str = setting("auto", "What averages gradients; auto prefers Horovod.", choices=("auto", "horovod", "mpi4py"))
     compression: str | None = setting(
         None,
-        "Type in which gradients travel. Default: what a resumed run had, else fp16 on a GPU and none on a CPU.",
+        "Data type in which ranks exchange gradients. Default: what a resumed run had, else fp16 on a GPU and none on "
+        "a CPU.",
         choices=("none", "fp16"),
     )
     time_limit: float | None = setting(
