@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from resnet.images import perceptual, pictures
+from resnet import images
+from resnet.images import perceptual
 from resnet.images.paths import is_image_name
 from resnet.records.catalog import Catalog, Described
 from resnet.splits.copies import originals
@@ -36,7 +37,7 @@ def originals_of(files: Sequence[bytes]) -> np.ndarray:
 
 
 def copy_of(data: bytes, kind: str) -> bytes:
-    (image, quality), file = KINDS[kind](pictures.load(data)), io.BytesIO()
+    (image, quality), file = KINDS[kind](images.load(data)), io.BytesIO()
     image.save(file, "JPEG", quality=quality)
     return file.getvalue()
 
@@ -53,7 +54,7 @@ def main() -> None:
     if options.sheet and pairs:
         sheet = Image.new("RGB", (TILE * len(pairs[:MOST_SHOWN]), 2 * TILE))
         for column, row in np.ndindex(len(pairs[:MOST_SHOWN]), 2):
-            sheet.paste(pictures.load(files[pairs[column][row]]).resize((TILE, TILE)), (column * TILE, row * TILE))
+            sheet.paste(images.load(files[pairs[column][row]]).resize((TILE, TILE)), (column * TILE, row * TILE))
         sheet.save(options.sheet)
     chosen = np.random.default_rng(0).choice(len(files), (len(KINDS), min(PLANTED, len(files) // len(KINDS))), False)
     found = originals_of(

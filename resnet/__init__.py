@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from resnet.config.train import TrainConfig
     from resnet.errors import UserError
-    from resnet.inference.model import Explanation, Label, Model, list_images, load_model
+    from resnet.inference import Explanation, Label, Model, list_images, load_model
     from resnet.parts.augmentations import register_augmentation
     from resnet.parts.backbones import register_backbone
     from resnet.parts.heads import register_head
@@ -45,14 +45,14 @@ __all__ = [
 # Loaded on first use, so that `resnet --help` answers at once.
 _HOMES = {
     "Callback": "training.callbacks",
-    "Explanation": "inference.model",
-    "Label": "inference.model",
-    "Model": "inference.model",
+    "Explanation": "inference",
+    "Label": "inference",
+    "Model": "inference",
     "TrainConfig": "config.train",
     "TrainResult": "training.run",
     "UserError": "errors",
-    "list_images": "inference.model",
-    "load_model": "inference.model",
+    "list_images": "inference",
+    "load_model": "inference",
     "register_augmentation": "parts.augmentations",
     "register_backbone": "parts.backbones",
     "register_head": "parts.heads",

@@ -7,9 +7,8 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from resnet.config.pictures import ANY_TYPE, AS_FILES_SAY, FIRST_THREE, RgbConversion, bands_flag
-from resnet.images.exif import JPEG_MARKER, JPEG_PREFIX, ORIENTATION_TAG, SHORT, TURNS
 from resnet.images.faults import TOO_LARGE, Ambiguity
-from resnet.images.jpeg import MAX_PIXELS, START_OF_SCAN
+from resnet.images.jpeg import JPEG_MARKER, JPEG_PREFIX, MAX_PIXELS, ORIENTATION_TAG, SHORT, START_OF_SCAN, TURNS
 from resnet.images.ranges import seems_shallower
 from resnet.images.raster import MEASURED_PIXELS, MOST_CLIPPED, NEARLY_BLACK
 

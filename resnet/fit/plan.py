@@ -30,7 +30,7 @@ from resnet.fit.folders import FROZEN, UNFROZEN, saved_unfrozen
 from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, record_counts
 from resnet.model.frozen import pooled
-from resnet.records import Dataset, find_splits, folds, open_splits
+from resnet.records import Dataset, find_splits, open_splits
 from resnet.splits.runs import choose_records
 from resnet.training.control.stopping import STOP_FILE, StopRequests
 from resnet.training.run import limited
@@ -220,7 +220,7 @@ def _saved_choices(request: FitRequest) -> Choices | None:
 
 
 def _has_folds(request: FitRequest) -> bool:
-    return bool(folds.numbers_in(find_splits(request.given["data_dir"])[0]))
+    return bool(find_splits(request.given["data_dir"])[0].folds)
 
 
 def _network(choices: Choices, data: DataFacts) -> ModelSpec:

@@ -49,7 +49,7 @@ def stacked(files: Sequence[bytes]) -> bytes:
     """One TIFF with these files as red, green and blue, so that deep samples are scaled as any other picture's."""
     import tifffile
 
-    from resnet.images.pictures import samples_of
+    from resnet.images import samples_of
 
     planes = [samples_of(data) for data in files]
     if len({(plane.shape, plane.dtype) for plane in planes}) > 1:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from resnet import images
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
-from resnet.images import pictures
 from resnet.images.jpeg import plain_jpeg_size
 
 WORDS = 8
@@ -33,11 +33,11 @@ class Thumbnail(NamedTuple):
 def thumbnail(data: bytes, side: int, conversion: RgbConversion = AS_FILES_SAY) -> Thumbnail:
     """Raises BadImage. The whole file is decoded, but a JPEG at a small scale, which costs far less."""
     if conversion.changes_jpegs or not (size := plain_jpeg_size(data)):
-        return thumbnail_of(pictures.load(data, 512, conversion), side)
+        return thumbnail_of(images.load(data, 512, conversion), side)
     scale = next(scale for scale in (8, 4, 2, 1) if min(size) >= scale * max(side, 24) or scale == 1)
     # The last row and column of a reduced JPEG are only partly filled.
     box = 0, 0, size[1] / scale, size[0] / scale
-    small = pictures.reduced_jpeg(data, size, scale).resize((side, side), Image.Resampling.BILINEAR, box)
+    small = images.reduced_jpeg(data, size, scale).resize((side, side), Image.Resampling.BILINEAR, box)
     return Thumbnail(_pixels(small), (min(size), max(size)))
 
 

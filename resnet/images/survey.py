@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from resnet import images
 from resnet.config.pictures import ANY_TYPE, Range, RgbConversion, range_flag
 from resnet.errors import UserError
-from resnet.images import pictures, ranges
+from resnet.images import ranges
 from resnet.images.faults import Ambiguity, Ambiguous, BadImage, NeedsSetting
 from resnet.images.raster import NEARLY_BLACK, is_too_dark
 
@@ -70,7 +71,7 @@ def _measure(files: Iterable[bytes], bands: tuple[int, ...]) -> tuple[dict[str, 
             first.append(data)
         size += len(data)
         try:
-            if extent := pictures.measure(data, bands):
+            if extent := images.measure(data, bands):
                 extents.setdefault(extent.sample_type, []).append(extent)
         except BadImage:
             pass  # It is reported where it is used.
@@ -121,7 +122,7 @@ def _view(
     tones, needs = [], []
     for data in files:
         try:
-            picture = pictures.load(data, _VIEWED_SIDE, conversion, lambda ambiguity: ambiguities.update([ambiguity]))
+            picture = images.load(data, _VIEWED_SIDE, conversion, lambda ambiguity: ambiguities.update([ambiguity]))
         except NeedsSetting as error:
             needs.append(error)
         except BadImage:

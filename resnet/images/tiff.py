@@ -12,7 +12,7 @@ import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
 from resnet.config.pictures import Range
-from resnet.images import exif, ranges
+from resnet.images import jpeg, ranges
 from resnet.images.faults import BadImage, check_size
 from resnet.images.raster import HUGE, Raster, planes_of
 
@@ -45,7 +45,7 @@ def read(data: bytes, bands: tuple[int, ...]) -> Raster | None:
             raster = _with_pages_as_bands(raster, file, page, max(bands, default=1))
         size = raster.planes[0].shape
         masks = (_planes(each)[0] > 0 for each in first_pages if each.is_mask and each.shape == size)
-        orientation = page.tags.valueof(exif.ORIENTATION_TAG, 1)
+        orientation = page.tags.valueof(jpeg.ORIENTATION_TAG, 1)
         return dataclasses.replace(raster, mask=next(masks, None), orientation=orientation)
 
 

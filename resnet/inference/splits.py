@@ -13,7 +13,7 @@ from resnet.errors import UserError
 from resnet.files import read_json
 from resnet.inference.outputs import default_place
 from resnet.inputs.selection import at_most
-from resnet.records import Dataset, Source, folds
+from resnet.records import Dataset, Source
 from resnet.records.sources import find_all, split_named_by
 from resnet.splits.runs import Origin, divide
 
@@ -95,8 +95,8 @@ def _splits_in(data_dir: str, saved: Mapping[str, Any], is_own: bool) -> dict[st
         name = split_named_by(train) or OTHER
         return {name: Split(name, train)}
     splits = {name: Split(name, source) for name, source in sources.items()}
-    if train and saved.get("fold") is not None and (is_own or folds.numbers_in(train)):  # A copy has the same folds.
-        parts = zip(("train", "val"), folds.split_at(train, saved["fold"]), strict=True)
+    if train and saved.get("fold") is not None and (is_own or train.folds):  # A copy has the same folds.
+        parts = zip(("train", "val"), train.split_at(saved["fold"]), strict=True)
         splits |= {name: Split(name, source) for name, source in parts}
     elif train and is_own and saved.get("val_fraction"):
         splits |= {name: Split(name, train, saved["val_fraction"]) for name in ("train", "val")}

@@ -15,13 +15,13 @@ from resnet.comm.world import World
 from resnet.config.build import BuildSettings
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
-from resnet.records import cache, folds, open_dataset
+from resnet.records import cache, open_dataset
 from resnet.records.cache import read_arrays
 from resnet.records.catalog import CATALOG_NAME, Catalog
 from resnet.records.sources import find_all
+from resnet.splits import FREE, Draw, draw
 from resnet.splits.cataloguing import catalog_of
 from resnet.splits.copies import places_in
-from resnet.splits.drawing import FREE, Draw, draw
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def read_earlier(how: Draw, settings: BuildSettings) -> dict[str, Any] | None:
     for part in how.parts:
         if not (source := sources.get(part.split)):
             raise UserError(f"{records} has no {part.split} split; drop the flag that asks for one, or --splits_from")
-        source = source if part.fold is None else folds.split_at(source, part.fold)[1]
+        source = source if part.fold is None else source.split_at(part.fold)[1]
         with contextlib.closing(open_dataset(source, RecordSettings(), World())) as dataset:
             catalogs.append(catalog_of(dataset, World()).rows)
     rows, places = np.concatenate(catalogs), np.repeat(np.arange(len(catalogs)), list(map(len, catalogs)))

@@ -18,15 +18,15 @@ from resnet.files import PARTIAL_SUFFIX, write_atomically
 from resnet.guard import Outputs
 from resnet.prepare.plan import BuildPlan
 from resnet.prepare.shards import receipts_folder
-from resnet.records import folds, framing
+from resnet.records import framing
 from resnet.records.catalog import CATALOG_NAME, Catalog
 from resnet.records.checks import Tally
 from resnet.records.manifest import FAILURE_NAME, INDEX_NAME, MANIFEST_NAME, Manifest, Shard, read_manifest, write_index
 from resnet.records.schema import Layout
-from resnet.records.sources import SPLITS, shard_names
+from resnet.records.sources import FOLD_PREFIX, SPLITS, shard_names
 from resnet.records.text import printable
 
-_OUR_SHARD = re.compile(rf"({folds.PREFIX})?shard-\d{{5,}}-of-\d{{5,}}\.tfrecords")
+_OUR_SHARD = re.compile(rf"({FOLD_PREFIX})?shard-\d{{5,}}-of-\d{{5,}}\.tfrecords")
 _PARTIAL = re.compile(rf"\.(.+)\.\w+{PARTIAL_SUFFIX}")
 
 

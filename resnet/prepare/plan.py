@@ -33,11 +33,11 @@ from resnet.prepare.spool import (
     read_entries,
     read_rejects,
 )
-from resnet.records import folds
 from resnet.records.dictionary import read_dictionary
 from resnet.records.schema import Layout
+from resnet.records.sources import fold_prefix
 from resnet.records.text import printable
-from resnet.splits.drawing import Draw, Part, check_enough
+from resnet.splits import Draw, Part, check_enough
 
 log = logging.getLogger(__name__)
 GROUPS = "groups.npy"  # the key of each entry's group, in the shuffled order
@@ -156,7 +156,7 @@ def cut_shards(part: Part, start: int, stop: int, folder: Path, settings: BuildS
     total = stop - start
     count = min(asked * (part.split == "train") or math.ceil(total / settings.shard_size), total)
     edges = itertools.pairwise(start + total * shard // count for shard in range(count + 1))
-    name = f"{folds.prefix_of(part.fold)}shard-{{:05}}-of-{count:05}.tfrecords"
+    name = f"{fold_prefix(part.fold)}shard-{{:05}}-of-{count:05}.tfrecords"
     return [PlannedShard(folder, name.format(shard), part.split, "", *span) for shard, span in enumerate(edges)]
 
 

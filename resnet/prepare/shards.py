@@ -16,13 +16,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from resnet import images
 from resnet.comm.pool import Pool
 from resnet.comm.watchdog import watched
 from resnet.config.build import BuildSettings
 from resnet.config.labels import is_present
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.files import atomic_writer, write_atomically
-from resnet.images import BadImage, pictures
+from resnet.images import BadImage
 from resnet.images.faults import Ambiguity, OnAmbiguity
 from resnet.images.jpeg import plain_jpeg_size
 from resnet.images.paths import files_of, find_image, read_file
@@ -221,7 +222,7 @@ def for_storage(
     size = plain_jpeg_size(data)
     if size and not conversion.changes_jpegs and (max_side is None or max(size) <= max_side):
         return data, size, thumbnail(data, HASHED_SIDE)
-    picture = pictures.load(data, max_side, conversion, on_ambiguity)
+    picture = images.load(data, max_side, conversion, on_ambiguity)
     if max_side and max(picture.size) > max_side:
         scale = max_side / max(picture.size)
         width, height = (max(1, round(side * scale)) for side in picture.size)

@@ -14,10 +14,9 @@ from resnet.comm.world import World
 from resnet.config.data import StatsSettings
 from resnet.config.labels import PRESENT_FROM
 from resnet.errors import UserError
-from resnet.records import BadRecord, Dataset, Record
+from resnet.records import BadRecord, Dataset, Record, open_together
 from resnet.records.dataset import visit
 from resnet.records.dictionary import read_dictionary
-from resnet.records.opening import open_together
 from resnet.records.sources import find_all
 from resnet.records.text import printable
 from resnet.splits.cataloguing import catalog_of, look_in

@@ -10,11 +10,10 @@ from resnet.config.pictures import RgbConversion
 from resnet.errors import UserError
 from resnet.images import BadImage
 from resnet.progress import ProgressBar
-from resnet.records import BadRecord, Dataset, Record, Source, framing, sidecars
+from resnet.records import BadRecord, Dataset, Record, Source, framing, open_together, sidecars
 from resnet.records.dataset import visit
-from resnet.records.index import check_count, name_faults, reading
+from resnet.records.index import check_count, reading
 from resnet.records.manifest import MANIFEST_NAME, Manifest, read_index, read_manifest
-from resnet.records.opening import open_together
 from resnet.records.sources import find_all, gaps
 
 _MOST_LISTED = 1000
@@ -85,7 +84,7 @@ def _whole_shards(source: Source, findings: Findings, world: World) -> Source:
 def _folder_faults(source: Source, manifest: Manifest | None) -> list[str]:
     if manifest is None:
         return gaps(source.folder, source.names)
-    faults = name_faults(source, manifest)
+    faults = source.name_faults(manifest)
     if read_index(source.folder, manifest) is None:
         faults.append(f"the index of {source} is missing or damaged; copy it again, or delete {MANIFEST_NAME}")
     return faults

@@ -15,9 +15,9 @@ from resnet.config.records import MAX_CLASSES, RecordSettings
 from resnet.errors import UserError
 from resnet.records import cache, sidecars
 from resnet.records.dataset import Reader
-from resnet.records.detection import TFDS_LABEL_KEYS
 from resnet.records.example import Features
 from resnet.records.framing import BadRecord
+from resnet.records.meaning import TFDS_LABEL_KEYS
 from resnet.records.schema import Schema
 
 log = logging.getLogger(__name__)

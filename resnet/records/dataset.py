@@ -128,11 +128,11 @@ class Dataset:
         self.fingerprint = _fingerprint(reader, schema)
         self.conversion = AS_FILES_SAY
         self.is_converted = False  # It is true if the build already did this to the pictures.
-        self._reader = reader
+        self.reader = reader
         self._manifest = manifest
 
     def __len__(self) -> int:
-        return len(self._reader)
+        return len(self.reader)
 
     @property
     def pending_conversion(self) -> RgbConversion:
@@ -141,18 +141,15 @@ class Dataset:
 
     def read(self, number: int) -> Record:
         """Any thread may call this. It raises BadRecord."""
-        return self.schema.record(self._reader.payload(int(number)), self.class_num)
+        return self.schema.record(self.reader.payload(int(number)), self.class_num)
 
     def locate(self, number: int) -> str:
-        return self._reader.locate(int(number))
+        return self.reader.locate(int(number))
 
     def name_of(self, number: int) -> str:
         with contextlib.suppress(framing.BadRecord):
             return self.read(number).name or self.locate(number)
         return self.locate(number)
-
-    def shard_digests(self) -> list[int]:
-        return self._reader.index.digests
 
     def label_counts(self, threshold: float = PRESENT_FROM, most: int = _COUNTED_RECORDS) -> np.ndarray:
         """Images that have each class. Unless the manifest has counted so, estimated from `most` records."""
@@ -160,7 +157,7 @@ class Dataset:
         if manifest and (manifest.counted_from == threshold or self.single_label):
             return np.array(manifest.label_counts, np.int64)
         counts, as_in_manifest = np.zeros((2, self.class_num), np.int64)
-        sample = self._reader.sample(most)
+        sample = self.reader.sample(most)
         for number in sample:
             with contextlib.suppress(framing.BadRecord):
                 record = self.read(number)
@@ -173,7 +170,7 @@ class Dataset:
         return np.round(estimate).astype(np.int64)
 
     def close(self) -> None:
-        self._reader.close()
+        self.reader.close()
 
 
 def _fingerprint(reader: Reader, schema: Schema) -> str:

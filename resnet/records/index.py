@@ -15,7 +15,7 @@ from resnet.comm.world import World
 from resnet.errors import UserError
 from resnet.files import retry
 from resnet.records import cache, framing
-from resnet.records.manifest import MANIFEST_NAME, Manifest, read_index
+from resnet.records.manifest import Manifest, read_index
 from resnet.records.sources import Source
 
 log = logging.getLogger(__name__)
@@ -58,16 +58,6 @@ def load_index(source: Source, manifest: Manifest | None, world: World) -> Index
             cache.save(name, stamp, counts=np.array(counts), digests=np.array(digests, np.uint64), lengths=lengths)
     firsts = [0, *itertools.accumulate(counts)]
     return Index(firsts, _as_ends(lengths, firsts, max(sizes)), digests, stamp)
-
-
-def name_faults(source: Source, manifest: Manifest) -> list[str]:
-    """Shards that are missing, and those that the manifest does not list."""
-    listed, present = {shard.name for shard in manifest.shards}, set(source.names)
-    otherwise = f"or delete {MANIFEST_NAME} to use the shards that are there"
-    return [
-        *(f"{source.folder / name} is missing; copy it again, {otherwise}" for name in sorted(listed - present)),
-        *(f"{source.folder / name} was not built here; move it away, {otherwise}" for name in sorted(present - listed)),
-    ]
 
 
 def check_counts(source: Source, expected: Sequence[int | None], index: Index) -> None:

@@ -1,4 +1,4 @@
-"""What a label feature means: class numbers or a vector, of which type, and qualified by which other features."""
+"""Work out a schema from a sample of records: which features hold the image and the labels, and what they mean."""
 
 import collections
 import dataclasses
@@ -10,13 +10,25 @@ from typing import Any
 import numpy as np
 
 from resnet.config.records import RecordSettings
-from resnet.errors import UserError
+from resnet.errors import UserError, suggestion
 from resnet.records import example, sidecars
 from resnet.records.example import BYTES, FLOATS, INTEGERS, Features
-from resnet.records.schema import IGNORE, INDEX_KEY, KNOWN_KEY, STATING_LAYOUTS, Layout, Schema
+from resnet.records.schema import (
+    IGNORE,
+    INDEX_KEY,
+    KNOWN_KEY,
+    STATING_LAYOUTS,
+    Layout,
+    Schema,
+    image_file,
+    is_image_file,
+)
 from resnet.records.sources import Source
 
 OBJECTS_KEY = "image/object/class/label"
+_IMAGE_KEYS = ("image", "image/encoded", "image_raw", "img")
+TFDS_LABEL_KEYS = ("objects/label", "panoptic_objects/label", "correct_multi_labels", "real_label", "attributes")
+_LABEL_KEYS = (INDEX_KEY, KNOWN_KEY, "label", "image/class/label", "labels", OBJECTS_KEY, *TFDS_LABEL_KEYS)
 _OF_OBJECTS = re.compile(r"image/object/|\w*objects\w*/")
 # Open Images and LVIS have these.
 _OF_PARTLY_LABELLED = {"objects/confidence", "image/class/confidence", "neg_category_ids"}
@@ -38,7 +50,33 @@ class Evidence:
         return UserError(f"{self.source}: {self.label_key!r} {text}")
 
 
-def with_meaning(image_key: str, evidence: Evidence, settings: RecordSettings) -> Schema:
+def detect_schema(sample: Sequence[Features], settings: RecordSettings, source: Source, is_ours: bool) -> Schema:
+    where = str(source)
+    keys = sorted({key for features in sample for key in features})
+    image_key = _choose(settings.image_key, _IMAGE_KEYS, keys, "image", where)
+    images = [image_file(features, image_key) for features in sample]
+    if not any(map(is_image_file, images)):
+        holds = "is neither an image file nor raw pixels of a stated size" if any(images) else "is empty"
+        raise UserError(
+            f"{where} holds no usable image: {image_key!r} {holds} in all {len(sample)} records tried; "
+            "export the records with their images, or name the right feature with --image_key"
+        )
+    groups = sorted({key.rpartition("/")[0] for key in keys} & {settings.label_key or "attributes"} - {"", *keys})
+    label_key = _choose(settings.label_key, _LABEL_KEYS, keys + groups, "label", where)
+    return _with_meaning(image_key, Evidence(sample, keys, label_key, source, is_ours), settings)
+
+
+def _choose(given: str | None, usual: Sequence[str], keys: Sequence[str], what: str, where: str) -> str:
+    for key in [given] if given else usual:
+        if key in keys:
+            return key
+    listing = f"its features are {', '.join(keys) or 'none'}"
+    if given:
+        raise UserError(f"--{what}_key={given}: {where} has no such feature ({listing}){suggestion(given, keys)}")
+    raise UserError(f"{where} holds no usable {what} under a known key ({listing}); name one with --{what}_key")
+
+
+def _with_meaning(image_key: str, evidence: Evidence, settings: RecordSettings) -> Schema:
     schema = _shape(Schema(image_key, evidence.label_key, Layout.DENSE), evidence, settings)
     ignores = settings.unlisted == "ignore" and not schema.states
     if ignores and schema.layout in (Layout.SPARSE, Layout.DENSE, Layout.SINGLE):

@@ -11,7 +11,7 @@ from resnet.config.pictures import AS_FILES_SAY, FIRST_THREE, RgbConversion
 from resnet.errors import UserError
 from resnet.images.survey import SAMPLE, survey
 from resnet.records import example
-from resnet.records.dataset import Reader
+from resnet.records.dataset import Dataset
 from resnet.records.index import reading
 from resnet.records.schema import CONVERSION_KEY, image_file
 
@@ -20,16 +20,16 @@ _NOTES_READ = 32
 
 
 def settle_conversion(
-    sets: Sequence[tuple[Reader, str]], asked: RgbConversion, is_models: bool, has_begun: bool = False
+    datasets: Sequence[Dataset], asked: RgbConversion, is_models: bool, has_begun: bool = False
 ) -> tuple[RgbConversion, list[bool]]:
-    """One conversion for all `sets`, each with its image key, and for each whether its pictures have had it already.
+    """Return one conversion for all data sets, and for each whether its pictures have had it already.
 
     If what is `asked` is a trained model's, no scale is added to it. A run that `has_begun` has its own bands and
     scale, so a set is not refused for lack of those flags.
     """
     conversion, origin = asked, "the model has" if is_models else "the flags say"
     is_built, are_converted = False, []
-    for reader, _ in sets:
+    for reader in (dataset.reader for dataset in datasets):
         with reading(reader.source.folder):
             notes = noted_conversions(reader.examples(reader.sample(_NOTES_READ)))
         for noted in notes:
@@ -45,10 +45,10 @@ def settle_conversion(
                 log.info("The pictures of %s were built with %s", reader.source, noted.flags())
             conversion, origin, is_built = conversion.filled_from(noted), "other records have", True
         are_converted.append(bool(notes))
-    for (reader, image_key), is_converted in zip(sets, are_converted, strict=True):
+    for dataset, is_converted in zip(datasets, are_converted, strict=True):
         if not is_converted:
-            with reading(reader.source.folder), contextlib.suppress(*[UserError] * has_begun):
-                conversion = survey(_files(reader, image_key), conversion, str(reader.source), may_choose=not is_models)
+            with reading(dataset.source.folder), contextlib.suppress(*[UserError] * has_begun):
+                conversion = survey(_files(dataset), conversion, str(dataset.source), may_choose=not is_models)
     return conversion, are_converted
 
 
@@ -60,6 +60,6 @@ def noted_conversions(examples: Iterable[example.Features]) -> list[RgbConversio
     return [conversion for conversion in found if conversion != AS_FILES_SAY]
 
 
-def _files(reader: Reader, image_key: str) -> Iterator[bytes]:
-    numbers = np.random.default_rng(0).permutation(reader.sample(SAMPLE)).tolist()
-    return (image_file(features, image_key) for features in reader.examples(numbers))
+def _files(dataset: Dataset) -> Iterator[bytes]:
+    numbers = np.random.default_rng(0).permutation(dataset.reader.sample(SAMPLE)).tolist()
+    return (image_file(features, dataset.schema.image_key) for features in dataset.reader.examples(numbers))

@@ -11,7 +11,7 @@ from pathlib import Path
 from resnet.errors import UserError
 from resnet.files import retry
 from resnet.records import framing
-from resnet.records.manifest import FAILURE_NAME, UNFINISHED_PREFIX
+from resnet.records.manifest import FAILURE_NAME, MANIFEST_NAME, UNFINISHED_PREFIX, Manifest, read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,7 @@ _LEFT_OVER = re.compile(r"(~|\.(bak|old|orig|tmp|temp|part|partial|incomplete\w*
 _ONE_OF = re.compile(r"(.*?)(\d+)-of-(\d+)")
 _SPLIT_WORDS = {"train": ("train", "training"), "val": ("val", "validation", "valid", "eval"), "test": ("test",)}
 SPLITS = tuple(_SPLIT_WORDS)
+FOLD_PREFIX = r"fold-(\d+)\."  # Each fold of a cross-validation has its own shards in train/.
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,42 @@ class Source:
     def resolved_folder(self) -> Path:
         return retry(self.folder.resolve, f"read {self.folder}")
 
+    @property
+    def folds(self) -> set[int]:
+        return {int(found[1]) for name in self.names if (found := re.match(FOLD_PREFIX, name))}
+
+    def split_at(self, fold: int) -> tuple["Source", "Source"]:
+        """Return the other folds, and this one."""
+        if (manifest := read_manifest(self.folder)) and (faults := self.name_faults(manifest)):
+            raise UserError(faults[0])
+        if not self.folds:
+            raise UserError(f"{self} has no folds; build the records with --folds=K, or drop --fold")
+        if fold not in self.folds:
+            raise UserError(f"--fold={fold}, but {self} has the folds 0 to {max(self.folds)}; give one of those")
+        own = tuple(name for name in self.names if name.startswith(fold_prefix(fold)))
+        others = tuple(name for name in self.names if name not in own)
+        rest = Source(self.folder, others, False, f"without fold {fold}")
+        return rest, Source(self.folder, own, False, f"fold {fold}")
+
+    def name_faults(self, manifest: Manifest) -> list[str]:
+        """Describe the shards that are missing, and those that the manifest does not list."""
+        listed, present = {shard.name for shard in manifest.shards}, set(self.names)
+        cure = f"or delete {MANIFEST_NAME} to use the shards that are there"
+        return [
+            *(f"{self.folder / name} is missing; copy it again, {cure}" for name in sorted(listed - present)),
+            *(f"{self.folder / name} was not built here; move it away, {cure}" for name in sorted(present - listed)),
+        ]
+
     def __str__(self) -> str:
         if self.which:
             return f"{self.folder} ({self.which})"
         if self.is_whole_folder:
             return str(self.folder)
         return str(self.path(0) if len(self.names) == 1 else self.folder / f"{os.path.commonprefix(self.names)}*")  # noqa: RUF071
+
+
+def fold_prefix(fold: int | None) -> str:
+    return "" if fold is None else f"fold-{fold}."
 
 
 def split_named_by(source: Source) -> str | None:
@@ -57,17 +88,6 @@ def find_splits(data_dir: str | Path) -> tuple[Source, Source | None]:
     if "train" not in splits:
         return splits.get("val") or splits["test"], None
     return splits["train"], splits.get("val")
-
-
-def find_source(data_dir: str | Path, split: str | None = None) -> Source:
-    """Return the named split; by default the one to evaluate on."""
-    splits = find_all(data_dir)
-    if split is None:
-        return splits.get("val") or splits.get("test") or splits["train"]
-    name = next((name for name, words in _SPLIT_WORDS.items() if split in words), split)
-    if name not in splits:
-        raise UserError(f"{data_dir} has no {split} records; it has: {', '.join(splits)}")
-    return splits[name]
 
 
 def find_all(data_dir: str | Path) -> dict[str, Source]:

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
+from resnet import images
 from resnet.comm.runtime import start_tensorflow
 from resnet.comm.world import World
 from resnet.evaluation.activation import ranking_scores, to_probability
 from resnet.evaluation.disagreements import Confusion, confusions
 from resnet.evaluation.table import PRESENT, Column, ScoreTable, precision_recall
-from resnet.images import BadImage, pictures
+from resnet.images import BadImage
 from resnet.inference.results import ClassRow, class_rows, score_of
 from resnet.inference.scoring import Outcome, Task
 from resnet.inference.weights import class_names
@@ -74,7 +75,7 @@ def _with_picture(mistake: Mistake, dataset: Dataset, side: int) -> Mistake:
     place = dataset.locate(mistake.record)
     try:
         record = dataset.read(mistake.record)
-        picture = pictures.load(record.image, side, dataset.pending_conversion)
+        picture = images.load(record.image, side, dataset.pending_conversion)
     except (BadImage, BadRecord):  # TensorFlow decodes a few damaged JPEGs that Pillow refuses.
         return dataclasses.replace(mistake, place=place)
     picture.thumbnail((side, side))

@@ -44,7 +44,7 @@ def stored_catalog(dataset: Dataset) -> Catalog | None:
     if isinstance(dataset, Subset):
         whole = stored_catalog(dataset.whole)
         return whole and whole.take(dataset.numbers)
-    folder, shards = dataset.source.folder, dataset.shard_digests()
+    folder, shards = dataset.source.folder, dataset.reader.index.digests
     if built := Catalog.read(folder / CATALOG_NAME):
         digests, counts = zip(*built.about["shards"], strict=True)
         spans = dict(zip(digests, itertools.pairwise([0, *itertools.accumulate(counts)]), strict=True))

@@ -22,9 +22,9 @@ from resnet.images.perceptual import Thumbnail
 from resnet.inputs.selection import Sample, Subset, at_most
 from resnet.records import Dataset, open_splits
 from resnet.records.catalog import CATALOG_NAME, Catalog
+from resnet.splits import Draw, draw
 from resnet.splits.cataloguing import catalog_of, look_in, stored_catalog
 from resnet.splits.copies import Look, matches, places_in
-from resnet.splits.drawing import Draw, draw
 from resnet.splits.seen import Seen
 
 log = logging.getLogger(__name__)

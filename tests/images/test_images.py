@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
-from resnet.images import MAX_PIXELS, BadImage, decode, plain_jpeg_size
+from resnet.images import BadImage, decode
+from resnet.images.jpeg import MAX_PIXELS, plain_jpeg_size
 from resnet.prepare.shards import for_storage
 from tests.data_support import encoded, picture
 from tests.support import shared_data

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from resnet import images
 from resnet.config.pictures import AS_FILES_SAY, PictureSettings, RgbConversion
 from resnet.errors import UserError
-from resnet.images import BadImage, decode, pictures
+from resnet.images import BadImage, decode
 from resnet.images.faults import Ambiguity, Ambiguous
 from resnet.prepare.shards import for_storage
 from tests.data_support import encoded, picture
@@ -271,7 +272,7 @@ def test_deep_pictures_are_turned(orientation):
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_what_cannot_be_shown_is_refused(data, message):
-    for use in (decode, pictures.check):
+    for use in (decode, images.check):
         with pytest.raises(BadImage, match=message):
             use(data)
 

@@ -10,7 +10,7 @@ from sklearn import metrics as reference
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.inference.model import load_model
+from resnet.inference import load_model
 from resnet.inference.selection import read_thresholds, thresholds_as_json
 from resnet.model.pretrained import Pretrained, load_weights
 from tests.learners import formula_weights

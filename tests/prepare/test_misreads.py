@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from resnet.errors import UserError
-from resnet.images.pictures import decode
+from resnet.images import decode
 from resnet.prepare.build import BuildSettings
 from resnet.prepare.importers import read_splits
 from tests.data_support import built, labels_of, named_labels, opened, picture, save_pictures

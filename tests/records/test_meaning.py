@@ -14,7 +14,7 @@ from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.prepare.convert import convert
 from resnet.records import example, framing
-from resnet.records.detection import detect_schema
+from resnet.records.meaning import detect_schema
 from resnet.records.sources import Source
 from tests.data_support import labels_of, opened, payload, picture, write_shard
 

@@ -10,10 +10,12 @@ import psutil
 import pytest
 
 from resnet.comm.world import World
+from resnet.config.inference import ScoringSettings
 from resnet.config.records import RecordSettings
 from resnet.errors import UserError
 from resnet.images import decode
-from resnet.records import BadRecord, find_source, find_splits, framing, open_splits
+from resnet.inference.splits import find_split
+from resnet.records import BadRecord, find_splits, framing, open_splits
 from tests.data_support import built, files_in, flip_byte, labels_of, numbered_list, opened, picture, write_shard
 from tests.support import ROOT, launch_prefix, run
 
@@ -108,7 +110,7 @@ def test_splits_are_told_apart(tmp_path, files, train, val, evaluated):
         write_shard(tmp_path / name, numbered(0, 1))
     found_train, found_val = find_splits(tmp_path)
     assert (found_train.names, found_val and found_val.names[0]) == ((train,), val)
-    assert find_source(tmp_path).names == (evaluated,)
+    assert find_split(ScoringSettings(model_dir="run", data_dir=tmp_path), {}).source.names == (evaluated,)
 
 
 def test_an_empty_val_folder_warns_and_an_empty_train_folder_stops(tmp_path, caplog):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from resnet import UserError
 from resnet.records.catalog import ROW, Catalog
-from resnet.splits.drawing import FREE, Draw, draw
+from resnet.splits import FREE, Draw, draw
 
 SEEDS = st.integers(0, 10_000)
 

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from resnet import images
 from resnet.comm.world import World
 from resnet.config.data import DownloadSettings
 from resnet.config.secrets import without_url_secrets
 from resnet.errors import UserError
 from resnet.files import atomic_writer, check_writable
 from resnet.guard import Outputs, refuse_url, starts_with
-from resnet.images import BadImage, pictures
+from resnet.images import BadImage
 from resnet.prepare.download import journal
 from resnet.prepare.download.fetch import PASSING, Failure, Fetched, Fetcher, too_large
 from resnet.prepare.download.journal import Outcome, Outcomes
@@ -161,7 +162,7 @@ def _store(key: str, fetched: Fetched, settings: DownloadSettings) -> Outcome:
     if settings.placeholder_copies and _KNOWN_PLACEHOLDERS.search(fetched.redirected_to):
         raise Failure("placeholder", f"redirected to {fetched.redirected_to}")
     try:
-        kind = pictures.check(fetched.body)
+        kind = images.check(fetched.body)
     except BadImage as error:
         raise Failure("not_an_image", str(error)) from None
     name = f"{key[:3]}/{key}.{_SUFFIXES.get(kind, kind.lower())}"

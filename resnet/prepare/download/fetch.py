@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import httpx
+import tenacity
 
 from resnet.config.data import DownloadSettings
 
@@ -57,22 +58,23 @@ class Fetcher:
 
     async def fetch(self, client: httpx.AsyncClient, url: str) -> Fetched:
         """Raises Failure."""
+        async for attempt in tenacity.AsyncRetrying(retry=self._may_retry, wait=self._pause):
+            with attempt:
+                fetched = await self._follow(client, url, attempt.retry_state.attempt_number)
+        return fetched
+
+    def _may_retry(self, state: tenacity.RetryCallState) -> bool:
+        """A timeout has had its time, and a dead host seldom returns within seconds."""
         retries = self._settings.retries
-        # A timeout has had its time, and a dead host seldom returns within seconds.
         allowed = {"throttled": retries, "server_error": retries, "cut_short": retries, "unreachable": min(retries, 1)}
-        attempt = 0
-        while True:
-            try:
-                return await self._follow(client, url, attempt)
-            except Failure as failure:
-                if attempt >= allowed.get(failure.status, 0):
-                    raise
-                if failure.status != "throttled":  # then the whole host waits
-                    await asyncio.sleep(self._back_off(attempt))
-            attempt += 1
+        return state.attempt_number <= allowed.get(_status(state), 0)
+
+    def _pause(self, state: tenacity.RetryCallState) -> float:
+        """After throttling, all requests to the host wait, in `_turn_at`."""
+        return 0 if _status(state) == "throttled" else self._back_off(state.attempt_number)
 
     def _back_off(self, attempt: int) -> float:
-        return min(_FIRST_BACK_OFF * 2.0**attempt, self._settings.max_wait)
+        return min(_FIRST_BACK_OFF * 2.0 ** (attempt - 1), self._settings.max_wait)
 
     async def _follow(self, client: httpx.AsyncClient, url: str, attempt: int) -> Fetched:
         """Redirects are followed here, so that each is checked and its host's limit holds."""
@@ -121,6 +123,11 @@ class Fetcher:
             if len(body) > limit:
                 raise too_large(self._settings)
         return bytes(body)
+
+
+def _status(state: tenacity.RetryCallState) -> str:
+    error = state.outcome.exception() if state.outcome else None
+    return error.status if isinstance(error, Failure) else ""
 
 
 @contextlib.asynccontextmanager
