@@ -62,7 +62,7 @@ def count(name: str, ranks: int, dumps: Path) -> dict[str, float]:
         "GB moved": sum(bytes_moved(path.read_text()) for path in dumps.glob("*gpu_after_optimizations.txt")) / 1e9,
         HOST_MS: 1e3 * seconds / _UPDATES,
         "GB held": max(int(re.findall(r"Total bytes used: (\d+)", text)[0]) for text in reports) / 1e9,
-        "Our estimate of that": step_bytes(run.update, run.spec, run.update.batch.batch_size) / 1e9,
+        "Our estimate of that": step_bytes(run, run.batch.batch_size) / 1e9,
     }
 
 

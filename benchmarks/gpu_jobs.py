@@ -64,7 +64,7 @@ def updates(run: "Run", ranks: int = 1) -> Callable[..., None]:
 
     others = SingleRank()
     others.size = ranks
-    trainer, noise = frozen_trainer(run, others), noise_batch(run, run.update.batch.batch_size, 0)
+    trainer, noise = frozen_trainer(run, others), noise_batch(run, run.batch.batch_size, 0)
     present = np.asarray(noise.labels.any(axis=0))
 
     def take(count: int, batches: Iterator[Any] | None = None) -> None:

@@ -117,15 +117,15 @@ def checkpoint_cost() -> dict[str, dict[str, float]]:
     from resnet.comm.watchdog import Watchdog
     from resnet.inputs.pipeline import Batch
     from resnet.training.callbacks import Callbacks
-    from resnet.training.control.saver import CheckpointSaver
-    from resnet.training.control.stopping import Caught, StopRequests
+    from resnet.training.saver import CheckpointSaver
     from resnet.training.setup.start import Start
+    from resnet.training.stopping import Caught, StopRequests
     from resnet.training.trainer import Trainer
 
     with tempfile.TemporaryDirectory() as folder:
         run = resolve(TrainConfig(model_dir=folder, batch_size=2, lr=0, max_to_keep=1), DataFacts(1, 11166), 1)
         weights = {MODEL + name: value for name, value in initial_weights(run.spec, 0).items()}
-        trainer = Trainer(run.update, run.spec, weights, TrainState(), SingleRank())
+        trainer = Trainer(run, weights, TrainState(), SingleRank())
         world, start, requests = World(), Start(run, trainer.state, {}, False), StopRequests(Caught(), None, 0, 0)
         saver = CheckpointSaver(start, trainer, world, Watchdog(world, 0), requests, None, Callbacks((), world))
         pixels = np.random.default_rng(0).integers(0, 256, (2, 224, 224, 3), np.uint8)

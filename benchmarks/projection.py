@@ -14,7 +14,7 @@ from run import LABELS_PER_IMAGE
 
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.model import ModelSpec
-from resnet.config.resolved import DataFacts, UpdateConfig
+from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig, load_recipe
 from resnet.model.architectures import forward
 from resnet.model.structure import MOVING_STATISTICS
@@ -83,7 +83,7 @@ class _Products(Layers):
     mean = relu
 
 
-def messages_of(config: UpdateConfig, ranks: int) -> Iterator[Message]:
+def messages_of(config: Run, ranks: int) -> Iterator[Message]:
     """The backward pass takes two thirds of the time, shared among layers by their arithmetic."""
     from resnet.model.packing import Packing
     from resnet.training.update.allreduce import Allreduce
@@ -94,7 +94,7 @@ def messages_of(config: UpdateConfig, ranks: int) -> Iterator[Message]:
     exchange = Allreduce(config, Packing(SHAPES), trainable_names(SPEC), CLASSIFIER, statistics, ranks)
     # Evenly spread labels touch the most classes, so real ones send less of the head.
     unweighted = (1 - LABELS_PER_IMAGE / SPEC.class_num) ** config.batch.global_batch_size * (
-        1 - config.loss.neg_select
+        1 - config.settings.neg_select
     )
     columns = exchange.columns_for(np.arange(SPEC.class_num) >= unweighted * SPEC.class_num)
     done = 0
@@ -109,11 +109,11 @@ def ring_seconds(size: int, ranks: int, gigabits: int) -> float:
 
 
 def update_seconds(
-    card: Card, config: UpdateConfig, messages: Sequence[Message], ranks: int, gigabits: int
+    card: Card, config: Run, messages: Sequence[Message], ranks: int, gigabits: int
 ) -> tuple[float, float]:
     """The card's time alone, and among `ranks`. Messages travel one at a time, and only during the last pass."""
     update, wire = (WEIGHTS * each / card.memory_bytes_per_second for each in (UPDATE_BYTES, WIRE_BYTES))
-    one_pass, sent = card.step_seconds[config.execution.precision, config.batch.batch_size] - update, 0.0
+    one_pass, sent = card.step_seconds[config.settings.precision, config.batch.batch_size] - update, 0.0
     for message in messages:
         sent = max(sent, message.ready * one_pass) + ring_seconds(message.size, ranks, gigabits)
     alone = config.batch.accumulation_steps * one_pass + update
@@ -132,7 +132,7 @@ def main() -> None:
     print("|---" * 8 + "|")
     for card, ranks, recipe, flags in JOBS:
         settings = load_recipe(recipe, flags | {"compression": options.compression}).settings
-        config = resolve(TrainConfig(**settings), DataFacts(1, SPEC.class_num), ranks).update
+        config = resolve(TrainConfig(**settings), DataFacts(1, SPEC.class_num), ranks)
         batch, messages = config.batch, list(messages_of(config, ranks))
         for gigabits in card.links:
             alone, together = update_seconds(card, config, messages, ranks, gigabits)

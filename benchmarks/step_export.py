@@ -38,7 +38,7 @@ def _trainer(options: argparse.Namespace, precision: str) -> Trainer:
     config = TrainConfig(**network, precision=precision, warmup=0, lr=1.0, batch_size=CHECK_BATCH)
     run = resolve(config, DataFacts(1, options.class_num), 1, Runtime(threads=1, gpu="GPU:0"))
     weights = {MODEL + name: value for name, value in make_weights(run.spec).items()}
-    return Trainer(run.update, run.spec, weights, TrainState(), SingleRank())
+    return Trainer(run, weights, TrainState(), SingleRank())
 
 
 def _inputs(trainer: Trainer) -> StepInputs:
@@ -60,7 +60,7 @@ def _gradient_program(trainer: Trainer, batch: int, tf32: bool = True) -> str:
         return trainer.network.packing.pack(by_name)
 
     arguments = trainer.weights(), *make_batch(trainer.network.spec, batch), *_inputs(trainer)
-    with tensor_float_32(tf32 and trainer.config.execution.paths.tf32):
+    with tensor_float_32(tf32 and trainer.run.paths.tf32):
         return _text(_traced(gradients, *arguments), "GPU")
 
 
@@ -76,7 +76,7 @@ def _export_update(options: argparse.Namespace, trainer: Trainer) -> None:
     names = {id(variable.handle): (slot, group) for slot in slots for group, variable in slots[slot].items()}
     state = [names[id(handle)] for handle in update.captured_inputs]
     before = [slots[slot][group].numpy() for slot, group in state]
-    figures, _ = trainer.run([MicroBatch(*make_batch(network.spec, CHECK_BATCH))], inputs, None)
+    figures, _ = trainer.enqueue([MicroBatch(*make_batch(network.spec, CHECK_BATCH))], inputs, None)
     changes = [sample(slots[slot][group].numpy() - old) for (slot, group), old in zip(state, before, strict=True)]
     np.savez(options.folder / "expected.npz", figures=figures, changes=changes)
 

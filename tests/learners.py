@@ -1,6 +1,7 @@
 """The real training step, fed with arrays instead of records."""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +13,7 @@ from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.inputs.pipeline import Batch
 from resnet.model.variables import kind_of, variable_shapes
-from resnet.objective.loss import present_classes
+from resnet.training.loss import present_classes
 from resnet.training.setup.resolve import model_spec, resolve
 from resnet.training.state import TrainState
 from resnet.training.trainer import Trainer
@@ -53,17 +54,17 @@ class Clones(SingleRank):
         return tensor * self.size
 
 
-def update_config(**settings):
+def resolved_run(**settings):
     """With the defaults of ML-Images, and the layout as asked for, even on a CPU."""
     settings = {"xla": False, "compression": "none", **settings}
-    return resolve(TrainConfig(**settings), DataFacts(100, 11166), 1, Runtime(1, "GPU:0")).update
+    return resolve(TrainConfig(**settings), DataFacts(100, 11166), 1, Runtime(1, "GPU:0"))
 
 
 def make_learner(class_num=5, state=None, ranks=None, **settings):
     settings = {"resnet_size": 18, "width": 4, "batch_size": 4, "warmup": 0, **settings}
     spec = model_spec(TrainConfig(**settings), DataFacts(100, class_num))
     tensors = {MODEL + name: value for name, value in formula_weights(spec).items()}
-    return Trainer(update_config(**settings), spec, tensors, state or TrainState(), ranks or SingleRank())
+    return Trainer(replace(resolved_run(**settings), spec=spec), tensors, state or TrainState(), ranks or SingleRank())
 
 
 def random_batch(seed, count=4, class_num=5, position=0):

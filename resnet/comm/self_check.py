@@ -81,7 +81,8 @@ def sound_paths(world: World, gpu: Gpu | None, trial: Trial) -> tuple[FastPaths,
     """Collective. The fast paths that all ranks can take, and this rank's `Runtime.cache_key`."""
     if not (gpu or trial.xla):
         return PLAIN, ""
-    wanted = _wanted(gpu, trial)
+    wanted = possible_paths(gpu).usable(trial.xla is not False, trial.deterministic)
+    wanted = replace(wanted, fused_attention=wanted.fused_attention and trial.precision != "float32")
     keys = world.allgather(_key(gpu, trial, wanted))
     is_first = keys.index(keys[world.rank]) == world.rank
     verdicts = world.allgather(_verdict(keys[world.rank], gpu, world.local_rank, trial, wanted) if is_first else None)
@@ -97,13 +98,6 @@ def sound_paths(world: World, gpu: Gpu | None, trial: Trial) -> tuple[FastPaths,
     return paths, f"{of_rank[world.rank].secret} {keys[world.rank]} {paths}"
 
 
-def _wanted(gpu: Gpu | None, trial: Trial) -> FastPaths:
-    possible, xla, is_half = possible_paths(gpu), trial.xla is not False, trial.precision != "float32"
-    # cuDNN's attention adds up its gradient in no fixed order.
-    fused_attention = xla and possible.fused_attention and is_half and not trial.deterministic
-    return FastPaths(xla, xla and possible.cuda_graphs, fused_attention, possible.tf32)
-
-
 def _key(gpu: Gpu | None, trial: Trial, wanted: FastPaths) -> str:
     """Everything that the verdict and the compiled programs depend on."""
     if gpu:
@@ -114,11 +108,7 @@ def _key(gpu: Gpu | None, trial: Trial, wanted: FastPaths) -> str:
     else:
         device = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]
     package = Path(__file__).parent.parent
-    code = [
-        path.read_bytes()
-        for folder in ("model", "objective", "training")
-        for path in sorted((package / folder).rglob("*.py"))
-    ]
+    code = [path.read_bytes() for folder in ("model", "training") for path in sorted((package / folder).rglob("*.py"))]
     facts = device, sys.modules["tensorflow"].__version__, xla_settings.OWN_FLAGS, trial, wanted, code
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 

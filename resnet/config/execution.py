@@ -18,6 +18,10 @@ class FastPaths:
     fused_attention: bool = True  # This is cuDNN's attention.
     tf32: bool = True  # It applies to the float32 products of a backbone in training.
 
+    def usable(self, xla: bool, deterministic: bool) -> "FastPaths":
+        """Drop the paths that these flags rule out. cuDNN's attention adds up its gradient in no fixed order."""
+        return FastPaths(xla, xla and self.cuda_graphs, xla and self.fused_attention and not deterministic, self.tf32)
+
 
 PLAIN = FastPaths(xla=False, cuda_graphs=False, fused_attention=False, tf32=False)
 

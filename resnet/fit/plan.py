@@ -32,7 +32,6 @@ from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, record_counts
 from resnet.model.frozen import pooled
 from resnet.records import Dataset, find_splits, open_splits
 from resnet.splits.runs import choose_records
-from resnet.training.control.stopping import STOP_FILE, StopRequests
 from resnet.training.run import limited
 from resnet.training.setup.features import cache_features
 from resnet.training.setup.interrupts import InterruptibleWorld
@@ -40,6 +39,7 @@ from resnet.training.setup.resolve import facts_of, model_spec, resolve
 from resnet.training.setup.start import Start, broadcast_start, find_start
 from resnet.training.setup.weights import read_pretrained
 from resnet.training.solving.mirrors import judge_mirrors
+from resnet.training.stopping import STOP_FILE, StopRequests
 from resnet.training.update import footprint
 
 log = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ class Planner:
     def _judge_flips(self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features]) -> None:
         """Judge by the mirror images' features. If flips are dropped, the unmirrored half is cached on its own."""
         spec, train, rows = start.run.spec, found["train"], found["train"].readable()
-        verdict = judge_mirrors(pooled(train.maps)[rows], train.labels[rows], start.run.update.loss.mask_thres)
+        verdict = judge_mirrors(pooled(train.maps)[rows], train.labels[rows], start.run.settings.mask_thres)
         changed = [spec.class_names[each] if spec.class_names else str(each) for each in verdict.changed]
         rules.choose_flips(self._pace.choices, changed, verdict.is_proven)
         if self._pace.choices["eval_flips"] == "none":
@@ -201,7 +201,7 @@ class Planner:
         def fits(choices: Choices) -> bool:
             config, train = TrainConfig(**choices.settings), self._datasets["train"]
             run = resolve(config, self._data, self._world.size, self._runtime, network(), None, train.label_counts)
-            return footprint.fits(run.update, run.spec, run.update.batch.batch_size, self._gpu_memory)
+            return footprint.fits(run, run.batch.batch_size, self._gpu_memory)
 
         weights = str((self._request.model_dir / FROZEN).absolute())
         return rules.choose_unfrozen_run(frozen, self._request.given, self._pace.survey, seconds, weights, fits)

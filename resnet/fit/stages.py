@@ -19,8 +19,8 @@ from resnet.config.train import TrainConfig
 from resnet.fit import rules
 from resnet.fit.choices import Choices
 from resnet.fit.survey import Extractor, Survey
-from resnet.training.control.stopping import margin_of
 from resnet.training.run import train
+from resnet.training.stopping import margin_of
 
 log = logging.getLogger(__name__)
 REVISE, DEADLINE = "revise", "deadline"

@@ -10,7 +10,7 @@ import tensorflow as tf
 from resnet.comm.runtime import may_fuse_attention
 from resnet.config.execution import PLAIN, FastPaths, InferenceSettings
 from resnet.config.model import ModelSpec
-from resnet.config.resolved import ExecutionConfig
+from resnet.config.resolved import Run
 from resnet.model.kernels import library
 from resnet.model.kernels.ops import Kernels
 from resnet.model.structure import structure_of
@@ -32,14 +32,16 @@ class Backend:
     may_fuse_attention: Callable[[], bool] = lambda: False  # It is asked late, since it may run the self-check.
 
     @classmethod
-    def for_training(cls, execution: ExecutionConfig, head_only: bool = False) -> Self:
-        paths = execution.paths
-        kernels = library.load(execution.cpu_kernels) if uses_cpu_kernels(execution) else None
-        if head_only:  # A head computes in float32 on plain ops, but the optimiser still uses the kernels.
+    def for_training(cls, run: Run) -> Self:
+        settings, paths = run.settings, run.paths
+        kernels = library.load(settings.cpu_kernels) if uses_cpu_kernels(run) else None
+        if (
+            settings.cache_features
+        ):  # A head computes in float32 on plain ops, but the optimiser still uses the kernels.
             return cls(kernels=kernels, head_only=True)
         return cls(
-            dtype=tf.as_dtype(execution.precision),
-            layout="NHWC" if paths.xla or kernels else execution.data_format,  # XLA chooses a layout of its own.
+            dtype=tf.as_dtype(settings.precision),
+            layout="NHWC" if paths.xla or kernels else settings.data_format,  # XLA chooses a layout of its own.
             kernels=kernels,
             step_paths=paths,
             uses_graph=not kernels,
@@ -58,9 +60,9 @@ class Backend:
         return cls(dtype=dtype, folds=True, uses_xla=xla, starts_eagerly=settings.xla is None, may_fuse_attention=fuses)
 
 
-def uses_cpu_kernels(execution: ExecutionConfig) -> bool:
+def uses_cpu_kernels(run: Run) -> bool:
     """Whether --cpu_kernels has any effect on training."""
-    return execution.precision == "float32" and not execution.paths.xla and not has_gpu()
+    return run.settings.precision == "float32" and not run.paths.xla and not has_gpu()
 
 
 def has_gpu() -> bool:

@@ -20,11 +20,11 @@ from resnet.config.resolved import Run
 from resnet.inputs.augmentation import batched_draws
 from resnet.inputs.pipeline import READY_BATCHES, Batch, Sampler, create_loader
 from resnet.model.variables import initial_weights
-from resnet.objective.loss import present_classes
 from resnet.parts.samplers import SAMPLERS, UNIFORM
 from resnet.records import Dataset
-from resnet.training.control.stopping import TRACING_SECONDS
+from resnet.training.loss import present_classes
 from resnet.training.state import TrainState
+from resnet.training.stopping import TRACING_SECONDS
 from resnet.training.trainer import Trainer
 from resnet.training.update import footprint
 
@@ -37,9 +37,9 @@ _LEAST_GROWING_SHARE = 0.1  # This keeps noise in two timings from giving an abs
 
 def frozen_trainer(run: Run, ranks: Collectives) -> Trainer:
     """At a rate of 0 an update does all its work, and noise cannot make it diverge."""
-    config = dataclasses.replace(run.update, schedule=dataclasses.replace(run.update.schedule, lr=0, warmup=0))
-    weights = initial_weights(run.spec, config.random_seed)
-    return Trainer(config, run.spec, {MODEL + name: weights.pop(name) for name in list(weights)}, TrainState(), ranks)
+    run = dataclasses.replace(run, settings=dataclasses.replace(run.settings, lr=0, warmup=0))
+    weights = initial_weights(run.spec, run.settings.random_seed)
+    return Trainer(run, {MODEL + name: weights.pop(name) for name in list(weights)}, TrainState(), ranks)
 
 
 def noise_batch(run: Run, size: int, seed: int) -> Batch:
@@ -74,8 +74,8 @@ class Bench:
     repeats: int
 
     def measure(self) -> dict[str, object]:
-        execution, batches, world = self.run.update.execution, self.run.update.batch, self.world
-        ranks = connect(world, execution.comm, waits_often=execution.sync_bn or self.runtime.gpu is not None)
+        settings, batches, world = self.run.settings, self.run.batch, self.world
+        ranks = connect(world, settings.comm, waits_often=settings.sync_bn or self.runtime.gpu is not None)
         world.together(lambda: footprint.check(self.run, self.runtime.gpu_memory))
         size, present = batches.batch_size, self._present()
         self.watchdog.enter("loading", TRACING_SECONDS)
@@ -115,15 +115,15 @@ class Bench:
 
     def _present(self) -> np.ndarray:
         """Mark the classes of a global batch, which decide how much of the head travels."""
-        config = self.run.update
+        run = self.run
         if self.dataset is None:
-            labels = noise_batch(self.run, config.batch.batch_size, self.world.rank).labels
+            labels = noise_batch(self.run, run.batch.batch_size, self.world.rank).labels
         else:
             with self._reading() as batches:
                 labels = np.concatenate(
-                    [batch.labels for batch in itertools.islice(batches, config.batch.accumulation_steps)]
+                    [batch.labels for batch in itertools.islice(batches, run.batch.accumulation_steps)]
                 )
-        return np.asarray(self.world.sum(present_classes(labels, config.loss.mask_thres).astype(np.float32)) > 0)
+        return np.asarray(self.world.sum(present_classes(labels, run.settings.mask_thres).astype(np.float32)) > 0)
 
     def _slowest(self, action: Callable[[], object], activity: str) -> float:
         self.watchdog.enter(activity, TRACING_SECONDS)
@@ -139,7 +139,7 @@ class Bench:
         return max(self.world.allgather(statistics.median(times)))
 
     def _time_updates(self, trainer: Trainer, size: int, present: np.ndarray) -> float:
-        batches = [noise_batch(self.run, size, self.world.rank)] * self.run.update.batch.accumulation_steps
+        batches = [noise_batch(self.run, size, self.world.rank)] * self.run.batch.accumulation_steps
         count = _UPDATES_IN_A_ROW if self.runtime.gpu else 1  # A GPU works on one while its host starts the next.
         return self._slowest(lambda: take_updates(trainer, [batches] * count, present), "computing a step") / count
 
@@ -155,7 +155,7 @@ class Bench:
 
     def _reading(self) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         assert self.dataset is not None
-        sampler = Sampler(0, self.run.update.batch.batch_size, self.world.rank, self.world.size)
+        sampler = Sampler(0, self.run.batch.batch_size, self.world.rank, self.world.size)
         self.watchdog.enter("waiting for input", TRACING_SECONDS)
         # It reads at the size whose steps are timed. A sampler's pass over all labels would change no time.
         inputs = dataclasses.replace(self.run.inputs, growth=(), sampler=SAMPLERS.choose(UNIFORM, {}))
@@ -174,7 +174,7 @@ class Bench:
                 self.watchdog.enter("waiting for input")
                 next(batches)
                 count += 1
-            updates = count / self.run.update.batch.accumulation_steps
+            updates = count / self.run.batch.accumulation_steps
             seconds = (time.perf_counter() - began) / updates, (time.process_time() - cpu_began) / updates
         self.watchdog.enter("loading", TRACING_SECONDS)
         by_clock, of_threads = np.max(self.world.allgather(seconds), axis=0).tolist()

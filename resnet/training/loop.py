@@ -12,20 +12,20 @@ import numpy as np
 
 from resnet.comm.watchdog import WAITING, Watchdog
 from resnet.comm.world import SharedError, World
-from resnet.config.resolved import Limits
+from resnet.config.resolved import ResolvedSettings
 from resnet.config.shared import over_limit
 from resnet.errors import UserError
 from resnet.inputs.pipeline import Batch
-from resnet.objective.loss import present_classes
 from resnet.records import Dataset
+from resnet.training.agreement import StepBatch, StragglerWatch, agree
 from resnet.training.callbacks import Callbacks
-from resnet.training.control.agreement import StepBatch, StragglerWatch, agree
-from resnet.training.control.evaluator import Evaluator
-from resnet.training.control.precise_bn import recompute_statistics
-from resnet.training.control.saver import CheckpointSaver
-from resnet.training.control.stopping import TRACING_SECONDS, StopRequests
+from resnet.training.evaluator import Evaluator
+from resnet.training.loss import present_classes
+from resnet.training.precise_bn import recompute_statistics
 from resnet.training.reporting.profiling import Profiler
 from resnet.training.reporting.reporter import Reporter
+from resnet.training.saver import CheckpointSaver
+from resnet.training.stopping import TRACING_SECONDS, StopRequests
 from resnet.training.trainer import PendingStep, StepResult, Trainer
 from resnet.training.update.compile_cache import CompileCache
 from resnet.training.update.dispatch import Job
@@ -43,14 +43,13 @@ class Loop:
     callbacks: Callbacks
     profiler: Profiler
     compile_cache: CompileCache | None
-    limits: Limits
     datasets: Mapping[str, Dataset]
     world: World
     requests: StopRequests
     watchdog: Watchdog
 
     def __post_init__(self) -> None:
-        self.state = self.trainer.state
+        self.state, self.settings = self.trainer.state, self.trainer.settings
         self._next_batch: StepBatch | None = None  # It is loaded while a step runs.
         self._next_step: PendingStep | None = None  # It is started on that batch while a step runs.
         self._shapes: set[tuple[int, ...]] = set()  # A step is traced anew for each shape of images.
@@ -61,11 +60,11 @@ class Loop:
 
     def run(self) -> str | None:
         """Train to the last step and return None, or return why the run stopped. It saves either way."""
-        state, limits = self.state, self.limits
-        if not limits.is_last(state.step):
+        state, is_last = self.state, self.trainer.run.is_last
+        if not is_last(state.step):
             self._evaluate_if_due()
-        while not limits.is_last(state.step):
-            if state.has_stalled_for(limits.early_stopping):
+        while not is_last(state.step):
+            if state.has_stalled_for(self.settings.early_stopping):
                 log.info("Ending early at step %d: mAP has not risen since step %d", state.step, state.best_step)
                 self.saver.save_and_wait()
                 return None
@@ -80,7 +79,7 @@ class Loop:
                 self._skip()
                 continue
             self.callbacks.on_step(state.step, self.reporter.note_step(result, seconds, batch.input_seconds))
-            if limits.is_last(state.step):
+            if is_last(state.step):
                 break
             # Saving comes first, so that a failing evaluation costs no training.
             has_saved = self.saver.save_if_due(by_clock=batch.is_save_due)
@@ -146,7 +145,7 @@ class Loop:
         state = self.state
         scale = f"; the loss scale is now {state.loss_scale:g}" if self.trainer.scales_loss else ""
         log.info("Skipped a batch at step %d: the loss or a gradient is not finite%s", state.step, scale)
-        if state.skipped_in_a_row >= self.limits.max_skipped_steps:
+        if state.skipped_in_a_row >= self.settings.max_skipped_steps:
             self.saver.wait()
             raise SharedError(
                 f"the loss or a gradient was not finite in {state.skipped_in_a_row} steps in a row after step "
@@ -178,7 +177,7 @@ class Loop:
         began, micro_batches = time.perf_counter(), []
         self._enter("waiting for input")
         try:
-            micro_batches = list(itertools.islice(self.loader, self.trainer.config.batch.accumulation_steps))
+            micro_batches = list(itertools.islice(self.loader, self.trainer.run.batch.accumulation_steps))
         except (OSError, UserError) as error:  # It is raised once all ranks have saved.
             self._input_error = error
         idle_since = max(began, running.ended_at) if running else began
@@ -187,7 +186,7 @@ class Loop:
     def _agree(self, micro_batches: Sequence[Batch], input_seconds: float) -> StepBatch:
         present = np.zeros(self.trainer.network.spec.class_num, bool)
         for batch in micro_batches:
-            present |= present_classes(batch.labels, self.trainer.config.loss.mask_thres)
+            present |= present_classes(batch.labels, self.settings.mask_thres)
         has_errors = bool(self._unreadable(micro_batches) or self.saver.has_failed or self._input_error)
         stop = self.requests.reason() or ("callback" if self.callbacks.want_stop else None)
         seconds = input_seconds, self._compute_seconds
@@ -217,7 +216,7 @@ class Loop:
             counted.append(f"{split} {record}")
             if self.world.is_root:
                 log.warning("WARNING: skipping %s: %s (%d so far)", dataset.locate(record), why, len(counted))
-        if new and (problem := _too_many(counted, split, len(dataset), self.limits)):
+        if new and (problem := _too_many(counted, split, len(dataset), self.settings)):
             del counted[-len(new) :]  # The same command then meets them again, and stops again.
             self.saver.save_and_wait()
             raise SharedError(f"{problem}; step {self.state.step} is saved, and `resnet data verify` lists the records")
@@ -226,9 +225,9 @@ class Loop:
         self.watchdog.enter(activity, self._least_timeout)
 
 
-def _too_many(counted: Sequence[str], split: str, total: int, limits: Limits) -> str | None:
-    if len(counted) > (limit := limits.max_bad_records):
+def _too_many(counted: Sequence[str], split: str, total: int, settings: ResolvedSettings) -> str | None:
+    if len(counted) > (limit := settings.max_bad_records):
         return f"{len(counted)} records are unreadable, more than --max_bad_records={limit}: mend them, or raise it"
     own = sum(name.startswith(split) for name in counted)
-    excess = over_limit(own, total, limits.max_rejects)
+    excess = over_limit(own, total, settings.max_rejects)
     return excess and f"{own} of the {total} records in {split} are unreadable; {excess}"

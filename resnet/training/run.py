@@ -25,7 +25,6 @@ from resnet.records import Dataset, open_splits
 from resnet.splits.runs import Chosen, choose_records
 from resnet.splits.seen import Seen
 from resnet.training.callbacks import Callbacks
-from resnet.training.control.stopping import STOP_FILE, catching_signals
 from resnet.training.setup.interrupts import (
     Interrupted,
     InterruptibleWorld,
@@ -35,6 +34,7 @@ from resnet.training.setup.interrupts import (
 from resnet.training.setup.plugins import has_own_parts, load_parts, overruled_flags, try_parts
 from resnet.training.setup.resolve import cautions, facts_of, split_batch
 from resnet.training.setup.start import Start, broadcast_start, find_start, guard_new_run
+from resnet.training.stopping import STOP_FILE, catching_signals
 
 log = logging.getLogger(__name__)
 _INDEXING_SECONDS = 6 * 3600  # A first look at terabytes of records can be slow without being stuck.

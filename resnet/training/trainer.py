@@ -17,8 +17,7 @@ from resnet.checkpoints.file import AVERAGE, MEASURED, MODEL
 from resnet.comm.buckets import Columns, Tensors, scale_for_half
 from resnet.comm.collectives import Collectives, SingleRank
 from resnet.comm.memory import spare_on_host
-from resnet.config.model import ModelSpec
-from resnet.config.resolved import UpdateConfig
+from resnet.config.resolved import Run
 from resnet.errors import UserError
 from resnet.inputs.augmentation import apply_batched, mixup, mixup_lambda
 from resnet.inputs.pipeline import Batch
@@ -26,10 +25,10 @@ from resnet.inputs.sampling import Purpose, uniform
 from resnet.model.layers import BatchStatistics
 from resnet.model.matmul import tensor_float_32
 from resnet.model.network import Network
-from resnet.objective import schedules
-from resnet.objective.loss import ClassCounters, batch_loss
-from resnet.objective.optimizer import Optimizer
 from resnet.parts.losses import LOSSES
+from resnet.training import schedules
+from resnet.training.loss import ClassCounters, batch_loss
+from resnet.training.optimizer import Optimizer
 from resnet.training.state import TrainState
 from resnet.training.update import footprint
 from resnet.training.update.allreduce import Allreduce
@@ -96,29 +95,22 @@ class PendingStep(NamedTuple):
 class Trainer:
     """`train_step`, `forward_backward` and `update` are a step's graph. The host runs it with `start` and `finish`."""
 
-    def __init__(
-        self,
-        config: UpdateConfig,
-        spec: ModelSpec,
-        tensors: Mapping[str, np.ndarray],
-        state: TrainState,
-        ranks: Collectives,
-    ) -> None:
+    def __init__(self, run: Run, tensors: Mapping[str, np.ndarray], state: TrainState, ranks: Collectives) -> None:
         """`tensors` are named as in a checkpoint. A new run has only the model's."""
-        self.config, self.state, self.ranks = config, state, ranks
-        self.scales_loss = config.execution.precision == "float16"
-        self._xla = config.execution.paths.xla
-        self._sync_bn_ranks = ranks if config.execution.sync_bn and ranks.size > 1 else None
+        self.run, self.settings, self.state, self.ranks = run, run.settings, state, ranks
+        self.scales_loss = self.settings.precision == "float16"
+        self._xla = run.paths.xla
+        self._sync_bn_ranks = ranks if self.settings.sync_bn and ranks.size > 1 else None
         # Weighting the loss, not the gradients, makes their sum a mean without another pass over memory.
-        self._share = 1 / (config.batch.accumulation_steps * ranks.size)
+        self._share = 1 / (run.batch.accumulation_steps * ranks.size)
 
-        self.network = network = create_network(config, spec, _with_prefix(tensors, MODEL))
-        self._trainable = trainable_variables(config, spec)
+        self.network = network = create_network(run, _with_prefix(tensors, MODEL))
+        self._trainable = trainable_variables(run)
         variables = {name: network.variables[name] for name in self._trainable if name in network.variables}
-        self.optimizer = Optimizer(config.optimizer, variables, network.kernels, lr_factors(config.optimizer, spec))
-        self.ema = {name: tf.Variable(value) for name, value in network.variables.items() if config.ema_decay}
+        self.optimizer = Optimizer(run, variables, network.kernels, lr_factors(run))
+        self.ema = {name: tf.Variable(value) for name, value in network.variables.items() if self.settings.ema_decay}
         self.last_norm = tf.Variable(0.0)
-        self.counters = ClassCounters.zeros(spec.class_num)._replace(**_with_prefix(tensors, COUNTERS))
+        self.counters = ClassCounters.zeros(run.spec.class_num)._replace(**_with_prefix(tensors, COUNTERS))
         # These statistics of batch norm fit the present weights. Training never reads them, so a run can go on.
         self.measured = _with_prefix(tensors, MEASURED)
         for prefix, group in self._optimizer_state().items():
@@ -126,10 +118,10 @@ class Trainer:
                 if prefix + name in tensors:
                     variable.assign(network.packing.array_of(name, tensors, prefix))
 
-        statistics = {name: network.packing.shapes[name] for name in moving_statistics(config, spec)}
+        statistics = {name: network.packing.shapes[name] for name in moving_statistics(run)}
         small = {"loss": (), "plain_loss": (), **statistics}
         classifier = network.structure.classifier
-        self.allreduce = Allreduce(config, network.packing, self._trainable, classifier, small, ranks.size)
+        self.allreduce = Allreduce(run, network.packing, self._trainable, classifier, small, ranks.size)
         # Only Horovod lets the host talk to other ranks during a step. One rank on a CPU would gain nothing.
         self.runs_in_background = ranks.overlaps and (ranks.size > 1 or self._xla or not network.is_on_cpu)
         self._dispatcher = Dispatcher(self.runs_in_background)
@@ -160,19 +152,19 @@ class Trainer:
 
     def forward_backward(self, weights: Tensors, batch: MicroBatch, inputs: StepInputs) -> Tensors:
         """Return one micro-batch's share of the global mean of the loss, the gradients and the batch statistics."""
-        config, network, scalars = self.config, self.network, inputs.scalars
-        images, labels = network.normalise(apply_batched(config.augmentations, batch.images, batch.draws)), batch.labels
-        if config.mixup:
+        run, network, scalars = self.run, self.network, inputs.scalars
+        images, labels = network.normalise(apply_batched(run.inputs.batched, batch.images, batch.draws)), batch.labels
+        if self.settings.mixup:
             images, labels = mixup(images, labels, scalars.mixup_lambda)
 
         # Run the forward pass, the loss and the backward pass.
         statistics = BatchStatistics(self._sync_bn_ranks, self._share)
         values = network.packing.unpack(weights)
-        _, logits = network.apply(images, None if config.freeze_bn else statistics, values, batch.dropout_seed)
-        loss = batch_loss(config.loss, logits, labels, inputs.class_weights) * self._share
+        _, logits = network.apply(images, None if self.settings.freeze_bn else statistics, values, batch.dropout_seed)
+        loss = batch_loss(run, logits, labels, inputs.class_weights) * self._share
         gradients = self._backward(loss, values, scalars.loss_scale)
 
-        plain_loss = batch_loss(replace(config.loss, positive_weights=()), logits, labels) * self._share
+        plain_loss = batch_loss(run, logits, labels) * self._share
         return {"loss": loss, "plain_loss": plain_loss, **gradients, **statistics.values}
 
     def update(self, means: Tensors, inputs: StepInputs) -> tf.Tensor:
@@ -181,7 +173,7 @@ class Trainer:
 
         def apply() -> None:
             gradients, scalars = {name: means[name] for name in self.optimizer.variables}, inputs.scalars
-            if limit := self.config.optimizer.clip_grad_norm:
+            if limit := self.settings.clip_grad_norm:
                 factor = limit / tf.maximum(norm, limit)
                 gradients = {name: gradient * factor for name, gradient in gradients.items()}
             self.optimizer.apply(gradients, scalars.lr, scalars.number)
@@ -204,7 +196,7 @@ class Trainer:
             return program(function) if self._xla else function
 
         # Without Horovod nothing can overlap, and synchronised batch norm has its own sums in the backward pass.
-        is_cut = self.ranks.overlaps and not self.config.execution.sync_bn
+        is_cut = self.ranks.overlaps and not self.settings.sync_bn
         self._forward_backward_in_segments = (
             Segments(self._fill_buckets, program, self._xla) if is_cut else compiled(self._fill_buckets)
         )
@@ -224,7 +216,7 @@ class Trainer:
         found = tf.gradients(loss * loss_scale, [values[name] for name in self._trainable])
         gradients = dict(zip(self._trainable, found, strict=True))
         if all(gradient is None for gradient in found):
-            name = self.config.loss.loss.name
+            name = self.run.loss.name
             raise UserError(f"the loss {name} has no gradient; use differentiable ops on the logits")
         if unused := [name for name, gradient in gradients.items() if gradient is None]:
             raise UserError(f"no gradient of the loss reaches {unused[0]}; use that layer's output, or remove it")
@@ -286,12 +278,12 @@ class Trainer:
         state, counters = (after.state, after.counters) if after else (self.state, self.counters)
         counters, class_weights = self.class_weights(present, state, counters)
         inputs, columns = self.step_inputs(class_weights, state), self._columns(class_weights)
-        lr, micro_batches = schedules.learning_rate(self.config.schedule, state.step), self._micro_batches(batches)
+        lr, micro_batches = schedules.learning_rate(self.run, state.step), self._micro_batches(batches)
 
         def launch(on_computed: Callable[[], None]) -> Callable[[], StepResult]:
             began, penalty = time.time(), self.penalty() if with_penalty else None
             self.allreduce.on_computed = on_computed
-            metrics, computed_at = self.run(micro_batches, inputs, columns)
+            metrics, computed_at = self.enqueue(micro_batches, inputs, columns)
 
             def read() -> StepResult:
                 metrics_on_host, penalty_on_host = to_host((metrics, penalty))
@@ -301,14 +293,14 @@ class Trainer:
 
             return read
 
-        expected = replace(state, position=state.position + self.config.batch.global_batch_size)
+        expected = replace(state, position=state.position + self.run.batch.global_batch_size)
         expected.count_update(_UNKNOWN_NORM, self.scales_loss)
         return PendingStep(self._dispatcher.submit(launch), expected, counters)
 
     def finish(self, pending: PendingStep) -> StepResult:
         """Wait for a step's result, and count it as applied or skipped."""
         result = pending.job.result()
-        self.state.position += self.config.batch.global_batch_size
+        self.state.position += self.run.batch.global_batch_size
         if result.applied:
             self.counters, self.measured = pending.counters, {}
             self.state.count_update(result.gradient_norm, self.scales_loss)
@@ -316,12 +308,12 @@ class Trainer:
             self.state.count_skip(self.scales_loss)
         return result
 
-    def run(
+    def enqueue(
         self, batches: Sequence[MicroBatch], inputs: StepInputs, columns: Columns | None, is_dry: bool = False
     ) -> tuple[Any, Any]:
         """Queue a step's micro-batches on the device, and return what `train_step` does without waiting for it."""
         try:
-            with tensor_float_32(self.config.execution.paths.tf32):
+            with tensor_float_32(self.run.paths.tf32):
                 accumulated = None
                 for batch in batches[:-1]:
                     accumulated = self._accumulate_graph(batch, accumulated, inputs)
@@ -330,25 +322,24 @@ class Trainer:
             # XLA has freed the variables that it was lent, and freeing them again would abort the process.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             memory = spare_on_host(1) if self.network.is_on_cpu else math.inf
-            raise footprint.ran_out(self.config, self.network.spec, memory) from error
+            raise footprint.ran_out(self.run, memory) from error
 
     def compile(self, batches: Sequence[Batch]) -> None:
         """Compile a step of several ranks by running it on this one alone. As after a skipped step, nothing changes."""
         class_weights = np.ones(self.network.spec.class_num, np.float32)
         inputs = self.step_inputs(class_weights, replace(self.state, gradient_norm=math.nan))
-        self.run(self._micro_batches(batches), inputs, self._columns(class_weights), is_dry=True)
+        self.enqueue(self._micro_batches(batches), inputs, self._columns(class_weights), is_dry=True)
 
     def step_inputs(self, class_weights: np.ndarray, state: TrainState | None = None) -> StepInputs:
-        config, state = self.config, state or self.state
-        norm_decay = schedules.batch_norm_decay(state.step, config.batch_norm_decay, config.batch_norm_decay_warms_up)
+        settings, state = self.settings, state or self.state
         scalars = Scalars(
-            mixup_lambda=mixup_lambda(config.mixup, config.random_seed, state.position) if config.mixup else 1,
+            mixup_lambda=mixup_lambda(settings.mixup, settings.random_seed, state.position) if settings.mixup else 1,
             loss_scale=state.loss_scale,
             last_norm=state.gradient_norm,
-            lr=schedules.learning_rate(config.schedule, state.step),
+            lr=schedules.learning_rate(self.run, state.step),
             number=state.step + 1,
-            batch_norm_momentum=1 - norm_decay,
-            ema_momentum=1 - schedules.ema_decay(state.step, config.ema_decay),
+            batch_norm_momentum=1 - schedules.batch_norm_decay(state.step, settings.batch_norm_decay),
+            ema_momentum=1 - schedules.ema_decay(state.step, settings.ema_decay),
         )
         return StepInputs(class_weights, np.array(scalars, np.float32))
 
@@ -356,10 +347,10 @@ class Trainer:
         self, present: np.ndarray, state: TrainState, counters: ClassCounters
     ) -> tuple[ClassCounters, np.ndarray]:
         """Return the counters after the next step, and each class's weight in it."""
-        if not LOSSES[self.config.loss.loss.name].mlimages_weights:
+        if not LOSSES[self.run.loss.name].mlimages_weights:
             return counters, np.ones(len(present), np.float32)
-        [draws] = uniform(self.config.random_seed, Purpose.NEGATIVES, np.array([state.position]), len(present))
-        return counters.advance(present, draws < self.config.loss.neg_select)
+        [draws] = uniform(self.settings.random_seed, Purpose.NEGATIVES, np.array([state.position]), len(present))
+        return counters.advance(present, draws < self.settings.neg_select)
 
     def _columns(self, class_weights: np.ndarray) -> Columns | None:
         return self.allreduce.columns_for(class_weights) if self.ranks.size > 1 else None
@@ -370,7 +361,7 @@ class Trainer:
     def _dropout_seed(self, batch: Batch) -> np.ndarray | None:
         if not self.network.structure.has_dropout:
             return None
-        [draws] = uniform(self.config.random_seed, Purpose.DROPOUT, np.array([batch.position]), 2)
+        [draws] = uniform(self.settings.random_seed, Purpose.DROPOUT, np.array([batch.position]), 2)
         return np.asarray(draws * 2**30).astype(np.int32)
 
     # What evaluation and checkpoints read.

@@ -53,7 +53,7 @@ def numbers(trial: Trial, runtime: Runtime, seed: int = 0) -> Numbers:
     run = resolve(config, DataFacts(1, _CLASSES), 1, runtime)
     weights = {MODEL + name: value for name, value in initial_weights(run.spec, seed).items()}
     state = TrainState(loss_scale=256 if trial.precision == "float16" else 1)
-    trainer = Trainer(replace(run.update, augmentations=inputs.batched), run.spec, weights, state, SingleRank())
+    trainer = Trainer(replace(run, inputs=inputs), weights, state, SingleRank())
 
     random = np.random.default_rng(seed)
     started: list[PendingStep] = []

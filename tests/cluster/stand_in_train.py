@@ -19,7 +19,7 @@ from resnet.comm.outcome import Kind
 from resnet.comm.watchdog import WAITING, Watchdog
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
-from resnet.training.control.stopping import catching_signals
+from resnet.training.stopping import catching_signals
 
 
 def main(argv):

@@ -21,7 +21,7 @@ from resnet.inference.scoring import saved_settings
 from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.parts.heads.kernel import STANDARDISE
-from resnet.training.control.stopping import STOP_FILE
+from resnet.training.stopping import STOP_FILE
 from tests.data_support import files_in
 from tests.runs import assert_same_checkpoint
 from tests.support import read_metrics, run_resnet

@@ -11,8 +11,8 @@ from resnet.config.model import shape_of
 from resnet.fit import costs, rules, stages
 from resnet.fit.choices import Choices
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, record_counts
-from resnet.training.control.stopping import margin_of
 from resnet.training.run import TrainResult
+from resnet.training.stopping import margin_of
 from tests.fit.test_rules import H100, USUAL, first_choices
 
 PICTURES = 1680

@@ -36,7 +36,7 @@ def count_steps_by_kernels_before_their_copies():
     from resnet.training.update.allreduce import Allreduce
 
     shapes = {str(number): (1 << 20,) for number in range(SEGMENTS - 1)}
-    exchange = Allreduce(resolve(TrainConfig(), DataFacts(1, 2), 2).update, Packing(shapes), list(shapes), None, {}, 2)
+    exchange = Allreduce(resolve(TrainConfig(), DataFacts(1, 2), 2), Packing(shapes), list(shapes), None, {}, 2)
     segment = tf.function(lambda x: x * x, jit_compile=True, autograph=False)
 
     def sum_on_host(tensor, name):

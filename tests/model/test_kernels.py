@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from resnet.model.kernels import gradients, library
 from resnet.model.kernels.ops import Features, Norm
-from resnet.objective.optimizer import Optimizer
+from resnet.training.optimizer import Optimizer
 from tests.gradients import assert_close, with_gradients
-from tests.learners import make_learner, random_batch, update, update_config, values_of
+from tests.learners import make_learner, random_batch, resolved_run, update, values_of
 
 EPSILON = 1e-5
 
@@ -260,7 +260,7 @@ def test_the_fused_update_gives_the_bits_of_tensorflows_and_leaves_a_snapshot_al
     results, scales = [], np.float32(10) ** -(np.arange(count, dtype=np.float32) % 25)  # some squares underflow
     for fused in (None, kernels):
         variable = tf.Variable(start)
-        optimizer = Optimizer(update_config(optimizer=rule, weight_decay=0.03).optimizer, {"a/kernel": variable}, fused)
+        optimizer = Optimizer(resolved_run(optimizer=rule, weight_decay=0.03), {"a/kernel": variable}, fused)
         apply, snapshot = tf.function(optimizer.apply, autograph=False), variable.value()
         for number, gradient in enumerate(gradients, start=1):
             apply({"a/kernel": gradient * scales}, tf.constant(0.3), tf.constant(float(number)))

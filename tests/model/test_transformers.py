@@ -28,7 +28,7 @@ def test_a_stage_is_a_block_and_all_leaves_the_head():
     assert trainable_names(TINY, freeze_bn=True) == list(structure_of(TINY).shapes)
     for backbone, stages in {"dinov2": 12, "v1.5": 4, "mlimages": 5}.items():
         run = resolve(TrainConfig(architecture=backbone, freeze_stages="all"), DATA, 1)
-        assert run.update.freeze_stages == stages
+        assert run.settings.freeze_stages == stages
         assert trainable_names(run.spec, stages) == ["logits/dense/kernel", "logits/dense/bias"]
 
 

@@ -6,6 +6,7 @@ import pytest
 from resnet.comm.runtime import Runtime
 from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
+from resnet.training.loss import batch_loss
 from resnet.training.setup.resolve import cautions, resolve
 from resnet.training.setup.start import find_start
 from resnet.training.update.parameters import lr_factors
@@ -31,7 +32,7 @@ def test_each_stage_and_the_head_learn_at_their_own_rate(xla):
 
 def test_each_block_of_a_transformer_is_a_stage():
     run = resolve(TrainConfig(architecture="vit", resnet_size=2, width=8, layer_decay=0.5), DataFacts(40, 2), 1)
-    factors = lr_factors(run.update.optimizer, run.spec)
+    factors = lr_factors(run)
     names = "patches/kernel", "blocks.0.qkv/kernel", "blocks.1.qkv/kernel", "norm/gamma", "logits/dense/bias"
     assert [factors[name] for name in names] == [1 / 8, 1 / 4, 1 / 2, 1 / 2, 1]
 
@@ -39,8 +40,10 @@ def test_each_block_of_a_transformer_is_a_stage():
 def test_class_weights_follow_the_counts_and_spare_the_validation_loss(tmp_path):
     asked = TrainConfig(resnet_size=18, width=1, model_dir=tmp_path, class_weights="balanced")
     run = find_start(asked, DataFacts(40, 2), 1, Runtime(1), lambda _: np.array([30, 10])).run
-    assert run.update.loss.positive_weights == pytest.approx([2 / 3, 2])
-    assert not run.evaluation.loss.positive_weights
+    assert run.positive_weights == pytest.approx([2 / 3, 2])
+    logits, labels = np.zeros((1, 2), np.float32), np.float32([[0, 1]])
+    assert float(batch_loss(run, logits, labels, np.ones(2, np.float32))) == pytest.approx(3 * np.log(2))
+    assert float(batch_loss(run, logits, labels)) == pytest.approx(2 * np.log(2))
 
 
 def test_the_mlimages_loss_gets_no_caution_with_many_classes():

@@ -17,8 +17,8 @@ from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.structure import structure_of
 from resnet.model.variables import initial_weights
-from resnet.objective.loss import batch_loss
-from tests.learners import Clones, make_learner, random_batch, update, update_config
+from resnet.training.loss import batch_loss
+from tests.learners import Clones, make_learner, random_batch, resolved_run, update
 
 
 @resnet.register_backbone("odd", stages=["*"])
@@ -86,7 +86,7 @@ def test_a_loss_that_asks_for_the_mask_can_leave_ignored_labels_alone():
     logits = tf.zeros([1, 3])
     with tf.GradientTape() as tape:
         tape.watch(logits)
-        loss = batch_loss(update_config(loss="ranking").loss, logits, np.float32([[1, 0, -1]]))
+        loss = batch_loss(resolved_run(loss="ranking"), logits, np.float32([[1, 0, -1]]))
     assert tape.gradient(loss, logits).numpy().tolist() == [[-1, 1, 0]]
 
 

@@ -12,7 +12,7 @@ from resnet.config.model import ModelSpec
 from resnet.model.backend import Backend
 from resnet.model.network import Network
 from resnet.model.variables import initial_weights
-from resnet.training.control.stopping import STOP_FILE
+from resnet.training.stopping import STOP_FILE
 from tests.runs import assert_same_checkpoint, train_here
 
 pytestmark = pytest.mark.slow

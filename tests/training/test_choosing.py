@@ -13,7 +13,7 @@ from resnet.checkpoints import folder
 from resnet.checkpoints.choosing import choose
 from resnet.model.pretrained import load_weights
 from resnet.prepare.synthetic import CLASS_NAMES
-from resnet.training.control import evaluator
+from resnet.training import evaluator
 from resnet.training.setup.weights import match_classes
 from tests.runs import SMALL, train_here
 from tests.support import ROOT, read_metrics

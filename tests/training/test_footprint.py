@@ -27,7 +27,7 @@ def on_gpu(ranks=1, classes=80, **settings):
 def test_the_estimate_is_near_what_xla_holds(settings, gigabytes):
     """As benchmarks/gpu_counts.py prints it."""
     run = on_gpu(**settings)
-    assert footprint.step_bytes(run.update, run.spec, settings["batch_size"]) == pytest.approx(gigabytes * 1e9, rel=0.2)
+    assert footprint.step_bytes(run, settings["batch_size"]) == pytest.approx(gigabytes * 1e9, rel=0.2)
 
 
 def test_the_advice_for_too_large_a_batch_keeps_the_global_one_and_fits():
@@ -35,9 +35,9 @@ def test_the_advice_for_too_large_a_batch_keeps_the_global_one_and_fits():
         footprint.check(on_gpu(4, image_size=448, batch_size=512), 80e9)
     size, total, passes = map(int, re.findall(r"\d+", str(caught.value).partition("; use")[2]))
     run = on_gpu(4, image_size=448, batch_size=size, global_batch_size=total)
-    assert (total, run.update.batch.accumulation_steps) == (2048, passes)
-    assert footprint.fits(run.update, run.spec, size, 80e9)
-    assert not footprint.fits(run.update, run.spec, 2 * size, 80e9)
+    assert (total, run.batch.accumulation_steps) == (2048, passes)
+    assert footprint.fits(run, size, 80e9)
+    assert not footprint.fits(run, 2 * size, 80e9)
     with pytest.raises(UserError, match="lower --image_size"):
         footprint.check(on_gpu(image_size=4096, batch_size=1), 16e9)
 
@@ -50,4 +50,4 @@ def test_frozen_stages_keep_nothing():
 
 def test_a_cpu_that_ran_out_is_offered_a_batch_that_its_memory_holds():
     run = resolve(TrainConfig(image_size=448, batch_size=512), DataFacts(10**6, 80), 1)
-    assert "use --batch_size=16 --global_batch_size=512" in str(footprint.ran_out(run.update, run.spec, 20e9))
+    assert "use --batch_size=16 --global_batch_size=512" in str(footprint.ran_out(run, 20e9))

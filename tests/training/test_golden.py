@@ -15,8 +15,8 @@ from resnet.model.kernels import library
 from resnet.model.layers import BatchStatistics
 from resnet.model.network import Network
 from resnet.model.variables import trainable_names, variable_shapes
-from resnet.objective.loss import ClassCounters, batch_loss, present_classes
-from resnet.objective.schedules import learning_rate
+from resnet.training.loss import ClassCounters, batch_loss, present_classes
+from resnet.training.schedules import learning_rate
 from resnet.training.setup.resolve import resolve
 from tests.learners import (
     GOLDEN,
@@ -24,8 +24,8 @@ from tests.learners import (
     formula_images,
     formula_weights,
     make_learner,
+    resolved_run,
     update,
-    update_config,
     values_of,
 )
 
@@ -69,7 +69,7 @@ def test_loss():
         logits = tf.constant(golden["logits"][step])
         with tf.GradientTape() as tape:
             tape.watch(logits)
-            cost = batch_loss(update_config(loss="mlimages").loss, logits, labels, weights)
+            cost = batch_loss(resolved_run(loss="mlimages"), logits, labels, weights)
         np.testing.assert_array_equal(counters.pos_count, golden["pos_count"][step])
         np.testing.assert_array_equal(counters.neg_count, golden["neg_count"][step])
         np.testing.assert_allclose(weights, golden["loss_coef"][step], atol=2e-6, rtol=0)
@@ -82,7 +82,7 @@ def test_learning_rate(recipe):
     golden = json.loads((GOLDEN / "lr.json").read_text())[recipe]
     run = resolve(TrainConfig(**golden["flags"]), DataFacts(1000, 10, single_label=recipe == "finetune"), ranks=1)
     for entry in golden["values"]:
-        assert learning_rate(run.update.schedule, entry["step"]) == pytest.approx(entry["lr"], rel=1e-6)
+        assert learning_rate(run, entry["step"]) == pytest.approx(entry["lr"], rel=1e-6)
 
 
 NORM = "model/stages_2_block_2/conv2_b2_bn/batch_normalization/"

@@ -76,7 +76,7 @@ def test_the_gpus_step_skips_what_is_not_finite_and_resumes_exactly():
     assert not update(learner, dataclasses.replace(sparse_batch(1), images=sparse_batch(1).images * np.nan)).applied
     np.testing.assert_equal(values_of(learner), copy)
 
-    resumed = Trainer(learner.config, learner.network.spec, saved, dataclasses.replace(learner.state), Clones(2))
+    resumed = Trainer(learner.run, saved, dataclasses.replace(learner.state), Clones(2))
     assert update(learner, sparse_batch(2)).applied
     np.testing.assert_equal(saved, copy)
     update(resumed, sparse_batch(2))
@@ -153,9 +153,9 @@ def test_every_op_has_a_gpu_kernel_or_an_xla_lowering(ranks, settings, monkeypat
     learner = make_learner(CLASSES, ranks=Clones(ranks) if ranks > 1 else SingleRank(), **settings)
     batch = MicroBatch(tf.zeros([4, 48, 48, 3], tf.uint8), tf.zeros([4, CLASSES]))
     inputs = learner.step_inputs(np.ones(CLASSES, np.float32))
-    batches, columns = [batch] * learner.config.batch.accumulation_steps, learner._columns(inputs.class_weights)
+    batches, columns = [batch] * learner.run.batch.accumulation_steps, learner._columns(inputs.class_weights)
     graphs = [
-        tf.function(learner.run).get_concrete_function(batches, inputs, columns),
+        tf.function(learner.enqueue).get_concrete_function(batches, inputs, columns),
         tf.function(learner.penalty).get_concrete_function(),
         learner.network._infer.graph.get_concrete_function(),
     ]

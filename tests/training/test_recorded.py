@@ -10,7 +10,7 @@ from resnet.checkpoints import file, folder
 from resnet.checkpoints.choosing import choose
 from resnet.checkpoints.history import read_history
 from resnet.prepare.synthetic import make_dataset
-from resnet.training.control.evaluator import Evaluator
+from resnet.training.evaluator import Evaluator
 from tests.runs import train_here
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,8 @@ import pytest
 from resnet import TrainConfig, UserError
 from resnet.comm.runtime import Runtime
 from resnet.config.resolved import DataFacts
-from resnet.objective.schedules import learning_rate
-from resnet.training.control.agreement import find_stragglers
+from resnet.training.agreement import find_stragglers
+from resnet.training.schedules import learning_rate
 from resnet.training.setup.resolve import cautions, resolve, split_batch
 from resnet.training.setup.weights import frequency_bias
 
@@ -15,7 +15,7 @@ DATA = DataFacts(count=1000, class_num=10)
 
 
 def rates(config, ranks=1):
-    return functools.partial(learning_rate, resolve(config, DATA, ranks).update.schedule)
+    return functools.partial(learning_rate, resolve(config, DATA, ranks))
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,8 @@ def test_a_global_batch_that_does_not_divide_is_refused():
 
 def test_lengths_in_epochs():
     run = resolve(TrainConfig(batch_size=10, max_iter="3epochs", warmup="0.5ep", snapshot="1e"), DATA, ranks=2)
-    assert (run.limits.max_iter, run.update.schedule.warmup, run.checkpoints.snapshot) == (150, 25, 50)
-    assert not resolve(TrainConfig(max_iter=-1), DATA, 1).limits.is_last(10**9)
+    assert (run.settings.max_iter, run.settings.warmup, run.settings.snapshot) == (150, 25, 50)
+    assert not resolve(TrainConfig(max_iter=-1), DATA, 1).is_last(10**9)
 
 
 def test_the_default_schedule_reaches_its_rate_and_does_not_depend_on_the_length():
@@ -121,4 +121,4 @@ def test_only_a_rank_that_is_slow_step_after_step_is_named():
 )
 def test_gradients_travel_as_float16_on_a_gpu(gpu, asked, used):
     run = resolve(TrainConfig(compression=asked), DataFacts(100, 5), 2, Runtime(1, gpu))
-    assert run.update.execution.compression == used
+    assert run.settings.compression == used

@@ -25,9 +25,9 @@ from resnet.inputs.sampling import records_at
 from resnet.model.network import Network
 from resnet.prepare.synthetic import CLASS_NAMES, make_dataset
 from resnet.records import Dataset
-from resnet.training.control.evaluator import Evaluator
-from resnet.training.control.stopping import SIGNALS, catching_signals
+from resnet.training.evaluator import Evaluator
 from resnet.training.setup.start import find_start
+from resnet.training.stopping import SIGNALS, catching_signals
 from resnet.training.trainer import Trainer
 from tests.runs import SMALL, assert_same_checkpoint, train_here
 from tests.support import ROOT, read_metrics
@@ -299,7 +299,7 @@ def test_a_resumed_run_keeps_its_compression_on_a_gpu(shapes, tmp_path):
     data = DataFacts(44, 8, state.spec.class_names, fingerprint=state.state["data_fingerprint"])
     for asked, used in ((None, "none"), ("fp16", "fp16")):
         config = resnet.TrainConfig(**SMALL, model_dir=tmp_path, compression=asked)
-        assert find_start(config, data, 1, Runtime(1, "GPU:0"), list).run.update.execution.compression == used
+        assert find_start(config, data, 1, Runtime(1, "GPU:0"), list).run.settings.compression == used
 
 
 def test_timed_checkpoints_bound_the_loss_and_push_out_no_snapshot(shapes, tmp_path, monkeypatch):

@@ -16,10 +16,10 @@ from resnet.model.functional import convolve
 from resnet.model.network import Network
 from resnet.records import open_splits
 from resnet.training import loop
-from resnet.training.control.stopping import StopRequests
 from resnet.training.setup.resolve import facts_of, resolve
 from resnet.training.setup.start import find_start
-from tests.learners import update_config
+from resnet.training.stopping import StopRequests
+from tests.learners import resolved_run
 from tests.runs import SMALL, assert_same_checkpoint, train_here
 from tests.support import read_metrics
 
@@ -80,7 +80,7 @@ def test_a_run_from_a_release_without_the_setting_resumes_without_it(splits, fin
     asked = resnet.TrainConfig(**SMALL, **SETTINGS | {"recompute_bn": None}, model_dir=tmp_path)
 
     def batches():
-        return find_start(asked, facts_of(splits[0]), 1, Runtime(1), list).run.update.recompute_bn
+        return find_start(asked, facts_of(splits[0]), 1, Runtime(1), list).run.recompute_bn
 
     assert batches() == 2
     settings = {name: value for name, value in saved.state["settings"].items() if name != "recompute_bn"}
@@ -102,4 +102,4 @@ def test_a_run_from_a_release_without_the_setting_resumes_without_it(splits, fin
     ],
 )
 def test_only_short_runs_measure_unasked(settings, batches):
-    assert update_config(**settings).recompute_bn == batches
+    assert resolved_run(**settings).recompute_bn == batches

@@ -1,4 +1,4 @@
-"""Losses. `resnet.objective.loss` smooths the labels, masks the ignored ones and reduces."""
+"""Losses. `resnet.training.loss` smooths the labels, masks the ignored ones and reduces."""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Update rules, on TensorFlow's in-place kernels. `resnet.objective.optimizer` holds their state and calls them."""
+"""Update rules, on TensorFlow's in-place kernels. `resnet.training.optimizer` holds their state and calls them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

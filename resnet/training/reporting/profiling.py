@@ -1,4 +1,4 @@
-"""A TensorBoard profile of a range of steps."""
+"""Write a TensorBoard profile of a range of steps."""
 
 import contextlib
 import logging
@@ -10,9 +10,10 @@ log = logging.getLogger(__name__)
 
 
 class Profiler:
-    def __init__(self, steps: range, folder: str | None) -> None:
-        """Only the rank that has a `folder` records."""
-        self._steps = steps
+    def __init__(self, steps: str | None, folder: str | None) -> None:
+        """`steps` is the value of --profile_steps. Only the rank that has a `folder` records."""
+        first, last = map(int, (steps or "1,0").split(","))
+        self._steps = range(first, last + 1)
         self._folder = folder
         self._is_running = False
 
@@ -27,7 +28,7 @@ class Profiler:
             self.close()
 
     def is_near(self, number: int) -> bool:
-        """Whether this step or the next is profiled. Steps that overlapped could not be told apart."""
+        """Return whether this step or the next is profiled. Steps that overlapped could not be told apart."""
         return number in self._steps or number + 1 in self._steps
 
     def close(self) -> None:

@@ -26,10 +26,10 @@ class Reporter:
     """On other ranks than 0 there is no logger, and it shows nothing."""
 
     def __init__(self, run: Run, state: TrainState, ranks: int, logger: RunLogger | None, resumed: bool) -> None:
-        self._config, self._state, self._ranks, self._logger = run.logs, state, ranks, logger
-        self._global_batch_size, self._record_count = run.update.batch.global_batch_size, run.data.count
-        self._scales_loss = run.update.execution.precision == "float16"
-        self._last_step = None if run.limits.max_iter < 0 else run.limits.max_iter
+        self._settings, self._state, self._ranks, self._logger = run.settings, state, ranks, logger
+        self._global_batch_size, self._record_count = run.batch.global_batch_size, run.data.count
+        self._scales_loss = run.settings.precision == "float16"
+        self._last_step = None if run.settings.max_iter < 0 else run.settings.max_iter
         self._first_step = state.step + 1
         self._resumed_from = state.step if resumed else None
         self._steps, self._seconds, self._input_seconds = 0, 0.0, 0.0
@@ -42,7 +42,7 @@ class Reporter:
             self._closing.enter_context(logging_redirect_tqdm([logging.getLogger("resnet")]))
 
     def is_due(self, step: int) -> bool:
-        return self._logger is not None and (step % self._config.log_interval == 0 or step == self._last_step)
+        return self._logger is not None and (step % self._settings.log_interval == 0 or step == self._last_step)
 
     def note_step(self, update: StepResult, seconds: float, input_seconds: float) -> dict[str, float]:
         """Returns the step's metrics, whether they are logged or not."""
@@ -106,7 +106,7 @@ class Reporter:
         step, line = self._state.step, dict(metrics)
         if self._resumed_from is not None:
             line["resumed_from"], self._resumed_from = self._resumed_from, None
-        self._logger.record(step, line | (system_use.measure() if self._config.log_system else {}))
+        self._logger.record(step, line | (system_use.measure() if self._settings.log_system else {}))
 
     def _show_step(self, line: Mapping[str, float]) -> None:
         step, last, self._shown_at = self._state.step, self._last_step, time.monotonic()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,16 +24,16 @@ from resnet.model.backend import uses_cpu_kernels
 from resnet.model.kernels import library
 from resnet.records import Dataset
 from resnet.training.callbacks import Callbacks
-from resnet.training.control.evaluator import Evaluator
-from resnet.training.control.saver import CheckpointSaver
-from resnet.training.control.stopping import STOP_FILE, StopRequests
+from resnet.training.evaluator import Evaluator
 from resnet.training.loop import Loop
 from resnet.training.reporting.profiling import Profiler
 from resnet.training.reporting.reporter import Reporter
 from resnet.training.reporting.run_logger import RunLogger
+from resnet.training.saver import CheckpointSaver
 from resnet.training.setup.features import prepare_features
 from resnet.training.setup.interrupts import InterruptibleWorld
 from resnet.training.setup.start import Start
+from resnet.training.stopping import STOP_FILE, StopRequests
 from resnet.training.trainer import Trainer
 from resnet.training.update import footprint
 from resnet.training.update.compile_cache import CompileCache
@@ -54,25 +55,25 @@ def assemble(
     def closing(component: Any) -> Any:
         return stack.enter_context(contextlib.closing(component))
 
-    run, state, execution = start.run, start.state, start.run.update.execution
-    collectives = connect(world, execution.comm, waits_often=execution.sync_bn or runtime.gpu is not None)
+    run, state, settings = start.run, start.state, start.run.settings
+    collectives = connect(world, settings.comm, waits_often=settings.sync_bn or runtime.gpu is not None)
     _describe(run, world, runtime, collectives.description, datasets)
     world.together(lambda: footprint.check(run, runtime.gpu_memory))
-    if uses_cpu_kernels(execution):
-        kernels = world.together(lambda: library.load(execution.cpu_kernels))
-        log.info("CPU kernels: %s", library.describe(kernels, execution.cpu_kernels))
-    model_dir = Path(run.checkpoints.model_dir)
+    if uses_cpu_kernels(run):
+        kernels = world.together(lambda: library.load(settings.cpu_kernels))
+        log.info("CPU kernels: %s", library.describe(kernels, settings.cpu_kernels))
+    model_dir = Path(run.settings.model_dir)
     stop_file = model_dir / STOP_FILE if world.is_root else None
 
     def stop_requests(saved_bytes: int) -> StopRequests:
-        return StopRequests(signalled, stop_file, run.limits.time_limit, saved_bytes)
+        return StopRequests(signalled, stop_file, settings.time_limit or math.inf, saved_bytes)
 
     features = prepare_features(start, datasets, InterruptibleWorld(world, signalled), stop_requests(0), watchdog)
     recorded = start.recorded_settings(has_stepped=True)
-    logger = world.together(lambda: closing(RunLogger(run.logs, recorded, state)) if world.is_root else None)
-    trainer = Trainer(run.update, run.spec, start.tensors, state, collectives)
+    logger = world.together(lambda: closing(RunLogger(settings, recorded, state)) if world.is_root else None)
+    trainer = Trainer(run, start.tensors, state, collectives)
 
-    batch, steps = run.update.batch, state.step + state.skipped
+    batch, steps = run.batch, state.step + state.skipped
     sampler = Sampler(state.position, batch.batch_size, world.rank, world.size, order, steps, batch.accumulation_steps)
     if features:
         loader = features["train"].training_batches(sampler, order, run.inputs.random_seed)
@@ -83,15 +84,12 @@ def assemble(
     loop = Loop(
         trainer=trainer,
         loader=closing(loader),
-        evaluator=Evaluator(
-            run.evaluation, run.limits, trainer, datasets.get("val"), world, requests, watchdog, features.get("val")
-        ),
+        evaluator=Evaluator(trainer, datasets.get("val"), world, requests, watchdog, features.get("val")),
         saver=closing(CheckpointSaver(start, trainer, world, watchdog, requests, logger, callbacks)),
-        profiler=closing(Profiler(run.logs.profile_steps, run.logs.log_dir if world.is_root else None)),
-        compile_cache=CompileCache(model_dir, runtime.cache_key, world) if execution.paths.xla else None,
+        profiler=closing(Profiler(settings.profile_steps, settings.log_dir if world.is_root else None)),
+        compile_cache=CompileCache(model_dir, runtime.cache_key, world) if run.paths.xla else None,
         reporter=closing(Reporter(run, state, world.size, logger, start.resumed)),
         callbacks=callbacks,
-        limits=run.limits,
         datasets=datasets,
         world=world,
         requests=requests,
@@ -103,22 +101,22 @@ def assemble(
 
 
 def _describe(run: Run, world: World, runtime: Runtime, averaging: str, datasets: Mapping[str, Dataset]) -> None:
-    spec, update, batch = run.spec, run.update, run.update.batch
+    spec, settings, batch = run.spec, run.settings, run.batch
     counts = " and ".join(f"{len(dataset):,} in {name}" for name, dataset in datasets.items())
     log.info("Records: %s, with %s classes", counts, f"{spec.class_num:,}")
-    takes_steps = run.limits.max_iter > 0
+    takes_steps = run.settings.max_iter > 0
     log.info(
         "Model: %s at %s px in %s, %s",
-        *(describe_network(spec), spec.image_size, update.execution.precision),
-        f"{update.loss.loss.name} loss, {update.optimizer.optimizer.name} optimiser" if takes_steps else "no steps",
+        *(describe_network(spec), spec.image_size, settings.precision),
+        f"{run.loss.name} loss, {run.optimizer.name} optimiser" if takes_steps else "no steps",
     )
-    if update.cache_features:
+    if settings.cache_features:
         log.info("No crops or augmentations: each picture is seen as in evaluation, through cached features")
     else:
         names = ", ".join(each.name for each in (*run.inputs.augmentations, *run.inputs.batched))
         log.info("Augmentations after the crop: %s", names or "none")
     log.info("Ranks: %d on %d host(s), each with %s; %s", world.size, len(set(world.hosts)), runtime, averaging)
-    if takes_steps and update.execution.paths.tf32 and update.execution.precision == "float32":
+    if takes_steps and run.paths.tf32 and settings.precision == "float32":
         log.info("This card trains the backbone's float32 in TF32, with 10 bits of 23; heads and scores keep all")
         if world.is_root and _has_original_batch(run):
             log.info(

@@ -17,10 +17,10 @@ from resnet.parts.heads.linear import CLASSIFIER
 from resnet.progress import ProgressBar
 from resnet.records import Dataset
 from resnet.splits.cataloguing import catalog_of
-from resnet.training.control.stopping import TRACING_SECONDS, StopRequests
 from resnet.training.setup.interrupts import Interrupted, StoppedAtFeatures
 from resnet.training.setup.start import Start
 from resnet.training.solving import solve_head
+from resnet.training.stopping import TRACING_SECONDS, StopRequests
 
 log = logging.getLogger(__name__)
 _SOLVING_SECONDS = 2 * 3600
@@ -31,7 +31,7 @@ def prepare_features(
 ) -> dict[str, Features]:
     """Collective. Puts a solved head in `start.tensors`, and returns the features that the run uses, by split."""
     run = start.run
-    splits = ("train", "val") if run.update.cache_features else ("train",) if start.solves_head else ()
+    splits = ("train", "val") if run.settings.cache_features else ("train",) if start.solves_head else ()
     wanted = {split: datasets[split] for split in splits if split in datasets}
     found, reason = cache_features(start, wanted, world, requests, watchdog)
     if reason:
@@ -43,14 +43,14 @@ def prepare_features(
         watchdog.enter("solving the head", _SOLVING_SECONDS)
         del start.tensors[f"{MODEL}{CLASSIFIER}/kernel"]  # With many classes it takes room that solving needs.
         maps, labels, rows = found["train"].maps, found["train"].labels, found["train"].readable()
-        threshold = run.update.loss.mask_thres
+        threshold = run.settings.mask_thres
         try:
             units = catalog_of(datasets["train"], world).rows["unit"]
             head = world.on_root(lambda: solve_head(pooled(maps)[rows], labels[rows], run.spec, threshold, units[rows]))
         except Interrupted:
             raise StoppedAtFeatures("signal") from None
         start.tensors.update({MODEL + name: value for name, value in head.items()})
-    return found if run.update.cache_features else {}
+    return found if run.settings.cache_features else {}
 
 
 def cache_features(
@@ -71,13 +71,13 @@ def cache_features(
     watchdog.enter("computing features", TRACING_SECONDS)
     found, stores = {}, {}
     for split, dataset in datasets.items():
-        found[split], stores[split] = filling.load(Path(run.checkpoints.model_dir), dataset, run.spec, weights, world)
+        found[split], stores[split] = filling.load(Path(run.settings.model_dir), dataset, run.spec, weights, world)
     total, before = sum(map(len, datasets.values())), sum(each.done for each in found.values())
     if before == total:
         return found, None
     log.info("Computing features of %d of the %d records", total - before, total)
-    execution, threads = run.update.execution, run.inputs.num_preprocess_threads
-    speed = InferenceSettings(cpu_kernels=execution.cpu_kernels, xla=None if execution.paths.xla else False)
+    threads = run.inputs.num_preprocess_threads
+    speed = InferenceSettings(cpu_kernels=run.settings.cpu_kernels, xla=None if run.paths.xla else False)
     network = Network.frozen(run.spec, weights, speed)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(ProgressBar("Features", "images", total - before))

@@ -69,5 +69,5 @@ def input_cautions(asked: TrainConfig, run: Run) -> Iterator[str]:
         for flag in ("randaugment", "augmentations", "mosaic", "start_size"):
             if getattr(asked, flag):
                 yield f"--{flag} has no effect with --cache_features, which shows each picture as evaluation does"
-    elif 0 < run.limits.max_iter <= run.settings.resize_length:
+    elif 0 < run.settings.max_iter <= run.settings.resize_length:
         yield "the run ends before its images have grown to --image_size; shorten --resize_length"

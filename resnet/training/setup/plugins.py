@@ -39,7 +39,7 @@ def has_own_parts(asked: TrainConfig) -> bool:
 
 
 def try_parts(run: Run) -> None:
-    trainable_names(run.spec, run.update.freeze_stages)  # This checks the network's shapes and stages.
+    trainable_names(run.spec, run.settings.freeze_stages)  # This checks the network's shapes and stages.
     check_other_size(run.spec, run.spec.eval_size, "eval_size")
     for _, size in run.inputs.growth:
         check_other_size(run.spec, size, "start_size")
@@ -52,7 +52,7 @@ def try_parts(run: Run) -> None:
 
             for shape in {run.inputs.shape, *(shape_of(size) for _, size in run.inputs.growth)}:
                 check_augmentation(choice, shape)
-    if run.update.loss.loss.name not in LOSSES.built_in():
+    if run.loss.name not in LOSSES.built_in():
         _try_loss(run)
 
 
@@ -60,7 +60,7 @@ def overruled_flags(asked: TrainConfig, run: Run) -> Iterator[str]:
     """Warn of each flag that the user set and that a part ignores, because it has a default of its own."""
     changed = {name for name, declared in declarations(TrainConfig).items() if getattr(asked, name) != declared.default}
     parts: list[tuple[Registry[Any], str]] = [
-        (LOSSES, run.update.loss.loss.name),
+        (LOSSES, run.loss.name),
         (SAMPLERS, run.inputs.sampler.name),
         (MOSAICS, asked.mosaic_layout),
         (RESIZE_SCHEDULES, asked.resize_schedule),
@@ -74,11 +74,11 @@ def overruled_flags(asked: TrainConfig, run: Run) -> Iterator[str]:
 
 
 def _try_loss(run: Run) -> None:
-    from resnet.objective.loss import costs_of
+    from resnet.training.loss import costs_of
 
-    choice, shape = run.update.loss.loss, (_TRIAL_BATCH, run.spec.class_num)
+    choice, shape = run.loss, (_TRIAL_BATCH, run.spec.class_num)
     try:
-        found = traced_shape(functools.partial(costs_of, run.update.loss), [shape] * 3, f"the loss {choice.name}")
+        found = traced_shape(functools.partial(costs_of, run), [shape] * 3, f"the loss {choice.name}")
     except UserError:
         raise
     except Exception as error:

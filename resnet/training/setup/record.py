@@ -56,8 +56,8 @@ def apply_changes(
     if not (0 <= saved["max_iter"] <= state.step or state.has_stalled_for(saved["early_stopping"])):
         lengths = (name for name, change in changes.items() if change.rule == OnResume.KEEP_STEPS)
         acting |= {"early_stopping", *lengths}  # They may end the run here.
-    is_last = run.limits.is_last(state.step)
-    if is_last or (state.has_stalled_for(run.limits.early_stopping) and not rescoring):
+    is_last = run.is_last(state.step)
+    if is_last or (state.has_stalled_for(run.settings.early_stopping) and not rescoring):
         allowed = {*acting, *_INCIDENTAL, *_BY_CIRCUMSTANCE, *OF_FIRST_WEIGHTS, "max_val_records"}
         idle = [str(change) for name, change in changes.items() if name not in allowed and name in asked.named]
         _refuse(idle + [_OTHER_RECORDS] * (is_scored and _OTHER_RECORDS in rescoring), asked, state.step)

@@ -9,18 +9,15 @@ from typing import Any, cast
 import numpy as np
 
 from resnet.comm.runtime import Runtime
-from resnet.config import resolved
 from resnet.config.declare import or_default
 from resnet.config.durations import Duration, in_steps
-from resnet.config.execution import PLAIN, FastPaths
+from resnet.config.execution import PLAIN
 from resnet.config.inputs import MANY_CLASSES, InputConfig, InputDefaults, Stages, data_defaults, filled
 from resnet.config.model import ModelSpec, parse_size, shape_of
 from resnet.config.resolved import BatchConfig, DataFacts, ResolvedSettings, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.model.architectures import last_stage
-from resnet.objective.loss import positive_weights
-from resnet.objective.schedules import learning_rate
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, usual_prototypes
 from resnet.parts.losses import LOSSES, MASK
@@ -30,10 +27,10 @@ from resnet.parts.samplers import UNIFORM
 from resnet.parts.schedules import SCHEDULES
 from resnet.parts.tables import table_from
 from resnet.records import Dataset
+from resnet.training.loss import positive_weights
+from resnet.training.schedules import check_warmup, learning_rate, scaled
 from resnet.training.setup.input_cautions import check_flips, check_unlisted, input_cautions
 
-_FINAL_BATCH_NORM_DECAY = 0.997
-_LEAST_EVALUATION_BATCH = 16
 _LONGEST_SHORT_RUN = 1000  # This counts steps.
 _MOST_BATCHES_TO_MEASURE = 32
 _MOST_TO_INVERT = 8192
@@ -63,10 +60,27 @@ def resolve(
     asked = _with_defaults(asked, data, begun)
     spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation, resumes=begun is not None)
     settings = _resolve_settings(asked, spec, batch, data.count / batch.global_batch_size, runtime, begun)
+    by_name, threads = vars(settings), settings.num_preprocess_threads or runtime.threads
     positives: tuple[float, ...] = ()
     if settings.class_weights != "none" and label_counts:
         positives = positive_weights(settings.class_weights, label_counts(settings.counted_from))
-    return _by_component(settings, spec, data, batch, runtime, positives)
+    check_warmup(settings)
+    growth, paths = _growth(settings), runtime.paths if runtime.gpu else PLAIN
+    return Run(
+        settings=settings,
+        data=data,
+        spec=spec,
+        inputs=InputConfig.of(settings, settings.random_seed, threads, settings.xla, growth, settings.counted_from),
+        batch=batch,
+        paths=dataclasses.replace(
+            paths.usable(settings.xla, settings.deterministic), tf32=paths.tf32 and not settings.cache_features
+        ),
+        loss=LOSSES.choose(settings.loss, {**by_name, MASK: None}),
+        optimizer=OPTIMIZERS.choose(settings.optimizer, by_name),
+        schedule=SCHEDULES.choose(settings.lr_schedule, by_name),
+        positive_weights=positives,
+        recompute_bn=_batches_to_measure(settings),
+    )
 
 
 def _with_defaults(asked: TrainConfig, data: DataFacts, begun: Mapping[str, Any] | None) -> TrainConfig:
@@ -198,16 +212,16 @@ def split_batch(asked: TrainConfig, ranks: int) -> BatchConfig:
 
 def cautions(asked: TrainConfig, run: Run, has_validation: bool) -> Iterator[str]:
     """Warn of settings that are allowed, but seldom meant."""
-    schedule, batch = run.update.schedule, run.update.batch
-    if schedule.warmup and (last := learning_rate(schedule, schedule.warmup - 1)) > 2 * schedule.lr:
-        yield f"warm-up ends at a rate of {last:.3g}, far above --lr={schedule.lr:g}; lower the warm-up flags"
+    settings, batch, peak = run.settings, run.batch, scaled(run.settings.lr, run.settings)
+    if settings.warmup and (last := learning_rate(run, settings.warmup - 1)) > 2 * peak:
+        yield f"warm-up ends at a rate of {last:.3g}, far above --lr={peak:g}; lower the warm-up flags"
     per_rank = batch.batch_size * batch.accumulation_steps
     if 2 * batch.batch_size <= min(asked.batch_size, per_rank):
         yield (
             f"batch norm sees only {batch.batch_size} image(s) at a time, since no larger pass divides a rank's "
             f"{per_rank}; choose a rounder --global_batch_size"
         )
-    if run.update.loss.loss.name == "mlimages" and run.data.class_num < MANY_CLASSES:
+    if run.loss.name == "mlimages" and run.data.class_num < MANY_CLASSES:
         yield (
             f"the mlimages loss is made for thousands of classes, and learns {run.data.class_num} badly; "
             "use `resnet fit`, which chooses settings to suit the data, or --loss=bce"
@@ -215,65 +229,10 @@ def cautions(asked: TrainConfig, run: Run, has_validation: bool) -> Iterator[str
     yield from input_cautions(asked, run)
     if asked.keep_top_k and not has_validation:
         yield "--keep_top_k keeps nothing, since there is no val/ to score checkpoints on"
-    if asked.early_stopping and not (has_validation and run.evaluation.test_interval):
+    if asked.early_stopping and not (has_validation and run.settings.test_interval):
         yield "--early_stopping stops nothing without evaluations; it needs a val/ and a --test_interval above 0"
-    if asked.lr_decay_step is None and 2000 <= run.limits.max_iter <= schedule.lr_schedule.settings.get(
-        "lr_decay_step", 0
-    ):
+    if asked.lr_decay_step is None and 2000 <= settings.max_iter <= run.schedule.settings.get("lr_decay_step", 0):
         yield "the rate never drops in this run; consider --lr_schedule=cosine or --lr_decay_step"
-
-
-def _by_component(
-    settings: ResolvedSettings,
-    spec: ModelSpec,
-    data: DataFacts,
-    batch: BatchConfig,
-    runtime: Runtime,
-    positives: tuple[float, ...],
-) -> Run:
-    threads = settings.num_preprocess_threads or runtime.threads
-    inputs = InputConfig.of(
-        settings, settings.random_seed, threads, settings.xla, _growth(settings), settings.counted_from
-    )
-    loss = resolved.LossConfig(
-        loss=LOSSES.choose(settings.loss, {**vars(settings), MASK: None}),
-        label_smoothing=settings.label_smoothing,
-        mask_thres=settings.mask_thres,
-        neg_select=settings.neg_select,
-        positive_weights=(),
-    )
-    update = resolved.UpdateConfig(
-        batch=batch,
-        loss=dataclasses.replace(loss, positive_weights=positives),
-        optimizer=_optimizer(settings),
-        schedule=_schedule(settings),
-        execution=_execution(settings, runtime),
-        freeze_stages=settings.freeze_stages,
-        freeze_bn=settings.freeze_bn,
-        cache_features=settings.cache_features,
-        recompute_bn=_batches_to_measure(settings),
-        batch_norm_decay=or_default(settings.batch_norm_decay, _FINAL_BATCH_NORM_DECAY),
-        batch_norm_decay_warms_up=settings.batch_norm_decay is None,
-        ema_decay=settings.ema_decay,
-        augmentations=inputs.batched,
-        mixup=settings.mixup,
-        random_seed=settings.random_seed,
-    )
-    checkpoints = resolved.CheckpointConfig(
-        model_dir=settings.model_dir,
-        snapshot=settings.snapshot,
-        snapshot_time=settings.snapshot_time,
-        max_to_keep=settings.max_to_keep,
-        keep_top_k=settings.keep_top_k,
-    )
-    evaluation = resolved.EvaluationConfig(
-        loss=loss,
-        test_interval=settings.test_interval,
-        eval_at_start=settings.eval_at_start,
-        batch_size=max(batch.batch_size, _LEAST_EVALUATION_BATCH),
-        num_preprocess_threads=threads,
-    )
-    return Run(spec, data, inputs, update, checkpoints, evaluation, _logs(settings), _limits(settings), settings)
 
 
 def _growth(settings: ResolvedSettings) -> Stages:
@@ -297,79 +256,9 @@ def _growth(settings: ResolvedSettings) -> Stages:
     return tuple((-(-length * number // len(sizes)), size) for number, size in enumerate(sizes, 1))
 
 
-def _optimizer(settings: ResolvedSettings) -> resolved.OptimizerConfig:
-    return resolved.OptimizerConfig(
-        optimizer=OPTIMIZERS.choose(settings.optimizer, vars(settings)),
-        weight_decay=settings.weight_decay,
-        bn_weight_decay=settings.bn_weight_decay,
-        clip_grad_norm=settings.clip_grad_norm,
-        head_lr_factor=settings.head_lr_factor,
-        layer_decay=settings.layer_decay,
-    )
-
-
-def _schedule(settings: ResolvedSettings) -> resolved.ScheduleConfig:
-    scale = settings.global_batch_size / settings.lr_base_batch if settings.lr_base_batch else 1
-    schedule = resolved.ScheduleConfig(
-        lr_schedule=SCHEDULES.choose(settings.lr_schedule, vars(settings)),
-        lr=settings.lr * scale,
-        lr_warmup=settings.lr_warmup * scale,
-        warmup=settings.warmup,
-        lr_warmup_decay_step=settings.lr_warmup_decay_step or 0,
-        lr_warmup_decay_factor=settings.lr_warmup_decay_factor or 0,
-    )
-    if schedule.warmup and schedule.lr_warmup_decay_factor and not schedule.lr_warmup_decay_step:
-        raise UserError("--lr_warmup_decay_factor is the factor of each stair; give --lr_warmup_decay_step too")
-    if schedule.warmup and schedule.lr_warmup_decay_step and schedule.lr and not schedule.lr_warmup:
-        raise UserError("stairs cannot rise from --lr_warmup=0; start higher, or drop --lr_warmup_decay_step")
-    return schedule
-
-
-def _execution(settings: ResolvedSettings, runtime: Runtime) -> resolved.ExecutionConfig:
-    allowed = runtime.paths if runtime.gpu else PLAIN
-    paths = FastPaths(
-        xla=settings.xla,
-        cuda_graphs=allowed.cuda_graphs and settings.xla,
-        fused_attention=allowed.fused_attention and settings.xla and not settings.deterministic,
-        tf32=allowed.tf32 and not settings.cache_features,
-    )
-    return resolved.ExecutionConfig(
-        precision=settings.precision,
-        data_format=settings.data_format,
-        paths=paths,
-        cpu_kernels=settings.cpu_kernels,
-        comm=settings.comm,
-        compression=settings.compression,
-        sync_bn=settings.sync_bn,
-    )
-
-
 def _batches_to_measure(settings: ResolvedSettings) -> int:
     if settings.freeze_bn or settings.cache_features:
         return 0
     # A forward pass costs about a third of a step, so this adds under a tenth to the run.
     steps = settings.max_iter if 0 < settings.max_iter <= _LONGEST_SHORT_RUN else 0
     return or_default(settings.recompute_bn, min(math.ceil(steps / 4), _MOST_BATCHES_TO_MEASURE))
-
-
-def _logs(settings: ResolvedSettings) -> resolved.LogConfig:
-    first, last = map(int, (settings.profile_steps or "1,0").split(","))
-    return resolved.LogConfig(
-        model_dir=settings.model_dir,
-        log_dir=settings.log_dir,
-        log_interval=settings.log_interval,
-        log_system=settings.log_system,
-        trackers=tuple(filter(None, settings.trackers.split(","))),
-        profile_steps=range(first, last + 1),
-    )
-
-
-def _limits(settings: ResolvedSettings) -> resolved.Limits:
-    return resolved.Limits(
-        max_iter=settings.max_iter,
-        early_stopping=settings.early_stopping,
-        max_bad_records=settings.max_bad_records,
-        max_rejects=settings.max_rejects,
-        max_skipped_steps=settings.max_skipped_steps,
-        time_limit=settings.time_limit or math.inf,
-    )

@@ -65,7 +65,7 @@ def check_same_run(changes: Changes, checkpoint: Checkpoint, run: Run) -> None:
     elif checkpoint.spec.class_names and checkpoint.spec.class_names != run.data.class_names:
         refused.append("the class names")
     if refused:
-        model_dir = run.checkpoints.model_dir
+        model_dir = run.settings.model_dir
         raise UserError(
             f"cannot resume the run in {model_dir}, since this changes {', '.join(refused)}; undo that, "
             f"or start a new run in another --model_dir, perhaps with --pretrain_ckpt={model_dir}"

@@ -101,7 +101,7 @@ def find_start(
     weights, theirs = first_weights(asked, run, pretrained, label_counts), pretrained.weights if pretrained else {}
     tensors = {MODEL + name: value for name, value in weights.items()}
     solves_head = run.spec.head == KERNEL and weights[f"{STANDARDISE}/bias"] is not theirs.get(f"{STANDARDISE}/bias")
-    state = TrainState(loss_scale=first_loss_scale(run.update.execution.precision), validation=data.validation)
+    state = TrainState(loss_scale=first_loss_scale(run.settings.precision), validation=data.validation)
     return Start(run, state, tensors, False, solves_head)
 
 
@@ -142,8 +142,8 @@ def _resumed(asked: TrainConfig, run: Run, ranks: int, checkpoint: Checkpoint) -
     for change in sorted(changes.values()):
         if change.rule != OnResume.IGNORE and change.name not in record.OF_FIRST_WEIGHTS:
             log.info("Changed since the checkpoint: %s", change)
-    if "precision" in changes or run.update.cache_features:
-        state.loss_scale, state.steps_at_scale = first_loss_scale(run.update.execution.precision), 0
+    if "precision" in changes or run.settings.cache_features:
+        state.loss_scale, state.steps_at_scale = first_loss_scale(run.settings.precision), 0
     return Start(
         run,
         state,

@@ -43,7 +43,7 @@ def first_weights(
 ) -> Weights:
     structure = structure_of(run.spec)
     weights, kept_classes = _kept_weights(asked, run.spec, pretrained) if pretrained else ({}, {})
-    if not pretrained and (run.update.freeze_stages or asked.freeze_bn):
+    if not pretrained and (run.settings.freeze_stages or asked.freeze_bn):
         log.warning("WARNING: without --pretrain_ckpt, the frozen variables keep their random starting values")
     if asked.zero_init_residual and not pretrained:
         weights = {name: np.zeros(structure.shapes[name], np.float32) for name in structure.branch_ends}

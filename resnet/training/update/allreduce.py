@@ -10,24 +10,24 @@ import tensorflow as tf
 from resnet.comm import buckets
 from resnet.comm.buckets import Bucket, ColumnBucket, Columns, Shapes, Tensors
 from resnet.comm.collectives import Collectives
-from resnet.config.resolved import LossConfig, UpdateConfig
+from resnet.config.resolved import Run
 from resnet.model.packing import Packing
 
 _LEAST_CLASSES_FOR_COLUMNS = 512
 _MOST_NEGATIVES_FOR_COLUMNS = 0.5
 
 
-def sends_columns(config: LossConfig, class_num: int) -> bool:
+def sends_columns(run: Run, class_num: int) -> bool:
     """Return whether most of the head's gradient is zero. The ML-Images loss gives most classes no weight in a step."""
     # This holds for that loss only, since another's cost for one class may depend on the logits of others.
-    is_sparse = config.loss.name == "mlimages" and config.neg_select <= _MOST_NEGATIVES_FOR_COLUMNS
+    is_sparse = run.loss.name == "mlimages" and run.settings.neg_select <= _MOST_NEGATIVES_FOR_COLUMNS
     return is_sparse and class_num >= _LEAST_CLASSES_FOR_COLUMNS
 
 
 class Allreduce:
     def __init__(
         self,
-        config: UpdateConfig,
+        run: Run,
         packing: Packing,
         trainable: Sequence[str],
         classifier: str | None,
@@ -38,10 +38,10 @@ class Allreduce:
         self._on_gpu = bool(tf.config.get_visible_devices("GPU"))
         # A rank that computes on its CPU calls this once it has its own gradients, and only waits for the others.
         self.on_computed: Callable[[], None] = lambda: None
-        shapes, in_half = packing.shapes, config.execution.compression == "fp16"
+        shapes, in_half = packing.shapes, run.settings.compression == "fp16"
         self.buckets = [Bucket(small, ranks, in_half=False)]
         kernel = f"{classifier}/kernel"
-        self._has_columns = bool(classifier) and sends_columns(config.loss, shapes[kernel][1])
+        self._has_columns = bool(classifier) and sends_columns(run, shapes[kernel][1])
         if classifier:
             kind = ColumnBucket if self._has_columns else Bucket
             self.buckets.append(kind({kernel: shapes[kernel]}, ranks, in_half))

@@ -3,8 +3,7 @@
 import math
 from dataclasses import replace
 
-from resnet.config.model import ModelSpec
-from resnet.config.resolved import Run, UpdateConfig
+from resnet.config.resolved import Run
 from resnet.errors import UserError
 from resnet.model.architectures import run_backbone, run_head
 from resnet.model.fused.layers import folds_norm
@@ -19,49 +18,50 @@ _LIBRARY_BYTES = 1 << 30  # This covers cuDNN's and cuBLAS's workspaces, and the
 _LARGEST_AT_ONCE = 3  # A layer holds its input, its result, and the gradient of one of them.
 
 
-def step_bytes(config: UpdateConfig, spec: ModelSpec, batch_size: int) -> int:
+def step_bytes(run: Run, batch_size: int) -> int:
     """Count the weights, the optimiser's state, and the activations that the backward pass needs."""
-    shapes, trainable = variable_shapes(spec), set(trainable_names(spec, config.freeze_stages, config.freeze_bn))
-    slots = len(OPTIMIZERS[config.optimizer.optimizer.name].slots)
-    copies = {name: 1 + bool(config.ema_decay) + (2 + slots) * (name in trainable) for name in shapes}
-    layers = _Counter(config, trainable, batch_size)
+    spec, settings = run.spec, run.settings
+    shapes, trainable = variable_shapes(spec), set(trainable_names(spec, settings.freeze_stages, settings.freeze_bn))
+    slots = len(OPTIMIZERS[run.optimizer.name].slots)
+    copies = {name: 1 + bool(settings.ema_decay) + (2 + slots) * (name in trainable) for name in shapes}
+    layers = _Counter(run, trainable, batch_size)
     run_head(spec, layers, run_backbone(spec, layers, Symbol((*spec.shape, 3))))
     for_an_image = sum(size for _, size in layers.kept.values()) + _LARGEST_AT_ONCE * layers.largest
     return 4 * sum(math.prod(shapes[name]) * copies[name] for name in shapes) + batch_size * for_an_image
 
 
-def fits(config: UpdateConfig, spec: ModelSpec, batch_size: int, memory: float) -> bool:
+def fits(run: Run, batch_size: int, memory: float) -> bool:
     """Return whether a step fits even if the estimate is low."""
-    return _MOST_SHARE * step_bytes(config, spec, batch_size) + _LIBRARY_BYTES <= memory
+    return _MOST_SHARE * step_bytes(run, batch_size) + _LIBRARY_BYTES <= memory
 
 
 def check(run: Run, memory: int | None) -> None:
     """Refuse a batch that cannot fit, even if the estimate is high."""
-    config, size = run.update, run.update.batch.batch_size
-    if not memory or config.cache_features or run.limits.max_iter == 0:
+    size = run.batch.batch_size
+    if not memory or run.settings.cache_features or run.settings.max_iter == 0:
         return
-    if _LEAST_SHARE * (needed := step_bytes(config, run.spec, size)) > memory:
-        fitting = next((each for each in _smaller_batches(config) if fits(config, run.spec, each, memory)), None)
+    if _LEAST_SHARE * (needed := step_bytes(run, size)) > memory:
+        fitting = next((each for each in _smaller_batches(run) if fits(run, each, memory)), None)
         cause = f"needs about {needed / 1e9:.0f} GB, and the GPU has {memory / 1e9:.0f} GB free"
-        raise _too_large(config, cause, fitting)
+        raise _too_large(run, cause, fitting)
 
 
-def ran_out(config: UpdateConfig, spec: ModelSpec, memory: float = math.inf) -> UserError:
+def ran_out(run: Run, memory: float = math.inf) -> UserError:
     """On a GPU `check` has let the step through, so half of it is sure to fit. A CPU's `memory` must be given."""
-    halves = (each for each in _smaller_batches(config) if 2 * each <= config.batch.batch_size)
-    fitting = next((each for each in halves if fits(config, spec, each, memory)), None)
-    return _too_large(config, "does not fit in memory", fitting)
+    halves = (each for each in _smaller_batches(run) if 2 * each <= run.batch.batch_size)
+    fitting = next((each for each in halves if fits(run, each, memory)), None)
+    return _too_large(run, "does not fit in memory", fitting)
 
 
-def _smaller_batches(config: UpdateConfig) -> list[int]:
+def _smaller_batches(run: Run) -> list[int]:
     """List the batch sizes that keep the global batch, from the largest."""
-    batch, unit = config.batch, 2 if config.mixup else 1
+    batch, unit = run.batch, 2 if run.settings.mixup else 1
     per_rank = batch.batch_size * batch.accumulation_steps
     return [size for size in range(batch.batch_size - unit, 0, -unit) if per_rank % size == 0]
 
 
-def _too_large(config: UpdateConfig, cause: str, fitting: int | None) -> UserError:
-    batch, cure = config.batch, "lower --image_size, freeze stages, or use --precision=bfloat16 or a larger card"
+def _too_large(run: Run, cause: str, fitting: int | None) -> UserError:
+    batch, cure = run.batch, "lower --image_size, freeze stages, or use --precision=bfloat16 or a larger card"
     if fitting:
         passes = batch.batch_size * batch.accumulation_steps // fitting
         flags = f"--batch_size={fitting} --global_batch_size={batch.global_batch_size}"
@@ -72,11 +72,11 @@ def _too_large(config: UpdateConfig, cause: str, fitting: int | None) -> UserErr
 class _Counter(ShapeLayers):
     """Notes the bytes of each layer's input for one image, from the first layer that learns."""
 
-    def __init__(self, config: UpdateConfig, trainable: set[str], batch_size: int) -> None:
+    def __init__(self, run: Run, trainable: set[str], batch_size: int) -> None:
         super().__init__()
-        self._trainable, self._batch_size, self._paths = trainable, batch_size, config.execution.paths
-        self._width = 4 if config.execution.precision == "float32" else 2
-        self._folds = self._width == 2 and self._paths.xla and not config.freeze_bn
+        self._trainable, self._batch_size, self._paths = trainable, batch_size, run.paths
+        self._width = 4 if run.settings.precision == "float32" else 2
+        self._folds = self._width == 2 and self._paths.xla and not run.settings.freeze_bn
         self._learns = False
         self.kept: dict[int, tuple[Symbol, int]] = {}  # The key is the identity, since two layers may read one tensor.
         self.largest = 0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.config.labels import is_present
-from resnet.config.resolved import LossConfig
+from resnet.config.resolved import Run
 from resnet.parts.layers import Tensor
 from resnet.parts.lazy import tf
 from resnet.parts.losses import LOSSES, MASK
@@ -14,24 +14,27 @@ _POWERS = {"sqrt": 0.5, "balanced": 1.0}
 _LARGEST_WEIGHT = 100.0  # With a larger weight, one picture would decide a step.
 
 
-def batch_loss(config: LossConfig, logits: Tensor, labels: Tensor, class_weights: Tensor = 1.0) -> Tensor:
-    """Sum the loss of float32 logits over classes, and average it over images. A label of -1 costs nothing."""
+def batch_loss(run: Run, logits: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
+    """Sum the loss of float32 logits over classes, and average it over images. A label of -1 costs nothing.
+
+    Without `class_weights` no class is weighted in any way, so that the losses of all steps compare.
+    """
     known = tf.cast(labels >= 0, tf.float32)
-    costs = costs_of(config, tf.convert_to_tensor(logits), _smoothed_targets(config, labels * known, known), known)
-    if config.positive_weights:
-        costs *= 1 + (tf.constant(config.positive_weights) - 1) * labels * known
-    return tf.reduce_sum(tf.reduce_mean(costs * known, 0) * class_weights)
+    costs = costs_of(run, tf.convert_to_tensor(logits), _smoothed_targets(run, labels * known, known), known)
+    if class_weights is not None and run.positive_weights:
+        costs *= 1 + (tf.constant(run.positive_weights) - 1) * labels * known
+    return tf.reduce_sum(tf.reduce_mean(costs * known, 0) * (1.0 if class_weights is None else class_weights))
 
 
-def costs_of(config: LossConfig, logits: Tensor, targets: Tensor, known: Tensor) -> Tensor:
+def costs_of(run: Run, logits: Tensor, targets: Tensor, known: Tensor) -> Tensor:
     """Return the unreduced loss, with one value for each image and class."""
-    mask = {MASK: known} if MASK in config.loss.settings else {}
-    return LOSSES.bind(config.loss)(logits, targets, **mask)
+    mask = {MASK: known} if MASK in run.loss.settings else {}
+    return LOSSES.bind(run.loss)(logits, targets, **mask)
 
 
-def _smoothed_targets(config: LossConfig, labels: Tensor, known: Tensor) -> Tensor:
-    smoothing = config.label_smoothing
-    if LOSSES[config.loss.name].activation == "sigmoid":
+def _smoothed_targets(run: Run, labels: Tensor, known: Tensor) -> Tensor:
+    smoothing = run.settings.label_smoothing
+    if LOSSES[run.loss.name].activation == "sigmoid":
         return labels * (1 - smoothing) + smoothing / 2
     # Under softmax, several labels share the probability, and an image with none costs nothing.
     # Smoothing is spread over the known classes only.

@@ -19,11 +19,11 @@ from resnet.comm.watchdog import WAITING, Watchdog
 from resnet.comm.world import World
 from resnet.errors import UserError
 from resnet.training.callbacks import Callbacks
-from resnet.training.control.stopping import SLOW_SECONDS, StopRequests
 from resnet.training.reporting.logs import UNWRITTEN_METRICS
 from resnet.training.reporting.run_logger import RunLogger
 from resnet.training.setup.start import Start
 from resnet.training.state import is_multiple
+from resnet.training.stopping import SLOW_SECONDS, StopRequests
 from resnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class CheckpointSaver:
     ) -> None:
         self._run, self._trainer, self._state, self._world = start.run, trainer, trainer.state, world
         self._watchdog, self._requests, self._logger, self._callbacks = watchdog, requests, logger, callbacks
-        self._config, self._folder = start.run.checkpoints, Path(start.run.checkpoints.model_dir)
+        self._settings, self._folder = start.run.settings, Path(start.run.settings.model_dir)
         self._first_step = start.state.step
         # Only these are kept of `start`, whose tensors take much memory.
         self._first_settings = start.recorded_settings(has_stepped=False)
@@ -65,10 +65,10 @@ class CheckpointSaver:
         """This is one rank's view, on which the ranks then agree."""
         # An agreement takes effect up to two steps later, and the next chance is one step after that.
         waited = time.monotonic() - self._saved_when + 3 * self._requests.last_step_seconds
-        return 0 < self._config.snapshot_time <= waited
+        return 0 < self._settings.snapshot_time <= waited
 
     def is_snapshot(self, step: int) -> bool:
-        return is_multiple(step, self._config.snapshot) or self._run.limits.is_last(step)
+        return is_multiple(step, self._settings.snapshot) or self._run.is_last(step)
 
     def save_if_due(self, by_clock: bool) -> bool:
         is_snapshot = self.is_snapshot(self._state.step)
@@ -79,9 +79,9 @@ class CheckpointSaver:
     def note_score(self, score: float) -> None:
         """With --keep_top_k every evaluation is saved, since it may be among the best."""
         state, self._score = self._state, score
-        if self._config.keep_top_k:
+        if self._settings.keep_top_k:
             self._save_progress()
-        elif state.best_step == state.step and not self._run.limits.is_last(state.step):  # The last is saved anyway.
+        elif state.best_step == state.step and not self._run.is_last(state.step):  # The last is saved anyway.
             self.save(as_best=True)
 
     def save_and_wait(self) -> None:
@@ -140,7 +140,7 @@ class CheckpointSaver:
 
     def _write(self, tensors: Mapping[str, np.ndarray], state: dict[str, Any], is_timed: bool, as_best: bool) -> None:
         began = time.monotonic()
-        config, step = self._config, state["step"]
+        settings, step = self._settings, state["step"]
 
         def check_finite(name: str, piece: np.ndarray) -> None:
             if not np.isfinite(piece).all():
@@ -158,8 +158,8 @@ class CheckpointSaver:
         if (timed := self._timed) and timed != path:
             write_in(self._folder, lambda: timed.unlink(missing_ok=True))
         self._timed = path if is_timed else None
-        newest = config.max_to_keep and config.max_to_keep + is_timed
-        write_in(self._folder, lambda: folder.prune(self._folder, newest, config.keep_top_k))
+        newest = settings.max_to_keep and settings.max_to_keep + is_timed
+        write_in(self._folder, lambda: folder.prune(self._folder, newest, settings.keep_top_k))
         self._write_seconds = time.monotonic() - began
         log.info("Saved %s", path)
         if self._logger:

@@ -1,1 +1,0 @@
-"""What the loop calls between steps, to agree, save, validate and stop."""
