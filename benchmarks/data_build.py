@@ -3,7 +3,7 @@
     python benchmarks/data_build.py speed [--images=DIR]     beside decoding the same photographs alone
     python benchmarks/data_build.py memory [--lines=N]       a whole build of N / 10 and of N lines
     python benchmarks/data_build.py memory --plan_only       only the stage whose memory grows with the list
-    python benchmarks/data_build.py copies --against=CLONE   with a drawn split, beside a release that finds no copies
+    python benchmarks/data_build.py copies                   with a drawn split and planted copies
 
 The photographs default to $RESNET_TEST_DATA/voc-coco-fullsize.
 """
@@ -118,23 +118,21 @@ def draw_picture(folder: Path, side: int, number: int) -> None:
     cv2.imwrite(str(folder / f"{number}.jpg"), pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])
 
 
-def copies(scratch: Path, count: int, side: int, rounds: int, against: Path) -> None:
+def copies(scratch: Path, count: int, side: int, rounds: int) -> None:
     with ProcessPoolExecutor(own_cores(World())) as pool:
         collections.deque(pool.map(functools.partial(draw_picture, scratch, side), range(count), chunksize=500), 0)
     write_list(scratch / "list.txt", [f"{number}.jpg" for number in range(count)], count)
     flags = [f"--list={scratch}/list.txt", f"--output={scratch}/out", f"--class_num={CLASSES}", "--val_fraction=0.1"]
-    results = collections.defaultdict(list)
-    for tree in [against, Path(__file__).parents[1]] * rounds:
+    results, tree = [], Path(__file__).parents[1]
+    for _ in range(rounds):
         os.sync()
         command, started = [sys.executable, "-m", "resnet", "data", "build", *flags], time.perf_counter()
         with subprocess.Popen(command, cwd=tree, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
             output, usage = "".join(run.stdout or ()), os.wait4(run.pid, 0)[2]
-        results[tree].append((time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
+        results.append((time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
         shutil.rmtree(scratch / "out")
-    before, now = (np.median(each, axis=0) for each in results.values())
     print(*re.findall(r"\d+ images are copies", output), f"of {count:,} at {side} px; {count // 100} were planted")
-    for column, unit in enumerate(("seconds", "CPU seconds", "MB")):
-        print(f"{unit}: {before[column]:.1f} before, {now[column]:.1f} now; ratio {now[column] / before[column]:.2f}")
+    print("{:.1f} seconds, {:.1f} CPU seconds, {:.0f} MB".format(*np.median(results, axis=0)))
 
 
 def main() -> None:
@@ -145,14 +143,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--lines", type=int, default=17_600_000)
     parser.add_argument("--plan_only", action="store_true")
-    parser.add_argument("--against", type=Path, help="a clone of release 7b828c4")
     parser.add_argument("--side", type=int, default=500)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "speed":
             speed(options.images, Path(scratch), options.count, options.rounds)
         elif options.what == "copies":
-            copies(Path(scratch), options.count, options.side, options.rounds, options.against)
+            copies(Path(scratch), options.count, options.side, options.rounds)
         else:
             memory(Path(scratch), options.lines, options.plan_only)
 

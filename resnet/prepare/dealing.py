@@ -60,7 +60,7 @@ class _Records:
             shard = self.shards[places[run[0]]]
             sizes, own = self.lengths[shard.start : shard.stop].astype(np.int64) + framing.OVERHEAD, numbers[run]
             starts = (np.cumsum(sizes) - sizes)[own - shard.start]
-            with (shard.folder / shard.name).open("rb", buffering=0) as file:
+            with shard.path.open("rb", buffering=0) as file:
                 for start, size in zip(starts.tolist(), sizes[own - shard.start].tolist(), strict=True):
                     yield os.pread(file.fileno(), size, start)
 
@@ -148,9 +148,9 @@ def deal_records(deal: Deal, plan: BuildPlan, settings: BuildSettings, world: Wo
     """Collective, and empty but on rank 0. A first shard goes as soon as it is dealt, so the disk needs little more."""
     records = world.together(lambda: _Records(deal.first, plan.scratch))
     to_do = world.on_root(lambda: _to_rewrite(deal, records, plan.scratch))
-    changed = {(shard.folder, shard.name) for _, shard in to_do}
-    intact = {(shard.folder, shard.name) for shard in deal.last} - changed
-    spent = [place for place, shard in enumerate(deal.first) if (shard.folder, shard.name) not in intact]
+    changed = {shard.path for _, shard in to_do}
+    intact = {shard.path for shard in deal.last} - changed
+    spent = [place for place, shard in enumerate(deal.first) if shard.path not in intact]
     size, digests = _SHARDS_A_ROUND * world.size, {}
 
     def rewrite(shards: list[tuple[int, PlannedShard]]) -> dict[PlannedShard, int]:
@@ -173,7 +173,7 @@ def deal_records(deal: Deal, plan: BuildPlan, settings: BuildSettings, world: Wo
 
     def finished(shard: PlannedShard) -> FinishedShard:
         if shard in digests:
-            (receipts_folder(shard.folder, settings) / shard.name).replace(shard.folder / shard.name)
+            (receipts_folder(shard.folder, settings) / shard.name).replace(shard.path)
         digest = digests[shard] if shard in digests else read_receipt(shard, settings).digest
         return FinishedShard(shard.folder, shard.name, records.lengths[numbers_in([shard], plan.scratch)], digest)
 
@@ -182,9 +182,9 @@ def deal_records(deal: Deal, plan: BuildPlan, settings: BuildSettings, world: Wo
 
 def _to_rewrite(deal: Deal, records: _Records, scratch: Path) -> list[tuple[int, PlannedShard]]:
     """The last shards that differ from the first of their name, each with the earliest shard that it needs."""
-    first, found = {(shard.folder, shard.name): shard for shard in deal.first}, []
+    first, found = {shard.path: shard for shard in deal.first}, []
     for shard in deal.last:
-        numbers, before = numbers_in([shard], scratch), first.get((shard.folder, shard.name))
+        numbers, before = numbers_in([shard], scratch), first.get(shard.path)
         if not (before and np.array_equal(numbers, np.arange(before.start, before.stop))):
             found.append((int(records.shard_of(numbers[:1]).min(initial=len(deal.first))), shard))
     return sorted(found)

@@ -1,11 +1,15 @@
-"""The output folder of a build: making room in it, and finishing it."""
+"""The output folder of a build: making room in it, and finishing it.
+
+Finished records stay whole until the new input has proved good. Until then, the new shards wait in a hidden folder.
+"""
 
 import contextlib
 import dataclasses
+import filecmp
 import re
 import shutil
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +20,9 @@ from resnet.config.build import BuildSettings
 from resnet.errors import UserError
 from resnet.files import PARTIAL_SUFFIX, write_atomically
 from resnet.guard import Outputs
-from resnet.prepare.plan import BuildPlan
-from resnet.prepare.shards import receipts_folder
+from resnet.prepare.plan import BuildPlan, PlannedShard
+from resnet.prepare.shards import read_catalog, receipts_folder
+from resnet.prepare.spool import read_entries
 from resnet.records import framing
 from resnet.records.catalog import CATALOG_NAME, Catalog
 from resnet.records.checks import Tally
@@ -28,6 +33,7 @@ from resnet.records.text import printable
 
 _OUR_SHARD = re.compile(rf"({FOLD_PREFIX})?shard-\d{{5,}}-of-\d{{5,}}\.tfrecords")
 _PARTIAL = re.compile(rf"\.(.+)\.\w+{PARTIAL_SUFFIX}")
+_CURE = "to keep both, choose another --output; to replace the records, add --overwrite"
 
 
 class FinishedShard(NamedTuple):
@@ -120,7 +126,7 @@ def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[
         raise UserError(f"{folder / min(foreign)} was not built here and would mix with the new shards; move it away")
     is_other = manifest.build != plan.identity if manifest else bool(ours - planned)
     if is_other and not settings.overwrite and not receipts_folder(folder, settings).exists():
-        if manifest and not manifest.labels and settings.draws:
+        if manifest and manifest.is_before_catalogs and settings.draws:
             raise UserError(
                 f"an earlier release built {folder}, and drew its splits another way; use it as it is, "
                 f"or build it anew with the same splits by adding --overwrite --splits_from={settings.output}"
@@ -158,3 +164,61 @@ def finish(
     described = plan.class_num, plan.class_names, plan.layout is Layout.SINGLE, labels.positives.tolist(), shards, index
     Manifest(*described, plan.identity, labels=plan.labels, grouped_by=plan.groups.source).write(folder)
     return labels
+
+
+def stage_folder(settings: BuildSettings) -> Path:
+    return Path(settings.output, f".rebuild-{settings.start_index}")
+
+
+def staged(plan: BuildPlan, settings: BuildSettings) -> BuildPlan:
+    """The same plan in a hidden folder of the output, if it would otherwise replace finished records."""
+    replaced = [path for path in in_the_way(plan, settings) if not path.name.startswith(".")]
+    replaced += [shard.path for shard in plan.shards if shard.path.exists()]
+    if all(receipts_folder(path.parent, settings).exists() for path in replaced):
+        return plan
+    stage = stage_folder(settings)
+    return dataclasses.replace(plan, output=stage, shards=moved(plan.shards, plan.output, stage))
+
+
+def moved(shards: Iterable[PlannedShard], source: Path, target: Path) -> list[PlannedShard]:
+    return [shard._replace(folder=target / shard.folder.relative_to(source)) for shard in shards]
+
+
+def check_same_pictures(stage: BuildPlan, plan: BuildPlan, settings: BuildSettings) -> None:
+    """Refuse unless every picture of the finished records is among the new ones, with the same bytes.
+
+    After a disk is unmounted or pictures are edited, the records may be the only copy, and a run may need them.
+    """
+    if not (recorded := _recorded(plan, settings)):
+        return
+    old, new = recorded.rows, np.concatenate([read_catalog(shard, settings).rows for shard in stage.shards])
+    if len(lost := old[~np.isin(old["name"] + old["file"], new["name"] + new["file"])]):
+        position = int(np.argmax(new["name"] == lost["name"][0]))
+        [entry] = read_entries(plan.scratch, position, position + 1)
+        shutil.rmtree(stage_folder(settings), ignore_errors=True)
+        raise UserError(
+            f"{len(lost)} of the {len(old)} pictures in {plan.output} are now missing or changed, "
+            f"such as {entry.image!r}; restore them (is a disk unmounted?), or else: {_CURE}"
+        )
+
+
+def put_in_place(stage: BuildPlan, plan: BuildPlan, settings: BuildSettings) -> None:
+    """Remove the old records, and move the first shards and their receipts from the hidden folder to the output."""
+    shards = {new.path: old.path for new, old in zip(stage.shards, plan.shards, strict=True)}
+    if not settings.overwrite and _recorded(plan, settings) is None:  # so the pictures could not be compared
+        for new, old in shards.items():
+            if old.exists() and not filecmp.cmp(new, old, shallow=False):
+                raise UserError(f"{old} was built from other labels or pictures than are there now; {_CURE}")
+    make_room(plan, settings)
+    for new, old in shards.items():
+        shutil.move(new, old)
+    for new, old in zip(stage.folders, plan.folders, strict=True):
+        for receipt in list(receipts_folder(new, settings).iterdir()):
+            shutil.move(receipt, receipts_folder(old, settings) / receipt.name)
+
+
+def _recorded(plan: BuildPlan, settings: BuildSettings) -> Catalog | None:
+    """The pictures of the finished records that this very plan made, if they have a catalog."""
+    built = [each for each in plan.folders if (manifest := read_manifest(each)) and manifest.build == plan.identity]
+    catalogs = [catalog for folder in built if (catalog := Catalog.read(folder / CATALOG_NAME))]
+    return Catalog.joined(catalogs) if built and len(catalogs) == len(built) and not settings.overwrite else None

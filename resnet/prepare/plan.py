@@ -26,12 +26,10 @@ from resnet.prepare.spool import (
     ENTRIES,
     ORDER,
     REJECTS,
-    Reject,
     SeveralClasses,
     Shuffled,
     Spool,
     read_entries,
-    read_rejects,
 )
 from resnet.records.dictionary import read_dictionary
 from resnet.records.schema import Layout
@@ -51,6 +49,10 @@ class PlannedShard(NamedTuple):
     images: str  # the folder that its image paths start from
     start: int  # positions in the shuffled order
     stop: int
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.name
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,6 @@ class BuildPlan:
 
     def folder_of(self, part: Part) -> Path:
         return self.shards[0].folder if part.split == "train" else self.output / part.split
-
-    def rejects(self) -> Iterator[Reject]:
-        """Rows whose labels were bad."""
-        return read_rejects(self.scratch)
 
 
 def make_plan(settings: BuildSettings, scratch: Path) -> BuildPlan:

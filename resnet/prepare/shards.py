@@ -6,6 +6,7 @@ import hashlib
 import io
 import itertools
 import json
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -17,8 +18,9 @@ import numpy as np
 from PIL import Image
 
 from resnet import images
-from resnet.comm.pool import Pool
+from resnet.comm.pool import Pool, start_pool
 from resnet.comm.watchdog import watched
+from resnet.comm.world import World
 from resnet.config.build import BuildSettings
 from resnet.config.labels import is_present
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
@@ -36,6 +38,7 @@ from resnet.records.catalog import Catalog, Described
 from resnet.records.manifest import UNFINISHED_PREFIX
 from resnet.records.schema import Layout, Record, write_record
 
+log = logging.getLogger(__name__)
 _CHUNK = 16
 _SMALL_PIXELS = 128 * 128  # JPEG saves little on these, and its blocks are large beside their detail
 
@@ -95,7 +98,7 @@ def read_catalog(shard: PlannedShard, settings: BuildSettings) -> Catalog:
 
 def remove_shard(shard: PlannedShard, settings: BuildSettings) -> None:
     _receipt_path(shard, settings).unlink()
-    (shard.folder / shard.name).unlink()
+    shard.path.unlink()
 
 
 def earlier_file(plan: BuildPlan, settings: BuildSettings) -> Path:
@@ -103,10 +106,14 @@ def earlier_file(plan: BuildPlan, settings: BuildSettings) -> Path:
     return receipts_folder(plan.shards[0].folder, settings) / "earlier-splits.npz"
 
 
-def write_shards(shards: list[PlannedShard], plan: BuildPlan, settings: BuildSettings, pool: Pool) -> int:
-    """Return how many of them an earlier run had finished."""
+def write_shards(plan: BuildPlan, settings: BuildSettings, workers: int, world: World) -> int:
+    """Write this rank's shards, and return how many of them an earlier run had finished."""
+    if len(plan.shards) < world.size:
+        log.info("%d shards keep only as many of the %d ranks busy; see --shards", len(plan.shards), world.size)
+    shards = plan.shards[world.rank :: world.size]
+    total = sum(shard.stop - shard.start for shard in shards)
     recipe = _Recipe(plan.scratch, plan.class_num, plan.layout, settings.max_side, settings.lossless, plan.conversion)
-    with ProgressBar("Writing shards", "images", sum(shard.stop - shard.start for shard in shards)) as progress:
+    with start_pool(workers, total) as pool, ProgressBar("Writing shards", "images", total) as progress:
         to_do = []
         for shard in shards:
             if _is_finished(shard, plan, settings, pool):
@@ -142,7 +149,7 @@ def _chunks(shard: PlannedShard) -> Iterator[PlannedShard]:
 def _is_finished(shard: PlannedShard, plan: BuildPlan, settings: BuildSettings, pool: Pool) -> bool:
     try:
         receipt, _ = read_receipt(shard, settings), read_catalog(shard, settings)
-        if receipt.identity != _identity(plan) or receipt.size != (shard.folder / shard.name).stat().st_size:
+        if receipt.identity != _identity(plan) or receipt.size != shard.path.stat().st_size:
             return False
     except (OSError, ValueError, TypeError):
         return False
@@ -154,7 +161,7 @@ def _write(
     shard: PlannedShard, chunks: Iterable[_Converted], identity: str, progress: ProgressBar
 ) -> tuple[Receipt, Catalog]:
     receipt, stamp, checksums, catalogs = Receipt(identity), hashlib.sha256(), [], []
-    with atomic_writer(shard.folder / shard.name) as file:
+    with atomic_writer(shard.path) as file:
         for outcomes, catalog in chunks:
             catalogs.append(catalog)
             progress.advance(len(outcomes))

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,10 @@ class Manifest:
     labels: str | None = None  # It identifies the input alone, however that was split.
     grouped_by: str | None = None  # The catalog's groups come from this column or part of the paths.
 
+    @property
+    def is_before_catalogs(self) -> bool:
+        return self.labels == self.build
+
     def write(self, folder: Path) -> None:
         records = sum(shard.records for shard in self.shards)
         content = {"format": FORMAT, "version": VERSION, "records": records, **dataclasses.asdict(self)}
@@ -60,13 +65,19 @@ def read_manifest(folder: Path) -> Manifest | None:
     if FORMAT.encode() not in text and (text or not (folder / INDEX_NAME).exists()):
         return None
     try:
-        content = {"counted_from": ABOVE_ZERO, "labels": None, "grouped_by": None} | json.loads(text)
+        content = upgrade(json.loads(text))
         if content["version"] > VERSION:
             raise UserError(f"{path} has format version {content['version']}; upgrade resnet-horovod to read it")
         known = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
         return Manifest(**{**known, "shards": [Shard(**shard) for shard in content["shards"]]})
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}); copy it again, or delete it to use the shards alone") from None
+
+
+def upgrade(content: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what earlier releases did not write. Before there were catalogs, `build` identified the input alone."""
+    labels = content.get("labels") or content["build"]
+    return {"counted_from": ABOVE_ZERO, "grouped_by": None, **content, "labels": labels}
 
 
 def write_index(folder: Path, lengths: Iterable[np.ndarray]) -> str:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet.config.build import SplitSettings
 from resnet.errors import UserError
 from resnet.inputs.sampling import Purpose, uniform
 from resnet.records.catalog import Catalog
@@ -43,8 +44,7 @@ class Draw:
         return [Part("val")] * bool(self.val_fraction) + rest + [Part("test")] * bool(self.test_fraction)
 
     def __str__(self) -> str:
-        names = ("val_fraction", "test_fraction", "folds")
-        return " ".join(f"--{name}={value}" for name in names if (value := getattr(self, name)))
+        return SplitSettings(val_fraction=self.val_fraction, test_fraction=self.test_fraction, folds=self.folds).draws
 
 
 class _Units:
