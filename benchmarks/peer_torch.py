@@ -78,9 +78,10 @@ class Network(nn.Module, Layers):
     def scale(self, name: str, x: Any) -> Any:
         return x * self._part(name, nn.Embedding, 1, x.shape[-1]).weight
 
-    def token_map(self, x: Any, height: int, width: int) -> Any:
+    def token_map(self, x: Any, height: int, width: int, summary: Any = None) -> Any:
         """Already pooled, which is all that a linear head needs."""
-        return torch.cat([x[:, 0], x[:, 1:].mean(1)], 1)[..., None, None]
+        first, others = (x[:, 0], x[:, 1:]) if summary is None else (summary, x)
+        return torch.cat([first, others.mean(1)], 1)[..., None, None]
 
 
 def make_network(spec: ModelSpec) -> Any:

@@ -1,12 +1,16 @@
 """Checkpoints and records for the tests of reading and using models."""
 
+import json
+
 import pytest
+import safetensors.numpy
 import tensorflow as tf
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from resnet.checkpoints import file, folder
 from resnet.model.pretrained import load_weights
+from tests.model import source_outputs
 
 
 def from_the_hub(source):
@@ -17,6 +21,33 @@ def from_the_hub(source):
     except LocalEntryNotFoundError:
         pytest.skip(f"needs {name} from the Hugging Face hub, which cannot be reached")
     return load_weights(source)
+
+
+def write_siglip(folder, **text_settings):
+    """Both towers of a tiny SigLIP with random weights, for pictures of 32 px. Its tokens are letters."""
+    stored = json.loads(source_outputs.STORED.read_text())["siglip"]
+    vision, letters = stored["config"]["vision_config"], "\u2581abcdefghijklmnopqrstuvwxyz0123456789"
+    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", *letters)]
+    shapes = {name: shape for name, shape in stored["shapes"].items() if name.startswith("vision_model.")}
+    text = {name.removeprefix("vision_model."): shape for name, shape in shapes.items() if ".encoder." in name}
+    text |= {"embeddings.token_embedding.weight": [len(pieces), 12], "embeddings.position_embedding.weight": [32, 12]}
+    text |= {"final_layer_norm.weight": [12], "final_layer_norm.bias": [12], "head.weight": [12, 12], "head.bias": [12]}
+    shapes |= {f"text_model.{name}": shape for name, shape in text.items()} | {"logit_scale": [1], "logit_bias": [1]}
+    tokenizer = {
+        "version": "1.0",
+        "pre_tokenizer": {"type": "Metaspace", "replacement": letters[0], "prepend_scheme": "always", "split": True},
+        "model": {"type": "Unigram", "unk_id": 2, "vocab": pieces},
+    }
+    files = {
+        "config": {"model_type": "siglip", "vision_config": vision, "text_config": vision | text_settings},
+        "preprocessor_config": {"size": {"height": 32, "width": 32}},
+        "tokenizer": tokenizer,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    safetensors.numpy.save_file(source_outputs.seeded(shapes), folder / "model.safetensors")
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
 
 
 def write_bundle(prefix, arrays):

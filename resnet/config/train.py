@@ -118,7 +118,7 @@ class ModelSettings(Settings):
     width: int | None = setting(
         None,
         "Channels of a ResNet's stem, or of a transformer's tokens. Default: that of the weights, else 64; 768 for "
-        "vit and 384 for dinov2.",
+        "vit and siglip, and 384 for dinov2.",
         at_least=1,
         at_most=2048,
         on_resume=_FIXED,

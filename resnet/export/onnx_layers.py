@@ -8,8 +8,8 @@ from onnx import ModelProto, compose, helper, numpy_helper
 
 from resnet.model.pretrained import Pretrained
 from resnet.model.structure import NORM_VARIABLES
-from resnet.model.variables import bicubic_matrix
-from resnet.parts.layers import TOKEN_VARIABLES, Layers
+from resnet.model.variables import TANH_CUBIC, TANH_LINEAR, bicubic_matrix
+from resnet.parts.layers import POSITIONS, TOKEN_VARIABLES, Layers
 
 
 class Graph(Layers):
@@ -69,6 +69,15 @@ class Graph(Layers):
         """As in layer norm, the nodes are in the order that ONNX Runtime can fuse."""
         gate = self.add(self.node("Erf", self.node("Div", x, self.constant(np.sqrt(2)))), self.constant(1))
         return self.multiply(self.multiply(x, gate), 0.5)
+
+    def gelu_tanh(self, x: str) -> str:
+        """This, too, is a form that ONNX Runtime fuses."""
+        cubic = self.multiply(self.node("Pow", x, self.constant(3)), TANH_CUBIC / TANH_LINEAR)
+        gate = self.add(self.node("Tanh", self.multiply(self.add(x, cubic), TANH_LINEAR / 2)), self.constant(1))
+        return self.multiply(self.multiply(x, 0.5), gate)
+
+    def unit_length(self, x: str) -> str:
+        return self.node("Div", x, self.node("Max", self.node("ReduceL2", x, axes=[1]), self.constant(1e-6)))
 
     def sigmoid(self, x: str) -> str:
         return self.node("Sigmoid", x)
@@ -135,13 +144,16 @@ class Graph(Layers):
         return self.node("Conv", x, *variables, kernel_shape=[size] * 2, strides=[size] * 2, shape=shape)
 
     def tokens(self, name: str, x: str, grid: int) -> str:
-        height, width, channels = self._shape(x)
-        class_token, class_position, positions = (self._weights[f"{name}/{kind}"] for kind in TOKEN_VARIABLES)
-        positions = bicubic_matrix(grid, width) @ np.tensordot(bicubic_matrix(grid, height), positions, 1)
-        embeddings = np.vstack([class_token + class_position, positions.reshape(-1, channels)])
+        class_token, class_position, _ = (self._weights[f"{name}/{kind}"] for kind in TOKEN_VARIABLES)
+        embeddings = np.vstack([class_token + class_position, self._positions(name, x, grid)])
         sequence = self.node("Transpose", self._reshape(x, 0, 0, -1), perm=[0, 2, 1])
         padded = self.node("Pad", sequence, self.constant([0, 1, 0, 0, 0, 0], np.int64), shape=embeddings.shape)
         return self.add(padded, self.constant(embeddings, name=f"{name}/embeddings"))
+
+    def patch_tokens(self, name: str, x: str, grid: int) -> str:
+        embeddings = self._positions(name, x, grid)
+        sequence = self.node("Transpose", self._reshape(x, 0, 0, -1), perm=[0, 2, 1], shape=embeddings.shape)
+        return self.add(sequence, self.constant(embeddings, name=f"{name}/embeddings"))
 
     def attention(self, x: str, heads: int) -> str:
         count, width = self._shape(x)[0], self.channels(x) // 3
@@ -153,10 +165,25 @@ class Graph(Layers):
         mixed = self.node("MatMul", self.node("Softmax", scores, axis=3), value)
         return self._reshape(self.node("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, width, shape=(count, width))
 
-    def token_map(self, x: str, height: int, width: int) -> str:
-        first = self.node("Expand", self._slice(x, 1, 0, 1), self.constant([1, height * width, 1], np.int64))
-        both = self.node("Transpose", self.concat(first, self._slice(x, 1, 1, 1 + height * width)), perm=[0, 2, 1])
+    def attention_pool(self, values: str, scores: str) -> str:
+        heads, width = self.channels(scores), self.channels(values)
+        weights = self._reshape(self.node("Softmax", scores, axis=1), 0, 0, heads, 1)
+        weighted = self.node("Mul", self._reshape(values, 0, 0, heads, width // heads), weights)
+        pooled = self.node("ReduceSum", weighted, self.constant([1], np.int64), keepdims=0)
+        return self._reshape(pooled, 0, width, shape=[width])
+
+    def token_map(self, x: str, height: int, width: int, summary: str | None = None) -> str:
+        first = self._reshape(summary, 0, 1, -1, shape=self._shape(x)) if summary else self._slice(x, 1, 0, 1)
+        first = self.node("Expand", first, self.constant([1, height * width, 1], np.int64))
+        others = x if summary else self._slice(x, 1, 1, 1 + height * width)
+        both = self.node("Transpose", self.concat(first, others), perm=[0, 2, 1])
         return self._reshape(both, 0, 0, height, width, shape=(height, width, self.channels(both)))
+
+    def _positions(self, name: str, x: str, grid: int) -> np.ndarray:
+        """The embedding of each of a map's positions, in rows."""
+        (height, width, channels), stored = self._shape(x), self._weights[f"{name}/{POSITIONS}"]
+        resampled = bicubic_matrix(grid, width) @ np.tensordot(bicubic_matrix(grid, height), stored, 1)
+        return resampled.reshape(-1, channels)
 
     def _shape(self, x: str) -> tuple[int, ...]:
         return self._shapes.get(x, self._image_shape)

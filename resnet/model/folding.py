@@ -49,8 +49,11 @@ class Folding:
         self._prepared: dict[Hashable, Any] = {}
 
     def run_backbone(self, spec: ModelSpec, layers: Layers, images: Tensor) -> Tensor:
+        return self.run_network(functools.partial(run_backbone, spec), layers, images)
+
+    def run_network(self, network: Callable[[Layers, Tensor], Tensor], layers: Layers, x: Tensor) -> Tensor:
         deferring: Any = _DeferringLayers(layers, self)
-        return deferring.value_of(run_backbone(spec, deferring, Deferred(value=images)))
+        return deferring.value_of(network(deferring, Deferred(value=x)))
 
     def run(self, product: Product, layers: Layers) -> Tensor:
         x = layers.relu(layers.norm(product.before, product.x)) if product.before else product.x
@@ -124,7 +127,7 @@ class CompiledFolding(Folding):
         *window, channels, filters = self._weights[f"{product.name}/kernel"].shape
         return (
             (window, product.stride) == ([3, 3], 1)
-            and product.function != "gelu"
+            and product.function in ("none", "relu")
             and channels % functional.WIDEST_VECTOR == filters % functional.WIDEST_VECTOR == 0
             and min(channels, filters) >= _LEAST_WINOGRAD_CHANNELS
             and min(product.x.shape[1:3]) >= _LEAST_WINOGRAD_SIDE
@@ -192,6 +195,9 @@ class _DeferringLayers:
 
     def gelu(self, x: Tensor) -> Tensor:
         return self._ended("gelu", x)
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return self._ended("gelu_tanh", x)
 
     def max_pool(self, x: Tensor) -> Tensor:
         if isinstance(x, Deferred):

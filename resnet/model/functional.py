@@ -10,7 +10,7 @@ from tensorflow import Tensor
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from resnet.comm.collectives import Collectives
-from resnet.model.variables import bicubic_matrix
+from resnet.model.variables import TANH_CUBIC, TANH_LINEAR, bicubic_matrix
 
 WIDEST_VECTOR = 16  # floats
 _LEAST_SLICE = 32  # channels
@@ -134,6 +134,11 @@ def gelu(x: Tensor) -> Tensor:
     return tf.cast((tf.math.erf(wide * 0.5**0.5) * 0.5 + 0.5) * wide, x.dtype)
 
 
+def gelu_tanh(x: Tensor) -> Tensor:
+    wide = tf.cast(x, tf.float32)
+    return tf.cast(tf.sigmoid((TANH_CUBIC * tf.square(wide) + TANH_LINEAR) * wide) * wide, x.dtype)
+
+
 def patches(images: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     size, _, channels, width = kernel.shape
     rows, columns = (side // size for side in images.shape[1:3])
@@ -142,13 +147,17 @@ def patches(images: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     return project(squares, tf.reshape(kernel, [-1, width]), bias)
 
 
-def tokens(x: Tensor, class_token: Tensor, class_position: Tensor, positions: Tensor) -> Tensor:
+def patch_tokens(x: Tensor, positions: Tensor) -> Tensor:
     """The result is float32, because every block adds to the tokens, and half precision would lose the small terms."""
     _, rows, columns, width = x.shape
     if (rows, columns) != ((grid := positions.shape[0]), grid):
         positions = tf.matmul(bicubic_matrix(grid, rows), tf.reshape(positions, [grid, -1]))
         positions = tf.matmul(bicubic_matrix(grid, columns), tf.reshape(positions, [rows, grid, width]))
-    placed = tf.reshape(tf.cast(x, tf.float32) + positions, [-1, rows * columns, width])
+    return tf.reshape(tf.cast(x, tf.float32) + positions, [-1, rows * columns, width])
+
+
+def tokens(x: Tensor, class_token: Tensor, class_position: Tensor, positions: Tensor) -> Tensor:
+    placed, width = patch_tokens(x, positions), x.shape[-1]
     first = tf.tile(tf.reshape(class_token + class_position, [1, 1, width]), [x.shape[0] or tf.shape(x)[0], 1, 1])
     return tf.concat([first, placed], 1)
 
@@ -165,7 +174,14 @@ def attention(x: Tensor, heads: int, attend: Callable[..., Tensor] = _attend) ->
     return tf.reshape(tf.transpose(attend(*parts), [0, 2, 1, 3]), [-1, count, width])
 
 
-def token_map(x: Tensor, rows: int, columns: int) -> Tensor:
-    first, others = tf.split(x, [1, rows * columns], 1)
+def attention_pool(values: Tensor, scores: Tensor) -> Tensor:
+    (_, count, width), heads = values.shape, scores.shape[2]
+    weights = tf.nn.softmax(tf.cast(scores, tf.float32), axis=1)[..., None]
+    by_head = tf.reshape(tf.cast(values, tf.float32), [-1, count, heads, width // heads])
+    return tf.reshape(tf.reduce_sum(by_head * weights, 1), [-1, width])
+
+
+def token_map(x: Tensor, rows: int, columns: int, summary: Tensor | None) -> Tensor:
+    first, others = tf.split(x, [1, rows * columns], 1) if summary is None else (tf.cast(summary, x.dtype)[:, None], x)
     both = tf.concat([tf.tile(first, [1, rows * columns, 1]), others], 2)
     return tf.reshape(both, [-1, rows, columns, both.shape[2]])

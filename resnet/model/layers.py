@@ -13,7 +13,7 @@ from resnet.model import functional
 from resnet.model.backend import Backend
 from resnet.model.fused import attention
 from resnet.model.structure import MOVING_STATISTICS, NORM_VARIABLES
-from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
+from resnet.parts.layers import POSITIONS, TOKEN_VARIABLES, Layers, Parameter
 
 
 @dataclass
@@ -151,6 +151,12 @@ class PlainLayers(Layers):
     def gelu(self, x: tf.Tensor) -> tf.Tensor:
         return functional.gelu(x)
 
+    def gelu_tanh(self, x: tf.Tensor) -> tf.Tensor:
+        return functional.gelu_tanh(x)
+
+    def unit_length(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.math.l2_normalize(tf.cast(x, tf.float32), -1)
+
     def sigmoid(self, x: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(x)
 
@@ -180,12 +186,18 @@ class PlainLayers(Layers):
     def tokens(self, name: str, x: tf.Tensor, grid: int) -> tf.Tensor:
         return self._channels_last(functional.tokens, x, *self._variables(name, *TOKEN_VARIABLES))
 
+    def patch_tokens(self, name: str, x: tf.Tensor, grid: int) -> tf.Tensor:
+        return self._channels_last(functional.patch_tokens, x, *self._variables(name, POSITIONS))
+
     def attention(self, x: tf.Tensor, heads: int) -> tf.Tensor:
         is_fused = attention.suits_cudnn(x, heads) and self._may_fuse_attention()
         return attention.through_cudnn(x, heads) if is_fused else functional.attention(x, heads)
 
-    def token_map(self, x: tf.Tensor, height: int, width: int) -> tf.Tensor:
-        return self._channels_last(functional.token_map, tf.cast(x, self._dtype), height, width)
+    def attention_pool(self, values: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+        return functional.attention_pool(values, scores)
+
+    def token_map(self, x: tf.Tensor, height: int, width: int, summary: tf.Tensor | None = None) -> tf.Tensor:
+        return self._channels_last(functional.token_map, tf.cast(x, self._dtype), height, width, summary)
 
     def _may_fuse_attention(self) -> bool:
         return self._backend.may_fuse_attention()

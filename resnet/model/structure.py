@@ -13,7 +13,7 @@ from resnet.model.architectures import part_of
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.checks import traced_shape
 from resnet.parts.heads import HEADS
-from resnet.parts.layers import TOKEN_VARIABLES, Layers, Parameter
+from resnet.parts.layers import POSITIONS, TOKEN_VARIABLES, Layers, Parameter
 from resnet.parts.plugins import describe_failure
 
 MOVING_STATISTICS = ("moving_mean", "moving_variance")
@@ -168,7 +168,10 @@ class ShapeLayers(Layers):
     def relu(self, x: Symbol) -> Symbol:
         return x.next(x.sides)
 
-    gelu = sigmoid = exp = relu
+    gelu = gelu_tanh = sigmoid = exp = relu
+
+    def unit_length(self, x: Symbol) -> Symbol:
+        return x.next(_sides(x, _VECTOR, "the input of unit_length"))
 
     def multiply(self, x: Symbol, factor: Symbol | float) -> Symbol:
         if isinstance(factor, Real):
@@ -219,15 +222,29 @@ class ShapeLayers(Layers):
         self.found.distributions |= {f"{name}/{kind}": (0.0, _TOKEN_DEVIATION) for kind in shapes}
         return x.next((1 + height * width, channels))
 
+    def patch_tokens(self, name: str, x: Symbol, grid: int) -> Symbol:
+        (height, width), channels = self.sides(x), x.sides[-1]
+        self._declare(name, **{POSITIONS: (grid, grid, channels)})
+        self.found.distributions[f"{name}/{POSITIONS}"] = 0.0, _TOKEN_DEVIATION
+        return x.next((height * width, channels))
+
     def attention(self, x: Symbol, heads: int) -> Symbol:
         count, channels = _sides(x, _SEQUENCE, "the input of attention")
         if heads < 1 or channels % (3 * heads):
             raise UserError(f"{channels} channels are not the queries, keys and values of {heads} heads of one width")
         return x.next((count, channels // 3))
 
-    def token_map(self, x: Symbol, height: int, width: int) -> Symbol:
+    def attention_pool(self, values: Symbol, scores: Symbol) -> Symbol:
+        count, channels = _sides(values, _SEQUENCE, "the input of attention_pool")
+        if scores.sides[:-1] != (count,) or channels % scores.sides[-1]:
+            raise UserError(f"it pools {values} by {scores}; give each token a score for each head of one width")
+        return values.next((channels,))
+
+    def token_map(self, x: Symbol, height: int, width: int, summary: Symbol | None = None) -> Symbol:
         count, channels = _sides(x, _SEQUENCE, "the input of token_map")
-        if count != 1 + height * width:
+        if summary and (count, *summary.sides) != (height * width, channels):
+            raise UserError(f"{x} and {summary} are not {height} x {width} tokens and a vector of their channels")
+        if not summary and count != 1 + height * width:
             raise UserError(f"{x} is no class token and {height} x {width} others; give the sides of its map")
         self.last_token_map = x.next((height, width, 2 * channels))
         return self.last_token_map

@@ -12,6 +12,9 @@ from resnet.model.structure import MOVING_STATISTICS, NORM_VARIABLES, Structure,
 
 Weights = dict[str, np.ndarray]
 _TRUNCATED_DEVIATION = 0.87962566103423978  # A standard normal has this deviation once it is cut at 2.
+# GELU's approximation by tanh is x * sigmoid(TANH_LINEAR * x + TANH_CUBIC * x ** 3).
+TANH_LINEAR = (8 / np.pi) ** 0.5
+TANH_CUBIC = 0.044715 * TANH_LINEAR
 _CUBIC = -0.75  # This is PyTorch's coefficient; Pillow and TensorFlow take -0.5.
 
 

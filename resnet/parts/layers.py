@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 Tensor = Any
-TOKEN_VARIABLES = ("class/value", "class_position/value", "positions/value")
+POSITIONS = "positions/value"
+TOKEN_VARIABLES = ("class/value", "class_position/value", POSITIONS)
 
 
 class Unit(NamedTuple):
@@ -100,6 +101,14 @@ class Layers(Protocol):
         """This is the exact GELU, not the approximation by tanh."""
         raise _lacking(self)
 
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        """This is the approximation."""
+        raise _lacking(self)
+
+    def unit_length(self, x: Tensor) -> Tensor:
+        """Scale a vector to length 1."""
+        raise _lacking(self)
+
     def sigmoid(self, x: Tensor) -> Tensor:
         raise _lacking(self)
 
@@ -130,12 +139,23 @@ class Layers(Protocol):
         """The sequence of a class token and a map's positions, with embeddings resampled from `grid` x `grid`."""
         raise _lacking(self)
 
+    def patch_tokens(self, name: str, x: Tensor, grid: int) -> Tensor:
+        """As `tokens`, without a class token."""
+        raise _lacking(self)
+
     def attention(self, x: Tensor, heads: int) -> Tensor:
         """Self-attention over a sequence whose channels are the queries, then the keys, then the values."""
         raise _lacking(self)
 
-    def token_map(self, x: Tensor, height: int, width: int) -> Tensor:
-        """A map with twice the sequence's channels: the class token, then the token of that position."""
+    def attention_pool(self, values: Tensor, scores: Tensor) -> Tensor:
+        """Average a sequence. `scores` has a channel for each head, whose softmax weights its share of the channels."""
+        raise _lacking(self)
+
+    def token_map(self, x: Tensor, height: int, width: int, summary: Tensor | None = None) -> Tensor:
+        """A map with twice the sequence's channels: the class token, then the token of that position.
+
+        For a sequence without a class token, the vector `summary` takes its place.
+        """
         raise _lacking(self)
 
     def norm_relu(self, name: str, x: Tensor) -> Tensor:

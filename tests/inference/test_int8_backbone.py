@@ -23,6 +23,7 @@ NETWORKS = {
     "seresnextd_32x4d": {"depth": 26, "width": 4},
     "dinov2": {"depth": 2, "width": 32, "head": "kernel", "prototypes": 768, "random_features": True},
     "vit": {"depth": 2, "width": 32},
+    "siglip": {"depth": 2, "width": 32},
 }
 SAMPLES = np.random.default_rng(0).normal(size=(24, 3, 32, 32)).astype(np.float32)
 SEEN, UNSEEN = SAMPLES[:16], SAMPLES[16:]
@@ -75,7 +76,7 @@ def test_every_layer_between_the_first_and_the_head_runs_in_integers(architectur
     onnxruntime.InferenceSession(build_onnx(model, True, backbone).SerializeToString(), options)
     found = collections.Counter(node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node)
     convolutions = sum(value.ndim == 4 for value in model.weights.values())
-    expected = (0, 8) if architecture in ("vit", "dinov2") else (convolutions - 1, 0)
+    expected = {"vit": (0, 8), "dinov2": (0, 8), "siglip": (0, 10)}.get(architecture, (convolutions - 1, 0))
     assert (found["QLinearConv"], found["MatMulIntegerToFloat"]) == expected
     assert error(backbone.onnx, model) < 0.08
 

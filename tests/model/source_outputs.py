@@ -16,8 +16,18 @@ PUBLISHED = STORED.with_name("published_outputs.json")
 PUBLISHED_SIZES = {
     "facebook/dinov2-small": ["140x100"],
     "google/vit-base-patch16-224": ["224x224", "64x112"],
+    "google/siglip-base-patch16-224": ["224x224", "112x64"],
     "microsoft/resnet-50": ["130x97"],
 }
+TEXT_MODEL, TEXT_OUTPUTS = "google/siglip-base-patch16-224", STORED.with_name("text_outputs.json")
+TEXTS = [
+    "a photo of sky.",
+    "  A Photo of JET_planes,\tcars/trucks & <b>x-rays</b>! ",
+    "Stra\u00dfe in K\u00f6ln, \u0130zmir, cafe\u0301 \u2013 \ufb01sh\u00a0\uff21\u2019s",
+    "\u732b \u043a\u043e\u0448\u043a\u0430 \U0001f408 c17",
+    "",
+    "very long " * 40,
+]
 EVERY = 16  # of a published model's outputs, one in so many is stored
 HEIGHT, WIDTH, CLASSES = 37, 50, 5  # odd maps for the pools, and no multiple of a patch
 TIMM_WIDTHS = {"resnet18d": 4, "wide_resnet50_2": 2, "seresnext26t_32x4d": 16}
@@ -25,6 +35,7 @@ TRANSFORMER = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads":
 TRANSFORMERS = {  # the first shrinks its position embeddings, and the second stretches them
     "Dinov2ForImageClassification": TRANSFORMER | {"image_size": 72},
     "ViTForImageClassification": TRANSFORMER | {"image_size": 24, "intermediate_size": 20},
+    "SiglipForImageClassification": {"vision_config": TRANSFORMER | {"image_size": 32, "intermediate_size": 20}},
     "ResNetForImageClassification": {"embedding_size": 2, "hidden_sizes": [8, 16, 32, 64], "depths": [2, 2, 2, 2]},
 }
 
@@ -61,9 +72,24 @@ def _published_outputs(name, size):
     if "dinov2" in name:  # it has no classifier; these are the features that transformers' own would read
         tokens = transformers.AutoModel.from_pretrained(name).eval()(images).last_hidden_state[0]
         return {"features": torch.cat([tokens[0], tokens[1:].mean(0)])[::EVERY].tolist()}
+    if "siglip" in name:
+        found = transformers.AutoModel.from_pretrained(name).eval().vision_model(images, interpolate_pos_encoding=True)
+        embedding = torch.nn.functional.normalize(found.pooler_output)[0]
+        return {"features": torch.cat([embedding, found.last_hidden_state[0].mean(0)])[::EVERY].tolist()}
     options = {"interpolate_pos_encoding": True} if "vit" in name else {}
     model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
     return {"logits": model(images, **options).logits[0, ::EVERY].tolist()}
+
+
+def _text_outputs():
+    import torch
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained(TEXT_MODEL).eval()
+    tokens = transformers.AutoTokenizer.from_pretrained(TEXT_MODEL)(TEXTS, padding="max_length", truncation=True)
+    rows = torch.nn.functional.normalize(model.text_model(torch.tensor(tokens["input_ids"])).pooler_output)
+    logit = [model.logit_scale.exp().item(), model.logit_bias.item()]
+    return {"tokens": tokens["input_ids"], "embeddings": rows[:, ::EVERY].tolist(), "scale_and_bias": logit}
 
 
 def _write(path, stored):
@@ -106,10 +132,11 @@ def main():
             shapes = shapes_of(safetensors.numpy.load_file(f"{folder}/model.safetensors"))
             safetensors.numpy.save_file(seeded(shapes), f"{folder}/model.safetensors", {"format": "pt"})
             config = json.loads(Path(folder, "config.json").read_text())
-            options = {"interpolate_pos_encoding": True} if name.startswith("ViT") else {}
+            options = {"interpolate_pos_encoding": True} if name.startswith(("ViT", "Siglip")) else {}
             logits = kind.from_pretrained(folder).eval()(images, **options).logits
         stored[config["model_type"]] = {"config": config, "shapes": shapes, "logits": logits.tolist()}
     _write(STORED, stored)
+    _write(TEXT_OUTPUTS, _text_outputs())
     _write(
         PUBLISHED,
         {name: {size: _published_outputs(name, size) for size in sizes} for name, sizes in PUBLISHED_SIZES.items()},

@@ -52,6 +52,7 @@ def pictures(count, side=56):
         {"architecture": "resnetd", "depth": 26, "width": 4},
         {**DINO, "head": "max", "eval_flips": "horizontal"},
         {**DINO, "architecture": "vit"},
+        {**DINO, "architecture": "siglip"},
         {"architecture": "tangled"},
     ],
     ids=str,

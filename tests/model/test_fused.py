@@ -68,13 +68,14 @@ def test_max_pooling_is_exact_also_among_equal_values(sides):
     assert_alike(gradients.max_pool, plain, [x], 1e-7)
 
 
-def test_a_transformers_layers():
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_a_transformers_layers(activation):
     def block(layer_norm, gelu):
         return lambda x, gamma, beta: gelu(layer_norm(x * 2 + 1, gamma, beta, EPSILON))
 
     inputs = normal((2, 9, 16), (16,), (16,))
-    fused = block(lambda *arguments: gradients.layer_norm(*arguments, tf.float32), gradients.gelu)
-    plain = block(functional.layer_norm, functional.gelu)
+    fused = block(lambda *arguments: gradients.layer_norm(*arguments, tf.float32), getattr(gradients, activation))
+    plain = block(functional.layer_norm, getattr(functional, activation))
     assert_alike(fused, plain, inputs, 1e-5)
 
 
@@ -102,13 +103,13 @@ def test_only_the_backbone_is_rounded_to_tf32(head):
 @pytest.mark.slow
 def test_no_built_in_network_scatters():
     """A GPU's scatter adds in no fixed order, and XLA refuses that of max pooling under --deterministic."""
-    kinds = ("mlimages", "v1.5", "seresnextt_32x4d", "vit", "dinov2")
+    kinds = ("mlimages", "v1.5", "seresnextt_32x4d", "vit", "dinov2", "siglip")
     covered = {getattr(BACKBONES[name].function, "func", BACKBONES[name].function) for name in kinds}
     assert covered == {
         getattr(BACKBONES[name].function, "func", BACKBONES[name].function) for name in BACKBONES.built_in()
     }
-    for name, head in zip(kinds, ("linear", "max", "csra", "kernel", "linear"), strict=True):
-        depth = 1 if name in ("vit", "dinov2") else 26
+    for name, head in zip(kinds, ("linear", "max", "csra", "kernel", "linear", "linear"), strict=True):
+        depth = 1 if name in kinds[3:] else 26
         program = program_of(
             make_learner(xla=True, architecture=name, head=head, resnet_size=depth, width=8, mixup=0.2)
         )

@@ -177,7 +177,7 @@ def test_the_stems_pool_equals_its_layers(kernels, shape, moving):
     filters=st.sampled_from([1, 16, 27, 80]),
     size=st.sampled_from([1, 3, 7]),
     stride=st.integers(1, 2),
-    function=st.sampled_from(["none", "relu", "gelu"]),
+    function=st.sampled_from(["none", "relu", "gelu", "gelu_tanh"]),
     has_norm=st.booleans(),
 )
 @example(shape=(2, 9, 6, 272), filters=80, size=3, stride=1, function="relu", has_norm=True)  # Winograd's method
@@ -189,10 +189,11 @@ def test_a_packed_convolution_with_all_that_is_folded_in(kernels, shape, filters
     sums = plain_convolution(np.maximum((x - table[0]) * table[1] + table[2], 0) if has_norm else x, kernel, stride)
     addend = generator.normal(size=sums.shape)
     sums += bias + addend
-    exact = {"none": tf.identity, "relu": tf.nn.relu, "gelu": tf.nn.gelu}[function](sums)
+    functions = {"none": tf.identity, "relu": tf.nn.relu, "gelu": tf.nn.gelu}
+    exact = tf.nn.gelu(sums, approximate=True) if function == "gelu_tanh" else functions[function](sums)
 
     x, table, bias, kernel, addend = (tf.constant(each, tf.float32) for each in (x, table, bias, kernel, addend))
-    winograd = (size, stride) == (3, 1) and channels % 16 == filters % 16 == 0 and function != "gelu"
+    winograd = (size, stride) == (3, 1) and channels % 16 == filters % 16 == 0 and "gelu" not in function
     norm, packed = Norm(table) if has_norm else None, kernels.pack(kernel, winograd)
     found = kernels.convolve_packed(x, packed, stride, norm, addend, bias, function)
     np.testing.assert_allclose(found, exact, atol=3e-5 * np.abs(sums).max())
@@ -240,6 +241,7 @@ def test_a_broken_pixel_is_not_hidden(kernels, value, settings):
         {"architecture": "v1.5", "freeze_stages": 2, "freeze_bn": True},
         {"architecture": "dinov2", "resnet_size": 2, "width": 24, "image_size": 48},
         {"architecture": "dinov2", "resnet_size": 2, "width": 24, "image_size": 48, "freeze_stages": 1},
+        {"architecture": "siglip", "resnet_size": 2, "width": 24, "image_size": 48, "freeze_stages": 1},
     ],
     ids=str,
 )

@@ -106,6 +106,8 @@ def test_timms_max_pooling_is_our_head(tmp_path):
         ("vit", {"num_hidden_layers": 3}, "missing"),
         ("vit", {"num_attention_heads": 5}, "5 heads"),
         ("vit", {"patch_size": 0}, "make no vit"),
+        ("siglip", {"vision_config": {"hidden_act": "gelu"}}, "hidden_act=gelu"),
+        ("siglip", {"vision_config": {"vision_use_head": False}}, "vision_use_head=False"),
         ("dinov2", {"without": "dinov2.embeddings.cls"}, "make no dinov2"),
     ],
 )

@@ -13,6 +13,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from resnet.model import functional
 from resnet.model.matmul import contract
+from resnet.model.variables import TANH_CUBIC, TANH_LINEAR
 
 _SMALL_MAP = 500_000  # elements
 _WINDOW = list(itertools.product(range(3), repeat=2))
@@ -230,3 +231,14 @@ def gelu(x: Tensor) -> WithGradient:
         return tf.cast(tf.cast(dy, tf.float32) * slope, x.dtype)
 
     return functional.gelu(x), backward
+
+
+@with_own_gradient
+def gelu_tanh(x: Tensor) -> WithGradient:
+    def backward(dy: Tensor) -> Tensor:
+        wide = tf.cast(x, tf.float32)
+        gate = tf.sigmoid((TANH_CUBIC * wide * wide + TANH_LINEAR) * wide)
+        slope = gate + gate * (1 - gate) * wide * (3 * TANH_CUBIC * wide * wide + TANH_LINEAR)
+        return tf.cast(tf.cast(dy, tf.float32) * slope, x.dtype)
+
+    return functional.gelu_tanh(x), backward

@@ -66,6 +66,9 @@ class FusedLayers(PlainLayers):
     def gelu(self, x: Tensor) -> Tensor:
         return gradients.gelu(x)
 
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return gradients.gelu_tanh(x)
+
     def max_pool(self, x: Tensor) -> Tensor:
         return gradients.max_pool(x)
 

@@ -81,7 +81,7 @@ class Kernels:
         bias: Tensor | None = None,
         function: str = "none",
     ) -> Tensor:
-        """`function` is "relu" or "gelu", and comes after the bias and the addend. A 1x1 kernel takes any x."""
+        """`function` is "relu", "gelu" or "gelu_tanh", and follows the bias and addend. A 1x1 kernel takes any x."""
         inputs = {"x": x, "kernel": kernel.values, "norm": norm, "addend": addend, "bias": bias}
         how = {"sides": kernel.sides, "winograd": kernel.winograd, "stride": stride, "function": function}
         shape = _strided(x, stride, kernel.sides[-1]) if x.shape.rank == 4 else [*x.shape[:-1], kernel.sides[-1]]

@@ -2,12 +2,12 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import safetensors
 
 from resnet.errors import UserError
 from resnet.files import retry
@@ -19,38 +19,60 @@ _TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dt
 
 def download(name: str) -> Path:
     """Fetch a model into the hub's cache, or find it there, and return its weights file."""
+    if "model_type" in read_config(download_file(name, CONFIG_FILE)):
+        for settings in (PREPROCESSOR_FILE, PROCESSOR_FILE):
+            with contextlib.suppress(Absent):  # the reader warns if there is neither
+                download_file(name, settings)
+                break
+    return download_file(name, WEIGHTS_FILE)
+
+
+class Absent(UserError):
+    """The model has no such file, or there is no network and the file is not in the cache."""
+
+
+def download_file(name: str, file: str) -> Path:
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError
 
     repository = name if "/" in name else f"timm/{name}"
     try:
-        if "model_type" in read_config(Path(huggingface_hub.hf_hub_download(repository, CONFIG_FILE))):
-            for settings in (PREPROCESSOR_FILE, PROCESSOR_FILE):
-                with contextlib.suppress(EntryNotFoundError):  # the reader warns if there is neither
-                    huggingface_hub.hf_hub_download(repository, settings)
-                    break
-        return Path(huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE))
+        return Path(huggingface_hub.hf_hub_download(repository, file))
     except Exception as error:  # the client raises the errors of several HTTP libraries besides its own
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
+        raise (Absent if isinstance(error, EntryNotFoundError) else UserError)(
             f"cannot get {repository} from the Hugging Face hub ({reason}); check the name, or on a node without "
             f"a network run `hf download {repository}` on a login node first"
         ) from None
 
 
-def read_tensors(path: Path) -> dict[str, np.ndarray]:
+def read_tensors(path: Path, is_wanted: Callable[[str], bool] = lambda name: True) -> dict[str, np.ndarray]:
     try:
-        # Not mapped into memory, where a storage error could not be retried. safetensors.numpy.load lacks bfloat16.
-        entries = safetensors.deserialize(retry(path.read_bytes, f"read {path}"))
-        return {
-            name: np.frombuffer(each["data"], _TYPES[each["dtype"]]).reshape(each["shape"])
-            for name, each in entries
-            if "num_batches_tracked" not in name
-        }
-    except KeyError as error:
-        raise UserError(f"{path} holds tensors of type {error}; save the weights as floating-point numbers") from None
-    except (safetensors.SafetensorError, OSError) as error:
+        return retry(lambda: _read_wanted(path, is_wanted), f"read {path}")
+    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
         raise UserError(f"cannot read {path} ({error}); copy or download it again") from None
+
+
+def _read_wanted(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    """The library reads part of a file only by mapping it into memory, where a storage error could not be retried."""
+    tensors, size = {}, path.stat().st_size
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > size:
+            raise ValueError("its header is incomplete")
+        entries = {name: entry for name, entry in json.loads(file.read(start - 8)).items() if name != "__metadata__"}
+        if start + max((entry["data_offsets"][1] for entry in entries.values()), default=0) != size:
+            raise ValueError("its length is not what its header says")
+        for name, entry in entries.items():
+            if is_wanted(name) and "num_batches_tracked" not in name:
+                if (kind := entry["dtype"]) not in _TYPES:
+                    raise UserError(
+                        f"{path} holds tensors of type {kind!r}; save the weights as floating-point numbers"
+                    )
+                first, end = entry["data_offsets"]
+                file.seek(start + first)
+                tensors[name] = np.frombuffer(bytearray(file.read(end - first)), _TYPES[kind]).reshape(entry["shape"])
+    return tensors
 
 
 def read_config(path: Path) -> dict[str, Any]:

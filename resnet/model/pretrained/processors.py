@@ -46,6 +46,7 @@ _IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
 _USUAL: Mapping[str, tuple[str, Config]] = {
     "vit": ("ViT", {}),
     "dinov2": ("Bit", _IMAGENET | {"size": 256}),
+    "siglip": ("Siglip", {}),
     "resnet": ("ConvNext", _IMAGENET | {"size": 224}),
 }
 _WITHOUT_EFFECT = {
@@ -64,7 +65,7 @@ def preprocessing(given: Config, model: Config, weights: Path) -> Fields:
     """`given` is what `read_file` found, and `model` is config.json."""
     usual, published = _USUAL[model["model_type"]]
     if not given:  # the library runs a ViT at its own size only
-        given = {"size": model["image_size"]} if model["model_type"] == "vit" else published
+        given = {"size": model["image_size"]} if model["model_type"] in ("vit", "siglip") else published
     configs.require(given, {"auto_map": None}, weights)
     named = given.get("image_processor_type") or given.get("feature_extractor_type") or usual
     processor = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", named)

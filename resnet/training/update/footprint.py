@@ -118,6 +118,8 @@ class _Counter(ShapeLayers):
         self._keep(x)
         return super().gelu(x)
 
+    gelu_tanh = gelu
+
     def attention(self, x: Symbol, heads: int) -> Symbol:
         self._keep(x)
         if not (self._paths.fused_attention and self._width == 2):

@@ -35,6 +35,13 @@ inline Normal normal_at(Vector x) {
 
 inline Vector gelu(Vector x) { return x * normal_at(x).below; }
 
+// GELU's approximation x (1 + tanh u) / 2, which is x / (1 + e^-2u).
+inline Vector gelu_tanh(Vector x) {
+  const Vector twice_u = x * (1.5957691216f + 0.0713548163f * x * x);
+  const Vector small = exp_of_negative(x < 0 ? twice_u : -twice_u);
+  return (x < 0 ? x * small : x) / (1 + small);
+}
+
 inline Vector gelu_slope(Vector x) {
   const Normal normal = normal_at(x);
   return normal.below + x * normal.density;

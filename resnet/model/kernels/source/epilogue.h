@@ -6,7 +6,9 @@
 
 namespace resnet {
 
-enum class Function { kNone, kRelu, kGelu };
+enum class Function { kNone, kRelu, kGelu, kGeluTanh };
+
+inline bool is_gelu(Function function) { return function == Function::kGelu || function == Function::kGeluTanh; }
 
 struct Epilogue {
   const float* addend = nullptr;  // laid out as the result
@@ -15,6 +17,7 @@ struct Epilogue {
 };
 
 inline Vector applied(Function function, Vector x) {
+  if (function == Function::kGeluTanh) return gelu_tanh(x);
   return function == Function::kNone ? x : function == Function::kRelu ? rectified(x) : gelu(x);
 }
 

@@ -161,7 +161,7 @@ class Worker {
     const Gemm& gemm = *block.gemm;
     const long depth = block.depth.size(), columns = block.columns.size(), along = block.left_columns().size();
     return kSkipsZeros && depth && depth % 8 == 0 && along % 8 == 0 && columns % kSparseColumns == 0 &&
-           gemm.epilogue.function != Function::kGelu &&
+           !is_gelu(gemm.epilogue.function) &&
            sampled_density(left_, block.left_step(), block.left_rows().size(), along) <
                break_even_density(columns, gemm.is_transposed);
   }

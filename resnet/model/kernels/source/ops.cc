@@ -86,8 +86,11 @@ void run_convolve_packed(const Call& call, ThreadPool& pool) {
   if (is_map) result = output_of(shape);
   const Form form = form_of(call, shape);
   const auto name = call.attribute<std::string>("function");
-  const Function function = name == "relu" ? Function::kRelu : name == "gelu" ? Function::kGelu : Function::kNone;
-  require(function != Function::kGelu || form != Form::kWinograd, "Winograd's method has no GELU");
+  const Function function = name == "relu"        ? Function::kRelu
+                            : name == "gelu"      ? Function::kGelu
+                            : name == "gelu_tanh" ? Function::kGeluTanh
+                                                  : Function::kNone;
+  require(!is_gelu(function) || form != Form::kWinograd, "Winograd's method has no GELU");
   convolve(pool, shape, call.input(0), call.activation(2, shape.channels),
            {call.input(1, {kernel_floats(shape, form)}), form},
            {call.optional(3, result), call.optional(4, {shape.filters}), function}, call.output(0, result), nullptr);
@@ -247,7 +250,8 @@ RESNET_OP("Pack", run_pack)
     .Output("packed: float");
 RESNET_OP("ConvolvePacked", run_convolve_packed)
     .Input("x: float").Input("kernel: float").Input("norm: float").Input("addend: float").Input("bias: float")
-    .Attr("sides: shape").Attr("stride: int >= 1").Attr("winograd: bool").Attr("function: {'none', 'relu', 'gelu'}")
+    .Attr("sides: shape").Attr("stride: int >= 1").Attr("winograd: bool")
+    .Attr("function: {'none', 'relu', 'gelu', 'gelu_tanh'}")
     .Output("y: float");
 RESNET_OP("InputGradient", run_input_gradient)
     .Input("x: float").Input("kernel: float").Input("norm: float").Input("dy: float").Input("addend: float")

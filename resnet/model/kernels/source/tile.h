@@ -101,7 +101,7 @@ void multiply_tile(const Tile& tile, Lookahead& lookahead) {
       for (int part = 0; part < kTileVectors; ++part) visit(sums[row][part], row, column + part * kLanes);
     }
   };
-  if (tile.columns == kTileColumns && tile.function != Function::kGelu) {
+  if (tile.columns == kTileColumns && !is_gelu(tile.function)) {
     if (const float* bias = tile.bias) each([&](Vector& sum, int, long at) { sum += load(bias + at); });
     if (addends) each([&](Vector& sum, int row, long at) { sum += load(addends[row] + at); });
     if (tile.function == Function::kRelu) each([](Vector& sum, int, long) { sum = rectified(sum); });
