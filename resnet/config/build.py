@@ -67,6 +67,9 @@ class AnnotationSettings(Settings):
     label_kind: str | None = label_kind_setting()
     minus_one: str | None = minus_one_setting()
     unlisted: str | None = unlisted_setting()
+    corrections: str | None = setting(
+        None, "Table with the columns image, class and label, which overrules the labels. `resnet review` makes one."
+    )
     keep_repeats: bool = setting(False, "Make a record of every row. Default: the rows of one image are joined.")
 
 
@@ -170,6 +173,8 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
         has_splits = self.val_list or self.val_images or own_test or self.draws or self.splits_from
         if self.indexs and (self.list or has_splits or self.shards):
             raise UserError("-idx makes one shard of each list; use --list=DIR to split or to choose the shards")
+        if self.indexs and self.corrections:
+            raise UserError("-idx makes one shard of each list as it is; use --list=DIR with --corrections")
         if self.start_index and not self.indexs:
             raise UserError("-sidx numbers the shards of -idx; drop it, or give -idx")
         if self.val_fraction and own_val:

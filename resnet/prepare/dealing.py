@@ -28,7 +28,7 @@ from resnet.prepare.shards import earlier_file, read_catalog, read_receipt, rece
 from resnet.progress import ProgressBar
 from resnet.records import example, framing
 from resnet.records.catalog import Catalog
-from resnet.splits.copies import originals, unit_keys
+from resnet.splits.copies import Look, originals, places_in, unit_keys
 
 log = logging.getLogger(__name__)
 _LENGTHS, _DEALT = "lengths.npy", "dealt.npy"
@@ -75,12 +75,16 @@ class _Records:
 def settle(plan: BuildPlan, settings: BuildSettings) -> tuple[Deal, Catalog]:
     """Decide where each record goes. The catalog has a row for each that was written."""
     first, catalog = _written(plan, settings)
+    catalog = dataclasses.replace(catalog, about=plan.corrected)
     rows = catalog.rows
     rows["hash"] *= settings.near_copies  # a hash of 0 matches nothing, here or later
-    pictures = rows["file"][originals(rows, _Records(first, plan.scratch).look)]
+    look = _Records(first, plan.scratch).look
+    pictures = rows["file"][originals(rows, look)]
     if copies := len(rows) - len(np.unique(pictures)):
         log.info("%d images are copies of others, perhaps resized or mirrored; see --nonear_copies", copies)
     rows["unit"] = unit_keys(rows["group"], pictures)
+    if (is_added := catalog.is_added()).any():
+        rows["unit"] = _units_as_without(is_added, rows, look)
     sources = {
         source: np.concatenate([np.arange(shard.start, shard.stop) for shard in first if shard.source == source])
         for source in dict.fromkeys(shard.source for shard in first)
@@ -107,6 +111,18 @@ def settle(plan: BuildPlan, settings: BuildSettings) -> tuple[Deal, Catalog]:
         position += len(numbers)
     np.save(plan.scratch / _DEALT, np.concatenate(dealt))
     return Deal(first, last, len(rows) - position), catalog
+
+
+def _units_as_without(is_added: np.ndarray, rows: np.ndarray, look: Look) -> np.ndarray:
+    """A unit's key decides its split, so a picture that corrections add takes its unit's key, and changes none."""
+    numbers, units = np.flatnonzero(~is_added), rows["unit"].copy()
+    given = rows[numbers]
+    pictures = given["file"][originals(given, lambda number, side: look(int(numbers[number]), side))]
+    units[numbers] = unit_keys(given["group"], pictures)
+    mates = places_in(given["unit"], rows["unit"])
+    is_joining = is_added & (mates >= 0)
+    units[is_joining] = units[numbers[mates[is_joining]]]
+    return units
 
 
 def _written(plan: BuildPlan, settings: BuildSettings) -> tuple[list[PlannedShard], Catalog]:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,14 +61,19 @@ class _Candidate(NamedTuple):
 
 
 def find_groups(
-    spool: Spool, sources: Sequence[Shuffled], splits: Mapping[str, Annotations], settings: BuildSettings
+    spool: Spool,
+    sources: Sequence[Shuffled],
+    splits: Mapping[str, Annotations],
+    settings: BuildSettings,
+    added: Iterable[str] = (),
 ) -> Groups:
+    """The pictures that corrections have `added` get groups too, but have no say in what a group is."""
     nothing = Groups([np.zeros(len(each.keys), np.uint64) for each in sources])
     if (heading := settings.group_column) == NONE or (settings.indexs and not heading):
         return nothing
     if heading and heading != AUTO:
         found = Groups([_of_column(spool, splits, heading, each) for each in sources], f"the column {heading!r}")
-    elif candidate := _detect(spool, sources[0], splits):
+    elif candidate := _detect(spool, sources[0].without(map(spool.key_of, added)), splits):
         keys = list(map(candidate.keys_of, sources))
         found = Groups(keys, candidate.source, candidate.priority != _UNNAMED)
         if not (heading or _hold_beside_own_splits(found, settings)):

@@ -155,6 +155,7 @@ def finish(
     about |= {"draw": dataclasses.asdict(plan.draw), "grouped_by": plan.groups.source}
     about |= {"keeps_copies": settings.keep_copies, "shards": [(each.digest, len(each.lengths)) for each in finished]}
     about["names_groups"] = plan.groups.is_named
+    about |= plan.corrected if folder == plan.folders[0] else {}
     dataclasses.replace(catalog, about=about).write(folder / CATALOG_NAME)
     index = write_index(folder, (each.lengths for each in finished))
     shards = [

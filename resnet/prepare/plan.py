@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from resnet.config.build import BuildSettings
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.errors import UserError
 from resnet.images.paths import find_image
+from resnet.prepare.corrections import Corrections, match_corrections
 from resnet.prepare.earlier import choose_draw
 from resnet.prepare.groups import Groups, find_groups
 from resnet.prepare.importers import read_splits
@@ -31,6 +32,7 @@ from resnet.prepare.spool import (
     Spool,
     read_entries,
 )
+from resnet.records.catalog import CORRECTIONS, UNCORRECTED
 from resnet.records.dictionary import read_dictionary
 from resnet.records.schema import Layout
 from resnet.records.sources import fold_prefix
@@ -71,6 +73,7 @@ class BuildPlan:
     listed: int
     values: frozenset[float]  # the confidences in the labels, with 0 for an absent class
     advice: dict[str, str]  # for each split of the input, where else its images may be
+    corrected: dict[str, Any]  # what the training set's catalog keeps of the corrections
     conversion: RgbConversion = AS_FILES_SAY
 
     @property
@@ -102,9 +105,17 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
         raise UserError(f"--splits_from draws a {both[0]} set, but you give one of your own; drop one")
     with (scratch / ENTRIES).open("w+b") as entries, (scratch / REJECTS).open("wb") as rejects:
         spool = Spool(entries, rejects, classes, settings.seed)
-        sources = _shuffle(spool, splits, settings, scratch)
+        path = settings.corrections
+        corrections = match_corrections(Path(path), splits, classes, settings.encoding) if path else None
+        sources = _shuffle(spool, splits, settings, corrections)
         _show(spool)
-        groups = find_groups(spool, sources, splits, settings)
+        # Groups are detected on the labels as they were given, so that no correction moves a picture.
+        groups = find_groups(spool, sources, splits, settings, corrections.added if corrections else ())
+        corrected: dict[str, Any] = {}
+        if corrections:
+            corrected = {UNCORRECTED: corrections.apply(spool, sources), CORRECTIONS: list(corrections.lines)}
+    with (scratch / ORDER).open("wb") as order:
+        order.writelines(each.offsets.data for each in sources)
     np.save(scratch / GROUPS, keys := np.concatenate(groups.keys))
     if not all(split.class_num for split in splits.values()):  # a vector has no offset
         classes.check_offset(settings)
@@ -121,19 +132,22 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
     ).hexdigest()[:16]
     advice = {source: split.advice for source, split in splits.items()}
     about = classes.count, names, classes.layout, shards, list(spool.files), spool.listed, frozenset(spool.values)
-    return BuildPlan(scratch, output, labels, identity, how, groups._replace(keys=[]), *about, advice)
+    return BuildPlan(scratch, output, labels, identity, how, groups._replace(keys=[]), *about, advice, corrected)
 
 
-def _shuffle(spool: Spool, splits: Mapping[str, Annotations], settings: BuildSettings, scratch: Path) -> list[Shuffled]:
+def _shuffle(
+    spool: Spool, splits: Mapping[str, Annotations], settings: BuildSettings, corrections: Corrections | None
+) -> list[Shuffled]:
     """Each split of the input, or with -idx each list."""
-    names, bounds = list(splits), [0, *(spool.add(split) for split in splits.values())]
+    names, bounds = list(splits), [0]
+    for name, split in splits.items():
+        bounds.append(spool.add(split))
+        if corrections and name == "train":
+            bounds[-1] = spool.add_entries(corrections.new_entries(spool), str(corrections.path))
     if settings.indexs:
         names, bounds = ["train"] * len(spool.file_starts), [*spool.file_starts, len(spool.keys)]
     spans = zip(names, itertools.pairwise(bounds), strict=True)
-    sources = [Shuffled(name, *spool.shuffled(start, stop, not settings.keep_repeats)) for name, (start, stop) in spans]
-    with (scratch / ORDER).open("wb") as order:
-        order.writelines(each.offsets.data for each in sources)
-    return sources
+    return [Shuffled(name, *spool.shuffled(start, stop, not settings.keep_repeats)) for name, (start, stop) in spans]
 
 
 def _first_shards(

@@ -6,7 +6,7 @@ import json
 import marshal
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -49,6 +49,10 @@ class Shuffled(NamedTuple):
     source: str
     keys: np.ndarray
     offsets: np.ndarray
+
+    def without(self, keys: Iterable[int]) -> "Shuffled":
+        is_kept = ~np.isin(self.keys, np.fromiter(keys, np.uint64))
+        return self if is_kept.all() else Shuffled(self.source, self.keys[is_kept], self.offsets[is_kept])
 
 
 class SeveralClasses(UserError):
@@ -120,6 +124,26 @@ class Spool:
                 else f"the input lists no image of {split.images}; check --list and --images"
             )
         return len(self.keys)
+
+    def add_entries(self, entries: Iterable[Entry], file: str) -> int:
+        """Add those of a file that is no split's. Return the number of entries so far."""
+        number = self.files.setdefault(file, len(self.files))
+        for entry in entries:
+            self.listed += 1
+            self._keep(entry._replace(file=number))
+        return len(self.keys)
+
+    def places_of(self, image: str, sources: Sequence[Shuffled]) -> Iterator[tuple[Shuffled, int, Entry]]:
+        key = np.uint64(self.key_of(image))
+        for source in sources:
+            for place in range(source.keys.searchsorted(key), source.keys.searchsorted(key, "right")):
+                if (entry := self.entry_at(source.offsets.item(place))).image == image:
+                    yield source, place, entry
+
+    def replace(self, source: Shuffled, place: int, entry: Entry) -> None:
+        self.values.update(value for _, value in entry.labels)
+        self._entries.seek(self._size)
+        source.offsets[place] = self._write(entry)
 
     def key_of(self, name: str) -> int:
         """A hash of the name: the order survives a new sorting of the list and any version of NumPy."""

@@ -15,6 +15,8 @@ from resnet.images.perceptual import WORDS, perceptual_hashes
 from resnet.records.cache import read_arrays, write_arrays
 
 CATALOG_NAME = "catalog.npz"
+# These keys of `about` hold the rows of --corrections, and each changed picture's name key with its former classes.
+CORRECTIONS, UNCORRECTED = "corrections", "uncorrected"
 ROW = np.dtype(
     [
         ("file", "<u8"),  # This is a hash of the file's bytes.
@@ -75,6 +77,23 @@ class Catalog:
             counts = self.rows["labels"][some].astype(np.int64)
             classes.append(self.classes[np.repeat(ends[some] - np.cumsum(counts), counts) + np.arange(counts.sum())])
         return dataclasses.replace(self, rows=self.rows[numbers], classes=np.concatenate(classes))
+
+    def is_added(self) -> np.ndarray:
+        """Whether each record came from corrections, and not from the label files."""
+        added = [name for name, classes in self.about.get(UNCORRECTED, ()) if classes is None]
+        return np.isin(self.rows["name"], np.array(added, "<u8"))
+
+    def uncorrected(self) -> Self:
+        """The catalog of the same build without --corrections."""
+        given = self.take(np.flatnonzero(~self.is_added()))
+        former = {name: classes for name, classes in self.about.get(UNCORRECTED, ()) if classes is not None}
+        places = np.flatnonzero(np.isin(given.rows["name"], np.array(list(former), "<u8")))
+        classes, rows = [former[name] for name in given.rows["name"][places].tolist()], given.rows[places]
+        rows["labels"] = list(map(len, classes))
+        restored = Catalog(rows, np.array([index for each in classes for index in each], np.int32))
+        numbers = np.arange(len(given.rows))
+        numbers[places] = len(numbers) + np.arange(len(places))
+        return self.joined([given, restored]).take(numbers)
 
     def write(self, path: Path) -> None:
         write_arrays(path, rows=self.rows, classes=self.classes, about=json.dumps(self.about))

@@ -14,7 +14,8 @@ import numpy as np
 from resnet.config.build import SplitSettings
 from resnet.errors import UserError
 from resnet.inputs.sampling import Purpose, uniform
-from resnet.records.catalog import Catalog
+from resnet.records.catalog import UNCORRECTED, Catalog
+from resnet.splits.copies import places_in
 
 FREE = -1  # in place of an earlier part
 _BALANCING_WORK = 500_000  # units times passes
@@ -82,6 +83,8 @@ def draw(catalog: Catalog, how: Draw, earlier: np.ndarray | None = None) -> np.n
 
     The test set comes first, so that it is the same whatever else is drawn.
     """
+    if catalog.about.get(UNCORRECTED) and not catalog.is_added().all():
+        return _draw_uncorrected(catalog, how, earlier)
     units, parts = _Units(catalog), how.parts
     check_enough(how, len(units.keys), bool(catalog.rows["group"].any()))
     places, rest = np.full(len(units.keys), FREE), np.arange(len(units.keys))
@@ -109,6 +112,15 @@ def draw(catalog: Catalog, how: Draw, earlier: np.ndarray | None = None) -> np.n
             "and copies and groups stay together; change it, or add pictures"
         )
     return places[units.of_row]
+
+
+def _draw_uncorrected(catalog: Catalog, how: Draw, earlier: np.ndarray | None) -> np.ndarray:
+    """Corrections move no picture. One that they add is for training, unless its copy or group is held out."""
+    is_given, keys = ~catalog.is_added(), catalog.rows["unit"]
+    drawn = draw(catalog.uncorrected(), how, None if earlier is None else earlier[is_given])
+    training = np.flatnonzero([part.split == "train" for part in how.parts])
+    mates = places_in(keys[is_given], keys)
+    return np.where(mates >= 0, drawn[mates], training[keys % np.uint64(len(training))])
 
 
 def _divide(
