@@ -68,7 +68,7 @@ class AnnotationSettings(Settings):
     minus_one: str | None = minus_one_setting()
     unlisted: str | None = unlisted_setting()
     corrections: str | None = setting(
-        None, "Table with the columns image, class and label, which overrules the labels. `resnet review` makes one."
+        None, "Table with the columns image, class and label, which overrules the labels."
     )
     keep_repeats: bool = setting(False, "Make a record of every row. Default: the rows of one image are joined.")
 

@@ -31,6 +31,8 @@ from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, record_counts
 from resnet.model.frozen import pooled
 from resnet.records import Dataset, find_splits, open_splits
+from resnet.records.catalog import Catalog
+from resnet.splits.cataloguing import stored_catalog
 from resnet.splits.runs import choose_records
 from resnet.training.run import limited
 from resnet.training.setup.features import cache_features
@@ -61,7 +63,9 @@ class Planner:
         splits = (("train", train), ("val", val))
         opened = {name: stack.enter_context(contextlib.closing(each)) for name, each in splits if each}
         if not val and not saved:
-            rules.choose_validation(frozen, len(train))
+            # Pictures that corrections add must not change the share, and with it the split.
+            added = world.on_root(lambda: int((stored_catalog(train) or Catalog()).is_added().sum()))
+            rules.choose_validation(frozen, len(train) - added or added)
         config = TrainConfig(**frozen.settings | {"model_dir": str(request.model_dir)})
         self._datasets = choose_records(config, opened, world).datasets
         train, val = self._datasets["train"], self._datasets.get("val")

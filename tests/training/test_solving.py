@@ -36,6 +36,19 @@ def test_ridge_is_scikit_learns_and_a_left_out_score_is_that_of_the_others_head(
         np.testing.assert_allclose(solution.left_out[own], others.predict(features[own]))
 
 
+@pytest.mark.parametrize("count", [10, 50])
+def test_every_picture_is_left_out_with_its_unit_however_large(count, monkeypatch):
+    monkeypatch.setattr(ridge, "ROWS_AT_A_TIME", 7)
+    features = np.sin(ROWS @ np.random.default_rng(1).normal(size=(4, count)))
+    units, found = np.repeat(np.arange(8), [1, 4, 3, 1, 9, 1, 6, 5]), np.full_like(TARGETS, np.nan)
+    solution = ridge.solver_for(halves, count, features, [TARGETS.__getitem__], units)(0.3, 0)
+    for span, left_out in solution.all_left_out(features):
+        found[span] = left_out
+    for unit in range(8):
+        others = Ridge(0.3, fit_intercept=False).fit(features[units != unit], TARGETS[units != unit])
+        np.testing.assert_allclose(found[units == unit], others.predict(features[units == unit]))
+
+
 def test_calibration_is_logistic_regression_on_the_known_labels():
     random = np.random.default_rng(1)
     scores = random.uniform(size=(20_000, 2))

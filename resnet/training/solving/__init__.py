@@ -25,7 +25,7 @@ CLASSES_AT_A_TIME = 1024
 class LeftOut(NamedTuple):
     """Some classes' logits, each picture being scored by the head that the others give."""
 
-    pictures: np.ndarray  # the rows of `pooled` that were left out in turn, which of a large set may not be all
+    pictures: np.ndarray  # rows of `pooled`; those of a large set come in several parts
     classes: np.ndarray
     logits: np.ndarray  # [pictures, classes]
     labels: np.ndarray  # [pictures, classes]
@@ -58,6 +58,14 @@ class _Regression:
                 coefficients[:, classes] = solution.coefficients()
             yield solution.left_out + self.frequency[classes], self.labels[: len(solution.left_out)].dense(classes)
 
+    def all_scores(self, pooled: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Yields the left-out scores of every picture, after their span in `order` and their classes."""
+        vectors = standardise(pooled[self.order])[0]
+        for number, classes in enumerate(self.blocks):
+            solution = self._solver(self._penalty, number) if number else self._first
+            for span, left_out in solution.all_left_out(vectors):
+                yield span, classes, left_out + self.frequency[classes]
+
     def calibrate(self, coefficients: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Each class's slope and offset, from scores to logits."""
         slope, offset = np.empty((2, self.labels.class_num))
@@ -77,9 +85,9 @@ def left_out_logits(
     """What `solve_head` calibrates its head on, a block of classes at a time. Each class is in one block."""
     regression = _Regression(pooled, labels, spec, positive_from, units)
     slope, offset = regression.calibrate()
-    for classes, (scores, given) in zip(regression.blocks, regression.scores(), strict=True):
+    for span, classes, scores in regression.all_scores(pooled):
         logits = (scores * slope[classes] + offset[classes]).astype(np.float32)
-        yield LeftOut(regression.order[: len(scores)], classes, logits, given)
+        yield LeftOut(regression.order[span], classes, logits, regression.labels[span].dense(classes))
 
 
 def left_out_map(

@@ -4,7 +4,7 @@ The classes share the matrix that is inverted and nothing else, so a caller solv
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ ROWS_AT_A_TIME = 4096  # and those that are left out in turn when there are more
 class Solution(NamedTuple):
     coefficients: Callable[[], np.ndarray]  # [features, classes]; only the best penalty's are needed
     left_out: np.ndarray  # [the first pictures, classes]
+    # This yields all pictures' left-out scores, a span at a time. It takes the rows again, since the solver keeps none.
+    all_left_out: Callable[[np.ndarray], Iterable[tuple[slice, np.ndarray]]]
 
 
 Solver = Callable[[float, int], Solution]  # takes the penalty, and the number of a block of classes
@@ -42,7 +44,11 @@ def _dual(features: FeatureMap, rows: np.ndarray, targets: Sequence[Targets], un
         left_out = wanted - weights / inverse.diagonal()[:, None].astype(rows.dtype)
         for unit in _shared(units):
             left_out[unit] = wanted[unit] - np.linalg.solve(inverse[unit, unit], weights[unit])
-        return Solution(lambda: np.concatenate([part.T @ weights for part in features(rows)]), left_out)
+
+        def coefficients() -> np.ndarray:
+            return np.concatenate([part.T @ weights for part in features(rows)])
+
+        return Solution(coefficients, left_out, lambda _: [(slice(0, len(left_out)), left_out)])
 
     return solve
 
@@ -67,14 +73,62 @@ def _primal(features: FeatureMap, rows: np.ndarray, targets: Sequence[Targets], 
             spreads.clear()
             spreads[penalty] = first @ inverse.astype(first.dtype)
         coefficients = (inverse @ moments[block]).astype(first.dtype)
-        spread, errors = spreads[penalty], wanted - first @ coefficients
-        left_out = wanted - errors / (1 - np.einsum("rp,rp->r", spread, first)[:, None])
-        for unit in _shared(units[head]):
-            leverage = spread[unit] @ first[unit].T
-            left_out[unit] = wanted[unit] - np.linalg.solve(np.eye(len(leverage)) - leverage, errors[unit])
-        return Solution(lambda: coefficients, left_out)
+        left_out = _left_out(first, spreads[penalty], coefficients, wanted, units[head])
+
+        def all_left_out(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+            inverse = gram.inverse(penalty).astype(first.dtype)
+            for span in _whole_units(units):
+                if span.stop - span.start > ROWS_AT_A_TIME:
+                    others = _without(span, rows, features, targets[block], gram.inverse(penalty), moments[block])
+                    yield from ((part, np.hstack([*features(rows[part])]) @ others) for part in _parts(span))
+                    continue
+                own, wanted = np.hstack([*features(rows[span])]), targets[block](span)
+                yield span, _left_out(own, own @ inverse, coefficients, wanted, units[span])
+
+        return Solution(lambda: coefficients, left_out, all_left_out)
 
     return solve
+
+
+def _left_out(
+    features: np.ndarray, spread: np.ndarray, coefficients: np.ndarray, wanted: np.ndarray, units: np.ndarray
+) -> np.ndarray:
+    """`spread` is the features times the penalised inverse."""
+    errors = wanted - features @ coefficients
+    left_out = wanted - errors / (1 - np.einsum("rp,rp->r", spread, features)[:, None])
+    for unit in _shared(units):
+        leverage = spread[unit] @ features[unit].T
+        left_out[unit] = wanted[unit] - np.linalg.solve(np.eye(len(leverage)) - leverage, errors[unit])
+    return left_out
+
+
+def _without(
+    unit: slice, rows: np.ndarray, features: FeatureMap, targets: Targets, inverse: np.ndarray, moments: np.ndarray
+) -> np.ndarray:
+    """The coefficients that the other rows give, for a unit that is too large to hold at once."""
+    gram, moments = np.zeros_like(inverse), moments.astype(np.float64)
+    for part in _parts(unit):
+        own = np.hstack([*features(rows[part])])
+        gram += own.T @ own
+        moments -= own.T @ targets(part)
+    return np.linalg.solve(np.eye(len(inverse)) - inverse @ gram, inverse @ moments).astype(rows.dtype)
+
+
+def _parts(span: slice) -> Iterator[slice]:
+    return (
+        slice(start, min(start + ROWS_AT_A_TIME, span.stop)) for start in range(span.start, span.stop, ROWS_AT_A_TIME)
+    )
+
+
+def _whole_units(units: np.ndarray) -> Iterator[slice]:
+    """Spans that divide no unit. Only one that is a single unit may have more than ROWS_AT_A_TIME rows."""
+    start = 0
+    while start < len(units):
+        limit = start + ROWS_AT_A_TIME
+        stop = len(units) if limit >= len(units) else int(units.searchsorted(units[limit]))
+        stop = max(stop, int(units.searchsorted(units[start], "right")))
+        yield slice(start, stop)
+        start = stop
 
 
 def _shared(units: np.ndarray) -> list[slice]:
