@@ -30,13 +30,13 @@ _WORDS = {1.0: "present", 0.0: "absent", IGNORE: "unknown"}
 
 class Correction(NamedTuple):
     image: str
-    index: int | None  # Only a new picture that has no class lacks one.
+    class_index: int | None  # Only a new picture that has no class lacks one.
     value: float
     is_new: bool  # The label files need not list the picture.
 
     @property
     def label(self) -> str:
-        return "" if self.index is None else _WORDS.get(self.value, f"{self.value:g}")
+        return "" if self.class_index is None else _WORDS.get(self.value, f"{self.value:g}")
 
 
 def read_corrections(
@@ -141,7 +141,7 @@ class Corrections:
     def _corrected(
         self, labels: Sequence[tuple[int, float]], own: Sequence[Correction], classes: Classes
     ) -> list[tuple[int, float]]:
-        said = {each.index: each.value for each in own if each.index is not None}
+        said = {each.class_index: each.value for each in own if each.class_index is not None}
         place = f"{self.path}:{self.lines[own[0]]}: {own[0].image!r}"
         is_single = classes.layout is Layout.SINGLE
         wanted = ({} if is_single and 1 in said.values() else dict(labels)) | said
