@@ -71,10 +71,6 @@ def fine_tuning_rows() -> dict[str, Settings]:
 def score(records: str, work: Path, name: str, settings: Settings) -> float:
     folder = work / name
     if not (result := folder / "scores.json").exists():
-        for made in (folder, work / "features"):
-            made.mkdir(parents=True, exist_ok=True)
-        if not (folder / "features").exists():  # rows with the same backbone and view share their features
-            (folder / "features").symlink_to((work / "features").absolute())
         config = resnet.TrainConfig(data_dir=records, model_dir=str(folder), **_COMMON | settings)
         result.write_text(json.dumps({"mAP": resnet.train(config).scores["mAP"]}))
     return float(json.loads(result.read_text())["mAP"])

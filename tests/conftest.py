@@ -1,6 +1,8 @@
 import collections
 import os
+import shutil
 import statistics
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -19,6 +21,22 @@ def _private_cache(tmp_path_factory):
 
     folder = str(tmp_path_factory.mktemp("cache"))
     os.environ["RESNET_CACHE_DIR"] = support.STARTING_ENVIRONMENT["RESNET_CACHE_DIR"] = folder
+    for environment in (os.environ, support.STARTING_ENVIRONMENT):
+        environment.pop("RESNET_FEATURE_CACHE_GB", None)
+    return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _no_shared_features(_private_cache):
+    """A test sees no features of an earlier test or of a wider fixture, and leaves none."""
+
+    def clear():
+        for folder in _private_cache.glob("features-*"):
+            shutil.rmtree(folder)
+
+    clear()
+    yield
+    clear()
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from resnet.comm.world import World
 from resnet.config.execution import InferenceSettings
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.evaluation.cache.filling import batch_size
+from resnet.evaluation.cache.backbones import batch_size
 from resnet.fit.survey import Extractor, Survey, cell_of, oldest_gpu
 from resnet.images import BadImage
 from resnet.images.views import squash_for

@@ -13,7 +13,6 @@ import threading
 from collections.abc import Mapping
 
 from resnet.checkpoints import folder as checkpoints
-from resnet.checkpoints.file import MODEL
 from resnet.comm.runtime import Runtime
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
@@ -30,7 +29,7 @@ from resnet.fit.folders import FROZEN, UNFROZEN, saved_unfrozen
 from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
 from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, record_counts
 from resnet.model.frozen import pooled
-from resnet.records import Dataset, find_splits, open_splits
+from resnet.records import find_splits, open_splits
 from resnet.records.catalog import Catalog
 from resnet.splits.cataloguing import stored_catalog
 from resnet.splits.runs import choose_records
@@ -94,7 +93,7 @@ class Planner:
                 return stop
             if stop == DEADLINE and not all(found[split].is_complete for split in obeyed):
                 return "time_limit"
-            self.frozen, is_settled = world.on_root(functools.partial(self._revise, start, datasets, found, stop))
+            self.frozen, is_settled = world.on_root(functools.partial(self._revise, start, found, stop))
             del start, found
             if is_settled:
                 return None
@@ -148,9 +147,7 @@ class Planner:
                 pace.extractors = [each for each in pace.extractors if each.weights != LARGER_WEIGHTS]
         return pace.best()  # A download takes time.
 
-    def _revise(
-        self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features], stop: str | None
-    ) -> tuple[Choices, bool]:
+    def _revise(self, start: Start, found: Mapping[str, Features], stop: str | None) -> tuple[Choices, bool]:
         """Return the choices after a pass over the pictures, and whether they are final."""
         pace, done = self._pace, {split: features.done for split, features in found.items()}
         frozen, before = pace.choices, dict(pace.choices.settings)
@@ -162,7 +159,7 @@ class Planner:
         elif is_settled:
             rules.keep_to(done if stop else {}, frozen)
             if frozen["eval_flips"] != "none" and len(found["train"].readable()):
-                self._judge_flips(start, datasets, found)
+                self._judge_flips(start, found)
             if "prototypes" in frozen.settings.keys() - frozen.given.keys():
                 seconds = self._request.budget - elapsed()
                 rules.choose_prototypes(frozen, pace.given, pace.survey, seconds, measuring.time_inverse)
@@ -173,18 +170,12 @@ class Planner:
             _warn_of_few(frozen, pace.survey)
         return frozen, is_settled
 
-    def _judge_flips(self, start: Start, datasets: Mapping[str, Dataset], found: Mapping[str, Features]) -> None:
-        """Judge by the mirror images' features. If flips are dropped, the unmirrored half is cached on its own."""
+    def _judge_flips(self, start: Start, found: Mapping[str, Features]) -> None:
+        """Judge by the mirror images' features."""
         spec, train, rows = start.run.spec, found["train"], found["train"].readable()
         verdict = judge_mirrors(pooled(train.maps)[rows], train.labels[rows], start.run.settings.mask_thres)
         changed = [spec.class_names[each] if spec.class_names else str(each) for each in verdict.changed]
         rules.choose_flips(self._pace.choices, changed, verdict.is_proven)
-        if self._pace.choices["eval_flips"] == "none":
-            plain = dataclasses.replace(spec, eval_flips="none")
-            weights = {name.removeprefix(MODEL): value for name, value in start.tensors.items()}
-            for split, features in found.items():
-                part = dataclasses.replace(features, maps=features.maps[:, :1]).rows(0, features.done)
-                store.Store(self._request.model_dir, datasets[split], plain, weights).write(0, part)
 
     def _unfrozen_stage(self) -> Stage | None:
         top, given, frozen, survey = self._request.model_dir, self._request.given, self.frozen, self._pace.survey

@@ -48,7 +48,7 @@ class FeaturePace:
     extractors: list[Extractor]
     time_host: Callable[[Survey], Survey]
     cached: dict[Extractor, int] = field(default_factory=dict)
-    _timings: list[tuple[int, float, float]] = field(default_factory=list)  # They are of the present extractor.
+    _timings: list[tuple[float, float, float]] = field(default_factory=list)  # They are of the present extractor.
     _checked: int = 0  # The survey has seen so many of them.
     _batches: int = 0
     _seconds: float = 0
@@ -57,7 +57,7 @@ class FeaturePace:
         seconds = self.survey.budget - elapsed()
         return rules.best_extractor(self.extractors, self.cached, self.choices, self.given, self.survey, seconds)
 
-    def after_batch(self, done: int, timing: tuple[int, float, float]) -> str | None:
+    def after_batch(self, done: int, timing: tuple[float, float, float]) -> str | None:
         """`timing` has a rank's pictures, the seconds that it waited for them, and all seconds."""
         extractor, (pictures, _, seconds) = Extractor.of(self.choices), timing
         self.cached[extractor], self._batches, self._seconds = done, self._batches + 1, self._seconds + seconds
@@ -80,7 +80,7 @@ class FeaturePace:
             self.survey = self.time_host(whole if is_better else self.survey)
         self._timings, self._checked, self._batches = [], 0, 0
 
-    def _is_late(self, done: int, pictures: int) -> bool:
+    def _is_late(self, done: int, pictures: float) -> bool:
         """Return whether there is no time for so many more."""
         extractor, seconds = Extractor.of(self.choices), self.survey.budget - elapsed()
         reach = rules.pictures_in_time(extractor, done, self.choices, self.given, self.survey, seconds)

@@ -180,6 +180,7 @@ def _analysed(task: Task, scores: Scores, table: ScoreTable, unreadable: int) ->
 def _cached_features(task: Task, world: World) -> "Features | None":
     """Only pooled ones, since whole maps are kept in half precision, and only for float32, which made them."""
     from resnet.evaluation.cache import filling
+    from resnet.evaluation.cache.store import Places
     from resnet.inputs.pipeline import has_sideways
 
     spec = task.model.spec
@@ -187,9 +188,12 @@ def _cached_features(task: Task, world: World) -> "Features | None":
         return None
     if len(task.dataset) > min(world.allgather(filling.most_records(spec, world))) // 2:
         return None
-    features, _ = filling.load(task.cache_in, task.dataset, spec, task.model.weights, world)
-    is_enough = features.is_complete and not world.on_root(lambda: has_sideways(task.dataset, spec.view))
-    return features if is_enough else None
+    dataset, weights = task.dataset, task.model.weights
+    cached = world.on_root(lambda: filling.count_cached(dataset, spec, weights, task.cache_in))
+    if 2 * cached < len(dataset) or world.on_root(lambda: has_sideways(dataset, spec.view)):
+        return None
+    places, threads = Places(task.cache_in, is_own_read_only=True), start_tensorflow(world).threads
+    return filling.features_of(dataset, spec, weights, world, threads, places, task.speed).features
 
 
 def _open_for(spec: ModelSpec, source: Source, settings: RecordSettings, world: World) -> Dataset:

@@ -43,12 +43,6 @@ def digest_of_function(function: Callable[..., Any]) -> str:
     return digest_of((module.__package__ and find_module(module.__package__)) or path)
 
 
-@functools.cache
-def digest_of_package() -> str:
-    """Our own code, which changes more often than its version."""
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))).hexdigest()
-
-
 def find_module(name: str) -> Path | None:
     """Its file, or the folder of its top-level package. This runs none of its code."""
     found = importlib.util.find_spec(name.partition(".")[0])

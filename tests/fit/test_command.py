@@ -16,9 +16,9 @@ from resnet.cli import fit, models, train
 from resnet.comm import self_check
 from resnet.config.model import ModelSpec
 from resnet.config.train import load_recipe
+from resnet.evaluation.cache.backbones import Backbone
 from resnet.fit import folders, measuring, stages
 from resnet.inference.scoring import saved_settings
-from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.parts.heads.kernel import STANDARDISE
 from resnet.training.stopping import STOP_FILE
@@ -124,13 +124,13 @@ def test_a_worse_unfrozen_run_does_not_replace_the_frozen_one(given, tmp_path, m
 @pytest.fixture
 def computed(monkeypatch):
     """The side of each picture that went through the backbone for the cache."""
-    sides, maps = [], Network.maps
+    sides, compute = [], Backbone.compute
 
-    def counting(network, pixels):
+    def counting(backbone, pixels, held):
         sides.extend([pixels.shape[1]] * len(pixels))
-        return maps(network, pixels)
+        return compute(backbone, pixels, held)
 
-    monkeypatch.setattr(Network, "maps", counting)
+    monkeypatch.setattr(Backbone, "compute", counting)
     monkeypatch.setattr(measuring, "_time_backbone", lambda spec: 1e6)
     monkeypatch.setattr(stages, "elapsed", lambda: 0)
     return sides

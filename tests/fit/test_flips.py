@@ -7,9 +7,9 @@ from PIL import Image
 from resnet.cli import fit
 from resnet.config.model import ModelSpec
 from resnet.config.train import load_recipe
+from resnet.evaluation.cache.backbones import Backbone
 from resnet.evaluation.cache.labels import SparseLabels
 from resnet.fit import folders
-from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.training.solving import mirrors
 from tests.support import read_metrics
@@ -57,8 +57,8 @@ def fitted(root, axis, *flags):
 
 @pytest.mark.slow
 def test_mirrored_classes_get_no_flips_and_no_second_pass(tmp_path, monkeypatch):
-    mirrors_seen, maps = [], Network.maps
-    monkeypatch.setattr(Network, "maps", lambda n, p: mirrors_seen.append(n.spec.eval_flips) or maps(n, p))
+    mirrors_seen, compute = [], Backbone.compute
+    monkeypatch.setattr(Backbone, "compute", lambda b, *a: mirrors_seen.append(b.spec.eval_flips) or compute(b, *a))
     frozen, unfrozen = fitted(tmp_path, 1)
     assert mirrors_seen[-1] == "horizontal"
     assert frozen["eval_flips"] == unfrozen["eval_flips"] == "none"

@@ -43,7 +43,6 @@ def share_of_hits(model):
 )
 def test_the_heat_falls_on_the_object(records, tmp_path, weights, size, head):
     from_the_hub(f"hf:{weights}")
-    (tmp_path / "features").symlink_to(records)  # heads that only pool share them
     settings = {"pretrain_ckpt": f"hf:{weights}", "resnet_size": None, "width": None, "image_size": size}
     settings |= {"view": "squash", "cache_features": True, "head": head, "loss": "bce", "optimizer": "adamw"}
     steps = {"max_iter": 0 if head == "kernel" else 150, "lr": 0.01, "batch_size": 32, "log_interval": 100}

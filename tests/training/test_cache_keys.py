@@ -1,20 +1,20 @@
 """Cached features are used only if computing them again would give the same."""
 
-import contextlib
 import dataclasses
 import json
-import shutil
 
+import numpy as np
 import pytest
 
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
-from resnet.config.records import RecordSettings
-from resnet.evaluation.cache import filling
-from resnet.model.network import Network
-from resnet.model.variables import initial_weights
+from resnet.config.pictures import AS_FILES_SAY, RgbConversion
+from resnet.evaluation.cache import filling, keys
+from resnet.model.structure import structure_of
+from resnet.parts.backbones import BACKBONES
+from resnet.parts.backbones.transformers import Transformer
 from resnet.parts.sources import digest_of
-from resnet.records import open_splits
+from resnet.parts.views import VIEWS
 from tests.runs import flags
 from tests.support import run_resnet
 
@@ -30,31 +30,76 @@ def mine(layers, images):
 """
 
 
-def cached(model_dir, data_dir, **schema):
-    """How many training records had features, before all are computed."""
-    with contextlib.closing(open_splits(data_dir / "train", RecordSettings(), World())[0]) as dataset:
-        dataset.schema = dataclasses.replace(dataset.schema, **schema)
-        spec = dataclasses.replace(TINY, class_num=dataset.class_num)
-        weights = initial_weights(spec, 0)
-        features, store = filling.load(model_dir, dataset, spec, weights, World())
-        found = features.done
-        list(filling.fill(features, store, dataset, Network.frozen(spec, weights), World(), 1))
-    return found
+OTHER_FEATURES = {
+    "architecture": "mlimages",
+    "depth": 34,
+    "width": 4,
+    "transformer": Transformer._make(1 for _ in Transformer._fields),
+    "batch_norm_epsilon": 1e-3,
+    "image_size": "48x32",
+    "eval_size": 40,
+    "view": "squash",
+    "eval_crop": 0.9,
+    "interpolation": "bicubic",
+    "mean": (0.5, 0.5, 0.4),
+    "std": (0.5, 0.5, 0.4),
+    "head": "csra",  # It needs whole maps.
+}
+SAME_FEATURES = [
+    {"head": "kernel", "prototypes": 7, "random_features": True},
+    {"head": "max", "head_dropout": 0.5, "activation": "softmax"},
+    {"class_num": 2, "class_names": ("a", "b")},
+    {"eval_flips": "both"},
+    {"image_size": 64, "eval_size": 32},
+    {"conversion": RgbConversion(bands=(3, 2, 1))},  # A build has done it, so it shows in the pictures' bytes.
+]
 
 
-def test_labels_that_are_read_otherwise_are_not_taken_from_the_cache(shapes, tmp_path):
-    assert [cached(tmp_path, shapes), cached(tmp_path, shapes)] == [0, 44]
-    assert cached(tmp_path, shapes, ignores_unlisted=True) == 0
+def key_of(pending=AS_FILES_SAY, changed=None, **fields):
+    spec = dataclasses.replace(TINY, **fields)
+    weights = {name: np.ones(shape, np.float32) for name, shape in structure_of(spec).shapes.items()}
+    if changed:
+        weights[changed].flat[-1] = np.nextafter(np.float32(1), np.float32(2))
+    return keys.backbone_key(spec, weights, pending)
 
 
-def test_a_mended_record_is_read_again(shapes, tmp_path):
-    data_dir = shutil.copytree(shapes, tmp_path / "data")
-    shard = next(data_dir.glob("train/*.tfrecords"))
-    sound = shard.read_bytes()
-    shard.write_bytes(sound[:100] + bytes(20) + sound[120:])
-    assert [cached(tmp_path, data_dir), cached(tmp_path, data_dir)] == [0, 44]
-    shard.write_bytes(sound)
-    assert [cached(tmp_path, data_dir), cached(tmp_path, data_dir)] == [0, 44]
+def test_whatever_changes_the_features_changes_the_key():
+    found = [key_of(), *(key_of(**{name: value}) for name, value in OTHER_FEATURES.items())]
+    found += [key_of(RgbConversion(bands=(3, 2, 1))), key_of(RgbConversion(ranges=(("uint16", (0, 4095)),)))]
+    assert len(set(found)) == len(found)
+
+
+def test_labels_heads_and_flips_do_not():
+    assert {key_of(**fields) for fields in SAME_FEATURES} == {key_of()}
+
+
+def test_the_last_bit_of_each_weight_counts_but_for_the_heads():
+    structure, plain = structure_of(TINY), key_of()
+    assert [name for name in structure.shapes if key_of(changed=name) == plain] == structure.head
+
+
+def test_code_and_libraries_change_the_key(monkeypatch, tmp_path):
+    def afresh():
+        keys._code_digest.cache_clear()
+        return key_of()
+
+    assert all(list(keys.PACKAGE.glob(pattern)) for pattern in keys._CODE)
+    found = [key_of()]
+    with monkeypatch.context() as patch:
+        patch.setattr(keys, "PACKAGE", tmp_path)
+        (tmp_path / "images").mkdir()
+        for change in (
+            lambda: (tmp_path / "images/views.py").write_text("A = 1"),
+            lambda: (tmp_path / "images/views.py").write_text("A = 2"),
+            lambda: patch.setattr(keys, "_version_of", lambda library: "0"),
+            lambda: patch.setattr(keys.tf, "__version__", "0"),
+            lambda: patch.setattr(keys, "plugin_digests", lambda: ["edited"]),
+            lambda: patch.setitem(BACKBONES.digests, TINY.architecture, "edited"),
+            lambda: patch.setitem(VIEWS.digests, TINY.view, "edited"),
+        ):
+            change()
+            found.append(afresh())
+    assert afresh() == found[0] and len(set(found)) == len(found)
 
 
 def test_features_take_no_more_than_the_job_may(monkeypatch):

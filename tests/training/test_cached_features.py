@@ -9,6 +9,8 @@ import pytest
 from resnet import UserError
 from resnet.checkpoints import file, folder
 from resnet.config.model import ModelSpec
+from resnet.evaluation.cache import store
+from resnet.evaluation.cache.backbones import Backbone
 from resnet.model.backend import Backend
 from resnet.model.network import Network
 from resnet.model.variables import initial_weights
@@ -23,8 +25,8 @@ TINY = ModelSpec(architecture="v1.5", depth=18, width=2, class_num=3, image_size
 @pytest.fixture
 def computed(monkeypatch):
     """The sizes of the batches that went through the backbone."""
-    sizes, maps = [], Network.maps
-    monkeypatch.setattr(Network, "maps", lambda self, pixels: sizes.append(len(pixels)) or maps(self, pixels))
+    sizes, compute = [], Backbone.compute
+    monkeypatch.setattr(Backbone, "compute", lambda *given: sizes.append(len(given[1])) or compute(*given))
     return sizes
 
 
@@ -64,19 +66,13 @@ def test_a_stopped_run_keeps_its_features_and_ends_the_same(shapes, finished, tm
     assert_same_checkpoint(tmp_path, finished)
 
 
-def test_damaged_features_are_computed_again(shapes, finished, tmp_path, computed):
-    shutil.copytree(finished / "features", tmp_path / "features")
-    larger = max((tmp_path / "features").glob("*/*.npz"), key=lambda path: path.stat().st_size)
-    larger.write_bytes(larger.read_bytes()[:-500])
-    train_here(shapes, tmp_path, **SETTINGS)
-    assert sum(computed) == 44
-    assert_same_checkpoint(tmp_path, finished)
-
-
-@pytest.mark.parametrize("change", [{"view": "crop"}, {"random_seed": 5}])
-def test_features_of_another_view_or_other_weights_are_not_used(shapes, finished, tmp_path, computed, change):
-    shutil.copytree(finished / "features", tmp_path / "features")
-    train_here(shapes, tmp_path, **SETTINGS | change | {"max_iter": 0})
+def test_a_run_that_takes_steps_resumes_on_its_own_features(shapes, finished, tmp_path, computed):
+    train_here(shapes, tmp_path / "other", **SETTINGS | {"max_iter": 0, "head": "max"})
+    assert sum(computed) == 65 and not list((tmp_path / "other/features").iterdir())
+    train_here(shapes, tmp_path / "run", **SETTINGS)
+    assert_same_checkpoint(tmp_path / "run", finished)
+    shutil.rmtree(store.shared_folder())
+    assert train_here(shapes, tmp_path / "run", **SETTINGS | {"max_iter": 5}).step == 5
     assert sum(computed) == 65
 
 

@@ -23,12 +23,12 @@ def examples(pictures, classes):
 
 def test_sparse_labels_keep_soft_and_ignored_values():
     dense = np.array([[0, 0.25, -1, 0], [-1, -1, 1, -1], [0, 0, 0, 0], [-1, 0, -1, -1]], np.float32)
-    labels = SparseLabels.from_arrays(SparseLabels.from_dense(dense).to_arrays())
+    labels = SparseLabels.joined([SparseLabels.from_dense(dense[:1]), SparseLabels.from_dense(dense[1:])])
     assert len(labels.listed()[0]) == 4
     np.testing.assert_array_equal(labels.dense(), dense)
     np.testing.assert_array_equal(labels[np.array([3, 0])].dense(np.array([2, 1])), [[-1, 0], [-1, 0.25]])
     np.testing.assert_allclose(labels.frequencies(), [0, 0.25 / 3, 0.5, 0])
-    assert SparseLabels.from_arrays(labels[:0].to_arrays()).dense().shape == (0, 4)
+    assert labels[:0].dense().shape == (0, 4)
 
 
 def test_an_ill_conditioned_matrix_is_inverted_as_numpy_does(monkeypatch):

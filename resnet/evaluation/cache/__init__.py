@@ -1,1 +1,1 @@
-"""A frozen backbone's features for every record of a data set: computed once, kept in memory and on disk."""
+"""A frozen backbone's features: computed once for each picture, held in memory, and kept in a cache that runs share."""

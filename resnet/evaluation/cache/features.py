@@ -30,6 +30,7 @@ class Features:
     labels: SparseLabels
     bad: dict[int, str]
     done: int = 0  # This counts the records so far.
+    cached: int = 0  # So many of them needed no computing.
 
     def add(self, part: Part) -> None:
         """The records that come next."""

@@ -1,6 +1,6 @@
 """The labels of many records, in memory that grows with the labels that are listed and not with the classes."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,15 +34,9 @@ class SparseLabels:
         return sparse
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        usual, counts = arrays["usual"], arrays["counts"]
-        entries = np.fromiter(np.split(arrays["entries"], counts.cumsum()), object, len(counts))
-        return cls(int(arrays["class_num"]), usual, entries)
-
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        counts = np.fromiter(map(len, self.entries), np.int64, len(self))
-        entries = np.frombuffer(b"".join(self.entries), _ENTRY)
-        return {"class_num": np.array(self.class_num), "usual": self.usual, "counts": counts, "entries": entries}
+    def joined(cls, parts: Sequence["SparseLabels"]) -> Self:
+        usual, entries = (np.concatenate([getattr(part, name) for part in parts]) for name in ("usual", "entries"))
+        return cls(parts[0].class_num, usual, entries)
 
     def __len__(self) -> int:
         return len(self.usual)
@@ -55,8 +49,9 @@ class SparseLabels:
 
     def listed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The record, class and value of each label that is not its record's usual one."""
-        arrays = self.to_arrays()
-        return np.repeat(np.arange(len(self)), arrays["counts"]), arrays["entries"]["class"], arrays["entries"]["value"]
+        counts = np.fromiter(map(len, self.entries), np.int64, len(self))
+        entries = np.frombuffer(b"".join(self.entries), _ENTRY)
+        return np.repeat(np.arange(len(self)), counts), entries["class"], entries["value"]
 
     def dense(self, classes: np.ndarray | None = None) -> np.ndarray:
         """Return float32 [records, classes], with all classes unless some are named."""

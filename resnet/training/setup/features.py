@@ -10,9 +10,10 @@ from resnet.comm.watchdog import BatchLimit, Watchdog
 from resnet.comm.world import SharedError, World
 from resnet.config.execution import InferenceSettings
 from resnet.evaluation.cache import filling
+from resnet.evaluation.cache.backbones import Backbones
 from resnet.evaluation.cache.features import Features
+from resnet.evaluation.cache.store import Places
 from resnet.model.frozen import pooled
-from resnet.model.network import Network
 from resnet.parts.heads.linear import CLASSIFIER
 from resnet.progress import ProgressBar
 from resnet.records import Dataset
@@ -65,33 +66,39 @@ def cache_features(
     """Collective. The features by split, and why it stopped short of all, which `after_batch` may ask for too.
 
     Apart from those that come `first`, the splits advance together, so that a stop leaves the same share of each.
+    `after_batch` hears only of batches that were computed.
     """
+    if not datasets:
+        return {}, None
     run, stop = start.run, None
     weights = {name.removeprefix(MODEL): value for name, value in start.tensors.items() if name.startswith(MODEL)}
     watchdog.enter("computing features", TRACING_SECONDS)
-    found, stores = {}, {}
-    for split, dataset in datasets.items():
-        found[split], stores[split] = filling.load(Path(run.settings.model_dir), dataset, run.spec, weights, world)
-    total, before = sum(map(len, datasets.values())), sum(each.done for each in found.values())
-    if before == total:
-        return found, None
-    log.info("Computing features of %d of the %d records", total - before, total)
-    threads = run.inputs.num_preprocess_threads
-    speed = InferenceSettings(cpu_kernels=run.settings.cpu_kernels, xla=None if run.paths.xla else False)
-    network = Network.frozen(run.spec, weights, speed)
+    found = {split: filling.blank(dataset, run.spec, world) for split, dataset in datasets.items()}
+    settings, threads = run.settings, run.inputs.num_preprocess_threads
+    speed = InferenceSettings(cpu_kernels=settings.cpu_kernels, xla=None if run.paths.xla else False)
+    places = Places(Path(settings.model_dir), keeps_all=settings.cache_features and settings.max_iter != 0)
     with contextlib.ExitStack() as stack:
-        progress = stack.enter_context(ProgressBar("Features", "images", total - before))
-        rounds, limit = {}, BatchLimit()
+        progress = stack.enter_context(ProgressBar("Features", "images", sum(map(len, datasets.values()))))
+        backbones, rounds, limit = {}, {}, BatchLimit()
         for split, dataset in datasets.items():
-            batches = filling.fill(found[split], stores[split], dataset, network, world, threads)
+            if (conversion := dataset.pending_conversion) not in backbones:
+                backbones[conversion] = Backbones(run.spec, weights, conversion, world, places, speed)
+                stack.callback(backbones[conversion].close)
+            batches = filling.fill(found[split], dataset, backbones[conversion], world, threads)
             rounds[split] = stack.enter_context(contextlib.closing(batches))
         while (unfinished := [split for split in found if not found[split].is_complete]) and not stop:
             behind = min(unfinished, key=lambda split: (split not in first, found[split].done / len(datasets[split])))
             timing, done = next(rounds[behind]), sum(each.done for each in found.values())
-            progress.advance(done - before - progress.done)
-            limit.note(timing.seconds)
+            if world.is_root and not progress.done:
+                places.mark_begun()
+            progress.advance(done - progress.done)
+            if timing.pictures:
+                limit.note(timing.seconds)
+                requests.note_step(timing.seconds)
             watchdog.enter("computing features", limit.seconds)
-            requests.note_step(timing.seconds)
-            stop = next(filter(None, world.allgather(requests.reason() or after_batch(done, timing))), None)
+            reason = requests.reason() or (after_batch(done, timing) if timing.pictures else None)
+            stop = next(filter(None, world.allgather(reason)), None)
     watchdog.enter("loading", TRACING_SECONDS)
+    if done := sum(each.done for each in found.values()):
+        log.info("Features of %d records, of which %d were cached", done, sum(each.cached for each in found.values()))
     return found, stop if unfinished else None
