@@ -60,11 +60,11 @@ With an output file, the same command resumes. Under mpirun or srun the ranks sh
 
 def features_command(argv: Sequence[str]) -> int:
     config, arguments = flags.parse_with_arguments(FeaturesConfig, argv, _FEATURES_USAGE)
-    from resnet.predict import extract_features
+    from resnet.predict import predict
     from resnet.predict.sharing import world_for
 
     with joined(config.stall_timeout, lambda: world_for(config.share_work)) as world:
-        extract_features(config, arguments, world)
+        predict(config, arguments, world)
     return 0
 
 

@@ -11,7 +11,7 @@ def ranking_scores(logits: np.ndarray, activation: str) -> np.ndarray:
     return _softmax_log_odds(scores.astype(np.float64)) if activation == "softmax" else scores
 
 
-def to_probability(scores: np.ndarray, activation: str) -> np.ndarray:
+def to_probability(scores: np.ndarray) -> np.ndarray:
     """The float64 probabilities of `ranking_scores`. Log-odds mean the same under either activation."""
     return np.exp(-np.logaddexp(0, -scores.astype(np.float64)))
 
@@ -24,7 +24,7 @@ def to_log_odds(probability: float | np.ndarray) -> np.ndarray:
 
 
 def probabilities(logits: np.ndarray, activation: str) -> np.ndarray:
-    return to_probability(ranking_scores(logits, activation), activation)
+    return to_probability(ranking_scores(logits, activation))
 
 
 def _softmax_log_odds(logits: np.ndarray) -> np.ndarray:

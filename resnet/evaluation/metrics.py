@@ -13,7 +13,7 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.labels import PRESENT_FROM
-from resnet.evaluation.activation import ranking_scores, to_probability
+from resnet.evaluation.activation import ranking_scores
 from resnet.evaluation.ranking import rank_classes
 from resnet.evaluation.spool import ScoreSpool
 from resnet.records import BadRecord, Dataset
@@ -34,8 +34,7 @@ class Scores:
     recall: np.ndarray
     f1: np.ndarray
     best_f1: np.ndarray  # *
-    thresholds: np.ndarray  # * Predicting a class from this probability up gives best_f1.
-    threshold_logits: np.ndarray  # * These are the same thresholds, which as logits never round to 1.
+    threshold_logits: np.ndarray  # * Predicting a class from this logit up gives best_f1.
     digests: dict[str, str]  # `evaluate` fills in the digests of the pictures and labels.
 
 
@@ -105,7 +104,6 @@ class Scorer:
             positives=counts[2],
             average_precision=ranking.average_precision,
             best_f1=ranking.best_f1,
-            thresholds=np.where(occurs, to_probability(np.nan_to_num(ranking.best_cut), self._activation), np.nan),
             threshold_logits=ranking.best_cut,
             digests={},
             **per_class,

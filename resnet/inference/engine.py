@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -25,12 +25,6 @@ from resnet.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-
-
-class Outputs(NamedTuple, Generic[T]):
-    items: list[T]
-    features: np.ndarray
-    logits: np.ndarray
 
 
 class _Views(NamedTuple):
@@ -59,8 +53,8 @@ class Engine:
         picture_of: Callable[[T], object],
         batch_size: int,
         on_bad: Callable[[T, str], None],
-    ) -> Iterator[Outputs[T]]:
-        """An item whose picture cannot be read goes to `on_bad` with the reason, and is left out."""
+    ) -> Iterator[tuple[list[T], np.ndarray, np.ndarray]]:
+        """Yield each batch's items, features and logits. An unreadable item goes to `on_bad`, with the reason."""
         for batch in self._decode_ahead(iter(items), picture_of, batch_size):
             good, seen = [], []
             for item, views in batch:
@@ -72,7 +66,7 @@ class Engine:
             if good:
                 upright = np.stack([views.upright for views in seen])
                 sideways = {row: views.sideways for row, views in enumerate(seen) if views.sideways is not None}
-                yield Outputs(good, *over_turns(self._network.infer, upright, sideways))
+                yield good, *over_turns(self._network.infer, upright, sideways)
 
     def explain(
         self, picture: object, choose: Callable[[np.ndarray], list[Label]]

@@ -17,7 +17,7 @@ from resnet.config.shared import check_readable
 from resnet.errors import UserError
 from resnet.guard import Outputs
 from resnet.images import BadImage
-from resnet.inference.listing import check_listing, find_images
+from resnet.inference.listing import check_listing, list_images, located
 from resnet.inference.outputs import check_output_folder, one_line, open_output
 from resnet.inference.selection import ExplainedSelector
 from resnet.inference.weights import classifier, read_model
@@ -32,7 +32,7 @@ def explain(config: ExplainConfig, arguments: Sequence[str]) -> None:
     check_listing(config, arguments)
     check_output_folder(Path(config.output))
     model = classifier(read_model(config))
-    found = find_images(config, arguments, model.spec.conversion.channels)
+    found = map(located, list_images(config, arguments, model.spec.conversion.channels))
     entries = (entry for entry in found if not entry.name.endswith(_SUFFIX))  # The output may lie inside the input.
     selector = ExplainedSelector(model, config.top_k, config.threshold, config.thresholds, config.classes)
     threads = start_tensorflow().threads

@@ -59,10 +59,6 @@ def is_list(path: str) -> bool:
     return not os.path.isdir(path) and not is_image_name(path)  # noqa: PTH112
 
 
-def find_images(settings: ImageSettings | ExplainConfig, arguments: Sequence[str], trained: str) -> Iterator[Entry]:
-    return map(located, list_images(settings, arguments, trained))
-
-
 def check_listing(settings: ImageSettings | ExplainConfig, arguments: Sequence[str]) -> None:
     images, listed = settings.images, settings.list
     if not (arguments or images or listed):

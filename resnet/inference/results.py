@@ -47,7 +47,7 @@ class ClassRow(NamedTuple):
 
 
 def score_of(logit: float) -> float:
-    return math.nan if math.isnan(logit) else float(to_probability(np.array(logit), "sigmoid"))
+    return math.nan if math.isnan(logit) else float(to_probability(np.array(logit)))
 
 
 def class_rows(scores: Scores, names: Sequence[str], logits: np.ndarray, auc: np.ndarray) -> list[ClassRow]:
@@ -106,7 +106,7 @@ class Results:
         return self._write("suspects.csv", ["rank", "image", "class", "label", "score", "margin"], cells)
 
     def write_scores(self, kind: str | None) -> str | None:
-        names, table, spec = class_names(self.model.spec), self.table, self.model.spec
+        names, table = class_names(self.model.spec), self.table
         if kind is None and table.scores.size > _MOST_SCORES_UNASKED:
             log.info("There are %s scores; --scores=npz would write them", f"{table.scores.size:,}")
         elif kind == "npz":
@@ -118,9 +118,7 @@ class Results:
                 )
             return "scores.npz"
         elif kind != "none":
-            rows = (
-                [table.names[n], *to_probability(table.scores[n], spec.activation).tolist()] for n in table.readable()
-            )
+            rows = ([table.names[n], *to_probability(table.scores[n]).tolist()] for n in table.readable())
             return self._write("scores.csv", ["image", *names], rows)
         return None
 

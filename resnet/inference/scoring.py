@@ -127,7 +127,7 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, wor
     positive_from = config.mask_thres or saved.get("mask_thres") or PRESENT_FROM
     cache_in = run_folder(config.model_dir) if saved.get("cache_features") else None
     model, path = dataclasses.replace(model, spec=spec), config.thresholds
-    cuts = world.on_root(lambda: read_thresholds(Path(path), model, as_logits=True)) if path else None
+    cuts = world.on_root(lambda: read_thresholds(Path(path), model)) if path else None
     # Before there were splits, a test set's thresholds went to the top, or to --output.
     goes_below = not getattr(config, "output", None) and world.on_root(lambda: subfolder(split, config, saved))
     prior = None if path or (split.name == "test" and (config.split or goes_below)) else config.threshold_prior

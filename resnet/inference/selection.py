@@ -36,14 +36,17 @@ class Selector:
         self._names, self._activation, self._top_k = class_names(model.spec), model.spec.activation, top_k
         self._cuts = None if threshold is None else to_log_odds(threshold)
         if thresholds:
-            self._cuts = read_thresholds(Path(thresholds), model, threshold, as_logits=True)
+            self._cuts = read_thresholds(Path(thresholds), model, threshold)
 
     def labels(self, logits: np.ndarray) -> list[list[Label]]:
-        """Return the labels of each image in a batch."""
-        return [
-            select(to_probability(odds, self._activation), self._names, self._top_k, self._cuts, by=odds)
-            for odds in ranking_scores(logits, self._activation)
-        ]
+        """Return the labels of each image in a batch, best first."""
+        return list(map(self._best, ranking_scores(logits, self._activation)))
+
+    def _best(self, odds: np.ndarray) -> list[Label]:
+        kept = np.arange(len(odds)) if self._cuts is None else np.flatnonzero(odds >= self._cuts)
+        top_k = self._top_k or (DEFAULT_TOP_K if self._cuts is None else None)
+        best, scores = kept[np.argsort(-odds[kept], kind="stable")[:top_k]], to_probability(odds)
+        return [Label(index, self._names[index], float(scores[index])) for index in best.tolist()]
 
 
 class ExplainedSelector(Selector):
@@ -76,23 +79,6 @@ class ExplainedSelector(Selector):
         raise UserError(f"the model has no class {name!r}{suggestion(str(name), self._names) or '; check the name'}")
 
 
-def select(
-    scores: np.ndarray,
-    names: Sequence[str],
-    top_k: int | None,
-    threshold: float | np.ndarray | None,
-    by: np.ndarray | None = None,
-) -> list[Label]:
-    """One image's labels, best first. The order and the threshold go `by` these values, or else by the scores."""
-    by = scores if by is None else by
-    if threshold is None:
-        kept, top_k = np.arange(len(scores)), top_k or DEFAULT_TOP_K
-    else:
-        kept = np.flatnonzero(by >= threshold)
-    best = kept[np.argsort(-by[kept], kind="stable")[:top_k]]
-    return [Label(index, names[index], float(scores[index])) for index in best.tolist()]
-
-
 def thresholds_as_json(
     thresholds: np.ndarray, model: Pretrained, logits: np.ndarray | None = None, **about: object
 ) -> str:
@@ -105,8 +91,8 @@ def thresholds_as_json(
     return json.dumps(header | {"model": model.digest} | about | {"classes": classes}, indent=1) + "\n"
 
 
-def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None, as_logits: bool = False) -> np.ndarray:
-    """A class that had no positives to tune on gets the threshold `untuned`, or else the shared one."""
+def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None) -> np.ndarray:
+    """Return logits. A class that had no positives to tune on gets the score `untuned`, or else the shared logit."""
     cure = "give the thresholds.json that `resnet evaluate` wrote for this model"
     try:
         saved = read_json(path / "thresholds.json" if path.is_dir() else path)
@@ -136,16 +122,16 @@ def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None,
     elif saved.get("model") and model.digest and saved["model"] != model.digest:
         log.warning("WARNING: %s was tuned for another model; %s", path, cure)
     if untuned is None:
-        untuned = float(to_probability(np.array(shared), activation))
+        untuned = float(to_probability(np.array(shared)))
         logits[[value is None for value in values]] = shared
     thresholds = np.array([untuned if value is None else value for value in values], np.float64)
-    return _as_logits(thresholds, logits, path, model) if as_logits else thresholds
+    return _as_logits(thresholds, logits, path, model)
 
 
 def _as_logits(thresholds: np.ndarray, logits: np.ndarray, path: Path, model: Pretrained) -> np.ndarray:
     """A saved logit only adds digits to its threshold. Older files have none, and people edit thresholds."""
     has_logit = ~np.isnan(logits)
-    rounded = to_probability(np.nan_to_num(logits), model.spec.activation)
+    rounded = to_probability(np.nan_to_num(logits))
     agrees = has_logit & np.isclose(rounded, thresholds, rtol=1e-12, atol=0)
     warnings = {
         "differs from its logit, which is ignored; edit both, or delete the logit": has_logit & ~agrees,

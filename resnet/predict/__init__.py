@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -33,75 +33,53 @@ log = logging.getLogger(__name__)
 _ORIGINAL_RESULT = "label_pred.txt"
 
 
-def predict(config: PredictConfig, arguments: Sequence[str], world: World) -> None:
-    """Collective."""
-    sharing.run(_predict, config, arguments, world)
-
-
-def extract_features(config: FeaturesConfig, arguments: Sequence[str], world: World) -> None:
-    """Collective."""
-    sharing.run(_extract_features, config, arguments, world)
-
-
-def _predict(config: PredictConfig, arguments: Sequence[str], world: World) -> None:
-    is_original = world.on_root(lambda: bool(config.top_k_pred) or _has_original_flags(config))
-    kind = config.format or config.chosen_format({".jsonl": "jsonl", ".json": "jsonl", ".csv": "csv"}, is_original)
-    output = config.output or config.result or (_ORIGINAL_RESULT if is_original and not config.format else None)
-
-    def selector_for(model: Pretrained) -> Selector:
-        return Selector(classifier(model), config.top_k or config.top_k_pred, config.threshold, config.thresholds)
-
-    _run(config, arguments, world, output, kind, selector_for)
-
-
-def _extract_features(config: FeaturesConfig, arguments: Sequence[str], world: World) -> None:
-    is_original = world.on_root(lambda: _has_original_flags(config))
-    kind = config.format or config.chosen_format({".npy": "npy", ".npz": "npz"}, is_original)
-    _run(config, arguments, world, config.output or config.result, kind, lambda model: None)
-
-
-def _has_original_flags(config: ImageSettings) -> bool:
-    return bool(config.result or (config.images and not config.list and is_list(config.images)))
-
-
-def _run(
-    config: ImageSettings,
-    arguments: Sequence[str],
-    world: World,
-    output: str | None,
-    kind: str,
-    selector_for: Callable[[Pretrained], Selector | None],
-) -> None:
-    """Only rank 0 looks at the model, the lists and the output."""
-
-    def open_output() -> Destination:
-        if not world.is_root:
-            return Destination()
-        if kind in ARRAYS and output in (None, "-"):
-            raise UserError(f"--format={kind} needs a file; add --output=features.{kind}")
-        check_listing(config, arguments)
-        return stack.enter_context(open_destination(output, kind))
-
-    guarded = world.on_root(lambda: results_file(config, arguments, output, kind))
-    with contextlib.ExitStack() as stack:
-        destination = world.together(open_output)
+def predict(config: PredictConfig | FeaturesConfig, arguments: Sequence[str], world: World) -> None:
+    """All ranks call this. Of those that share the images, only rank 0 looks at the model, the lists and the output."""
+    with sharing.sharing_ranks(config, arguments, world) as world, contextlib.ExitStack() as stack:
+        output, kind = world.on_root(lambda: _output_and_format(config))
+        guarded = world.on_root(lambda: results_file(config, arguments, output, kind))
+        world.on_root(lambda: check_listing(config, arguments))
+        destination = world.together(
+            lambda: stack.enter_context(open_destination(output, kind)) if world.is_root else Destination()
+        )
         model = world.on_root(lambda: read_model(config))
-        trained = model.spec.conversion.channels
+        trained, journal = model.spec.conversion.channels, destination.journal
         listed = world.together(lambda: list_images(config, arguments, trained) if world.is_root else iter(()))
         batches = in_batches(listed, config.batch_size)
-        form = world.on_root(lambda: Format(kind, selector_for(model)))
+        form = world.on_root(lambda: Format(kind, _selector(config, model)))
         with ThreadPoolExecutor(1) as pool:  # The weights are hashed while TensorFlow loads.
-            identity = pool.submit(identity_of, config, model, form) if destination.can_resume else None
+            identity = pool.submit(identity_of, config, model, form) if journal else None
             engine = _start_engine(config, model, form, world)
         earlier_identity = functools.partial(identity_in_version_1, config, model, form)
-        if world.on_root(lambda: identity and destination.look_for(identity.result(), earlier_identity)):
-            batches = _skip_saved(batches, destination, config.batch_size, world)
+        if world.on_root(lambda: journal and identity and journal.look_for(identity.result(), earlier_identity)):
+            batches = sharing.skip_saved(world, batches, config.batch_size, journal)
         world.on_root(destination.start)
         _work_through(batches, engine, form, destination, config.batch_size, world)
         world.on_root(guarded.replacing()(destination.finish))
-    if output not in (None, "-"):
-        log.info("Wrote %s", output)
-    world.on_root(lambda: check_readable(destination.unreadable, destination.images, config.max_rejects))
+        stack.close()
+        if output not in (None, "-"):
+            log.info("Wrote %s", output)
+        world.on_root(lambda: check_readable(destination.unreadable, destination.images, config.max_rejects))
+
+
+def _output_and_format(config: PredictConfig | FeaturesConfig) -> tuple[str | None, str]:
+    """The flags of the original's scripts choose its format."""
+    output = config.output or config.result
+    is_original = bool(config.result or (config.images and not config.list and is_list(config.images)))
+    if isinstance(config, FeaturesConfig):
+        kind = config.format or config.chosen_format({".npy": "npy", ".npz": "npz"}, is_original)
+        if kind in ARRAYS and output in (None, "-"):
+            raise UserError(f"--format={kind} needs a file; add --output=features.{kind}")
+        return output, kind
+    is_original = is_original or bool(config.top_k_pred)
+    kind = config.format or config.chosen_format({".jsonl": "jsonl", ".json": "jsonl", ".csv": "csv"}, is_original)
+    return output or (_ORIGINAL_RESULT if is_original and not config.format else None), kind
+
+
+def _selector(config: ImageSettings, model: Pretrained) -> Selector | None:
+    if not isinstance(config, PredictConfig):
+        return None
+    return Selector(classifier(model), config.top_k or config.top_k_pred, config.threshold, config.thresholds)
 
 
 def _start_engine(config: ImageSettings, model: Pretrained, form: Format, world: World) -> "Engine":
@@ -110,16 +88,6 @@ def _start_engine(config: ImageSettings, model: Pretrained, form: Format, world:
     from resnet.inference.engine import Engine
 
     return Engine(model, threads, form.kind == "original", config)
-
-
-def _skip_saved(batches: Iterator[Batch], destination: Destination, batch_size: int, world: World) -> Iterator[Batch]:
-    with ProgressBar("Checking saved results", "images") as progress:
-
-        def is_saved(fingerprint: str) -> bool:
-            progress.advance(batch_size)
-            return destination.follow(fingerprint)
-
-        return sharing.skip_known(world, batches, batch_size, is_saved)
 
 
 def _work_through(

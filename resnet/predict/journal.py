@@ -66,7 +66,6 @@ class Journal:
             "another job is writing this output ({holder}); stop it, or choose another --output. "
             "If it is a rank of this job, add --share_work",
         )
-        self.images = self.unreadable = 0
         self._identity = ""
         # It maps a batch's number and fingerprint to its part file and offset.
         self._saved: dict[tuple[int, str], tuple[Path, int]] = {}
@@ -92,8 +91,6 @@ class Journal:
 
     def start(self) -> None:
         self._saved.clear()
-        for header, _ in self.batches():
-            self.images, self.unreadable = self.images + len(header.names), self.unreadable + header.unreadable
         self._unused = self._unused_work()
         for identity, (images, _) in self._unused.items():
             why = "other weights or settings"
@@ -118,6 +115,9 @@ class Journal:
                 for _, offset in places:
                     file.seek(offset)
                     yield _read(file)[1:]
+
+    def names(self) -> Iterator[str]:
+        return (name for header, _ in self.batches() for name in header.names)
 
     def clear(self) -> None:
         """A mistyped command must not cost another run's work, unless that is quickly done again."""

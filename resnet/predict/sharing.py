@@ -5,6 +5,7 @@ the input's order. Ranks that have different commands work alone.
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -17,7 +18,6 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 from resnet.comm import launcher
 from resnet.comm.runtime import prepare_tensorflow
@@ -30,17 +30,16 @@ from resnet.images.paths import read_file
 from resnet.inference.listing import Listed, located
 from resnet.inference.outputs import one_line
 from resnet.predict.batches import Batch, Result, fingerprint
+from resnet.predict.journal import Journal
+from resnet.progress import ProgressBar
 
 log = logging.getLogger(__name__)
-C = TypeVar("C", bound=ImageSettings)
 # Each rank gets this many. Ranks wait for one another between rounds, and more images even out their times.
 _IMAGES_A_ROUND = 128
 Finish = Callable[[Result], None]
 Work = Callable[[Iterable[Batch], Finish], None]
 _SAMPLES = 8  # Rank 0 also reads this many of each rank's first images, to compare them.
-_Checksums = list[
-    tuple[Listed, str]
-]  # Each image comes with the size and checksum that a rank read, as words for a message.
+_Checksums = list[tuple[Listed, str]]  # The text says what size and checksum a rank read.
 
 
 def world_for(share_work: bool | None) -> World:
@@ -57,8 +56,9 @@ def world_for(share_work: bool | None) -> World:
         return World()
 
 
-def run(command: Callable[[C, Sequence[str], World], None], config: C, arguments: Sequence[str], world: World) -> None:
-    """Collective. Ranks that have their own lists and outputs work as one process each."""
+@contextlib.contextmanager
+def sharing_ranks(config: ImageSettings, arguments: Sequence[str], world: World) -> Iterator[World]:
+    """Yield the ranks that share this rank's images: all of them, or only itself if their commands differ."""
     prepare_tensorflow(world)  # Cores and GPUs are shared out before reading a model starts TensorFlow.
     own = config, list(arguments), config.share_work or (_folder(), _redirected_list(config))
     is_shared = all(world.allgather(world.broadcast(own) == own))
@@ -66,11 +66,11 @@ def run(command: Callable[[C, Sequence[str], World], None], config: C, arguments
         if is_shared:
             world.on_root(lambda: _refuse_forwarded_list(config, world))
             _discard_copied_input(world)
-            command(config, arguments, world)
+            yield world
             return
         log.info("The ranks differ in their command lines, folders or input, so each works alone")
         try:
-            command(config, arguments, World())
+            yield World()
         except SharedError as error:  # The other ranks know nothing of it.
             raise UserError(str(error)) from None
 
@@ -137,26 +137,25 @@ def share(world: World, batches: Iterator[Batch], batch_size: int, work: Work, r
         io_thread.shutdown(wait=False)  # After a failure it may be waiting for a pipe.
 
 
-def skip_known(
-    world: World, batches: Iterator[Batch], batch_size: int, is_known: Callable[[str], bool]
-) -> Iterator[Batch]:
-    """Collective. Rank 0's `batches`, from the first whose fingerprint is not known to it."""
+def skip_saved(world: World, batches: Iterator[Batch], batch_size: int, journal: Journal | None) -> Iterator[Batch]:
+    """Return rank 0's `batches`, from the first that its `journal` lacks. All ranks help to look at the files."""
     dealt: list[Batch] = []
 
     def deal() -> list[bytes]:
         dealt[:] = _next_round(batches, batch_size, world.size)
         return _shares(dealt, world.size)
 
-    def drop_known(found: list[dict[int, str]]) -> bool:
+    def drop_saved(found: list[dict[int, str]]) -> bool:
         prints = {number: value for each in found for number, value in each.items()}
-        dealt[:] = itertools.dropwhile(lambda batch: is_known(prints[batch.number]), dealt)
+        dealt[:] = itertools.dropwhile(lambda batch: journal and journal.follow(prints[batch.number]), dealt)
+        progress.advance(batch_size * len(prints))
         return not dealt
 
-    while shares := world.on_root(deal):
-        own = {number: fingerprint(map(located, images)) for number, images in pickle.loads(shares[world.rank])}
-        found = world.gather(own)
-        if not world.on_root(lambda: drop_known(found)):  # noqa: B023 (called at once)
-            break
+    with ProgressBar("Checking saved results", "images") as progress:
+        while shares := world.on_root(deal):
+            own = {number: fingerprint(map(located, images)) for number, images in pickle.loads(shares[world.rank])}
+            if not world.on_root(functools.partial(drop_saved, world.gather(own))):
+                break
     return itertools.chain(dealt, batches)
 
 

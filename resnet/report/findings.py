@@ -53,7 +53,7 @@ class MistakeFinder:
         for kind, (is_wrong, confidence) in kinds.items():
             for row in np.flatnonzero(is_wrong.any(axis=1)):
                 index = int(np.where(is_wrong[row], confidence[row], -np.inf).argmax())
-                score = float(to_probability(scores[row, index], self._activation))
+                score = float(to_probability(scores[row, index]))
                 known = tuple(np.flatnonzero(present[row]).tolist())
                 self._found[kind].append(Mistake(float(confidence[row, index]), int(records[row]), index, score, known))
             self._found[kind] = self._worst(self._found[kind])

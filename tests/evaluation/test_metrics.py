@@ -57,8 +57,10 @@ def test_multi_label_figures_are_scikit_learns(seed, ignored, block_scores):
         assert scores.average_precision[index] == pytest.approx(reference.average_precision_score(own_truth, own))
         precision, recall, _ = reference.precision_recall_curve(own_truth, own)
         assert scores.best_f1[index] == pytest.approx(max(2 * precision * recall / (precision + recall + 1e-300)))
-        assert reference.f1_score(own_truth, own >= scores.thresholds[index]) == pytest.approx(scores.best_f1[index])
-    assert np.isnan([scores.average_precision[3], scores.thresholds[3]]).all()
+        assert reference.f1_score(own_truth, own >= expit(scores.threshold_logits)[index]) == pytest.approx(
+            scores.best_f1[index]
+        )
+    assert np.isnan([scores.average_precision[3], expit(scores.threshold_logits)[3]]).all()
     assert scores.summary["mAP"] == pytest.approx(scores.average_precision[occurring].mean())
     assert scores.summary["images"] == 90
     np.testing.assert_array_equal(scores.positives, truth.sum(axis=0))
@@ -82,7 +84,9 @@ def test_single_label_figures_are_scikit_learns():
     assert scores.summary["top5"] == pytest.approx(reference.top_k_accuracy_score(classes, logits, k=5))
     assert scores.summary["mAP"] == pytest.approx(reference.average_precision_score(labels, chances))
     assert summary_rates(scores, "macro") == pytest.approx(rates(classes, logits.argmax(axis=1), average="macro"))
-    np.testing.assert_allclose(reference.f1_score(labels, chances >= scores.thresholds, average=None), scores.best_f1)
+    np.testing.assert_allclose(
+        reference.f1_score(labels, chances >= expit(scores.threshold_logits), average=None), scores.best_f1
+    )
 
 
 def test_presence_is_compared_in_float32():
@@ -98,7 +102,7 @@ def test_logits_too_large_for_a_sigmoid_keep_their_order():
 
 def test_a_threshold_lies_halfway_between_the_classes():
     scores = score(np.float32([[3], [2], [-1], [-4]]), np.float32([[1], [1], [0], [0]]))
-    assert scores.thresholds == pytest.approx([expit(0.5)])
+    assert expit(scores.threshold_logits) == pytest.approx([expit(0.5)])
 
 
 @pytest.mark.filterwarnings("error")
@@ -144,7 +148,7 @@ for images in (21, 1):
     for image in range(ranks.rank, images, ranks.size):
         scorer.add(data["logits"][image : image + 1], data["labels"][image : image + 1])
     scores = scorer.finish(ranks)
-    np.savez(f"{sys.argv[1]}-{images}-{ranks.rank}", thresholds=scores.thresholds, **scores.summary)
+    np.savez(f"{sys.argv[1]}-{images}-{ranks.rank}", thresholds=scores.threshold_logits, **scores.summary)
 world.leave()
 """
 
@@ -159,5 +163,5 @@ def test_every_rank_of_any_world_gets_the_same_bits(ranks, tmp_path):
         alone = score(logits[:images], labels[:images])
         for rank in range(ranks):
             found = dict(np.load(tmp_path / f"data.npz-{images}-{rank}.npz"))
-            np.testing.assert_array_equal(found.pop("thresholds"), alone.thresholds)
+            np.testing.assert_array_equal(found.pop("thresholds"), alone.threshold_logits)
             assert found == alone.summary

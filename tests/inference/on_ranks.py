@@ -14,7 +14,7 @@ from resnet.comm import world
 from resnet.config.predict import FeaturesConfig, PredictConfig
 from resnet.errors import UserError
 
-COMMANDS = {"predict": (PredictConfig, predict.predict), "features": (FeaturesConfig, predict.extract_features)}
+SETTINGS = {"predict": PredictConfig, "features": FeaturesConfig}
 engines, start_engine = {}, predict._start_engine
 
 
@@ -27,7 +27,7 @@ def reused_engine(config, model, form, ranks):
 
 def run(ranks, label):
     for number, (name, *words) in enumerate(json.loads(Path(sys.argv[1]).read_text())):
-        settings, command = COMMANDS[name]
+        settings = SETTINGS[name]
         given, arguments = flags.read_flags(settings, [word.format(label, rank=ranks.rank) for word in words], "")
         with contextlib.ExitStack() as stack:
             if ranks.is_root:
@@ -38,7 +38,7 @@ def run(ranks, label):
                     contextlib.redirect_stderr(stack.enter_context(Path(label, f"{number}.err").open("w")))
                 )
             try:
-                command(flags.build(settings, given), arguments, ranks)
+                predict.predict(flags.build(settings, given), arguments, ranks)
             except UserError as error:
                 print(error)
 

@@ -10,6 +10,7 @@ from sklearn import metrics as reference
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
+from resnet.evaluation.activation import to_probability
 from resnet.inference import load_model
 from resnet.inference.selection import read_thresholds, thresholds_as_json
 from resnet.model.pretrained import Pretrained, load_weights
@@ -113,8 +114,8 @@ def test_thresholds_must_be_the_models_own(tmp_path):
 
     path = tmp_path / "thresholds.json"
     path.write_text(thresholds_as_json(np.array([0.25, np.nan]), described("a", "b")))
-    assert read_thresholds(path, described("a", "b")).tolist() == [0.25, 0.5]
-    assert read_thresholds(tmp_path, described("a", "b"), 0.9).tolist() == [0.25, 0.9]
+    assert to_probability(read_thresholds(path, described("a", "b"))) == pytest.approx([0.25, 0.5])
+    assert to_probability(read_thresholds(tmp_path, described("a", "b"), 0.9)) == pytest.approx([0.25, 0.9])
     for other in (described("b", "a"), described("a"), described("a", "b", activation="softmax")):
         with pytest.raises(UserError, match="for this model"):
             read_thresholds(path, other)

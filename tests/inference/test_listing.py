@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from resnet.config.predict import PredictConfig
 from resnet.errors import UserError
-from resnet.inference.listing import check_listing, find_images
+from resnet.inference.listing import check_listing, list_images, located
 
 
 def find(*arguments, **flags):
     config, words = PredictConfig(model_dir="unused", **flags), list(map(str, arguments))
     check_listing(config, words)
-    return list(find_images(config, words, ""))
+    return list(map(located, list_images(config, words, "")))
 
 
 def touch(folder, *names):

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from resnet import UserError
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
-from resnet.evaluation.activation import probabilities
+from resnet.evaluation.activation import probabilities, to_probability
 from resnet.evaluation.metrics import Scorer
 from resnet.files import MAX_JSON_BYTES
 from resnet.inference.results import class_rows
@@ -47,7 +47,9 @@ def test_tuned_thresholds_separate_what_the_logits_do(tmp_path, caplog, activati
     scorer.add(logits, [[0, 1], [0, 1], [0, 1], [1, 1], [1, 1]])
     scores = scorer.finish(World())
     assert (scores.summary["mAP"], scores.threshold_logits[0]) == (1, lowest + 2.5)
-    (tmp_path / "thresholds.json").write_text(thresholds_as_json(scores.thresholds, model, scores.threshold_logits))
+    (tmp_path / "thresholds.json").write_text(
+        thresholds_as_json(to_probability(scores.threshold_logits), model, scores.threshold_logits)
+    )
     assert [sorted(row) for row in chosen(logits, model, thresholds=tmp_path)] == [[1], [1], [1], [0, 1], [0, 1]]
     assert not caplog.text
     row = class_rows(scores, "ab", scores.threshold_logits, np.ones(2))[0]
