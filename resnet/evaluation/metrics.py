@@ -84,7 +84,7 @@ class Scorer:
         self._negatives.append(scores)
 
     def finish(self, world: World) -> Scores:
-        """Collective, and to be called once. Every rank gets the same scores."""
+        """Every rank calls this once, and gets the same scores."""
         classes, scores = np.concatenate(self._positive_classes), np.concatenate(self._positive_scores)
         ranking = rank_classes(classes, scores, self._negatives.drain(), self._class_num, world)
         counts = world.sum(self._counts)
@@ -168,6 +168,6 @@ class Digester:
                 self._labels += int.from_bytes(digest.digest())
 
     def finish(self, world: World) -> dict[str, str]:
-        """Collective."""
+        """All ranks call this, and get the same digests."""
         sums = map(sum, zip(*world.allgather((self._pictures, self._labels)), strict=True))
         return {name: f"{total % 2**64:016x}" for name, total in zip(DIGESTS, sums, strict=True)}

@@ -24,7 +24,7 @@ class Ranking:
 def rank_classes(
     classes: np.ndarray, scores: np.ndarray, negatives: Iterable[np.ndarray], class_num: int, world: World
 ) -> Ranking:
-    """Collective. This rank's positives are `classes` and `scores`; its negatives come from `ScoreSpool.drain`."""
+    """Each rank gives its positives as `classes` and `scores`, and its negatives from `ScoreSpool.drain`."""
     classes, scores = (np.concatenate(parts) for parts in zip(*world.allgather((classes, scores)), strict=True))
     scores = scores[np.lexsort((scores, classes))]
     counts = np.bincount(classes, minlength=class_num)

@@ -35,7 +35,7 @@ def evaluate(
     cuts: np.ndarray | None = None,
     digests: dict[str, str] | None = None,
 ) -> Evaluation:
-    """Collective. `on_batch(logits, batch)` sees each local batch, and may return True to end this rank's share.
+    """All ranks call this. `on_batch(logits, batch)` sees this rank's batches, and may return True to stop early.
 
     With the data set's `features`, the network is only a head. The `digests` of an earlier call save reading each
     record a second time.

@@ -8,7 +8,7 @@ import numpy as np
 
 from resnet.errors import UserError
 
-BLOCK_SCORES = 1 << 24  # 64 MB
+BLOCK_SCORES = 1 << 24  # They take 64 MB.
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from resnet.evaluation.activation import ranking_scores
 from resnet.evaluation.spool import BLOCK_SCORES, temporary_storage
 
 PRESENT, ABSENT, IGNORED = 1, 0, -1
-_Rows = tuple[np.ndarray, Sequence[str], np.ndarray, np.ndarray]  # records, names, scores, labels
+_Rows = tuple[np.ndarray, Sequence[str], np.ndarray, np.ndarray]  # These are records, names, scores and labels.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Column:
 class ScoreTable:
     """A row for each record. All labels of an unreadable one are ignored, and it has no name."""
 
-    scores: np.ndarray  # log-odds
+    scores: np.ndarray  # These are log-odds.
     labels: np.ndarray
     names: list[str]
     groups: np.ndarray | None = None  # Pictures of one group share a number. Without groups it is None.
@@ -74,7 +74,7 @@ class TableMaker:
         self._batches += 1
 
     def finish(self) -> ScoreTable | None:
-        """Collective. None on the other ranks."""
+        """All ranks call this, and only rank 0 gets the table."""
         with self._waiting:
             self._waiting.seek(0)
             for number in range(max(self._world.allgather(self._batches))):

@@ -149,7 +149,7 @@ def _heif_format() -> list[str]:
 
 
 def _orientation(image: Image.Image, data: bytes) -> int:
-    # The same reading of the header as on the fast path, so that the two cannot disagree.
+    # A JPEG's header is read as on the fast path, so that the two cannot disagree.
     if header := jpeg.read_header(data):
         return header.orientation
     try:

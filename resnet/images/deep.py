@@ -53,7 +53,7 @@ def _significant_range(data: bytes, samples: np.ndarray) -> Range | None:
 
 
 def _png_chunk(data: bytes, name: bytes) -> bytes:
-    """One that stands before the pixels, or nothing."""
+    """Return the chunk of this name if it stands before the pixels, and else nothing."""
     position = 8
     while True:
         length, found = _PNG_CHUNK.unpack_from(data, position)

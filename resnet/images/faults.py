@@ -1,4 +1,4 @@
-"""Why bytes give no picture, and what is doubtful about one that they do give."""
+"""The errors for a file that gives no picture, or one that may come out wrong."""
 
 import enum
 from collections.abc import Callable

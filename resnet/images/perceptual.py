@@ -136,10 +136,10 @@ def _projections() -> tuple[np.ndarray, np.ndarray]:
         down, across = np.indices((count, count, 1))[:2]
         rows, columns = (np.cos(np.pi / HASHED_SIDE * each * (np.arange(HASHED_SIDE) + 0.5)) for each in (down, across))
         waves.append(np.einsum("ijy,ijx,c->yxcij", rows * np.hypot(down, across), columns, _TO_YCBCR[channel]))
-        # Not NumPy's random numbers, which may change between its releases.
+        # NumPy's random numbers may change between its releases, so these come from a hash.
         random = np.frombuffer(hashlib.shake_256(bytes([channel])).digest(count * count * 32), np.int8) + 0.5
         square = random.reshape(count, count, 32)
-        # In the order of `turns`. Mirroring negates the odd frequencies.
+        # The words are in the order of `turns`. Mirroring negates the odd frequencies.
         both = square, square.swapaxes(0, 1)
         weights.append(np.dstack([each * y**down * x**across for each in both for y in (1, -1) for x in (1, -1)]))
     to_frequencies = np.hstack([each.reshape(HASHED_SIDE**2 * 3, -1) for each in waves], dtype=np.float32)

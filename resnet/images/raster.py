@@ -88,7 +88,7 @@ def planes_of(samples: np.ndarray) -> list[np.ndarray]:
 
 
 def to_rgb(raster: Raster, conversion: RgbConversion, on_ambiguity: OnAmbiguity | None = None) -> np.ndarray:
-    """uint8 [height, width, 3], not yet turned: white where it is transparent, and black where there is no data.
+    """Return uint8 [height, width, 3], not yet upright. Transparency is white, and missing data is black.
 
     A picture that would probably come out wrong raises Ambiguous, unless a flag has said how to read it.
     """

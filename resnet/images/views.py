@@ -41,7 +41,7 @@ class Window(NamedTuple):
     blocks: Any  # Each has `ratio` by `ratio` pixels, which are averaged before resizing.
     ratio: Any
     size: Any  # The picture is resized to this.
-    before: Any  # padding
+    before: Any  # This much padding goes before the picture, and `after` follows it.
     after: Any
 
 

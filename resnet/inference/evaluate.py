@@ -26,7 +26,7 @@ _MOST_SHOWN, _MOST_SUSPECTS = 100, 1000
 
 
 def evaluate_model(config: EvaluateConfig, world: World) -> None:
-    """Collective. Rank 0 prints the metrics and writes the files."""
+    """All ranks call this. Rank 0 prints the metrics and writes the files."""
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     split = world.on_root(lambda: splits.find_split(config, saved))
     files = world.on_root(lambda: evaluation_files(config, saved, split))
@@ -54,7 +54,7 @@ def _publish(config: EvaluateConfig, task: scoring.Task, outcome: scoring.Outcom
 
     results, is_softmax = Results(folder, model, task.split.name, table), model.spec.activation == "softmax"
     used = ["best class" if is_softmax else 0.5] * len(rows) if task.cuts is None else list(map(score_of, task.cuts))
-    # Not by the thresholds tuned here, which wrong labels pull towards themselves.
+    # Wrong labels pull the tuned thresholds towards themselves, so those are not used here.
     suspects = disagreements.suspects(table, task.decision, _MOST_SUSPECTS)
     with writing(folder), files.replacing():
         written = [results.write_metrics(metrics), results.write_classes(rows, used), results.write_suspects(suspects)]

@@ -103,7 +103,7 @@ def saved_settings(model_dir: str) -> dict[str, Any]:
 def open_split(
     config: ScoringSettings, saved: Mapping[str, Any], split: Split, spec: ModelSpec, world: World
 ) -> Dataset:
-    """Collective. The split's records, read as the run read them, if they have the model's classes."""
+    """Open the split's records as the run read them, and check their classes. All ranks call it."""
     inherited = {name: saved.get(name) for name in RECORD_FLAGS if is_own_data(config, saved)}
     given = {name: value for name in RECORD_FLAGS if (value := getattr(config, name)) is not None}
     world.together(lambda: _check_class_flag(config.class_num, spec))
@@ -115,7 +115,7 @@ def open_split(
 
 
 def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, world: World) -> Task:
-    """Collective. Only rank 0 needs to see the model."""
+    """All ranks call this, but only rank 0 needs to see the model."""
     start_tensorflow(world)
     world.together(lambda: load_plugins(config.plugins))
     model = world.on_root(lambda: classifier(read_model(config)))
@@ -137,7 +137,7 @@ def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, wor
 def score(
     task: Task, batch_size: int, world: World, on_batch: Callable[[np.ndarray, "Batch"], None] | None = None
 ) -> Outcome | None:
-    """Collective. None on the other ranks than 0."""
+    """All ranks call this, and only rank 0 gets the outcome."""
     from resnet.evaluation.run import evaluate
     from resnet.model.backend import Backend
     from resnet.model.network import Network
@@ -178,7 +178,7 @@ def _analysed(task: Task, scores: Scores, table: ScoreTable, unreadable: int) ->
 
 
 def _cached_features(task: Task, world: World) -> "Features | None":
-    """Only pooled ones, since whole maps are kept in half precision, and only for float32, which made them."""
+    """Use the cache only if it gives the exact scores: it needs pooled features, and scoring in float32."""
     from resnet.evaluation.cache import filling
     from resnet.evaluation.cache.store import Places
     from resnet.inputs.pipeline import has_sideways

@@ -28,7 +28,7 @@ class Split:
     val_fraction: float = 0.0  # It is set if the run drew its validation set from these records.
 
     def part_of(self, dataset: Dataset, weights: str, saved: Mapping[str, Any], world: World) -> Dataset:
-        """Collective."""
+        """Return this split's part of records that the run itself divided. All ranks call it."""
         if not self.val_fraction:
             return dataset
         trained_on = world.on_root(lambda: origin.trained_on if (origin := Origin.of(weights)) else None)

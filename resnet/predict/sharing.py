@@ -124,7 +124,7 @@ def _signals_end_all(world: World) -> contextlib.AbstractContextManager[None]:
 
 
 def share(world: World, batches: Iterator[Batch], batch_size: int, work: Work, receive: Finish) -> None:
-    """Collective. Every rank does `work` on its part of rank 0's `batches`, and rank 0 `receive`s the results."""
+    """Every rank does `work` on its part of rank 0's `batches`, and rank 0 `receive`s the results."""
     if world.size == 1:
         work(batches, receive)
         return

@@ -40,10 +40,10 @@ _REJECTS_SHOWN = 20
 @dataclass(frozen=True)
 class Summary:
     listed: int
-    records: dict[Path, int]  # by output folder
+    records: dict[Path, int]  # This counts the records in each output folder.
     class_num: int
     rejects_file: Path
-    left_out: int = 0  # of a split, since a held-out one has their copies or groups
+    left_out: int = 0  # These images were left out because a held-out split has their copies or groups.
 
     @property
     def rejected(self) -> int:
@@ -80,7 +80,7 @@ def build(settings: BuildSettings, world: World | None = None) -> Summary:
 
 
 def was_built_from(settings: BuildSettings, world: World) -> bool | None:
-    """Collective. Whether the finished records in the output came from this input. None if there are none."""
+    """Return whether the output's finished records came from this input, or None if it has none. All ranks call it."""
     if not (manifests := world.on_root(lambda: _manifests(settings))):
         return None
     first = next(iter(manifests.values()))
@@ -101,7 +101,7 @@ def _planned(settings: BuildSettings, world: World) -> Iterator[BuildPlan]:
 
 
 def _manifests(settings: BuildSettings) -> dict[Path, Manifest]:
-    """Of the output's folders, unless a build is unfinished there."""
+    """Return the manifest of each output folder, or nothing if a build is unfinished there."""
     folders = [folder for name in ("", *SPLITS) if (folder := Path(settings.output, name)).is_dir()]
     if any(receipts_folder(folder, settings).exists() for folder in folders):
         return {}
@@ -109,7 +109,7 @@ def _manifests(settings: BuildSettings) -> dict[Path, Manifest]:
 
 
 def _built_before_catalogs(plan: BuildPlan, settings: BuildSettings) -> Summary | None:
-    """A run may need such records as they are, and building them again would leave their copies out."""
+    """Keep an earlier release's records. A new build would leave their copies out, and a run could not resume."""
     found = {folder: each for folder, each in _manifests(settings).items() if each.build == plan.labels}
     if settings.overwrite or settings.indexs or found.keys() != set(plan.folders):
         return None

@@ -48,7 +48,7 @@ def draw(dataset: Dataset, settings: StatsSettings, path: str) -> None:
     images, labels = preview(dataset, min(settings.samples, len(dataset)), config)
     scale = min(max(*config.shape, _LEAST_TILE), _MOST_TILE) / max(config.shape)
     tall, wide = (max(round(side * scale), 1) for side in config.shape)
-    tile = max(wide, _LEAST_TILE)  # the caption needs this much
+    tile = max(wide, _LEAST_TILE)  # A narrower tile has no room for its caption.
     columns = math.ceil(math.sqrt(1.5 * len(images)))
     width, height = tile + _GAP, tall + _CAPTION + _GAP
     sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(images) / columns) * height + _GAP), "white")

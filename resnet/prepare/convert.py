@@ -21,7 +21,7 @@ _PIECE = 1 << 20
 
 
 def convert(settings: ConvertSettings, world: World | None = None) -> int:
-    """Collective. Copy all splits, uncompressed, and return the number of records."""
+    """Copy all splits, uncompressed, and return the number of records. All ranks call it."""
     world = world or World()
     output = Path(settings.output)
     pairs = world.on_root(lambda: _prepare(Path(settings.data_dir), output, settings.overwrite))
@@ -62,7 +62,7 @@ def _prepare(data_dir: Path, output: Path, overwrite: bool) -> list[tuple[Path, 
             for pattern in sidecars.PATTERNS
             for path in origin.glob(pattern)
         }
-        may_replace = overwrite or _marker(output).exists()  # an interrupted run has left them
+        may_replace = overwrite or _marker(output).exists()  # An interrupted run may replace what it left.
         for folder in filter(Path.is_dir, folders):
             if any(not may_replace or folder / name not in pairs for name in shard_names(folder)):
                 raise UserError(f"{folder} already holds records; name an empty --output")
@@ -102,14 +102,14 @@ def _within_limit(pieces: Iterator[bytes], path: Path) -> Iterator[bytes]:
 
 def _pieces(path: Path) -> Iterator[bytes]:
     is_compressed = framing.is_compressed(framing.first_bytes(path))
-    stream = zlib.decompressobj(wbits=47)  # GZIP or ZLIB, by its header
+    stream = zlib.decompressobj(wbits=47)  # This reads GZIP or ZLIB, as the header says.
     with path.open("rb") as file:
         try:
             while packed := file.read(_PIECE):
                 if not is_compressed:
                     yield packed
                 while is_compressed and packed:
-                    if stream.eof:  # files may be joined end to end
+                    if stream.eof:  # Several compressed files may be joined end to end.
                         stream = zlib.decompressobj(wbits=47)
                     yield stream.decompress(packed, _PIECE)
                     packed = stream.unused_data if stream.eof else stream.unconsumed_tail

@@ -1,6 +1,7 @@
-"""From the shards as they were first written to those of each split and fold.
+"""Move the records from the shards that were written first to the final shards of each split and fold.
 
-Copies are known only once every picture is decoded. So each is decoded once, and its record is moved afterwards.
+Splits must keep copies together, and copies are known only once every picture is decoded. Moving the records
+afterwards saves decoding them twice.
 """
 
 import contextlib
@@ -37,7 +38,7 @@ _SHARDS_A_ROUND = 4
 
 
 class Deal(NamedTuple):
-    """The first shards and the last. The positions of the former count written records; the latter's are in _DEALT."""
+    """The first and the final shards. A first shard's positions are record numbers; a final one's index _DEALT."""
 
     first: list[PlannedShard]
     last: list[PlannedShard]
@@ -45,7 +46,7 @@ class Deal(NamedTuple):
 
 
 class _Records:
-    """The records of the first shards, by their number."""
+    """Reads the records of the first shards by their number."""
 
     def __init__(self, shards: Sequence[PlannedShard], scratch: Path) -> None:
         self.shards, self.lengths = shards, np.load(scratch / _LENGTHS, "r")
@@ -77,7 +78,7 @@ def settle(plan: BuildPlan, settings: BuildSettings) -> tuple[Deal, Catalog]:
     first, catalog = _written(plan, settings)
     catalog = dataclasses.replace(catalog, about=plan.corrected)
     rows = catalog.rows
-    rows["hash"] *= settings.near_copies  # a hash of 0 matches nothing, here or later
+    rows["hash"] *= settings.near_copies  # A hash of 0 matches nothing, here or later.
     look = _Records(first, plan.scratch).look
     pictures = rows["file"][originals(rows, look)]
     if copies := len(rows) - len(np.unique(pictures)):
@@ -138,7 +139,7 @@ def _written(plan: BuildPlan, settings: BuildSettings) -> tuple[list[PlannedShar
 
 
 def _without_leaks(sources: dict[str, np.ndarray], units: np.ndarray, pictures: np.ndarray) -> dict[str, np.ndarray]:
-    """Where the user's own splits overlap, the test set stays whole, and then the validation set."""
+    """Leave out what the user's own splits share. The test set stays whole, and validation comes before training."""
     kept = dict(sources)
     for (source, _), (other, theirs) in itertools.combinations(sources.items(), 2):
         own = kept[source]
@@ -161,7 +162,7 @@ def numbers_in(shards: Sequence[PlannedShard], scratch: Path) -> np.ndarray:
 
 
 def deal_records(deal: Deal, plan: BuildPlan, settings: BuildSettings, world: World) -> list[FinishedShard]:
-    """Collective, and empty but on rank 0. A first shard goes as soon as it is dealt, so the disk needs little more."""
+    """All ranks write the final shards, and rank 0 gets their list. Each first shard is removed once it is used."""
     records = world.together(lambda: _Records(deal.first, plan.scratch))
     to_do = world.on_root(lambda: _to_rewrite(deal, records, plan.scratch))
     changed = {shard.path for _, shard in to_do}
@@ -171,7 +172,8 @@ def deal_records(deal: Deal, plan: BuildPlan, settings: BuildSettings, world: Wo
 
     def rewrite(shards: list[tuple[int, PlannedShard]]) -> dict[PlannedShard, int]:
         own = [shard for _, shard in shards]
-        with disk_errors(settings.output), start_pool(_SHARDS_A_ROUND) as pool:  # copying goes on during a sync
+        # With several threads, copying goes on during a sync.
+        with disk_errors(settings.output), start_pool(_SHARDS_A_ROUND) as pool:
             found = pool.map(lambda shard: _rewrite(shard, records, plan.scratch, settings), own)
             return dict(zip(own, found, strict=True))
 
@@ -197,7 +199,7 @@ def deal_records(deal: Deal, plan: BuildPlan, settings: BuildSettings, world: Wo
 
 
 def _to_rewrite(deal: Deal, records: _Records, scratch: Path) -> list[tuple[int, PlannedShard]]:
-    """The last shards that differ from the first of their name, each with the earliest shard that it needs."""
+    """Return the final shards that must be written, each with the number of the first shard that it starts in."""
     first, found = {shard.path: shard for shard in deal.first}, []
     for shard in deal.last:
         numbers, before = numbers_in([shard], scratch), first.get(shard.path)

@@ -1,6 +1,6 @@
-"""The splits of an earlier build, which a new one keeps: that of --splits_from, or the one in its own folder.
+"""Keep the splits of an earlier build: that of --splits_from, or the one in the output folder.
 
-Stratified splits depend on the labels, so they would move with each correction. The user's cache remembers those too.
+Stratified splits depend on the labels, so each correction would move them. They are also kept in the user's cache.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def choose_draw(settings: BuildSettings) -> Draw:
 
 
 def read_earlier(how: Draw, settings: BuildSettings) -> dict[str, Any] | None:
-    """Call it before the new build removes anything."""
+    """Return the split of each picture in the earlier build. Call it before the new build removes anything."""
     records = Path(settings.splits_from or settings.output)
     if len(how.parts) == 1 or not (settings.splits_from or _draw_of(records) == how):
         return None
@@ -60,7 +60,7 @@ def read_earlier(how: Draw, settings: BuildSettings) -> dict[str, Any] | None:
 def draw_as_before(
     catalog: Catalog, how: Draw, settings: BuildSettings, path: Path, tasks: Sequence[object]
 ) -> np.ndarray:
-    """Each row's place in `how.parts`. `path` has what `read_earlier` found, and any of `tasks` names the set."""
+    """Return each row's index in `how.parts`. `path` holds what `read_earlier` found, and `tasks` key the cache."""
     saved, rows = read_arrays(path), catalog.rows
     names = [cache.key("splits", how, task) for task in tasks if how.stratify]
     where = settings.splits_from or "the build before"
@@ -72,7 +72,7 @@ def draw_as_before(
     places = draw(catalog, how, _earlier_places(rows, saved, where, settings) if saved else None)
     if how.stratify:
         own = {"files": rows["file"], "names": rows["name"], "places": places}
-        if saved:  # a build of some images must not forget the others
+        if saved:  # A build of only some images must not forget the splits of the others.
             is_other = ~np.isin(saved["files"], rows["file"])
             own = {key: np.append(each, saved[key][is_other]) for key, each in own.items()}
         for name in names:
@@ -81,7 +81,7 @@ def draw_as_before(
 
 
 def _earlier_places(rows: np.ndarray, saved: dict[str, Any], where: str, settings: BuildSettings) -> np.ndarray | None:
-    """An image is known by its bytes, or else by its path."""
+    """Return each row's earlier part. An image is recognised by its bytes, or else by its path."""
     by_file, by_name = (places_in(saved[f"{key}s"], rows[key]) for key in ("file", "name"))
     known = np.where(by_file >= 0, by_file, by_name)
     if settings.splits_from and (known < 0).all():

@@ -22,10 +22,11 @@ from resnet.records.catalog import key_of
 
 log = logging.getLogger(__name__)
 _SAMPLE = 20_000
-# How sure a name makes us: it speaks of a person, of something else that is pictured often, or of nothing.
+# An identifier is surest if its name means a person, then if it means another subject, and least sure without a name.
 _PERSON, _SUBJECT, _UNNAMED = 0, 1, 2
-_LEAST_GROUPS = {_PERSON: 2, _SUBJECT: 5, _UNNAMED: 10}  # fewer are sites or kinds, and no identifiers
-_MOST_UNNAMED_SIZE = 50  # larger groups that the user's splits share are only folders to spread the files over
+# Fewer groups than this are sites or kinds, and not identifiers.
+_LEAST_GROUPS = {_PERSON: 2, _SUBJECT: 5, _UNNAMED: 10}
+_MOST_UNNAMED_SIZE = 50  # If the user's splits share groups larger than this, those are only storage folders.
 _NO_GROUP = re.compile(r"(annot|label|class|categor|tag|rater|worker|review|updated|created|licen|project|task).*")
 _LIKE_GROUPS = re.compile(
     r".*id|(group|scene|individual|person|animal|mouse|plant|speaker|accession)(no|num|number|name)?"
@@ -35,28 +36,28 @@ _FILE = r"(?:^|(?<=/))"
 _IN_PATHS = [
     (_PERSON, _NAMED.format(f"{PERSONS}|person")),
     (_SUBJECT, _NAMED.format(f"{SUBJECTS}|vid|seq|scene")),
-    # The first folder or one of the last two, as p1032 in p1032/s5/a.jpg
+    # These match the first folder or one of the last two, such as p1032 in p1032/s5/a.jpg.
     *(
         (_UNNAMED, rf"{start}[^/]+(?=/{rest})")
         for start, rest in (("^", ""), (_FILE, "[^/]*/[^/]*$"), (_FILE, "[^/]*$"))
     ),
-    # The first words of the file's name, as 0013 in 0013_005.png, or its number, as 001 in 001R.jpg
+    # These match the first words of a file's name (0013 in 0013_005.png), or its number (001 in 001R.jpg).
     *((_UNNAMED, rf"{_FILE}([^/\-_. ]*[-_. ]){{{n}}}[^/\-_. ]+(?=[-_. ][^/]*\.\w+$)") for n in range(6)),
     (_UNNAMED, rf"{_FILE}[^/\d]*\d+(?=[a-z]{{1,5}}\.\w+$)"),
 ]
-_HASHED_NAME = re.compile(r"[0-9a-f]{20,}\.\w+$")  # its folder and its start are bits of the hash
+_HASHED_NAME = re.compile(r"[0-9a-f]{20,}\.\w+$")  # The folder and the start of such a name are only bits of the hash.
 
 
 class Groups(NamedTuple):
-    keys: list[np.ndarray]  # for each source, of each entry; 0 for none
-    source: str | None = None  # in words
-    is_named: bool = True  # so that another build's groups of the same names are the same
+    keys: list[np.ndarray]  # Each split of the input has an array, with each entry's group or 0.
+    source: str | None = None  # It tells the user where the groups come from.
+    is_named: bool = True  # If so, a group of the same name in another build is the same group.
 
 
 class _Candidate(NamedTuple):
     priority: int
     source: str
-    sample: np.ndarray  # the keys of the first training entries
+    sample: np.ndarray  # These are the groups of the first training entries.
     keys_of: Callable[[Shuffled], np.ndarray]
 
 
@@ -103,7 +104,7 @@ def _of_column(spool: Spool, splits: Mapping[str, Annotations], heading: str, en
 
 
 def _detect(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]) -> _Candidate | None:
-    """The surest candidate, and among equals the coarsest, which keeps the finer ones together too."""
+    """Choose the surest candidate. Among equals take the coarsest, which keeps the finer groups together too."""
     entries = list(map(spool.entry_at, train.offsets[:_SAMPLE].tolist()))
     candidates = (*_in_columns(spool, train, splits), *_in_paths(spool, entries, len(train.keys)))
     likely = [each for each in candidates if _is_identifier(each, entries)]
@@ -121,7 +122,7 @@ def _detect(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]) ->
 
 
 def _stem(heading: str) -> str:
-    """The same for `Patient ID` and `patient`."""
+    """Return the same word for `Patient ID` and `patient`."""
     return found[1] if (found := SUBJECT_HEADINGS.fullmatch(plain(heading))) else plain(heading)
 
 
@@ -143,9 +144,9 @@ def _in_columns(spool: Spool, train: Shuffled, splits: Mapping[str, Annotations]
             continue
         try:
             keys = keys_of(heading, train)
-        except UserError:  # it tells an image's objects apart
+        except UserError:  # The column differs between the rows of one image, so it is no group.
             continue
-        # A named one counts before it repeats, or its first repeat would move every image.
+        # A named column counts even before a value repeats. Otherwise the first repeat would move every image.
         if priority != _UNNAMED or len(np.unique(keys[keys != 0])) < np.count_nonzero(keys):
             yield _Candidate(priority, f"the column {heading!r}", keys[:_SAMPLE], functools.partial(keys_of, heading))
 
@@ -169,7 +170,7 @@ def _in_paths(spool: Spool, entries: Sequence[Entry], total: int) -> Iterator[_C
         counts = collections.Counter(filter(None, parts))
         if len(counts) == counts.total():
             continue
-        # The size of an image's group in the whole set, from the pairs that the sample shows.
+        # Estimate the size of an image's group in the whole set, from the pairs in the sample.
         size = 1 + sum(count * (count - 1) for count in counts.values()) / counts.total() * total / len(entries)
         # Large numbered folders with words of their own, such as 017.Cardinal, are kinds of picture.
         are_kinds = size > 10 and len({re.sub(r"[\da-f]*\d[\da-f]*", "", each) for each in counts}) > 3
@@ -181,7 +182,7 @@ def _in_paths(spool: Spool, entries: Sequence[Entry], total: int) -> Iterator[_C
 
 
 def _is_identifier(candidate: _Candidate, entries: Sequence[Entry]) -> bool:
-    """Not if it is the class by another name, as the start of ImageNet's file names is."""
+    """Refuse a candidate that only repeats the class, as the start of ImageNet's file names does."""
     sizes = np.unique(candidate.sample[candidate.sample != 0], return_counts=True)[1]
     if len(sizes) < _LEAST_GROUPS[candidate.priority] or (
         candidate.priority != _PERSON and 2 * sizes.max() > len(entries)
@@ -197,7 +198,7 @@ def _is_identifier(candidate: _Candidate, entries: Sequence[Entry]) -> bool:
 
 
 def _hold_beside_own_splits(found: Groups, settings: BuildSettings) -> bool:
-    """Whether detected groups count, if the user's own splits share some. They may be numbered anew in each."""
+    """Decide whether detected groups count if the user's splits share some. Each split may number its own from 1."""
     train, held_out = found.keys[0], np.concatenate([found.keys[0][:0], *found.keys[1:]])
     is_shared = np.isin(train, held_out[held_out != 0])
     if not is_shared.any() or settings.keep_copies:

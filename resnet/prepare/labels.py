@@ -22,7 +22,7 @@ from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.schema import IGNORE, Layout
 
 log = logging.getLogger(__name__)
-_LABELS_TO_TELL = 3  # for each class
+_LABELS_TO_TELL = 3  # With this many labels a class, an unused class 0 is no accident.
 _DECORATION = re.compile(r"(?<=[^\W\d])[ -](?=[^\W\d])|(?<=\w)[?*]+$|(?<=\0)#(?=\w)|(?<=[a-z])[\u0300-\u036f]")
 _INDEX = re.compile("-?[0-9]{1,18}")
 
@@ -34,15 +34,15 @@ class Classes:
     layout: Layout
     add_ancestors: bool
     offset: int = 0
-    is_guessed: bool = False  # it looked single-label, which a row with several classes disproves
-    numbers: Counter[int] = field(default_factory=Counter)  # the indices met so far, as they were written
+    is_guessed: bool = False  # The set only looked single-label, and a row with several classes disproves that.
+    numbers: Counter[int] = field(default_factory=Counter)  # It counts the indices met so far, as they were written.
 
     @property
     def names(self) -> list[str] | None:
         return self.dictionary.names if self.dictionary else None
 
     def resolve(self, labels: Sequence[Label]) -> list[tuple[int, float]]:
-        """Sorted, and without needless values, so that equal labels give equal bytes. Raises ValueError."""
+        """Return sorted labels without needless values, so that equal labels give equal bytes. Raises ValueError."""
         indexed = [(self._index_of(key), value) for key, value in labels]
         values = dict(indexed)
         if values and (min(values) < 0 or max(values) >= self.count):
@@ -74,7 +74,7 @@ class Classes:
         return number - self.offset
 
     def check_offset(self, settings: BuildSettings) -> None:
-        """Indices from 1 fit all classes but the last, and then every label is its neighbour's."""
+        """Stop if the indices seem to count from 1. Read from 0, each label would silently name the next class."""
         if settings.label_offset is not None or min(self.numbers, default=0) < 1:
             return
         # Where the classes are known, a few labels may lack the first by chance.

@@ -57,7 +57,7 @@ def disk_errors(output: str | Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def scratch_folder(scratch: Path) -> Iterator[None]:
-    """Hold the folder of the plan, which no second build may share. A kill releases it."""
+    """Lock the plan's folder, so that no second build shares it. A killed build releases the lock."""
     output = scratch.parent
     with disk_errors(output):
         is_new = not output.exists()
@@ -66,15 +66,15 @@ def scratch_folder(scratch: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        lock.release()  # NFS cannot remove an open file's folder
+        lock.release()  # NFS cannot remove the folder of an open file.
         shutil.rmtree(scratch, ignore_errors=True)
         if is_new:
             with contextlib.suppress(OSError):
-                output.rmdir()  # only if nothing came of it
+                output.rmdir()  # This fails unless the folder is empty.
 
 
 def in_the_way(plan: BuildPlan, settings: BuildSettings) -> list[Path]:
-    """What an earlier build left that would mix with this one. Refuses if that may not be removed."""
+    """Return what an earlier build left that would mix with this one. Refuse if that may not be removed."""
     return [path for folder in _folders(plan) for path in _in_the_way(folder, plan, settings)]
 
 
@@ -88,7 +88,7 @@ def make_room(plan: BuildPlan, settings: BuildSettings) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     for folder in folders[1:]:
         with contextlib.suppress(OSError):
-            folder.rmdir()  # an emptied train/ would hide the shards beside it
+            folder.rmdir()  # An empty train/ would hide the shards beside it.
 
 
 def _folders(plan: BuildPlan) -> list[Path]:
@@ -120,7 +120,7 @@ def _in_the_way(folder: Path, plan: BuildPlan, settings: BuildSettings) -> list[
     if folder in plan.folders and not (manifest or present or receipts_folder(folder, settings).exists()):
         Outputs("data build", [folder / INDEX_NAME, folder / CATALOG_NAME], overwrite=settings.overwrite).guard()
     ours = set(filter(_OUR_SHARD.fullmatch, present))
-    if settings.indexs and not ours:  # the original's way: each run adds numbered shards to the folder
+    if settings.indexs and not ours:  # With the original's flags, each run adds numbered shards to the folder.
         return described + partials if planned else []
     if foreign := present - ours - built:
         raise UserError(f"{folder / min(foreign)} was not built here and would mix with the new shards; move it away")
@@ -149,7 +149,7 @@ def finish(
 ) -> Tally:
     """Write the catalog, the index and the manifest."""
     labels = Tally(len(catalog.rows), np.bincount(catalog.classes, minlength=plan.class_num), values=plan.values)
-    if len(shard_names(folder)) != len(finished) or settings.start_index:  # other runs write here too
+    if len(shard_names(folder)) != len(finished) or settings.start_index:  # Other runs write here too.
         return labels
     about: dict[str, Any] = {"build": plan.identity}
     about |= {"draw": dataclasses.asdict(plan.draw), "grouped_by": plan.groups.source}
@@ -172,7 +172,7 @@ def stage_folder(settings: BuildSettings) -> Path:
 
 
 def staged(plan: BuildPlan, settings: BuildSettings) -> BuildPlan:
-    """The same plan in a hidden folder of the output, if it would otherwise replace finished records."""
+    """Return the plan, moved to a hidden folder of the output if it would otherwise replace finished records."""
     replaced = [path for path in in_the_way(plan, settings) if not path.name.startswith(".")]
     replaced += [shard.path for shard in plan.shards if shard.path.exists()]
     if all(receipts_folder(path.parent, settings).exists() for path in replaced):
@@ -206,7 +206,7 @@ def check_same_pictures(stage: BuildPlan, plan: BuildPlan, settings: BuildSettin
 def put_in_place(stage: BuildPlan, plan: BuildPlan, settings: BuildSettings) -> None:
     """Remove the old records, and move the first shards and their receipts from the hidden folder to the output."""
     shards = {new.path: old.path for new, old in zip(stage.shards, plan.shards, strict=True)}
-    if not settings.overwrite and _recorded(plan, settings) is None:  # so the pictures could not be compared
+    if not settings.overwrite and _recorded(plan, settings) is None:  # Without a catalog, the shards are compared.
         for new, old in shards.items():
             if old.exists() and not filecmp.cmp(new, old, shallow=False):
                 raise UserError(f"{old} was built from other labels or pictures than are there now; {_CURE}")
@@ -219,7 +219,7 @@ def put_in_place(stage: BuildPlan, plan: BuildPlan, settings: BuildSettings) -> 
 
 
 def _recorded(plan: BuildPlan, settings: BuildSettings) -> Catalog | None:
-    """The pictures of the finished records that this very plan made, if they have a catalog."""
+    """Return the catalog of the finished records, if this same plan made them and --overwrite is not given."""
     built = [each for each in plan.folders if (manifest := read_manifest(each)) and manifest.build == plan.identity]
     catalogs = [catalog for folder in built if (catalog := Catalog.read(folder / CATALOG_NAME))]
     return Catalog.joined(catalogs) if built and len(catalogs) == len(built) and not settings.overwrite else None

@@ -40,16 +40,16 @@ from resnet.records.text import printable
 from resnet.splits import Draw, Part, check_enough
 
 log = logging.getLogger(__name__)
-GROUPS = "groups.npy"  # the key of each entry's group, in the shuffled order
+GROUPS = "groups.npy"  # This file has each entry's group, in the shuffled order.
 _TRIED_IMAGES = 256
 
 
 class PlannedShard(NamedTuple):
     folder: Path
     name: str
-    source: str  # the split of the input that it comes from
-    images: str  # the folder that its image paths start from
-    start: int  # positions in the shuffled order
+    source: str  # The shard comes from this split of the input.
+    images: str  # Its image paths start from this folder.
+    start: int  # These are positions in the shuffled order.
     stop: int
 
     @property
@@ -61,18 +61,18 @@ class PlannedShard(NamedTuple):
 class BuildPlan:
     scratch: Path
     output: Path
-    labels: str  # identifies everything but the image files that decides the first shards' bytes
-    identity: str  # the same, with all that decides the splits
+    labels: str  # This hashes all that decides the first shards' bytes, apart from the image files.
+    identity: str  # This also hashes all that decides the splits.
     draw: Draw
-    groups: Groups  # without their keys
+    groups: Groups  # Their keys are left out, and are in the file GROUPS.
     class_num: int
     class_names: list[str] | None
     layout: Layout
     shards: list[PlannedShard]
     files: list[str]
     listed: int
-    values: frozenset[float]  # the confidences in the labels, with 0 for an absent class
-    advice: dict[str, str]  # for each split of the input, where else its images may be
+    values: frozenset[float]  # The labels have these confidences, with 0 for an absent class.
+    advice: dict[str, str]  # For each split of the input, it says where else the images may be.
     corrected: dict[str, Any]  # what the training set's catalog keeps of the corrections
     conversion: RgbConversion = AS_FILES_SAY
 
@@ -117,7 +117,7 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
     with (scratch / ORDER).open("wb") as order:
         order.writelines(each.offsets.data for each in sources)
     np.save(scratch / GROUPS, keys := np.concatenate(groups.keys))
-    if not all(split.class_num for split in splits.values()):  # a vector has no offset
+    if not all(split.class_num for split in splits.values()):  # Labels that are vectors have no offset.
         classes.check_offset(settings)
     if len(how.parts) > 1:
         units = np.where(groups.keys[0], groups.keys[0], sources[0].keys)
@@ -138,7 +138,7 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
 def _shuffle(
     spool: Spool, splits: Mapping[str, Annotations], settings: BuildSettings, corrections: Corrections | None
 ) -> list[Shuffled]:
-    """Each split of the input, or with -idx each list."""
+    """Shuffle each split of the input on its own, or with -idx each list."""
     names, bounds = list(splits), [0]
     for name, split in splits.items():
         bounds.append(spool.add(split))
@@ -190,7 +190,7 @@ def _show(spool: Spool) -> None:
 
 
 def check_images(plan: BuildPlan, settings: BuildSettings) -> None:
-    """A wrong folder shows at once, before any picture is converted."""
+    """Try some images, so that a wrong folder is noticed before any picture is converted."""
     for source, advice in plan.advice.items():
         own = [shard for shard in plan.shards if shard.source == source]
         start, stop, images = own[0].start, own[-1].stop, own[0].images

@@ -27,7 +27,8 @@ def choose_conversion(plan: BuildPlan, settings: BuildSettings) -> RgbConversion
     if conversion != settings.conversion:
         log.info("Using %s, like the split beside %s", conversion.flags(), settings.output)
     conversion = conversion._replace(channels=str(settings.channels) if ends_of(settings.channels) else "")
-    return survey(_files(plan), conversion, plan.shards[0].images, tells_ambiguities=False)  # the build counts them all
+    # The build itself counts ambiguous pictures.
+    return survey(_files(plan), conversion, plan.shards[0].images, tells_ambiguities=False)
 
 
 def _of_sibling(output: Path) -> RgbConversion:
@@ -40,7 +41,7 @@ def _of_sibling(output: Path) -> RgbConversion:
         if framing.is_header(header := file.read(framing.HEADER.size)):
             framed = header + file.read(framing.HEADER.unpack(header)[0] + framing.FOOTER.size)
             return next(iter(noted_conversions([example.parse(framing.unframe(framed, 0))])), AS_FILES_SAY)
-    return AS_FILES_SAY  # training tells of the damage
+    return AS_FILES_SAY  # Training will report the damaged shard.
 
 
 def _files(plan: BuildPlan) -> Iterator[bytes]:
@@ -51,5 +52,5 @@ def _files(plan: BuildPlan) -> Iterator[bytes]:
         position = shard.stop - (int(ends[index]) - number)
         [entry] = read_entries(plan.scratch, position, position + 1)
         if path := find_image(shard.images, entry.image):
-            with contextlib.suppress(BadImage):  # it will be among the rejects
+            with contextlib.suppress(BadImage):  # The picture will be listed among the rejects.
                 yield read_file(path)

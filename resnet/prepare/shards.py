@@ -40,17 +40,17 @@ from resnet.records.schema import Layout, Record, write_record
 
 log = logging.getLogger(__name__)
 _CHUNK = 16
-_SMALL_PIXELS = 128 * 128  # JPEG saves little on these, and its blocks are large beside their detail
+_SMALL_PIXELS = 128 * 128  # Smaller pictures are stored as PNG, since JPEG would save little and blur their detail.
 
 
 @dataclass
 class Receipt:
     identity: str
-    stamp: str = ""  # of the entries' lines, and the sizes and times of their images
+    stamp: str = ""  # This hashes the entries' lines, and the sizes and times of their images.
     digest: int = 0
     lengths: list[int] = field(default_factory=list)
-    rejects: list[tuple[int, int, str, str]] = field(default_factory=list)  # file, line, image, reason
-    doubts: dict[str, int] = field(default_factory=dict)  # It counts the pictures that have each Ambiguity.
+    rejects: list[tuple[int, int, str, str]] = field(default_factory=list)  # Each has a file, line, image and reason.
+    doubts: dict[str, int] = field(default_factory=dict)  # It counts each Ambiguity. Its name is a stored key.
 
     @property
     def size(self) -> int:
@@ -59,7 +59,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class _Recipe:
-    """What a worker needs to know; small, since it travels with every chunk."""
+    """What a worker needs to know. It is small, since it is sent with every chunk."""
 
     scratch: Path
     class_num: int
@@ -72,13 +72,13 @@ class _Recipe:
 class _Outcome(NamedTuple):
     entry: Entry
     stamp: bytes
-    result: bytes | str  # the framed record, or why there is none
+    result: bytes | str  # This is the framed record, or the reason why there is none.
     ambiguities: list[Ambiguity]
 
 
 class _Converted(NamedTuple):
     outcomes: list[_Outcome]
-    catalog: Catalog  # with a row for each entry, rejected or not
+    catalog: Catalog  # It has a row for each entry, even a rejected one.
 
 
 def receipts_folder(folder: Path, settings: BuildSettings) -> Path:
@@ -102,7 +102,7 @@ def remove_shard(shard: PlannedShard, settings: BuildSettings) -> None:
 
 
 def earlier_file(plan: BuildPlan, settings: BuildSettings) -> Path:
-    """Among the receipts, so that it outlasts an interruption."""
+    """The earlier splits are kept among the receipts, so that they outlast an interruption."""
     return receipts_folder(plan.shards[0].folder, settings) / "earlier-splits.npz"
 
 
@@ -120,7 +120,7 @@ def write_shards(plan: BuildPlan, settings: BuildSettings, workers: int, world: 
                 progress.advance(shard.stop - shard.start)
             else:
                 to_do.append(shard)
-        # One stream through all shards, so that the workers go on while a shard is synced.
+        # All shards share one stream, so that the workers go on while a shard is synced.
         chunks = pool.map(functools.partial(_convert, recipe), (chunk for shard in to_do for chunk in _chunks(shard)))
         chunks = watched(chunks, "converting the pictures")
         for shard in to_do:
@@ -137,7 +137,7 @@ def _receipt_path(shard: PlannedShard, settings: BuildSettings) -> Path:
 
 
 def _identity(plan: BuildPlan) -> str:
-    """A change to any picture can change the scale of all."""
+    """A change to any picture can change the scale of all, so the scale is part of a receipt's identity."""
     return plan.labels + ("" if plan.conversion == AS_FILES_SAY else json.dumps(plan.conversion.to_json()))
 
 
@@ -234,7 +234,7 @@ def for_storage(
         scale = max_side / max(picture.size)
         width, height = (max(1, round(side * scale)) for side in picture.size)
         picture = picture.resize((width, height), Image.Resampling.LANCZOS)
-    picture.info = {}  # a profile or orientation of the source no longer holds
+    picture.info = {}  # The source's colour profile and orientation no longer apply.
     encoded = io.BytesIO()
     if lossless or picture.width * picture.height <= _SMALL_PIXELS or max(picture.size) > 65_500:
         picture.save(encoded, "PNG", compress_level=3)

@@ -21,15 +21,15 @@ from resnet.records.checks import describe_labels
 from resnet.records.schema import Layout
 
 ENTRIES, ORDER, REJECTS = "entries.bin", "order.bin", "rejects.jsonl"
-_ENTRY_START = struct.Struct("<IIQ")  # size of what follows, file, line
-_PLAIN_MARSHAL = 2  # the last version in which equal values give equal bytes
+_ENTRY_START = struct.Struct("<IIQ")  # It has the size of what follows, the file and the line.
+_PLAIN_MARSHAL = 2  # In later versions of marshal, equal values may give different bytes.
 _SHOWN_ROWS, _MOST_VALUES = 3, 1000
 
 
 class Entry(NamedTuple):
     image: str
     labels: list[tuple[int, float]]
-    file: int  # among BuildPlan.files
+    file: int  # This is an index into BuildPlan.files.
     line: int
 
 
@@ -60,7 +60,7 @@ class SeveralClasses(UserError):
 
 
 def read_entries(scratch: Path, start: int, stop: int) -> list[Entry]:
-    """The entries at these positions of the shuffled order."""
+    """Return the entries at these positions of the shuffled order."""
     with (scratch / ORDER).open("rb") as order:
         offsets = array.array("Q", os.pread(order.fileno(), 8 * (stop - start), 8 * start))
     with (scratch / ENTRIES).open("rb", buffering=4096) as file:
@@ -87,10 +87,10 @@ class Spool:
         self.files: dict[str, int] = {}
         self.file_starts: list[int] = []
         self.content = hashlib.sha256()
-        self.values: set[float] = set()  # the confidences seen, with 0 for an absent class
-        self.shown: list[str] = []  # the first rows, as they were understood
+        self.values: set[float] = set()  # It has the confidences seen so far, with 0 for an absent class.
+        self.shown: list[str] = []  # These describe the first rows, as they were understood.
         self.listed = self.repeats = self.unlabelled = self._size = 0
-        self.disagreeing = 0  # images whose repeated rows have other labels
+        self.disagreeing = 0  # It counts the images whose repeated rows differ in their labels.
         self.first_disagreeing = ""
 
     def add(self, split: Annotations) -> int:
@@ -146,7 +146,7 @@ class Spool:
         source.offsets[place] = self._write(entry)
 
     def key_of(self, name: str) -> int:
-        """A hash of the name: the order survives a new sorting of the list and any version of NumPy."""
+        """Shuffling by a hash of the name gives the same order however the list is sorted, and with any NumPy."""
         digest = hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8, key=self._seed).digest()
         return int.from_bytes(digest, "little")
 
@@ -154,7 +154,7 @@ class Spool:
         return _read_entry(self._entries, offset)
 
     def shuffled(self, start: int, stop: int, joins_repeats: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The keys and offsets of these entries, by ascending key."""
+        """Return the keys and offsets of these entries, by ascending key."""
         keys = np.frombuffer(self.keys, np.uint64)[start:stop]
         offsets = np.frombuffer(self._offsets, np.uint64)[start:stop][np.argsort(keys, kind="stable")]
         keys = np.sort(keys)
@@ -162,7 +162,7 @@ class Spool:
             return keys, offsets
         is_kept = np.ones(len(keys), bool)
         for run in np.split(repeated, np.flatnonzero(np.diff(repeated) > 1) + 1):
-            places: dict[str, list[tuple[int, Entry]]] = {}  # two names may share a key
+            places: dict[str, list[tuple[int, Entry]]] = {}  # Two names may share a key.
             for place in range(run[0] - 1, run[-1] + 1):
                 entry = self.entry_at(offsets.item(place))
                 places.setdefault(entry.image, []).append((place, entry))
@@ -177,7 +177,7 @@ class Spool:
         return keys[is_kept], offsets[is_kept]
 
     def _joined(self, same: list[Entry]) -> Entry | None:
-        """None if the first says it all."""
+        """Return an entry with the labels of all these rows, or None if they are all alike."""
         first = same[0]
         if all(entry.labels == first.labels for entry in same):
             return None

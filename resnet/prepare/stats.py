@@ -42,7 +42,7 @@ def open_all(settings: StatsSettings, world: World) -> dict[str, Dataset]:
 def collect(
     datasets: dict[str, Dataset], rare: int, world: World, finds_near: bool = True, threshold: float = PRESENT_FROM
 ) -> Report:
-    """Collective. Memory is some 40 bytes a record."""
+    """All ranks call this. It takes about 40 bytes of memory for each record."""
     first = next(iter(datasets.values()))
     splits, hashes, finds_near = {}, {}, finds_near and len(datasets) > 1
     for name, dataset in datasets.items():
@@ -57,13 +57,13 @@ def collect(
 
 
 def _count(dataset: Dataset, rare: int, world: World, threshold: float) -> tuple[Report, np.ndarray]:
-    """Also each record's hash of its file."""
+    """Return one split's figures, and a hash of each record's picture."""
 
     def essentials(record: Record) -> tuple[int, int, Record]:
         picture = int.from_bytes(hashlib.sha256(record.image).digest()[:8], "little", signed=True)
         return picture, len(record.image), record._replace(image=b"")
 
-    hashes = np.zeros(len(dataset), np.int64)  # 0 for a bad record
+    hashes = np.zeros(len(dataset), np.int64)  # A bad record keeps 0.
     per_class, per_image = np.zeros(dataset.class_num, np.int64), np.zeros(dataset.class_num + 1, np.int64)
     totals: collections.Counter[str] = collections.Counter()
     for number, result in visit(dataset, essentials, world):
@@ -96,7 +96,7 @@ def _count(dataset: Dataset, rare: int, world: World, threshold: float) -> tuple
 
 
 def _near_duplicates(datasets: dict[str, Dataset], world: World) -> Report:
-    """Collective. For each record, its copy in each earlier split, unless that is the very same file."""
+    """Find each record's copy in each earlier split, unless that is the very same file. All ranks call it."""
     rows = {name: catalog_of(dataset, world).rows for name, dataset in datasets.items()}
 
     def pairs() -> Iterator[Report]:
@@ -115,7 +115,7 @@ def _duplicates(datasets: dict[str, Dataset], hashes: Sequence[np.ndarray]) -> R
     repeats = everything[1:][(everything[1:] == everything[:-1]) & (everything[1:] != 0)]
     pictures, extra_copies = np.unique(repeats, return_counts=True)
     is_shared = sum(np.isin(pictures, split).astype(int) for split in hashes) > np.ones(len(pictures))
-    # The most repeated first, and among equals those that leak into another split.
+    # The most repeated come first, and among equals those that leak into another split.
     worst = np.lexsort((~is_shared, -extra_copies))[:_GROUPS_LISTED]
     return {
         "pictures": len(pictures),

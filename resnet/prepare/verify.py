@@ -23,7 +23,7 @@ _MOST_LISTED = 1000
 class Findings:
     records: int = 0
     count: int = 0
-    problems: list[str] = field(default_factory=list)  # the first of them
+    problems: list[str] = field(default_factory=list)  # Only the first problems are kept.
 
     def add(self, problem: str) -> None:
         self.count += 1
@@ -32,7 +32,7 @@ class Findings:
 
 
 def verify(settings: VerifySettings, world: World | None = None) -> Findings:
-    """Collective."""
+    """Check every shard and record. All ranks call it, and all get the findings."""
     world = world or World()
     own = Findings()
     sources = world.on_root(lambda: find_all(settings.data_dir)).values()

@@ -181,7 +181,7 @@ def _fingerprint(reader: Reader, schema: Schema) -> str:
 
 
 def visit(dataset: Dataset, action: Callable[[Record], T], world: World) -> Iterator[tuple[int, T | BadRecord]]:
-    """The call is collective. Give (number, what `action` made of the record, or its fault) for this rank's share."""
+    """All ranks call this. For each record of its share, a rank gets the number, and `action`'s result or the fault."""
 
     def one(number: int) -> T | BadRecord:
         try:

@@ -12,7 +12,7 @@ Features = dict[str, Any]  # It maps each key to a message like tf.train.Feature
 
 
 def _example_class() -> Any:
-    """The feature map is declared as the list that it is on the wire, which fixes the order of its keys."""
+    """Protobuf stores a map as a list. Declaring the features as that list fixes the order of their keys."""
     field = descriptor_pb2.FieldDescriptorProto
     one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
     messages: dict[str, list[tuple[str, Any, Any]]] = {

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def write_report(config: ReportConfig, world: World) -> None:
-    """Collective. Rank 0 writes the page."""
+    """All ranks call this. Rank 0 writes the page."""
     folder = scoring.run_folder(config.model_dir)
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     history = world.together(lambda: read_history(folder / "metrics.jsonl") if world.is_root else History([], []))

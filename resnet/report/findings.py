@@ -59,7 +59,7 @@ class MistakeFinder:
             self._found[kind] = self._worst(self._found[kind])
 
     def finish(self, world: World) -> dict[str, list[Mistake]]:
-        """Collective."""
+        """All ranks call this, and get the worst mistakes of any."""
         parts = world.allgather(self._found)
         return {kind: self._worst(one for part in parts for one in part[kind]) for kind in self._found}
 

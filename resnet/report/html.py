@@ -53,5 +53,5 @@ def image(content: bytes, kind: str, alternative: str) -> str:
 
 
 def some(texts: Sequence[str], most: int, separator: str = ", ") -> str:
-    """Not escaped."""
+    """Join the first texts, and count the rest. The result is not escaped."""
     return separator.join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

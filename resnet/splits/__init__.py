@@ -17,8 +17,8 @@ from resnet.inputs.sampling import Purpose, uniform
 from resnet.records.catalog import UNCORRECTED, Catalog
 from resnet.splits.copies import places_in
 
-FREE = -1  # in place of an earlier part
-_BALANCING_WORK = 500_000  # units times passes
+FREE = -1  # It marks a row that had no part in an earlier draw.
+_BALANCING_WORK = 500_000  # This limits the number of units times the number of passes.
 
 
 class Part(NamedTuple):
@@ -59,12 +59,12 @@ class _Units:
         self._ends = np.cumsum(self.labels)
 
     def classes_of(self, unit: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its classes, and how many of its rows have each."""
+        """Return the unit's classes, and how many of its rows have each."""
         own = self.classes[self._ends[unit] - self.labels[unit] : self._ends[unit]]
         return (own, np.ones(len(own), int)) if self.sizes[unit] == 1 else np.unique(own, return_counts=True)
 
     def counts(self, units: np.ndarray) -> np.ndarray:
-        """Of each class, in these units together."""
+        """Count each class in these units together."""
         is_chosen = np.zeros(len(self.keys), bool)
         is_chosen[units] = True
         return np.bincount(self.classes[np.repeat(is_chosen, self.labels)], minlength=self.class_num)
@@ -79,9 +79,9 @@ def check_enough(how: Draw, units: int, has_groups: bool) -> None:
 
 
 def draw(catalog: Catalog, how: Draw, earlier: np.ndarray | None = None) -> np.ndarray:
-    """Each row's place in `how.parts`. A row keeps its `earlier` place, unless that is FREE.
+    """Return each row's index in `how.parts`. A row keeps its `earlier` one, unless that is FREE.
 
-    The test set comes first, so that it is the same whatever else is drawn.
+    The test set is drawn first, so that it is the same whatever else is drawn.
     """
     if catalog.about.get(UNCORRECTED) and not catalog.is_added().all():
         return _draw_uncorrected(catalog, how, earlier)
@@ -132,7 +132,7 @@ def _divide(
     how: Draw,
     held_out: int,
 ) -> np.ndarray:
-    """The part of each chosen unit. They come by rising lot, and the first `held_out` parts are not trained on."""
+    """Return each chosen unit's part. Units come sorted by their random `lots`. The first parts are `held_out`."""
     is_free = before == FREE
     borders = lots.searchsorted(np.cumsum(shares[:-1]))
     if is_free.all():
@@ -150,7 +150,7 @@ def _within_reason(borders: np.ndarray, sizes: np.ndarray, shares: Sequence[floa
     filled = np.append(0, np.cumsum(sizes)) / sizes.sum()
     wanted, slack = np.cumsum(shares[:-1]), np.minimum(shares[:-1], shares[1:]) / 2
     borders = np.minimum(np.maximum(borders, filled.searchsorted(wanted - slack)), filled.searchsorted(wanted + slack))
-    below = np.arange(1, len(shares))  # each part keeps a unit
+    below = np.arange(1, len(shares))  # Each part keeps at least one unit.
     return np.clip(np.maximum.accumulate(borders - below), 0, max(len(sizes) - len(shares), 0)) + below
 
 
@@ -163,7 +163,7 @@ def _balance(units: _Units, chosen: np.ndarray, parts: np.ndarray, is_free: np.n
     held = np.array([[*units.counts(chosen[parts == p]), sizes[parts == p].sum()] for p in range(len(shares))], float)
     totals, free = held.sum(axis=0), np.flatnonzero(is_free)
     rarest = [totals[units.classes_of(unit)[0]].min(initial=totals[size]) for unit in chosen[free]]
-    # By powers of two and then by key, so that a corrected label seldom changes the order.
+    # Sorting by powers of two and then by key means that a corrected label seldom changes the order.
     free = free[np.lexsort((units.keys[chosen[free]], np.log2(rarest).astype(int)))]
     for _ in range(min(max(_BALANCING_WORK // len(chosen), 1), 10)):
         before = parts.copy()

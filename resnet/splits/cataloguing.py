@@ -21,7 +21,7 @@ _CHUNK, _WORTH_TELLING = 256, 5000
 
 
 def catalog_of(dataset: Dataset, world: World) -> Catalog:
-    """Collective. The other ranks than 0 get an empty one."""
+    """Return the catalog on rank 0, and an empty one on the other ranks. All ranks call it."""
     stored = world.together(lambda: stored_catalog(dataset) if world.is_root else None)
     if world.broadcast(stored is not None):
         return stored or Catalog()
@@ -77,7 +77,7 @@ def _cache_key(dataset: Dataset) -> tuple[str, str]:
 def _own_share(dataset: Dataset, world: World) -> Catalog:
     def describe(record: Record) -> Described:
         pixels, classes = None, record.present().tolist()
-        with contextlib.suppress(BadImage):  # whoever reads it will say so
+        with contextlib.suppress(BadImage):  # The picture is reported where it is used.
             pixels = perceptual.thumbnail(record.image, perceptual.HASHED_SIDE, dataset.pending_conversion).pixels
         return Described.of(record.name, record.image, pixels, classes)
 

@@ -12,21 +12,22 @@ from resnet.comm.world import World
 from resnet.images.perceptual import CLOSE_SIDE, COMPARED_SIDE, Thumbnail, agree_close_up, are_copies, word_orders
 from resnet.progress import ProgressBar
 
-Look = Callable[[int, int], Thumbnail | None]  # by a picture's number and a side; None if it cannot be had
-NEAR = 30  # of 256 bits
+# It takes a picture's number and a side, and gives None if the picture is gone.
+Look = Callable[[int, int], Thumbnail | None]
+NEAR = 30  # Similar hashes differ in at most this many of their 256 bits.
 _TABLES, _CHUNK, _KEPT_THUMBNAILS = 16, 1 << 16, 2048
 _PAIRS_A_ROUND = 32
-_SMALL_SET_WORK = 200_000  # a small set can afford a wider search
+_SMALL_SET_WORK = 200_000  # A small set can afford a wider search.
 
 
 class Pairs(NamedTuple):
     first: np.ndarray
     second: np.ndarray
-    bits: np.ndarray  # in which their hashes differ
+    bits: np.ndarray  # The two hashes differ in this many bits.
 
 
 def near_pairs(hashes: np.ndarray, side: np.ndarray | None = None) -> Pairs:
-    """Pairs of similar hashes, the closest first. With `side`, only those whose sides differ.
+    """Return pairs of similar hashes, the closest first. With `side`, a pair must have one hash from each side.
 
     Each table sorts the hashes by other bits and compares neighbours, so the work grows with n log n.
     """
@@ -69,7 +70,7 @@ def _neighbours(
 def _compare(
     pairs: Pairs, look: Look, pictures: int, is_open: Callable[[int, int], bool]
 ) -> Iterator[tuple[int, int, int, bool | None]]:
-    """The pairs that are still open, and whether their pixels agree; None if either picture cannot be had.
+    """Yield the pairs that `is_open` accepts, and whether their pixels agree. That is None if a picture is gone.
 
     It gives up on a picture that many others merely look like, so that the work stays linear.
     """
@@ -92,7 +93,7 @@ def _compare(
         return are_same
 
     with start_pool(own_cores(World())) as pool, ProgressBar("Comparing pictures", "pairs", len(pairs.bits)) as bar:
-        # In rounds, so that the result does not depend on which thread ends first.
+        # Working in rounds keeps the result independent of which thread ends first.
         for start in range(0, len(pairs.bits), _PAIRS_A_ROUND):
             some = np.stack([each[start : start + _PAIRS_A_ROUND] for each in pairs], axis=1).tolist()
             bar.advance(len(some))
@@ -103,7 +104,7 @@ def _compare(
 
 
 def originals(rows: np.ndarray, look: Look) -> np.ndarray:
-    """For each row of a catalog, the number of the one that stands for all its copies.
+    """For each row of a catalog, return the number of the row that stands for all its copies.
 
     That is the largest file, so that adding a smaller copy to a set changes nothing.
     """
@@ -141,7 +142,7 @@ def matches(own: np.ndarray, theirs: np.ndarray, look: Look, their_look: Look, r
 
 
 def places_in(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where each wanted key stands among `keys`, or -1."""
+    """Return the index of each wanted key in `keys`, or -1."""
     if not len(keys):
         return np.full(len(wanted), -1)
     order = np.argsort(keys)
@@ -150,7 +151,7 @@ def places_in(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def unit_keys(groups: np.ndarray, pictures: np.ndarray) -> np.ndarray:
-    """One key for all rows that a group or a picture's key links. A group of 0 is none."""
+    """Give one key to all rows that are linked by a group or by a picture's key. A group of 0 means none."""
     known, group_of = np.unique(groups[groups != 0], return_inverse=True)
     if not len(known):
         return pictures
@@ -164,7 +165,7 @@ def unit_keys(groups: np.ndarray, pictures: np.ndarray) -> np.ndarray:
 
 
 class _Sets:
-    """Disjoint sets of numbers, as trees."""
+    """A union-find structure over the numbers below `count`."""
 
     def __init__(self, count: int) -> None:
         self.parents = np.arange(count)

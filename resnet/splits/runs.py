@@ -28,7 +28,8 @@ from resnet.splits.copies import Look, matches, places_in
 from resnet.splits.seen import Seen
 
 log = logging.getLogger(__name__)
-# Not the run's seed, so that runs with different seeds are scored alike. Nor a build's, whose lots are spent.
+# A fixed seed lets runs with different seeds share a validation set. It differs from a build's seed, since the
+# pictures that a build left for training would otherwise never be drawn.
 _SEED = "trainer"
 _QUICK_TO_CATALOG = 20_000
 
@@ -39,12 +40,12 @@ class Origin:
 
     folder: Path
     settings: Mapping[str, Any]
-    trained_on: str  # the fingerprint of its training set
+    trained_on: str  # This is the fingerprint of its training set.
 
     @classmethod
     def of(cls, weights: str | Path | None) -> Self | None:
         path = Path(weights or "").expanduser()
-        with contextlib.suppress(OSError):  # whoever reads the weights will say what is wrong
+        with contextlib.suppress(OSError):  # The fault is reported when the weights are read.
             newest_first = folder.oldest_first(path)[::-1] if path.is_dir() else [path] * path.is_file()
             for checkpoint in newest_first if weights else ():
                 with contextlib.suppress(UserError, KeyError):
@@ -55,7 +56,7 @@ class Origin:
         return None
 
     def lineage(self) -> list[Self]:
-        """This run, the one that it started from, and so on, as far as their weights are still there."""
+        """Return this run, the one that it started from, and so on, as far as their weights are still there."""
         runs = [self]
         while (parent := self.of(runs[-1].settings.get("pretrain_ckpt"))) and parent not in runs:
             runs.append(parent)
@@ -68,13 +69,13 @@ class Origin:
 
 
 def as_found(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
-    """A run's settings. If its folder was moved or copied with its records, `data_dir` is where they are now."""
+    """Return a run's settings. If its folder was moved with its records, `data_dir` says where they are now."""
     found = {name: as_system_text(value) if isinstance(value, str) else value for name, value in settings.items()}
     if data_dir := found.get("data_dir"):
         was, now = Path(data_dir), run.absolute()
         # fit keeps the records in the model folder, and may keep a run one folder below that.
         parts = Path(found.get("model_dir") or "").parts[::-1]
-        is_promoted = parts and (now / parts[0]).is_dir()  # the top has a copy of that run's settings
+        is_promoted = parts and (now / parts[0]).is_dir()  # Then the top folder has a copy of that run's settings.
         tops = zip((now, now if is_promoted else now.parent), parts, strict=False)
         inside = (top / was.name for top, name in tops if name == was.parent.name)
         found["data_dir"] = str(next(filter(Path.exists, inside), was))
@@ -82,12 +83,12 @@ def as_found(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
 
 
 class Chosen(NamedTuple):
-    datasets: dict[str, Dataset]  # train, and perhaps val
-    seen: Seen | None  # on rank 0, for a new run to store
+    datasets: dict[str, Dataset]  # The keys are "train", and perhaps "val".
+    seen: Seen | None  # Rank 0 has it, if a new run is to store it.
 
 
 def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: World) -> Chosen:
-    """Collective. No validation picture is one that the model trains on, or that its starting weights were."""
+    """All ranks call this. It keeps out of validation whatever this run or its starting weights train on."""
     if config.val_fraction and "val" in opened:
         raise SharedError(f"{config.data_dir} has a val/ of its own; drop --val_fraction")
     own = world.on_root(lambda: Origin.of(config.model_dir))
@@ -99,7 +100,8 @@ def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: Wo
     train, val = datasets["train"], datasets.get("val")
     used = at_most(train, config.max_train_records)
     if own and (used.fingerprint != own.trained_on or not world.on_root(lambda: bool(own.stored_seen()))):
-        return Chosen(datasets, None)  # resuming will refuse it, or it began in a release that left nothing out
+        # Either resuming will refuse the changed records, or the run began in a release that left nothing out.
+        return Chosen(datasets, None)
     seen = seen_by(model, world) if model else Seen()
     left_out = Seen().left_out
     if val and model and not config.keep_copies:
@@ -107,7 +109,7 @@ def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: Wo
         what = f"validation pictures were among those that {model.folder} was trained on"
         datasets["val"] = _without(val, left_out, what)
     is_at_hand = parent or len(train) <= _QUICK_TO_CATALOG or world.on_root(lambda: bool(stored_catalog(train)))
-    if own or not is_at_hand:  # the first `evaluate` can find it out from the records
+    if own or not is_at_hand:  # The first `evaluate` can work out from the records what the run saw.
         return Chosen(datasets, None)
     seen = dataclasses.replace(seen, validation=val.fingerprint if val else "", left_out=left_out)
     return Chosen(datasets, seen.with_training_set(catalog_of(used, world), used.fingerprint))
@@ -116,7 +118,7 @@ def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: Wo
 def divide(
     opened: Mapping[str, Dataset], settings: Mapping[str, Any], world: World, began_with: str | None = None
 ) -> dict[str, Dataset]:
-    """Collective. A run's training and validation sets, before any --max_train_records or --max_val_records."""
+    """Return a run's training and validation sets, before any limit on their size. All ranks call it."""
     whole, fraction = opened["train"], settings.get("val_fraction")
     # Runs up to release 7b828c4 held out by position, and kept every copy.
     kept = len(whole) - max(1, round(fraction * len(whole))) if fraction else 0
@@ -139,7 +141,7 @@ def divide(
 
     def shared() -> np.ndarray:
         if own.about and own.about["build"] == theirs.about.get("build"):
-            return np.empty(0, np.int64)  # the build has seen to it
+            return np.empty(0, np.int64)  # The build has already kept the two sets apart.
         is_copy = matches(own.rows, theirs.rows, look_in(whole), look_in(val)) >= 0
         is_copy |= _in_groups_of(own, theirs)
         return np.flatnonzero(np.isin(own.rows["unit"], own.rows["unit"][is_copy]))
@@ -149,7 +151,7 @@ def divide(
 
 
 def unseen(dataset: Dataset, weights: str, world: World) -> Dataset:
-    """Collective. Without the pictures that these weights were trained on."""
+    """Return the data set without the pictures that these weights were trained on. All ranks call it."""
     model = world.on_root(lambda: Origin.of(weights))
     if not model:
         return dataset
@@ -159,7 +161,7 @@ def unseen(dataset: Dataset, weights: str, world: World) -> Dataset:
 
 
 def seen_by(model: Origin, world: World) -> Seen:
-    """Collective, and empty but on rank 0. Where a run stored none, its records tell."""
+    """Return on rank 0 what the model has seen. Without a seen.npz, its records are read. All ranks call it."""
     seen, unknown = Seen(), []
     for each in world.on_root(model.lineage):
         stored = world.together(each.stored_seen if world.is_root else lambda: None)
@@ -196,7 +198,7 @@ def _seen_in(dataset: Dataset, seen: Seen, model: Origin, world: World) -> np.nd
 
 
 def _in_groups_of(own: Catalog, theirs: Catalog) -> np.ndarray:
-    """Whether each row's group is in the other catalog too, if two builds wrote them."""
+    """Return whether each row's group is in the other catalog too. That is false if one build wrote both."""
     are_comparable = all(each.about.get("names_groups") for each in (own, theirs))
     if not are_comparable or own.about["build"] == theirs.about["build"]:
         return np.zeros(len(own.rows), bool)
@@ -204,7 +206,7 @@ def _in_groups_of(own: Catalog, theirs: Catalog) -> np.ndarray:
 
 
 def _look_at(seen: Seen, model: Origin) -> Look:
-    """The seen pictures themselves, where their records are still there. Those are opened on the first need."""
+    """Give access to the seen pictures whose records are still there. The records are opened when first needed."""
 
     @functools.cache
     def sets() -> list[tuple[Look, np.ndarray]]:
@@ -233,7 +235,7 @@ def _training_set(model: Origin, world: World) -> Dataset | None:
 
 
 def _without(dataset: Dataset, numbers: np.ndarray, what: str, cure: str = "give others") -> Dataset:
-    """Every rank has the same `numbers`."""
+    """Leave out the records with these `numbers`, which must be the same on every rank."""
     if not len(numbers):
         return dataset
     if len(numbers) == len(dataset):

@@ -1,4 +1,4 @@
-"""What a model was trained on, with what its starting weights were, as hashes in seen.npz beside its checkpoints."""
+"""Hashes of the pictures that a model and its starting weights were trained on, in seen.npz beside its checkpoints."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -20,21 +20,21 @@ _SAMPLE, _RADIUS_SHARE = 20_000, 0.7
 @dataclass(frozen=True)
 class Seen:
     pictures: np.ndarray = field(default_factory=lambda: np.empty(0, _PICTURE))
-    radius: int = NEAR  # bits within which a hash is a copy's, for when the pixels cannot be compared
-    trained_on: str = ""  # the fingerprint of the run's training set
-    validation: str = ""  # that of its validation set
-    left_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # the seen records of that
+    radius: int = NEAR  # If pixels cannot be compared, hashes within this many bits count as copies.
+    trained_on: str = ""  # This is the fingerprint of the run's training set.
+    validation: str = ""  # This is the fingerprint of its validation set.
+    left_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # These validation records were seen.
 
     def with_training_set(self, catalog: Catalog, fingerprint: str) -> Self:
         own = np.empty(len(catalog.rows), _PICTURE)
         own["file"], own["hash"] = catalog.rows["file"], catalog.rows["hash"]
         pictures = np.concatenate([own, self.pictures])
-        pictures = pictures[np.unique(pictures["file"], return_index=True)[1]]  # sorted, so that no order shows
+        pictures = pictures[np.unique(pictures["file"], return_index=True)[1]]  # Sorting hides the training order.
         radius = min(self.radius, _radius_for(catalog.rows[:_SAMPLE]))
         return dataclasses.replace(self, pictures=pictures, radius=radius, trained_on=fingerprint)
 
     def among(self, catalog: Catalog, look: Look, look_at_seen: Look) -> np.ndarray:
-        """The numbers of the rows that are seen pictures or their copies."""
+        """Return the numbers of the rows that are seen pictures or their copies."""
         return np.flatnonzero(matches(catalog.rows, self.pictures, look, look_at_seen, self.radius) >= 0)
 
     def write(self, folder: Path) -> None:
@@ -47,7 +47,7 @@ class Seen:
 
 
 def _radius_for(rows: np.ndarray) -> int:
-    """Well inside the distance at which this set's different pictures begin to look alike, as X-rays do."""
+    """Choose a radius well below the distance between this set's different pictures, which is small for X-rays."""
     pairs = near_pairs(rows["hash"])
     apart = pairs.bits[rows["unit"][pairs.first] != rows["unit"][pairs.second]]
     return int(_RADIUS_SHARE * (apart[len(rows) // 200] if len(apart) > len(rows) // 200 else NEAR))

@@ -24,9 +24,9 @@ from resnet.prepare.output import disk_errors
 from resnet.progress import ProgressBar
 from resnet.records.text import read_lines, write_table
 
-_KNOWN_PLACEHOLDERS = re.compile(r"photo_unavailable|/removed\.png$")  # where Flickr and Imgur redirect
+_KNOWN_PLACEHOLDERS = re.compile(r"photo_unavailable|/removed\.png$")  # Flickr and Imgur redirect to these.
 _START_OF_A_LIST = rb"[0-9a-f]{3}/[0-9a-f]{24}\.|line,url,status,detail,path"
-_PLACEHOLDER_REDIRECTS = 3  # two may be the http and https forms of one address
+_PLACEHOLDER_REDIRECTS = 3  # Two URLs may be the http and https forms of one address.
 _LINES_BETWEEN_BREAKS = 17
 _SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
 
@@ -39,7 +39,7 @@ class Line(NamedTuple):
 
 
 def download(settings: DownloadSettings, world: World | None = None) -> dict[str, int]:
-    """Collective. Return how many lines of the list ended with each status."""
+    """Return how many lines of the list ended with each status. All ranks call it."""
     world = world or World()
     total = world.on_root(lambda: _prepare(settings))
     world.together(lambda: _fetch_share(settings, world, total))
@@ -56,7 +56,7 @@ def describe(counts: dict[str, int], settings: DownloadSettings) -> str:
 
 
 def retryable(counts: dict[str, int]) -> int:
-    """How many lines the next run would try again."""
+    """Return how many lines the next run would try again."""
     return sum(counts.get(status, 0) for status in (*PASSING, "not_tried"))
 
 
@@ -110,7 +110,7 @@ def _fetch_share(settings: DownloadSettings, world: World, total: int) -> None:
         for line in _lines(settings):
             progress.advance()
             if is_own(line.key) and not _is_settled(known.get(line.key), settings):
-                known.update([Outcome(line.key, "taken")])  # a URL may be listed twice
+                known.update([Outcome(line.key, "taken")])  # This skips a URL that is listed a second time.
                 yield line
             elif line.number % _LINES_BETWEEN_BREAKS == 0:
                 yield None
@@ -129,7 +129,7 @@ def _is_settled(outcome: Outcome | None, settings: DownloadSettings) -> bool:
     if outcome is None or outcome.status in PASSING:
         return False
     if outcome.status == "too_large" and outcome.detail != too_large(settings).detail:
-        return False  # by another limit
+        return False  # The limit has changed since.
     if outcome.status == "placeholder" and not settings.placeholder_copies:
         return False
     if outcome.status != "ok":
@@ -144,7 +144,7 @@ async def _fetch_all(
     async def work() -> None:
         async with fetcher.client() as client:
             for line in lines:
-                if line is None:  # skipping a long stretch must not use up the deadlines of running transfers
+                if line is None:  # Let running transfers go on, or skipping many lines would make them time out.
                     await asyncio.sleep(0)
                     continue
                 try:
@@ -168,14 +168,15 @@ def _store(key: str, fetched: Fetched, settings: DownloadSettings) -> Outcome:
     name = f"{key[:3]}/{key}.{_SUFFIXES.get(kind, kind.lower())}"
     path, partial = Path(settings.save_dir, name), Path(settings.save_dir, journal.FOLDER, f"{key}.partial")
     path.parent.mkdir(exist_ok=True)
-    # Not synced, which would be slow for millions: a resume checks each file's size.
+    # Syncing millions of files would be slow, so a resumed run checks each file's size instead.
     try:
         partial.write_bytes(fetched.body)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     content = hashlib.sha256(fetched.body).hexdigest()[:24]
-    address = fetched.redirected_to and journal.key_of(fetched.redirected_to)  # the address itself may be signed
+    # The address may hold a secret, so only its hash is kept.
+    address = fetched.redirected_to and journal.key_of(fetched.redirected_to)
     return Outcome(key, "ok", "", name, len(fetched.body), content, address)
 
 

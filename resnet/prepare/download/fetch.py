@@ -19,7 +19,7 @@ _MOST_REDIRECTS = 10
 _FIRST_BACK_OFF = 0.5
 _HOST = re.compile(rb"[\w.:-]{1,253}")
 _HEADERS = {"User-Agent": "resnet-horovod", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
-# Statuses that may be different on another day, and so are tried again by the next run.
+# These failures may pass, so the next run tries their URLs again.
 PASSING = ("throttled", "server_error", "cut_short", "unreachable", "timeout")
 
 
@@ -35,7 +35,7 @@ def too_large(settings: DownloadSettings) -> Failure:
 
 class Fetched(NamedTuple):
     body: bytes
-    redirected_to: str  # empty without a redirect
+    redirected_to: str  # It is empty if there was no redirect.
 
 
 @dataclass
@@ -52,12 +52,12 @@ class Fetcher:
         self._tls = httpx.create_ssl_context()
 
     def client(self) -> httpx.AsyncClient:
-        """One for each worker: a shared pool slows down with the square of its connections."""
+        """Each worker has its own client, since a shared pool slows down with the square of its connections."""
         limits = httpx.Limits(max_keepalive_connections=2)
         return httpx.AsyncClient(headers=_HEADERS, verify=self._tls, timeout=None, limits=limits)
 
     async def fetch(self, client: httpx.AsyncClient, url: str) -> Fetched:
-        """Raises Failure."""
+        """Return the URL's content, or raise Failure."""
         async for attempt in tenacity.AsyncRetrying(retry=self._may_retry, wait=self._pause):
             with attempt:
                 fetched = await self._follow(client, url, attempt.retry_state.attempt_number)
@@ -114,7 +114,7 @@ class Fetcher:
         limit = self._settings.max_megabytes * 1e6
         if (stated := response.headers.get("Content-Length", "")).isdecimal() and int(stated) > limit:
             raise too_large(self._settings)
-        # One layer of these grows a thousandfold at most, which a piece of the stream can bear.
+        # These encodings can expand without bound. One layer of gzip expands a thousandfold at most, which is safe.
         if (coding := response.headers.get("Content-Encoding", "").lower()) in ("br", "zstd") or "," in coding:
             raise Failure("http_error", f"unwanted Content-Encoding {coding}")
         body = bytearray()

@@ -21,10 +21,10 @@ class Outcome(NamedTuple):
     key: str
     status: str
     detail: str = ""
-    path: str = ""  # relative to save_dir
+    path: str = ""  # It is relative to --save_dir.
     size: int = 0
-    content: str = ""  # hash of the picture
-    redirected_to: str = ""  # only ever compared
+    content: str = ""  # This is a hash of the picture.
+    redirected_to: str = ""  # This is a hash of the address.
 
 
 def key_of(url: str) -> str:
@@ -48,7 +48,7 @@ class Outcomes:
 
     def __init__(self, save_dir: Path, wanted: Callable[[str], bool] = lambda key: True) -> None:
         self._database = sqlite3.connect("")
-        self._database.execute("PRAGMA cache_size = -100000")  # kilobytes
+        self._database.execute("PRAGMA cache_size = -100000")  # A negative size is in kilobytes.
         self._database.execute(f"CREATE TABLE outcomes ({', '.join(Outcome._fields)}, PRIMARY KEY (key))")
         self.update(outcome for outcome in _journalled(save_dir) if wanted(outcome.key))
 
@@ -60,7 +60,7 @@ class Outcomes:
         return Outcome(*row) if row else None
 
     def repeated_pictures(self, copies: int, redirects: int) -> set[str]:
-        """Pictures served for `copies` URLs, or at one address to which `redirects` URLs lead."""
+        """Return the pictures that were served for `copies` URLs, or at an address that `redirects` URLs lead to."""
         query = """
             SELECT content FROM outcomes WHERE content != '' GROUP BY content HAVING COUNT(*) >= ?
             UNION SELECT content FROM outcomes WHERE content != '' AND redirected_to != ''
@@ -76,5 +76,5 @@ def _journalled(save_dir: Path) -> Iterator[Outcome]:
         # Another rank may remove its empty journal meanwhile.
         with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
             for line in lines:
-                with contextlib.suppress(ValueError, TypeError):  # a line cut by a kill
+                with contextlib.suppress(ValueError, TypeError):  # A killed run may leave half a line.
                     yield Outcome(*json.loads(line))
