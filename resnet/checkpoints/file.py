@@ -132,8 +132,11 @@ def upgrade(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stored_form(spec: ModelSpec) -> dict[str, Any]:
-    """Files have the field `conversion` under the key "rendering"."""
+    """Files have the field `conversion` under the key "rendering", and `second` only if there is one."""
     fields = dataclasses.asdict(spec) | {"conversion": spec.conversion.to_json()}
+    del fields["second"]
+    if spec.second:
+        fields["second"] = stored_form(spec.second)
     return {"rendering" if key == "conversion" else key: value for key, value in fields.items()}
 
 
@@ -146,6 +149,7 @@ def _spec_of(stored: Mapping[str, Any], path: str | Path) -> ModelSpec:
     model: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
     model["transformer"] = model["transformer"] and Transformer(*model["transformer"])
     model["conversion"] = RgbConversion.from_json(model["conversion"])
+    model["second"] = _spec_of(model["second"], path) if model.get("second") else None
     return ModelSpec(**model)
 
 

@@ -23,7 +23,7 @@ STEP_FLAGS = {
     *{*declarations(AugmentSettings), *declarations(GrowthSettings)} - _VIEW_FLAGS,
     *("freeze_stages", "FixBlock2", "freeze_bn", "cache_features", "head_dropout", "recompute_bn", "early_stopping"),
 }
-_OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "prototypes")
+_OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "second_backbone", "restore", "head_bias", "prototypes")
 
 
 @dataclass(frozen=True, kw_only=True)

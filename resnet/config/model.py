@@ -12,6 +12,8 @@ from resnet.parts.backbones.transformers import Transformer
 SHRINK_RATIOS = (1, 2, 4, 8)
 Size = int | str  # It is the side of a square, or text such as "192x128" with the width first.
 _LEAST_SIDE, _MOST_SIDE = 8, 4096
+BACKBONE_FIELDS = ("architecture", "depth", "width", "transformer", "mean", "std")
+SECOND = "second/"  # The names of a second backbone's variables begin so.
 
 
 def parse_size(value: Any) -> Size:
@@ -38,6 +40,8 @@ class ModelSpec:
     depth: int = 101  # This counts a ResNet's layers, or a transformer's blocks.
     width: int = 64
     transformer: Transformer | None = None  # It comes from pretrained weights. With None, the backbone's own holds.
+    # Another transformer, whose averaged features join the map's channels. Only its BACKBONE_FIELDS count.
+    second: "ModelSpec | None" = None
     batch_norm_epsilon: float = 1e-5
     class_num: int
     class_names: tuple[str, ...] | None = None

@@ -137,6 +137,9 @@ class ModelSettings(Settings):
         None, "Weights to start from: our checkpoint or folder, a TensorFlow 1 checkpoint, safetensors, hf:NAME."
     )
     checkpoint: str | None = checkpoint_setting("--pretrain_ckpt")
+    second_backbone: str | None = setting(
+        None, "Another pretrained transformer, as hf:NAME or a folder. It stays frozen, and the head reads both."
+    )
     restore: bool | None = setting(
         None, "True: start from --pretrain_ckpt with a new head. False: ignore it. Default: keep a head that fits."
     )

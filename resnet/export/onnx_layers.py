@@ -99,6 +99,14 @@ class Graph(Layers):
         shape = (*self._shape(inputs[0])[:-1], sum(map(self.channels, inputs)))
         return self.node("Concat", *inputs, axis=self._channel_axis(inputs[0]), shape=shape)
 
+    def spread(self, x: str, height: int, width: int) -> str:
+        sides = self.constant([1, 1, height, width], np.int64)
+        return self.node("Expand", self._reshape(x, 0, 0, 1, 1), sides, shape=(height, width, self.channels(x)))
+
+    def rescale(self, x: str, factors: Sequence[float], offsets: Sequence[float]) -> str:
+        factor, offset = (self.constant(np.reshape(each, (-1, 1, 1))) for each in (factors, offsets))
+        return self.add(self.node("Mul", x, factor), offset)
+
     def max_pool(self, x: str) -> str:
         return self.node("MaxPool", x, pads=[1] * 4, **self._window(x, self.channels(x), 3, 2))
 

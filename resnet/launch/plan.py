@@ -14,7 +14,7 @@ from resnet.config.secrets import concealed_in, holds_secret
 from resnet.errors import UserError
 from resnet.files import as_system_text, write_atomically
 
-_READ_PATHS = ("data_dir", "pretrain_ckpt")
+_READ_PATHS = ("data_dir", "pretrain_ckpt", "second_backbone")
 
 
 @dataclasses.dataclass(frozen=True)

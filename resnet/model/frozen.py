@@ -5,11 +5,12 @@ with the same mean and maximum as the real one, so every head runs on the cache 
 """
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from resnet.config.model import ModelSpec
+from resnet.config.model import BACKBONE_FIELDS, SECOND, ModelSpec
 from resnet.images.views import MIRRORS
 from resnet.model.structure import Structure, structure_of
 
@@ -35,6 +36,32 @@ def compact(feature_map: tf.Tensor, structure: Structure) -> tf.Tensor:
         return feature_map
     mean, most = tf.reduce_mean(feature_map, [1, 2]), tf.reduce_max(feature_map, [1, 2])
     return tf.stack([most, 2 * mean - most], axis=1)[:, None]
+
+
+def single_backbones(
+    spec: ModelSpec, weights: Mapping[str, np.ndarray]
+) -> list[tuple[ModelSpec, Mapping[str, np.ndarray]]]:
+    """Return each backbone as a model of its own, with the same view. `joined` puts their maps together again.
+
+    The heads of a pair's two models have no weights, and only decide what is kept of a map.
+    """
+    if not spec.second:
+        return [(spec, weights)]
+    first = dataclasses.replace(spec, second=None)
+    second = dataclasses.replace(first, head="linear", **{name: getattr(spec.second, name) for name in BACKBONE_FIELDS})
+    head = set(structure_of(spec).head)
+    return [
+        (first, {name: value for name, value in weights.items() if not name.startswith(SECOND) and name not in head}),
+        (second, {name.removeprefix(SECOND): value for name, value in weights.items() if name.startswith(SECOND)}),
+    ]
+
+
+def joined(maps: Sequence[np.ndarray]) -> np.ndarray:
+    """From what is kept for each of `single_backbones`, return what is kept for their model."""
+    first, *others = maps
+    means = [each.mean(axis=(-3, -2), keepdims=True).astype(first.dtype) for each in others]
+    spread = [np.broadcast_to(mean, (*first.shape[:-1], mean.shape[-1])) for mean in means]
+    return np.concatenate([first, *spread], axis=-1) if others else first
 
 
 def pooled(maps: np.ndarray) -> np.ndarray:

@@ -40,7 +40,8 @@ class Heat:
         weights = tape.gradient(logits, copies).numpy().sum(axis=(1, 2)).reshape(len(classes), len(self._mirrors), -1)
         # The class token has no position, so its weights are tried on each patch.
         if self._network.structure.has_class_token:
-            of_token, of_patch = np.split(weights, 2, axis=-1)
+            second = self._network.spec.second  # Its channels come last, and are alike at every position.
+            of_token, of_patch = np.split(weights[..., : -2 * second.width if second else None], 2, axis=-1)
             of_patch += of_token
         return weights
 

@@ -172,6 +172,12 @@ class PlainLayers(Layers):
     def concat(self, *inputs: tf.Tensor) -> tf.Tensor:
         return tf.concat([tf.cast(x, inputs[0].dtype) for x in inputs], self._channel_axis(inputs[0]))
 
+    def spread(self, x: tf.Tensor, height: int, width: int) -> tf.Tensor:
+        return self._transposed(tf.tile(tf.cast(x, self._dtype)[:, None, None], [1, height, width, 1]), [0, 3, 1, 2])
+
+    def rescale(self, x: tf.Tensor, factors: Sequence[float], offsets: Sequence[float]) -> tf.Tensor:
+        return self._channels_last(lambda x: tf.cast(tf.cast(x, tf.float32) * factors + offsets, x.dtype), x)
+
     def max(self, x: tf.Tensor) -> tf.Tensor:
         return tf.reduce_max(tf.cast(x, tf.float32), self._positions)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.model.architectures import part_of
+from resnet.model.architectures import part_of, run_backbone
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.checks import traced_shape
 from resnet.parts.heads import HEADS
@@ -38,7 +38,7 @@ class Structure:
     distributions: dict[str, tuple[float, float]] = field(default_factory=dict)  # Each is a starting mean and std.
     feature_count: int = 0  # The backbone's map has so many channels, and the height and width below.
     feature_sides: tuple[int, ...] = ()
-    has_class_token: bool = False  # That map comes from `token_map`.
+    has_class_token: bool = False  # That map comes from `token_map`, but for a second backbone's channels.
     head_only_pools: bool = False  # The head reads that map only through `mean` and `max`.
     has_open_branches: bool = False  # Some residual branch ends in no layer that could be zeroed.
     has_dropout: bool = False
@@ -70,12 +70,13 @@ class Symbol:
 def structure_of(spec: ModelSpec) -> Structure:
     layers = ShapeLayers()
     found = layers.found
-    backbone, head = part_of(spec, BACKBONES, spec.architecture), part_of(spec, HEADS, spec.head)
+    part_of(spec, BACKBONES, spec.architecture)  # An unknown name is no fault in a backbone.
+    head = part_of(spec, HEADS, spec.head)
     with _blaming(f"the backbone {spec.architecture}"):
-        feature_map = backbone(layers, Symbol((*spec.shape, 3)))
+        feature_map = run_backbone(spec, layers, Symbol((*spec.shape, 3)))
         sides = _sides(feature_map, _MAP, "its result")
         found.feature_sides, found.feature_count = sides[:-1], sides[-1]
-        found.has_class_token = feature_map is layers.last_token_map
+        found.has_class_token = feature_map is layers.last_token_map or spec.second is not None
     in_backbone = len(found.shapes)
     with _blaming(f"the head {spec.head}"):
         watched: Any = _Watched(layers, feature_map)
@@ -184,6 +185,14 @@ class ShapeLayers(Layers):
         if len({x.sides[:-1] for x in inputs}) != 1:
             raise UserError(f"it concatenates {list(inputs)}; let them differ only in their channels")
         return max(inputs, key=lambda x: x.depth).next((*inputs[0].sides[:-1], sum(x.sides[-1] for x in inputs)))
+
+    def spread(self, x: Symbol, height: int, width: int) -> Symbol:
+        return x.next((height, width, *_sides(x, _VECTOR, "the input of spread")))
+
+    def rescale(self, x: Symbol, factors: Sequence[float], offsets: Sequence[float]) -> Symbol:
+        if not len(factors) == len(offsets) == _sides(x, _MAP, "the input of rescale")[-1]:
+            raise UserError(f"it rescales {x}; give a factor and an offset for each channel")
+        return x.next(x.sides)
 
     def max_pool(self, x: Symbol) -> Symbol:
         height, width, channels = _sides(x, _MAP, "the input of a pool")

@@ -5,9 +5,9 @@ import zlib
 
 import numpy as np
 
-from resnet.config.model import ModelSpec, Size
+from resnet.config.model import SECOND, ModelSpec, Size
 from resnet.errors import UserError
-from resnet.model.architectures import describe_network, last_stage, stage_of
+from resnet.model.architectures import check_both_see_all, describe_network, last_stage, stage_of
 from resnet.model.structure import MOVING_STATISTICS, NORM_VARIABLES, Structure, structure_of
 
 Weights = dict[str, np.ndarray]
@@ -33,6 +33,7 @@ def trainable_names(spec: ModelSpec, freeze_stages: int = 0, freeze_bn: bool = F
     structure = structure_of(spec)
     batch_norms = [name.removesuffix("moving_mean") for name in structure.shapes if kind_of(name) == "moving_mean"]
     fixed = {norm + kind for norm in batch_norms for kind in (NORM_VARIABLES if freeze_bn else MOVING_STATISTICS)}
+    fixed |= {name for name in structure.shapes if spec.second and name.startswith(SECOND)}
     first_stage = freeze_stages + 1 if freeze_stages else 0
     names = (name for name in structure.shapes if name in structure.head or stage_of(spec, name) >= first_stage)
     return [name for name in names if name not in fixed]
@@ -66,6 +67,7 @@ def check_other_size(spec: ModelSpec, size: Size | None, flag: str) -> None:
     """Refuse an input size at which the network would need weights of other shapes."""
     if size is None or size == spec.image_size:
         return
+    check_both_see_all(spec, size, flag)
     if variable_shapes(dataclasses.replace(spec, image_size=size)) != variable_shapes(spec):
         raise UserError(f"the weights of {describe_network(spec)} fit only {spec.image_size} px; drop --{flag}")
 

@@ -123,6 +123,14 @@ class Layers(Protocol):
         """Join tensors along their channels."""
         raise _lacking(self)
 
+    def spread(self, x: Tensor, height: int, width: int) -> Tensor:
+        """The map that has one vector at every position."""
+        raise _lacking(self)
+
+    def rescale(self, x: Tensor, factors: Sequence[float], offsets: Sequence[float]) -> Tensor:
+        """Multiply each channel of a map by a constant, and add another."""
+        raise _lacking(self)
+
     def max(self, x: Tensor) -> Tensor:
         """The vector of a map's largest values."""
         raise _lacking(self)

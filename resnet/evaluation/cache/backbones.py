@@ -15,7 +15,7 @@ from resnet.evaluation.cache.keys import backbone_key, entry_keys
 from resnet.evaluation.cache.store import Places, Store
 from resnet.images.views import MIRRORS
 from resnet.model.backend import has_gpu
-from resnet.model.frozen import kept_for
+from resnet.model.frozen import joined, kept_for, single_backbones
 from resnet.model.network import Network
 from resnet.model.structure import structure_of
 
@@ -118,11 +118,11 @@ class Backbones:
         self.spec, self.conversion = spec, conversion
         places, speed = places or Places(), speed or InferenceSettings()
         assert speed.precision == "float32"
-        self.each = [Backbone(spec, weights, conversion, world, places, speed)]
+        self.each = [Backbone(*own, conversion, world, places, speed) for own in single_backbones(spec, weights)]
         self.stores = [backbone.store for backbone in self.each if backbone.store]
 
     def join(self, maps: list[np.ndarray]) -> np.ndarray:
-        return maps[0]
+        return joined(maps)
 
     def close(self) -> None:
         for store in self.stores:

@@ -89,9 +89,11 @@ class Region:
 
 def find_region(editor: Editor) -> Region:
     """The first convolution stays in float: it is cheap, and every later layer inherits its error."""
-    region = Region([], [])
+    region, pictures = Region([], []), {PLANES}
     for node in editor.nodes:
-        if node.op_type in ("Conv", "MatMul") and editor.is_constant(node.input[1]) and node.input[0] != PLANES:
+        if node.op_type in ("Mul", "Add") and node.input[0] in pictures and editor.is_constant(node.input[1]):
+            pictures.add(node.output[0])  # A second backbone normalises them in its own way.
+        elif node.op_type in ("Conv", "MatMul") and editor.is_constant(node.input[1]) and node.input[0] not in pictures:
             region.layers.append(node)
         elif node.op_type in _CARRIERS and region.results.issuperset(node.input):
             region.carriers.append(node)

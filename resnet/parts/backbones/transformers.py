@@ -10,6 +10,7 @@ from resnet.parts.backbones import IMAGENET_MEAN, IMAGENET_STD, register_backbon
 from resnet.parts.layers import Layers, Tensor
 
 TRANSFORMERS = {"vit": "ViT", "dinov2": "DINOv2", "siglip": "SigLIP"}
+USUAL_PATCHES = {"vit": 16, "dinov2": 14, "siglip": 16}  # Pretrained weights bring their own.
 Activation = Callable[[Tensor], Tensor]
 _HEAD_WIDTH = 64
 
@@ -31,19 +32,19 @@ def _stages(depth: int, *last: str) -> list[tuple[str, ...]]:
 
 @register_backbone("vit", stages=_stages, depth=12, width=768)
 def vit(layers: Layers, images: Tensor, resnet_size: int, width: int, transformer: Transformer | None) -> Tensor:
-    shape = transformer or Transformer(16, 14, _heads(width), 4 * width, 1e-12)
+    shape = transformer or Transformer(USUAL_PATCHES["vit"], 14, _heads(width), 4 * width, 1e-12)
     return _encode(layers, images, resnet_size, width, shape, scales_branches=False)
 
 
 @register_backbone("dinov2", stages=_stages, mean=IMAGENET_MEAN, std=IMAGENET_STD, depth=12, width=384)
 def dinov2(layers: Layers, images: Tensor, resnet_size: int, width: int, transformer: Transformer | None) -> Tensor:
-    shape = transformer or Transformer(14, 37, _heads(width), 4 * width, 1e-6)
+    shape = transformer or Transformer(USUAL_PATCHES["dinov2"], 37, _heads(width), 4 * width, 1e-6)
     return _encode(layers, images, resnet_size, width, shape, scales_branches=True)
 
 
 @register_backbone("siglip", stages=lambda depth: _stages(depth, "pool.*"), depth=12, width=768)
 def siglip(layers: Layers, images: Tensor, resnet_size: int, width: int, transformer: Transformer | None) -> Tensor:
-    shape = transformer or Transformer(16, 14, _heads(width), 4 * width, 1e-6)
+    shape = transformer or Transformer(USUAL_PATCHES["siglip"], 14, _heads(width), 4 * width, 1e-6)
     x = layers.patches("patches", images, width, shape.patch)
     rows, columns = layers.sides(x)
     x = encoder(layers, layers.patch_tokens("tokens", x, shape.grid), resnet_size, shape, layers.gelu_tanh)

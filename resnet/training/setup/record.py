@@ -19,7 +19,10 @@ from resnet.training.state import TrainState
 
 log = logging.getLogger(__name__)
 # These act only before a run's first step.
-OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "restore", "head_bias", "zero_init_residual", "prototypes")
+OF_FIRST_WEIGHTS = (
+    *("pretrain_ckpt", "checkpoint", "second_backbone", "restore"),
+    *("head_bias", "zero_init_residual", "prototypes"),
+)
 # With another value of one of these, the same weights get another validation score.
 _OF_SCORES = {
     *("eval_size", "eval_crop", "eval_flips", "interpolation", "precision"),

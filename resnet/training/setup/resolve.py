@@ -17,7 +17,7 @@ from resnet.config.model import ModelSpec, parse_size, shape_of
 from resnet.config.resolved import BatchConfig, DataFacts, ResolvedSettings, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
-from resnet.model.architectures import last_stage
+from resnet.model.architectures import check_both_see_all, last_stage
 from resnet.parts.backbones import BACKBONES
 from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, usual_prototypes
 from resnet.parts.losses import LOSSES, MASK
@@ -59,6 +59,8 @@ def resolve(
         check_unlisted(asked, data)
     asked = _with_defaults(asked, data, begun)
     spec = model_spec(asked, data, weights, LOSSES[str(asked.loss)].activation, resumes=begun is not None)
+    for flag in ("image_size", "eval_size"):
+        check_both_see_all(spec, getattr(spec, flag), flag)
     settings = _resolve_settings(asked, spec, batch, data.count / batch.global_batch_size, runtime, begun)
     by_name, threads = vars(settings), settings.num_preprocess_threads or runtime.threads
     positives: tuple[float, ...] = ()
@@ -177,6 +179,7 @@ def model_spec(
         depth=asked.resnet_size or own.depth or ModelSpec.depth,
         width=asked.width or own.width or ModelSpec.width,
         transformer=base.transformer,
+        second=base.second,
         batch_norm_epsilon=asked.batch_norm_epsilon or base.batch_norm_epsilon,
         class_num=data.class_num,
         class_names=data.class_names or None,

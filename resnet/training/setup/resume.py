@@ -38,7 +38,7 @@ def upgrade(checkpoint: Checkpoint, model_dir: Path) -> Checkpoint:
     # A release that lacked a setting behaved as its default does, or as these values do.
     defaults = {name: each.default for name, each in declarations(TrainConfig).items() if each.default is not None}
     former = {**ML_IMAGES, "head": checkpoint.spec.head, "fold": None, "recompute_bn": 0, "counted_from": ABOVE_ZERO}
-    settings = defaults | former | checkpoint.state["settings"]
+    settings = defaults | former | {"second_backbone": None} | checkpoint.state["settings"]
     if settings["cache_features"]:  # Such a run computed in float32, whatever its flag said.
         settings["precision"] = "float32"
     state = {**checkpoint.state, "settings": settings}

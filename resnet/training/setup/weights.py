@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from resnet.checkpoints.choosing import choose
-from resnet.config.model import ModelSpec
+from resnet.config.model import BACKBONE_FIELDS, SECOND, ModelSpec
 from resnet.config.resolved import DataFacts, Run
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
+from resnet.model.architectures import describe_network
 from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.structure import structure_of
 from resnet.model.variables import Weights, initial_value
 from resnet.parts.backbones import BACKBONES
+from resnet.parts.backbones.transformers import TRANSFORMERS
 from resnet.parts.heads.kernel import KERNEL
 from resnet.training.setup.resolve import model_spec
 
@@ -28,6 +30,8 @@ def read_pretrained(asked: TrainConfig, data: DataFacts) -> Pretrained | None:
         raise UserError(
             f"--restore is set, but {asked.model_dir} has no checkpoint; give --pretrain_ckpt, or drop --restore"
         )
+    if asked.second_backbone and (not asked.pretrain_ckpt or asked.restore is False):
+        raise UserError("--second_backbone joins a pretrained first one; start from that with --pretrain_ckpt")
     if not asked.pretrain_ckpt:
         return None
     if asked.restore is False:
@@ -35,7 +39,32 @@ def read_pretrained(asked: TrainConfig, data: DataFacts) -> Pretrained | None:
         return None
     is_plugged_in = asked.architecture not in (None, *BACKBONES.built_in())
     source = choose(asked.pretrain_ckpt, asked.checkpoint)
-    return load_weights(source, model_spec(asked, data) if is_plugged_in else None)
+    first = load_weights(source, model_spec(asked, data) if is_plugged_in else None)
+    return with_second(first, load_weights(asked.second_backbone)) if asked.second_backbone else first
+
+
+def with_second(first: Pretrained, second: Pretrained) -> Pretrained:
+    """Return the pair. It keeps the first one's head only if that was trained with this very second backbone."""
+    for model, flag in ((first, "pretrain_ckpt"), (second, "second_backbone")):
+        if model.spec.architecture not in TRANSFORMERS:
+            raise UserError(
+                f"two backbones must both be transformers, but --{flag} is {describe_network(model.spec)}; "
+                f"give a model of type {', '.join(TRANSFORMERS)}, or drop --second_backbone"
+            )
+    if second.is_ours:  # Only the first one's training pictures are kept out of later scores.
+        raise UserError("--second_backbone takes a model of transformers; give a checkpoint as --pretrain_ckpt instead")
+    spec = ModelSpec(class_num=1, **{name: getattr(second.spec, name) for name in BACKBONE_FIELDS})
+    added = {SECOND + name: value for name, value in _backbone_weights(second).items()}
+    if first.spec.second == spec and all(np.array_equal(first.weights[name], added[name]) for name in added):
+        return first
+    kept = {name: value for name, value in _backbone_weights(first).items() if not name.startswith(SECOND)}
+    pair = dataclasses.replace(first.spec, second=spec)
+    return dataclasses.replace(first, spec=pair, weights=added | kept, classifies=False)
+
+
+def _backbone_weights(model: Pretrained) -> Weights:
+    head = structure_of(model.spec).head
+    return {name: value for name, value in model.weights.items() if name not in head}
 
 
 def first_weights(
@@ -96,7 +125,7 @@ def _kept_weights(asked: TrainConfig, spec: ModelSpec, pretrained: Pretrained) -
     by_class = class_variables(spec) if are_renamed and pretrained.is_ours else []
     kept = match_classes(theirs.class_names or (), spec.class_names or ()) if by_class else {}
     if not any(name in weights for name in structure_of(theirs).head):
-        reason = "the weights have none"
+        reason = "there is a second backbone now" if theirs.second else "the weights have none"
     elif theirs.head != spec.head:
         reason = f"the weights have the head {theirs.head}"
     elif spec.head == KERNEL and (asked.max_iter == 0 or (are_renamed and len(kept) < spec.class_num)):
