@@ -114,12 +114,13 @@ def checkpoint_cost() -> dict[str, dict[str, float]]:
     """
     start_tensorflow()
     from resnet.comm.collectives import SingleRank
+    from resnet.comm.signals import Caught
     from resnet.comm.watchdog import Watchdog
     from resnet.inputs.pipeline import Batch
     from resnet.training.callbacks import Callbacks
     from resnet.training.saver import CheckpointSaver
     from resnet.training.setup.start import Start
-    from resnet.training.stopping import Caught, StopRequests
+    from resnet.training.stopping import StopRequests
     from resnet.training.trainer import Trainer
 
     with tempfile.TemporaryDirectory() as folder:

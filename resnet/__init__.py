@@ -7,42 +7,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from resnet.config.train import TrainConfig
-    from resnet.errors import UserError
-    from resnet.inference import Explanation, Label, Model, list_images, load_model
-    from resnet.parts.augmentations import register_augmentation
-    from resnet.parts.backbones import register_backbone
-    from resnet.parts.heads import register_head
-    from resnet.parts.losses import register_loss
-    from resnet.parts.mosaics import register_mosaic
-    from resnet.parts.resize_schedules import register_resize_schedule
-    from resnet.parts.samplers import register_sampler
-    from resnet.parts.views import register_view
-    from resnet.training.callbacks import Callback
-    from resnet.training.run import TrainResult, train
+    from resnet.config.train import TrainConfig as TrainConfig
+    from resnet.errors import UserError as UserError
+    from resnet.inference import Explanation as Explanation
+    from resnet.inference import Label as Label
+    from resnet.inference import Model as Model
+    from resnet.inference import list_images as list_images
+    from resnet.inference import load_model as load_model
+    from resnet.parts.augmentations import register_augmentation as register_augmentation
+    from resnet.parts.backbones import register_backbone as register_backbone
+    from resnet.parts.heads import register_head as register_head
+    from resnet.parts.losses import register_loss as register_loss
+    from resnet.parts.mosaics import register_mosaic as register_mosaic
+    from resnet.parts.resize_schedules import register_resize_schedule as register_resize_schedule
+    from resnet.parts.samplers import register_sampler as register_sampler
+    from resnet.parts.views import register_view as register_view
+    from resnet.training.callbacks import Callback as Callback
+    from resnet.training.run import TrainResult as TrainResult
+    from resnet.training.run import train as train
 
-__all__ = [
-    "Callback",
-    "Explanation",
-    "Label",
-    "Model",
-    "TrainConfig",
-    "TrainResult",
-    "UserError",
-    "list_images",
-    "load_model",
-    "register_augmentation",
-    "register_backbone",
-    "register_head",
-    "register_loss",
-    "register_mosaic",
-    "register_resize_schedule",
-    "register_sampler",
-    "register_view",
-    "train",
-]
-
-# Loaded on first use, so that `resnet --help` answers at once.
+# Each name is loaded on first use, so that `resnet --help` answers at once.
 _HOMES = {
     "Callback": "training.callbacks",
     "Explanation": "inference",
@@ -63,6 +47,7 @@ _HOMES = {
     "register_view": "parts.views",
     "train": "training.run",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from resnet.checkpoints import file
 from resnet.checkpoints.file import Checkpoint, DamagedCheckpoint
@@ -52,6 +54,15 @@ def read_newest(folder: str | Path) -> Checkpoint | None:
             "or start afresh in another --model_dir"
         )
     return None
+
+
+def newest_state(path: Path) -> Mapping[str, Any]:
+    """Return the state of a checkpoint, or of a folder's newest sound one. It is empty if there is none."""
+    for each in [path] if path.is_file() else reversed(oldest_first(path)):
+        with contextlib.suppress(DamagedCheckpoint):
+            if file.is_checkpoint(each):
+                return file.read_state(each)
+    return {}
 
 
 def clean_up_after_crash(folder: Path, resumed_step: int) -> None:

@@ -1,20 +1,21 @@
 """`resnet bench`."""
 
 import json
-import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from resnet.cli.train import read_config_with
-from resnet.comm.joining import MpiStartWatch
+from resnet.cli import flags
+from resnet.comm.joining import watching_mpi_start
 from resnet.comm.runtime import start_for_training
 from resnet.comm.self_check import Trial
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import join
+from resnet.config.declare import Settings, declarations, setting
 from resnet.config.resolved import DataFacts
-from resnet.config.shared import OVERWRITE_HELP
-from resnet.errors import UserError
+from resnet.config.shared import overwrite_setting
+from resnet.config.train import TrainConfig, TrainSettings
 from resnet.guard import Outputs
 
 USAGE = """usage: [LAUNCHER] resnet bench [--data_dir=DIR] [train flags]
@@ -22,29 +23,34 @@ USAGE = """usage: [LAUNCHER] resnet bench [--data_dir=DIR] [train flags]
 Time input, compute and allreduce apart, and say which limits a run with these flags. Nothing is trained or saved.
 Without --data_dir, input is left out and the model has --class_num classes (default 11166)."""
 _LOADING_SECONDS = 900
-_OWN_FLAGS = {
-    "steps": "Timed repeats of each part. Default: 5.",
-    "json": "Also write the figures to this file.",
-    "overwrite": OVERWRITE_HELP,
-}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings(Settings):
+    """Measurement"""
+
+    steps: int = setting(5, "Timed repeats of each part.", at_least=1)
+    json: str | None = setting(None, "Also write the figures to this file.")
+    overwrite: bool = overwrite_setting()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchFlags(BenchSettings, TrainSettings):
+    pass
 
 
 def main(argv: Sequence[str]) -> int:
-    config, own = read_config_with(argv, USAGE, _OWN_FLAGS)
-    steps = own.get("steps", "5")
-    if not steps.isdecimal() or int(steps) < 1:
-        raise UserError(f"--steps={steps}: use a whole number of at least 1")
+    given = flags.read_only_flags(BenchFlags, argv, USAGE, flags.RECIPE)
+    own = BenchSettings(**{name: given.pop(name) for name in declarations(BenchSettings) if name in given})
+    config = TrainConfig(**given)
     from resnet.inference.outputs import as_files, writing
     from resnet.records import open_splits
     from resnet.training.setup.plugins import load_parts, try_parts
     from resnet.training.setup.resolve import facts_of, resolve
 
-    with MpiStartWatch(threading.Event(), config.stall_timeout):
+    with watching_mpi_start(config.stall_timeout):
         world = join()
-    paths, overwrite = (
-        as_files(own.get("json"), "json"),
-        own.get("overwrite", "no").lower() in ("true", "t", "1", "yes"),
-    )
+    paths, overwrite = as_files(own.json, "json"), own.overwrite
     output = Outputs("bench", paths, overwrite=overwrite, cure="choose another --json, or add --overwrite")
     world.on_root(output.guard)
     dataset = open_splits(config.data_dir, config, world)[0] if config.data_dir else None
@@ -57,12 +63,12 @@ def main(argv: Sequence[str]) -> int:
         world.together(lambda: try_parts(run))
         from resnet.training.bench import Bench
 
-        figures = Bench(run, dataset, world, runtime, watchdog, int(steps)).measure()
+        figures = Bench(run, dataset, world, runtime, watchdog, own.steps).measure()
     if world.is_root:
         print(_table(figures))
-        if "json" in own:
-            with output.replacing(), writing(own["json"], "choose another --json"):
-                Path(own["json"]).write_text(json.dumps(figures, indent=1) + "\n")
+        if own.json:
+            with output.replacing(), writing(own.json, "choose another --json"):
+                Path(own.json).write_text(json.dumps(figures, indent=1) + "\n")
     return 0
 
 

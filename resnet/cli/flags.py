@@ -15,6 +15,7 @@ from resnet.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Settings)
+RECIPE = {"config": "A recipe's name or file. Flags override it."}
 _LONGEST_NAME = 80
 _HELP_FLAGS = {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}
 
@@ -50,9 +51,16 @@ class _FlagValues(flags.FlagValues):
 
 def parse(settings: type[S], argv: Sequence[str], usage: str) -> S:
     """Build `settings` from a command line that has flags only."""
-    given, arguments = read_flags(settings, argv, usage)
+    return build(settings, read_only_flags(settings, argv, usage))
+
+
+def read_only_flags(
+    settings: type[Settings], argv: Sequence[str], usage: str, extra: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """This is `read_flags` for a command that takes no arguments."""
+    given, arguments = read_flags(settings, argv, usage, extra)
     refuse_arguments(arguments)
-    return build(settings, given)
+    return given
 
 
 def parse_with_arguments(settings: type[S], argv: Sequence[str], usage: str) -> tuple[S, list[str]]:
@@ -77,7 +85,7 @@ def read_flags(
     for name, entry in declared.items():
         values[name] = _RecordingFlag(name, recorded, entry.kind is bool, entry.rule.short)
     for name in (*settings.ALIASES, *settings.IGNORED, *extra):
-        values[name] = _RecordingFlag(name, recorded, boolean=name in ("with_bbox", "overwrite"))
+        values[name] = _RecordingFlag(name, recorded, boolean=name == "with_bbox")
     try:
         arguments = values(["resnet", *argv])[1:]
     except flags.UnrecognizedFlagError as error:

@@ -6,14 +6,13 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from resnet.cli import flags
 from resnet.comm import launcher, world
-from resnet.comm.joining import MpiStartWatch
+from resnet.comm.joining import watching_mpi_start
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.declare import Settings, setting
 from resnet.config.durations import parse_seconds
@@ -100,7 +99,7 @@ def doctor_command(argv: Sequence[str]) -> int:
     from resnet.comm.diagnosis import device_findings, findings
 
     def join() -> world.World:
-        with MpiStartWatch(threading.Event(), settings.stall_timeout):
+        with watching_mpi_start(settings.stall_timeout):
             return world.join(always_start_mpi=not settings.devices_only)
 
     if settings.devices_only:

@@ -41,7 +41,7 @@ def supervise(name: str, job_id: str, job_dir: str, *flags: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     shell = BatchShell(sys.stdin.buffer, sys.stdout.buffer)
     try:
-        settings = Settings.of(shell.variables())
+        settings = Settings(shell.variables())
         steps = Steps(shell, settings, Path(job_dir))
         end = Supervisor(SCHEDULERS[name](steps, job_id), steps).run(flags)
     except UserError as error:
@@ -56,8 +56,7 @@ def supervise(name: str, job_id: str, job_dir: str, *flags: str) -> None:
 
 
 def _new_plan(argv: Sequence[str], data_dir: str, model_dir: str, inputs_json: str, code: Path) -> JobPlan:
-    settings, arguments = flags.read_flags(TrainConfig, argv, "usage: see resnet train --help", {"config": ""})
-    flags.refuse_arguments(arguments)
+    settings = flags.read_only_flags(TrainConfig, argv, "usage: see resnet train --help", flags.RECIPE)
     inputs = inputs_from_json(inputs_json)
     if name := settings.pop("config", None):
         recipe = load_recipe(name, settings)

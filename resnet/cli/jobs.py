@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resnet.cli import flags
-from resnet.config.declare import Declared, Settings, setting
+from resnet.config.declare import Declared, Settings, declarations, setting
 from resnet.config.job import Input, Job, Section
 from resnet.config.recipes import shipped_recipes
 from resnet.config.train import TrainConfig, TrainSettings, load_recipe
 from resnet.errors import UserError
-from resnet.launch import site
+from resnet.launch import shell
 from resnet.launch.plan import inputs_from_json
 from resnet.launch.submission import submission
 
@@ -32,7 +32,7 @@ class SubmitConfig(TrainSettings):
 
 
 def _job_keys(section: type[Section], prefix: str) -> Iterator[tuple[str, Declared]]:
-    for name, declared in section.declared().items():
+    for name, declared in declarations(section).items():
         part = section.PARTS.get(name)
         if name != "set" and (not part or part.SHORTHAND):
             yield prefix + name, declared
@@ -49,7 +49,7 @@ def submit_command(argv: Sequence[str]) -> int:
     flags.refuse_arguments(arguments[1:])
     dry_run = given.pop("dry_run", False)
     given = {name: None if name in job_flags and value == "" else value for name, value in given.items()}
-    recipe = load_recipe(arguments[0], given, site.site_recipe())
+    recipe = load_recipe(arguments[0], given, shell.site_recipe())
     TrainConfig(**recipe.settings)
     text, secrets = submission(recipe)
     if dry_run:

@@ -1,7 +1,7 @@
 """`resnet train`."""
 
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from resnet.cli import flags
 from resnet.comm import outcome, world
@@ -15,19 +15,8 @@ Train, or resume the run in --model_dir. Start it under horovodrun, mpiexec or s
 Exit status: 0 finished, 75 stopped and resumable, 2 a mistake to correct, others a crash."""
 
 
-def read_config(argv: Sequence[str], usage: str = USAGE) -> TrainConfig:
-    return read_config_with(argv, usage, {})[0]
-
-
-def read_config_with(
-    argv: Sequence[str], usage: str, own_flags: Mapping[str, str]
-) -> tuple[TrainConfig, dict[str, str]]:
-    """Also return the text of those `own_flags` that were given."""
-    extra = {"config": "A recipe's name or file. Flags override it.", **own_flags}
-    given, arguments = flags.read_flags(TrainConfig, argv, usage, extra)
-    flags.refuse_arguments(arguments)
-    own = {name: given.pop(name) for name in own_flags if name in given}
-    return TrainConfig(**given), own
+def read_config(argv: Sequence[str]) -> TrainConfig:
+    return TrainConfig(**flags.read_only_flags(TrainConfig, argv, USAGE, flags.RECIPE))
 
 
 def main(argv: Sequence[str]) -> int:

@@ -5,7 +5,7 @@ import platform
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from resnet.comm import cuda_driver, cuda_libraries, devices, fatbin, launcher, world
+from resnet.comm import cuda, devices, fatbin, launcher, world
 from resnet.comm.runtime import find_device, prepare_tensorflow, start_tensorflow
 from resnet.comm.watchdog import Watchdog
 
@@ -81,15 +81,15 @@ def _cuda_findings(ranks: world.World) -> Iterator[tuple[str, str]]:
 
 
 def _look_at_cuda() -> list[tuple[str, str]]:
-    if driver := cuda_driver.query():
+    if driver := cuda.query_driver():
         state = "for CUDA {}.{}".format(*driver.cuda_version) + (f", {driver.error}" if driver.error else "")
     found = [("NVIDIA driver", state if driver else "missing")]
-    rdma = cuda_libraries.load_one("libibverbs.so.1")  # without it NCCL uses TCP
-    for topic, libraries in ("CUDA library", [*cuda_libraries.load(), cuda_libraries.nccl()]), ("RDMA library", [rdma]):
+    rdma = cuda.load_one("libibverbs.so.1")  # without it NCCL uses TCP
+    for topic, libraries in ("CUDA library", [*cuda.load(), cuda.nccl()]), ("RDMA library", [rdma]):
         for library in libraries:
             place = f"found in {library.path.parent}" if library.path else "missing"
             found.append((topic, f"{library.name}: {place}" + (f" ({library.error})" if library.error else "")))
-    for product, path in cuda_libraries.files_with_gpu_code().items():
+    for product, path in cuda.files_with_gpu_code().items():
         found.append(("GPU code", f"{product}: {fatbin.describe(fatbin.codes(path)) or 'none'}"))
     return found
 

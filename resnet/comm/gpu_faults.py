@@ -5,15 +5,15 @@ import re
 import subprocess
 import sys
 
-from resnet.comm import cuda_libraries, fatbin
-from resnet.comm.cuda_driver import Driver
+from resnet.comm import cuda, fatbin
+from resnet.comm.cuda import Driver
 
 _INSTALL = "run scripts/setup.sh --cuda (with pip: pip install '.[cuda]')"
 _CURES = {"Horovod": "load a CUDA 12 toolkit, unset HOROVOD_BUILD_CUDA_CC_LIST and run scripts/setup.sh --cuda"}
 _LIST_GPUS = """import sys
 sys.modules["keras"] = None
-from resnet.comm import cuda_libraries
-cuda_libraries.load()
+from resnet.comm import cuda
+cuda.load()
 import tensorflow
 tensorflow.config.list_physical_devices()"""
 _PATIENCE_SECONDS = 120
@@ -30,7 +30,7 @@ def why_none_is_listed(driver: Driver | None) -> str:
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             return f"{answer} with CUDA_VISIBLE_DEVICES={visible!r}; check that variable, and nvidia-smi on the node"
         return f"{answer}; ask the scheduler for one, and check nvidia-smi on the node"
-    if missing := cuda_libraries.missing():
+    if missing := cuda.missing():
         names = ", ".join(library.name + (f" ({library.error})" if library.error else "") for library in missing)
         return f"{names} cannot be loaded; {_INSTALL}"
     return f"TensorFlow lists none of the driver's GPUs; {_INSTALL}, and look with TF_CPP_MIN_LOG_LEVEL=0"
@@ -41,7 +41,7 @@ def why_unusable(driver: Driver, model: str, architecture: int) -> str | None:
     if driver.cuda_version < (12, 0):
         major, minor = driver.cuda_version
         return f"the driver serves CUDA {major}.{minor} and TensorFlow needs 12; ask the site for driver 525 or later"
-    for product, path in cuda_libraries.files_with_gpu_code().items():
+    for product, path in cuda.files_with_gpu_code().items():
         if fatbin.lacks(path, architecture):
             return (
                 f"{product} has no code for the {model} (sm_{architecture}): "

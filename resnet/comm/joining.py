@@ -6,7 +6,6 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from types import TracebackType
 
 import psutil
 
@@ -21,10 +20,19 @@ _GRACE_SECONDS = 5.0
 _HINT_SECONDS = 60.0
 
 
+def join_watched(
+    stack: contextlib.ExitStack, stall_timeout: float, signalled: threading.Event | None = None
+) -> tuple[world.World, Watchdog]:
+    """Return the job's ranks, and a watchdog that stays open as long as `stack`."""
+    with watching_mpi_start(stall_timeout, signalled):
+        ranks = world.join()
+        return ranks, stack.enter_context(Watchdog(ranks, stall_timeout))
+
+
 @contextlib.contextmanager
 def joined(stall_timeout: float, join: Callable[[], world.World] = world.join) -> Iterator[world.World]:
     """The job ends if a rank freezes. Only `watched` work has a time limit, so the rest may be as slow as it is."""
-    with MpiStartWatch(threading.Event(), stall_timeout and max(stall_timeout, LEAST_SILENCE_SECONDS)):
+    with watching_mpi_start(stall_timeout and max(stall_timeout, LEAST_SILENCE_SECONDS)):
         ranks = join()
         watchdog = Watchdog(ranks, stall_timeout)
     watchdog.enter("working", math.inf)
@@ -32,43 +40,39 @@ def joined(stall_timeout: float, join: Callable[[], world.World] = world.join) -
         yield ranks
 
 
-class MpiStartWatch:
-    """Ends this process if MPI's start-up stalls or outlasts a signal, since no call into MPI can be cut short."""
+@contextlib.contextmanager
+def watching_mpi_start(timeout: float, signalled: threading.Event | None = None) -> Iterator[None]:
+    """End this process if MPI's start-up stalls or outlasts a signal, since no call into MPI can be cut short."""
+    launch, closed = launcher.detect(), threading.Event()
 
-    def __init__(self, signalled: threading.Event, timeout: float) -> None:
-        self._signalled = signalled
-        self._timeout = timeout
-        self._launch = launcher.detect()
-        self._closed = threading.Event()
-
-    def __enter__(self) -> None:
-        if self._launch.name and self._launch.size != 1:
-            threading.Thread(target=self._watch, name="MPI start", daemon=True).start()
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._closed.set()
-
-    def _watch(self) -> None:
-        # Ticks are counted instead of the clock, so that time spent suspended is not held against the job.
-        waited = since_signal = 0.0
-        while not self._closed.wait(_POLL_SECONDS):
-            waited += _POLL_SECONDS
-            since_signal += _POLL_SECONDS * self._signalled.is_set()
-            if since_signal >= _GRACE_SECONDS:
-                self._report(f"stops on a signal, still in MPI's start-up after {waited:.0f} s", EXIT_RESUMABLE)
-            if self._timeout and waited >= self._timeout:
-                self._report(f"has been in MPI's start-up for {self._timeout:g} s (--stall_timeout)", EXIT_CRASH)
-            if waited == _HINT_SECONDS and self._launch.rank == 0:
-                self._report(f"is still in MPI's start-up after {waited:.0f} s")
-
-    def _report(self, event: str, status: int | None = None) -> None:
+    def report(event: str, status: int | None = None) -> None:
         try:
-            say(f"rank {self._launch.rank} on {socket.gethostname()} {event}; {_likely_cause()}")
+            say(f"rank {launch.rank} on {socket.gethostname()} {event}; {_likely_cause()}")
         finally:
             if status is not None:
                 is_stop = status == EXIT_RESUMABLE
                 outcome.write(Kind.STOPPED if is_stop else Kind.STALLED, reason="signal" if is_stop else None)
                 os._exit(status)
+
+    def watch() -> None:
+        # Ticks are counted instead of the clock, so that time spent suspended is not held against the job.
+        waited = since_signal = 0.0
+        while not closed.wait(_POLL_SECONDS):
+            waited += _POLL_SECONDS
+            since_signal += _POLL_SECONDS if signalled and signalled.is_set() else 0
+            if since_signal >= _GRACE_SECONDS:
+                report(f"stops on a signal, still in MPI's start-up after {waited:.0f} s", EXIT_RESUMABLE)
+            if timeout and waited >= timeout:
+                report(f"has been in MPI's start-up for {timeout:g} s (--stall_timeout)", EXIT_CRASH)
+            if waited == _HINT_SECONDS and launch.rank == 0:
+                report(f"is still in MPI's start-up after {waited:.0f} s")
+
+    if launch.name and launch.size != 1:
+        threading.Thread(target=watch, name="MPI start", daemon=True).start()
+    try:
+        yield
+    finally:
+        closed.set()
 
 
 def _likely_cause() -> str:

@@ -15,11 +15,11 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import psutil
 
+from resnet.comm.signals import Caught
 from resnet.comm.world import World, say
 
 _LAUNCHERS = ("prterun", "orterun", "mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.openmpi")
@@ -39,13 +39,11 @@ os.kill(int(sys.argv[1]), signal.SIGCONT)
 
 
 class LauncherPause:
-    """Collective. The events are set by SIGCONT and SIGTERM; `describe_loss` is called on rank 0 if time runs out."""
+    """Every rank must make one. Rank 0 calls `describe_loss` if time runs out."""
 
-    def __init__(
-        self, world: World, continued: threading.Event, terminated: threading.Event, describe_loss: Callable[[], str]
-    ) -> None:
+    def __init__(self, world: World, signals: Caught, describe_loss: Callable[[], str]) -> None:
         self._world = world
-        self._continued, self._terminated = continued, terminated
+        self._continued, self._terminated = signals.continued, signals.terminated
         self._describe_loss = describe_loss
         self._daemon = _find_daemon()
         self._is_launcher = self._daemon is not None and self._daemon.name() in _LAUNCHERS
@@ -61,7 +59,7 @@ class LauncherPause:
             self._thread.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._closed.set()
         self._continued.set()
         if self._is_possible:

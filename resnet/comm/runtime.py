@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from resnet.comm import cuda_driver, cuda_libraries, devices, gpu_faults, memory, self_check, xla_settings
+from resnet.comm import cuda, devices, gpu_faults, memory, self_check, xla_settings
 from resnet.comm.allocation import gpu_allocation, select_gpus
 from resnet.comm.devices import Device, Gpu
 from resnet.comm.threads import thread_count
@@ -61,9 +61,9 @@ def find_device(world: World, keeps_programs: bool = False) -> Device:
         if not _hides_gpus:
             select_gpus(world.host, local_rank)
         with _stderr_held_back():
-            driver = None if _hides_gpus else cuda_driver.query()
+            driver = None if _hides_gpus else cuda.query_driver()
             if driver and driver.gpus:
-                cuda_libraries.load()
+                cuda.load()
             with _collector_paused():
                 _import_without_keras()
             with xla_settings.keeping_programs() if keeps_programs else contextlib.nullcontext():
@@ -145,7 +145,7 @@ def _import_without_keras() -> None:
     tf.__path__[:] = filter(None, tf.__path__)
 
 
-def _choose(host: str, local_rank: int, driver: cuda_driver.Driver | None) -> Device:
+def _choose(host: str, local_rank: int, driver: cuda.Driver | None) -> Device:
     import tensorflow as tf
 
     if _hides_gpus:

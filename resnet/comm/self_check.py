@@ -22,7 +22,7 @@ from typing import Self
 
 import numpy as np
 
-from resnet.comm import cuda_driver, cuda_libraries, xla_settings
+from resnet.comm import cuda, xla_settings
 from resnet.comm.devices import AMPERE, Gpu
 from resnet.comm.world import BadNodes, SharedError, World
 from resnet.config.execution import PLAIN, FastPaths
@@ -101,8 +101,8 @@ def sound_paths(world: World, gpu: Gpu | None, trial: Trial) -> tuple[FastPaths,
 def _key(gpu: Gpu | None, trial: Trial, wanted: FastPaths) -> str:
     """Everything that the verdict and the compiled programs depend on."""
     if gpu:
-        driver = cuda_driver.query()
-        files = [*cuda_libraries.files_with_gpu_code().values(), *(each.path for each in cuda_libraries.load())]
+        driver = cuda.query_driver()
+        files = [*cuda.files_with_gpu_code().values(), *(each.path for each in cuda.load())]
         sizes = [(path.name, path.stat().st_size) for path in files if path and path.exists()]
         device = [gpu.model, driver and driver.cuda_version, sizes]
     else:

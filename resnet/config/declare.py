@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import os
 import types
@@ -72,9 +73,6 @@ class Declared:
     rule: Rule
 
 
-_DECLARATIONS: dict[type, dict[str, Declared]] = {}
-
-
 def setting(default: Any, help: str, **rule: Any) -> Any:
     """Declare a dataclass field as a setting. The keywords are those of `Rule`."""
     return dataclasses.field(default=default, metadata={"rule": Rule(help, **rule)})
@@ -108,12 +106,6 @@ def or_default(value: T | None, default: T) -> T:
     return default if value is None else value
 
 
-def declarations(settings: type) -> dict[str, Declared]:
-    if settings not in _DECLARATIONS:
-        _DECLARATIONS[settings] = _read_declarations(settings)
-    return _DECLARATIONS[settings]
-
-
 def _read_declarations(settings: type) -> dict[str, Declared]:
     hints = typing.get_type_hints(settings)
     found = {}
@@ -123,6 +115,9 @@ def _read_declarations(settings: type) -> dict[str, Declared]:
         kinds = typing.get_args(hint) if is_union else (hint,)
         found[field.name] = Declared(field.name, kinds[0], type(None) in kinds, field.default, field.metadata["rule"])
     return found
+
+
+declarations: Callable[[type], dict[str, Declared]] = functools.cache(_read_declarations)
 
 
 def checked(declared: Declared, value: Any) -> Any:

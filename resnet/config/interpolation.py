@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -40,7 +40,7 @@ class Resolver:
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
         self._texts: list[tuple[Key, str]] = []
-        self._config = OmegaConf.create(self._with_calls(values, ()))
+        self._config = OmegaConf.create(_map_texts(self._call_for, values, ()))
         self._known: dict[Key, Any] = {}
         self._chain: list[Key] = []  # These values are being resolved, and each waits for the next.
         self._references = self._written = self._expanded = 0
@@ -48,7 +48,7 @@ class Resolver:
 
     def get(self, name: str) -> Any:
         self._mistake = None
-        return self._plain(self._values[name], (name,))
+        return _map_texts(self._plain, self._values[name], (name,))
 
     def look_up(self, index: int) -> Any:
         key, text = self._texts[index]
@@ -67,25 +67,13 @@ class Resolver:
             limits = f"{MAX_REFERENCES:,} references or {MAX_TEXT >> 20} MiB of text"
             raise BadKeyError(self._chain[0] if self._chain else key, f"it leads to over {limits}; use fewer")
 
-    def _with_calls(self, value: Any, key: Key) -> Any:
-        if isinstance(value, dict):
-            return {name: self._with_calls(item, (*key, name)) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._with_calls(item, (*key, index)) for index, item in enumerate(value)]
-        if not isinstance(value, str):
-            return value
+    def _call_for(self, value: str, key: Key) -> str:
         for name in filter(is_secret_name, _VARIABLE.findall(value)):
             raise BadKeyError(key, f"the secret {name} would be saved; list it under job.env.keep instead")
         self._texts.append((key, value))
         return f"{_CALL}{len(self._texts) - 1}}}"
 
-    def _plain(self, value: Any, key: Key) -> Any:
-        if isinstance(value, dict):
-            return {name: self._plain(item, (*key, name)) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._plain(item, (*key, index)) for index, item in enumerate(value)]
-        if not isinstance(value, str):
-            return value
+    def _plain(self, value: str, key: Key) -> Any:
         with self._blaming(value, key):
             return self._written_out(self._value(value, key), key)
 
@@ -152,6 +140,14 @@ class Resolver:
             raise self._mistake or BadKeyError(key, f"cannot resolve {shown}: {problem[:200]}") from None
         finally:
             _RESOLVER.reset(token)
+
+
+def _map_texts(function: Callable[[str, Key], Any], value: Any, key: Key) -> Any:
+    if isinstance(value, dict):
+        return {name: _map_texts(function, item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(function, item, (*key, index)) for index, item in enumerate(value)]
+    return function(value, key) if isinstance(value, str) else value
 
 
 def _dotted(key: Key) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any, ClassVar
 
-from resnet.config.declare import REQUIRED, BadValueError, Declared, Settings, checked, declarations, setting
+from resnet.config.declare import REQUIRED, BadValueError, Settings, checked, declarations, setting
 from resnet.config.durations import parse_seconds
 from resnet.config.secrets import conceal, is_secret_name, without_secrets
 from resnet.errors import UserError, suggestion
@@ -86,11 +86,6 @@ class Section(Settings):
 
     SHORTHAND: ClassVar[str | None] = None  # A bare value stands for this key.
     PARTS: ClassVar[Mapping[str, type["Section"]]] = {}  # These keys hold a section, or a list of them.
-
-    @classmethod
-    def declared(cls) -> dict[str, Declared]:
-        kind: type = cls
-        return declarations(kind)
 
 
 def _part(value: Any) -> Any:
@@ -236,14 +231,14 @@ def normalised(section: type[Section], value: Any, key: tuple[Any, ...]) -> Any:
     if section.SHORTHAND and isinstance(value, str):
         return {section.SHORTHAND: value} if value else None
     if not isinstance(value, Mapping):
-        raise BadKeyError(key, f"use keys such as `{next(iter(section.declared()))}:` here")
+        raise BadKeyError(key, f"use keys such as `{next(iter(declarations(section)))}:` here")
     result = dict(value)
     for name, item in value.items():
-        if name not in section.declared():
-            hint = suggestion(name, section.declared()) or f"; use one of {', '.join(section.declared())}"
+        if name not in declarations(section):
+            hint = suggestion(name, declarations(section)) or f"; use one of {', '.join(declarations(section))}"
             raise BadKeyError((*key, name), f"unknown key{hint}")
         part = section.PARTS.get(name)
-        if part and item is not None and section.declared()[name].default == ():
+        if part and item is not None and declarations(section)[name].default == ():
             items = item if isinstance(item, list) else [item]
             result[name] = [normalised(part, entry, (*key, name, index)) for index, entry in enumerate(items)]
         elif part and item is not None:
@@ -254,7 +249,7 @@ def normalised(section: type[Section], value: Any, key: tuple[Any, ...]) -> Any:
 def build(section: type[Section], values: Mapping[str, Any], key: tuple[Any, ...]) -> Any:
     """Make a section from normalised values. An empty value means the default."""
     given = {}
-    for name, declared in section.declared().items():
+    for name, declared in declarations(section).items():
         value, part = values.get(name), section.PARTS.get(name)
         if value is None:
             if declared.default is REQUIRED:

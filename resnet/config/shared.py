@@ -7,13 +7,11 @@ from typing import Any
 from resnet.config.declare import OnResume, setting
 from resnet.errors import UserError
 
-OVERWRITE_HELP = (
-    "Also replace files that this command did not write, or that were edited. Its inputs are never replaced."
-)
-
 
 def overwrite_setting() -> Any:
-    return setting(False, OVERWRITE_HELP)
+    return setting(
+        False, "Also replace files that this command did not write, or that were edited. Its inputs are never replaced."
+    )
 
 
 def _parse_checkpoint(value: Any) -> str:

@@ -1,6 +1,5 @@
 """Settings with their reasons, as a table to print and as a recipe."""
 
-import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -9,9 +8,7 @@ from typing import Any, Self
 
 import yaml
 
-from resnet.checkpoints import file
 from resnet.checkpoints import folder as checkpoints
-from resnet.checkpoints.file import DamagedCheckpoint
 from resnet.checkpoints.history import CHANGES
 from resnet.checkpoints.lock import write_in
 from resnet.config import interpolation
@@ -34,14 +31,6 @@ def is_recipe_of_fit(path: Path) -> bool:
 
 def recipe_in(folder: Path) -> Outputs:
     return Outputs("fit", [folder / RECIPE_FILE], looks_like_ours=is_recipe_of_fit)
-
-
-def newest_state(folder: Path) -> Mapping[str, Any]:
-    """Return the state of the newest sound checkpoint, if there is one."""
-    for path in reversed(checkpoints.oldest_first(folder)):
-        with contextlib.suppress(DamagedCheckpoint):
-            return file.read_state(path)
-    return {}
 
 
 @dataclass
@@ -85,7 +74,7 @@ class Choices:
         """A recipe that already has these settings keeps its reasons."""
         path = folder / RECIPE_FILE
         kept = {name: value for name, value in self.settings.items() if name not in _NOT_SAVED and value is not None}
-        changes = newest_state(folder).get("settings", {}).get(CHANGES)
+        changes = checkpoints.newest_state(folder).get("settings", {}).get(CHANGES)
         note = f"# It has only the last values of what changed midway: {changes}\n" if changes else ""
         is_saved = path.is_file() and kept.items() <= load_recipe(str(path), {}).settings.items()
         if is_saved and note.encode() in path.read_bytes():

@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resnet.checkpoints import folder as checkpoints
+from resnet.checkpoints.folder import newest_state
 from resnet.checkpoints.lock import FolderLock
-from resnet.comm.joining import MpiStartWatch
+from resnet.comm.joining import join_watched
 from resnet.comm.runtime import Runtime, prepare_tensorflow, start_for_training
 from resnet.comm.self_check import Trial
+from resnet.comm.signals import catching_signals
 from resnet.comm.watchdog import Watchdog
-from resnet.comm.world import SharedError, World, join
+from resnet.comm.world import SharedError, World
 from resnet.config.build import BuildSettings
 from resnet.config.fit import FitRequest, keeps_frozen
 from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.config.train import TrainConfig
 from resnet.fit import folders
-from resnet.fit.choices import newest_state
 from resnet.fit.folders import FROZEN, UNFROZEN
 from resnet.fit.stages import DEADLINE, Stage, elapsed, run_stage
 from resnet.fit.survey import oldest_gpu, step_precision
@@ -28,7 +29,6 @@ from resnet.prepare.build import build, was_built_from
 from resnet.training.run import finish
 from resnet.training.setup.interrupts import Interrupted, InterruptibleWorld, stop_if_signalled
 from resnet.training.setup.plugins import load_parts
-from resnet.training.stopping import catching_signals
 
 if TYPE_CHECKING:
     from resnet.fit.plan import Planner
@@ -41,9 +41,7 @@ def fit(request: FitRequest) -> str | None:
     """Every rank must call this. It returns why it stopped early, if it did."""
     asked = TrainConfig(**request.given)
     with catching_signals() as signalled, contextlib.ExitStack() as stack:
-        with MpiStartWatch(signalled, asked.stall_timeout):
-            world = join()
-            watchdog = stack.enter_context(Watchdog(world, asked.stall_timeout))
+        world, watchdog = join_watched(stack, asked.stall_timeout, signalled)
         watchdog.enter("fitting", math.inf)  # The steps have limits of their own, and this one hears the heartbeats.
         try:
             planner, stopped_by = _prepare(request, asked, world, signalled)

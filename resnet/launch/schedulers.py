@@ -1,15 +1,17 @@
-"""A job section as the arguments of sbatch or qsub."""
+"""Find the scheduler, and turn a job section into the arguments of its sbatch or qsub."""
 
 import dataclasses
 import logging
 import math
+import os
 import re
+import shutil
+import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from resnet.config.job import Job, QueueRule
 from resnet.errors import UserError
-from resnet.launch import site
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +97,7 @@ def _sge(job: Job, name: str, keep: Sequence[str]) -> list[str]:
 
 def _sge_gpus(job: Job, slots_per_node: int) -> str:
     """A consumable is multiplied by the slots, unless the site counts it for each job or host."""
-    if not job.gateway and site.sge_consumable(site.sge_resources(), "gpu") in ("JOB", "HOST", "NO"):
+    if not job.gateway and sge_consumable(sge_resources(), "gpu") in ("JOB", "HOST", "NO"):
         return str(job.gpus)
     return f"{job.gpus * 10**6 // slots_per_node / 10**6:.7g}"  # rounded down, or the sum would exceed a node's GPUs
 
@@ -153,3 +155,27 @@ def command(scheduler: str, job: Job, name: str, keep: Sequence[str]) -> list[st
     if scheduler == "local":
         return ["bash", "-s"]
     return [*_COMMANDS[scheduler](job, name, keep), *job.scheduler_args]
+
+
+def find_scheduler() -> str:
+    """Never "local": training by accident on a login node hurts everyone on it."""
+    if os.environ.get("SGE_ROOT") and shutil.which("qsub"):
+        return "sge"
+    if shutil.which("sbatch"):
+        return "slurm"
+    if shutil.which("qsub"):
+        return "sge" if shutil.which("qconf") else "pbs"
+    raise UserError("neither sbatch nor qsub was found; to train on this machine give --job.scheduler=local")
+
+
+def sge_resources() -> str:
+    """Grid Engine's table of resources. Empty if it cannot be asked."""
+    if not (os.environ.get("SGE_ROOT") and shutil.which("qconf")):
+        return ""
+    return os.fsdecode(subprocess.run(["qconf", "-sc"], stdin=subprocess.DEVNULL, capture_output=True).stdout)
+
+
+def sge_consumable(resources: str, name: str) -> str | None:
+    """How that table counts a resource: YES (for each slot), JOB, HOST or NO."""
+    rows = map(str.split, resources.splitlines())  # name, shortcut, type, relop, requestable, consumable
+    return next((row[5] for row in rows if name in row[:2] and len(row) > 5), None)

@@ -1,9 +1,33 @@
-"""Writing bash in which values stay text."""
+"""Find the job scripts and config.sh, and write bash for them in which values stay text."""
 
 import os
+import re
 import shlex
+import subprocess
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
+
+from resnet.errors import UserError
+
+_PACKAGE = Path(__file__).parent.parent
+ROOT = _PACKAGE / "_site" if (_PACKAGE / "_site").is_dir() else _PACKAGE.parent
+
+
+def setting_names() -> list[str]:
+    return [*re.findall(r"^([A-Z_]+)=", os.fsdecode((ROOT / "config.sh").read_bytes()), re.MULTILINE), "RESNET_CONFIG"]
+
+
+def site_recipe() -> str | None:
+    """SITE_RECIPE of config.sh. A relative path starts at the folder of that file."""
+    config = Path(os.environ.get("RESNET_CONFIG") or ROOT / "config.sh").absolute()
+    if not config.is_file():
+        raise UserError(f"there is no {config}; set RESNET_CONFIG to a copy of {ROOT / 'config.sh'}")
+    script = 'source "$1" >&2; printf %s "$SITE_RECIPE"'
+    done = subprocess.run(["bash", "-c", script, "bash", config], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    if not (name := os.fsdecode(done.stdout)):
+        return None
+    return name if os.environ.get("SITE_RECIPE") == name else str(config.parent / name)
 
 
 def quote(value: Any) -> str:

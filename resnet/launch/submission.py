@@ -14,7 +14,7 @@ from resnet.config.job import Container, Gateway, Job
 from resnet.config.recipes import Recipe
 from resnet.config.secrets import holds_secret, is_secret_name
 from resnet.errors import UserError
-from resnet.launch import schedulers, shell, site
+from resnet.launch import schedulers, shell
 from resnet.launch.plan import inputs_as_json, refuse_secrets, secrets_of
 
 log = logging.getLogger(__name__)
@@ -30,12 +30,12 @@ def submission(recipe: Recipe) -> Submission:
     job = schedulers.with_site_rules(recipe.job)
     if job.gateway and not job.scheduler:
         raise UserError("job.gateway needs job.scheduler: slurm, sge, pbs or local")
-    scheduler = job.scheduler or site.find_scheduler()
-    root = Path(job.gateway.root) if job.gateway and job.gateway.root else site.ROOT
+    scheduler = job.scheduler or schedulers.find_scheduler()
+    root = Path(job.gateway.root) if job.gateway and job.gateway.root else shell.ROOT
     if not root.is_absolute():
         raise UserError(f"job.gateway.root: use an absolute path, not {root}")
     kept = _kept_variables(job)
-    inherited = [] if job.gateway else [name for name in site.setting_names() if os.environ.get(name)]
+    inherited = [] if job.gateway else [name for name in shell.setting_names() if os.environ.get(name)]
     passed = {name: os.environ[name] for name in (*kept, *inherited)}
     secrets = _secrets_among(passed | dict(job.env.set if job.env else {})) | secrets_of(job.inputs)
     command = schedulers.command(scheduler, job, job.name or recipe.name, [n for n in passed if n not in secrets])

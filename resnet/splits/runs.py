@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from resnet.checkpoints import file, folder
+from resnet.checkpoints import folder
 from resnet.comm.world import SharedError, World
 from resnet.config.records import RECORD_FLAGS, RecordSettings
 from resnet.config.train import TrainConfig
@@ -45,14 +45,9 @@ class Origin:
     @classmethod
     def of(cls, weights: str | Path | None) -> Self | None:
         path = Path(weights or "").expanduser()
-        with contextlib.suppress(OSError):  # The fault is reported when the weights are read.
-            newest_first = folder.oldest_first(path)[::-1] if path.is_dir() else [path] * path.is_file()
-            for checkpoint in newest_first if weights else ():
-                with contextlib.suppress(UserError, KeyError):
-                    state = file.read_state(checkpoint) if file.is_checkpoint(checkpoint) else {}
-                    return cls(
-                        checkpoint.parent, as_found(state["settings"], checkpoint.parent), state["data_fingerprint"]
-                    )
+        with contextlib.suppress(OSError, UserError, KeyError):  # Whoever reads the weights will say what is wrong.
+            state, home = folder.newest_state(path) if weights else {}, path if path.is_dir() else path.parent
+            return cls(home, as_found(state["settings"], home), state["data_fingerprint"])
         return None
 
     def lineage(self) -> list[Self]:
@@ -99,10 +94,10 @@ def choose_records(config: TrainConfig, opened: Mapping[str, Dataset], world: Wo
     datasets = divide(opened, vars(config), world, began_with)
     train, val = datasets["train"], datasets.get("val")
     used = at_most(train, config.max_train_records)
-    if own and (used.fingerprint != own.trained_on or not world.on_root(lambda: bool(own.stored_seen()))):
-        # Either resuming will refuse the changed records, or the run began in a release that left nothing out.
-        return Chosen(datasets, None)
-    seen = seen_by(model, world) if model else Seen()
+    stored = world.together(lambda: own.stored_seen() if own and world.is_root else None)
+    if own and (used.fingerprint != own.trained_on or world.broadcast(stored is None)):
+        return Chosen(datasets, None)  # Resuming will refuse it, or it began in a release that left nothing out.
+    seen = seen_by(parent, world) if parent else stored or Seen()
     left_out = Seen().left_out
     if val and model and not config.keep_copies:
         left_out = _seen_in(val, seen, model, world)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from resnet.checkpoints import folder
 from resnet.checkpoints.lock import FolderLock, write_in
-from resnet.comm.joining import MpiStartWatch
+from resnet.comm.joining import join_watched
 from resnet.comm.launcher_pause import LauncherPause
 from resnet.comm.runtime import Runtime, has_started, prepare_tensorflow, start_for_training, start_tensorflow
 from resnet.comm.self_check import Trial
-from resnet.comm.watchdog import Watchdog
-from resnet.comm.world import World, join
+from resnet.comm.signals import catching_signals
+from resnet.comm.world import World
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.files import StorageError, check_writable, retry
@@ -34,7 +34,7 @@ from resnet.training.setup.interrupts import (
 from resnet.training.setup.plugins import has_own_parts, load_parts, overruled_flags, try_parts
 from resnet.training.setup.resolve import cautions, facts_of, split_batch
 from resnet.training.setup.start import Start, broadcast_start, find_start, guard_new_run
-from resnet.training.stopping import STOP_FILE, catching_signals
+from resnet.training.stopping import STOP_FILE
 
 log = logging.getLogger(__name__)
 _INDEXING_SECONDS = 6 * 3600  # A first look at terabytes of records can be slow without being stuck.
@@ -58,9 +58,7 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
     with contextlib.ExitStack() as stack:
         signalled = stack.enter_context(catching_signals())
         closed_last = stack.enter_context(contextlib.ExitStack())
-        with MpiStartWatch(signalled, config.stall_timeout):
-            world = join()
-            watchdog = stack.enter_context(Watchdog(world, config.stall_timeout))
+        world, watchdog = join_watched(stack, config.stall_timeout, signalled)
         listeners = Callbacks(callbacks, world)
         try:
             interruptible = InterruptibleWorld(world, signalled)
@@ -95,9 +93,7 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
             checkpoint = world.on_root(lambda: finish(config.model_dir, reason))
             return TrainResult(state.step, reason, checkpoint, {})
         del start  # TensorFlow has its own copy of the weights now.
-        pause = LauncherPause(
-            world, signalled.continued, signalled.terminated, lambda: _describe_lost_steps(config.model_dir, state.step)
-        )
+        pause = LauncherPause(world, signalled, lambda: _describe_lost_steps(config.model_dir, state.step))
         closed_last.enter_context(pause)
         stopped_by = loop.run()
         listeners.finish()

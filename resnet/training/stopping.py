@@ -1,62 +1,18 @@
 """Collect one rank's reasons to stop. Nothing here saves or exits: the loop does that once all ranks agree."""
 
 import contextlib
-import os
-import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from resnet.comm import signals, world
-from resnet.errors import EXIT_INTERRUPTED
-
-SIGNALS = signals.STOP_SIGNALS
 STOP_FILE = "STOP"
 # Whatever --stall_timeout is, the watchdog allows this long for building a graph, and for a save or a validation batch.
 TRACING_SECONDS, SLOW_SECONDS = 900, 120
 _STOP_FILE_POLL_SECONDS = 0.5
 _ASSUMED_BYTES_PER_SECOND = 50e6
-
-
-class Caught(threading.Event):
-    """Any of SIGNALS sets this event."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.continued = threading.Event()  # A launcher sends SIGCONT before it ends its ranks.
-        self.terminated = threading.Event()
-
-
-@contextlib.contextmanager
-def catching_signals() -> Iterator[Caught]:
-    """Yield an event that any of SIGNALS sets. A second SIGINT exits at once."""
-    caught, interrupted = Caught(), threading.Event()
-
-    def note(number: int) -> None:
-        if number == signal.SIGCONT:
-            caught.continued.set()
-            return
-        caught.set()
-        if number == signal.SIGTERM:
-            caught.terminated.set()
-        elif number == signal.SIGINT and interrupted.is_set():
-            _say("interrupted again: quitting without saving")
-            os._exit(EXIT_INTERRUPTED)
-        elif number == signal.SIGINT:
-            interrupted.set()
-            _say("interrupted: saving after this step; press Ctrl-C again to quit at once")
-
-    with signals.listening((*SIGNALS, signal.SIGCONT), note):
-        yield caught
-
-
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # Ctrl-C also ends the `tee` that reads our output.
-        world.say(message)
 
 
 def margin_of(time_limit: float) -> float:

@@ -16,10 +16,10 @@ from resnet.comm import outcome, world
 from resnet.comm.allocation import gpu_allocation, select_gpus
 from resnet.comm.launcher_pause import LauncherPause
 from resnet.comm.outcome import Kind
+from resnet.comm.signals import catching_signals
 from resnet.comm.watchdog import WAITING, Watchdog
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
-from resnet.training.stopping import catching_signals
 
 
 def main(argv):
@@ -81,7 +81,7 @@ def _step_until_stalled(ranks, timeout):
 
 
 def _save_with_the_launcher_paused(ranks, seconds):
-    with catching_signals() as caught, LauncherPause(ranks, caught.continued, caught.terminated, str):
+    with catching_signals() as caught, LauncherPause(ranks, caught, str):
         print(f"rank {ranks.rank} can pause", flush=True)
         while not any(ranks.allgather(caught.is_set())):
             time.sleep(0.05)

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resnet.comm import cuda_libraries, devices, fatbin, gpu_faults
+from resnet.comm import cuda, devices, fatbin, gpu_faults
 from resnet.comm.allocation import gpu_allocation, select_gpus
-from resnet.comm.cuda_driver import Driver
+from resnet.comm.cuda import Driver
 from resnet.comm.devices import Device, Gpu
 from resnet.comm.world import BadNodes, SharedError, World
 from resnet.errors import UserError
@@ -155,9 +155,9 @@ def test_a_damaged_library_is_read_as_far_as_it_is_sound(library, data):
 def test_a_sites_library_wins_over_the_wheel_and_a_broken_one_is_explained(gpu_node, tmp_path):
     site_cublas = stand_ins.build_library(tmp_path / "libcublas.so.12")
     (tmp_path / "libcufft.so.11").write_text("cut short")
-    code = """from resnet.comm import cuda_driver, cuda_libraries, gpu_faults
-print(cuda_libraries.files_with_gpu_code()["cuBLAS"])
-print(gpu_faults.why_none_is_listed(cuda_driver.query()))"""
+    code = """from resnet.comm import cuda, gpu_faults
+print(cuda.files_with_gpu_code()["cuBLAS"])
+print(gpu_faults.why_none_is_listed(cuda.query_driver()))"""
     env = gpu_node | {"LD_LIBRARY_PATH": f"{tmp_path}:{gpu_node['LD_LIBRARY_PATH']}"}
     cublas, fault = run([sys.executable, "-c", code], env=env).stdout.splitlines()
     assert cublas == str(site_cublas)
@@ -168,7 +168,7 @@ def test_the_wheels_ptxas_comes_before_a_toolkits(tmp_path):
     ptxas = tmp_path / "nvidia/cuda_nvcc/bin/ptxas"
     ptxas.parent.mkdir(parents=True)
     ptxas.touch(0o755)
-    code = "import shutil; from resnet.comm import cuda_libraries; cuda_libraries.load(); print(shutil.which('ptxas'))"
+    code = "import shutil; from resnet.comm import cuda; cuda.load(); print(shutil.which('ptxas'))"
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     assert run([sys.executable, "-c", code], env=env).stdout.strip() == str(ptxas)
 
@@ -182,7 +182,7 @@ def test_faults_of_the_driver_name_their_cure(monkeypatch):
 
 
 def test_a_horovod_from_a_later_toolkit_is_refused(monkeypatch, library):
-    monkeypatch.setattr(cuda_libraries, "files_with_gpu_code", lambda: {"Horovod": library})
+    monkeypatch.setattr(cuda, "files_with_gpu_code", lambda: {"Horovod": library})
     assert "load a CUDA 12 toolkit" in gpu_faults.why_unusable(Driver((13, 0), ("a",)), "V100", 70)
     assert gpu_faults.why_unusable(Driver((13, 0), ("a",)), "A100", 80) is None
 

@@ -20,6 +20,7 @@ from resnet import UserError, version
 from resnet.checkpoints import file, folder
 from resnet.checkpoints.lock import FolderLock
 from resnet.comm.runtime import Runtime
+from resnet.comm.signals import STOP_SIGNALS, catching_signals
 from resnet.config.resolved import DataFacts
 from resnet.inputs.sampling import records_at
 from resnet.model.network import Network
@@ -27,7 +28,6 @@ from resnet.prepare.synthetic import CLASS_NAMES, make_dataset
 from resnet.records import Dataset
 from resnet.training.evaluator import Evaluator
 from resnet.training.setup.start import find_start
-from resnet.training.stopping import SIGNALS, catching_signals
 from resnet.training.trainer import Trainer
 from tests.runs import SMALL, assert_same_checkpoint, train_here
 from tests.support import ROOT, read_metrics
@@ -191,7 +191,7 @@ def test_a_time_limit_stops_after_a_step_and_half_precision_resumes_exactly(shap
     assert 1 < read_metrics(tmp_path / "a")[-1]["loss_scale"] == read_metrics(tmp_path / "b")[-1]["loss_scale"]
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("number", STOP_SIGNALS)
 def test_each_signal_asks_for_a_stop(number):
     before = signal.getsignal(number)
     with catching_signals() as caught:

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from resnet.training.reporting import system_use, trackers
-from resnet.training.reporting.trackers import open_trackers
+from resnet.training.reporting import profiling, trackers
+from resnet.training.reporting.trackers import Trackers
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def offline(monkeypatch, tmp_path):
 
 def run_twice(name, folder):
     for step, rate in ((1, 0.1), (2, 0.2)):
-        tracker = open_trackers([name], folder, {"lr": rate})
+        tracker = Trackers([name], folder, {"lr": rate})
         tracker.log(step, {"val/mAP": step / 4, "note": "no number"})
         tracker.close()
     assert not [file for file in folder.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
@@ -54,7 +54,7 @@ def test_wandb_continues_one_run(tmp_path, caplog):
 @pytest.mark.slow
 def test_a_failing_client_is_one_warning_without_secrets(tmp_path, caplog, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nosuch://me:swordfish@nowhere/hunter2hunter2")
-    tracker = open_trackers(["mlflow"], tmp_path, {})
+    tracker = Trackers(["mlflow"], tmp_path, {})
     tracker.log(1, {"loss": 1.0})
     tracker.close()
     assert caplog.text.count("mlflow is missing metrics") == 1
@@ -65,7 +65,7 @@ def test_a_hanging_client_blocks_nothing(tmp_path, caplog, monkeypatch):
     (tmp_path / "hang.py").write_text("import time; time.sleep(1000)")
     monkeypatch.setattr(trackers, "_CLIENT", tmp_path / "hang.py")
     monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0.1)
-    tracker = open_trackers(["json"], tmp_path, {})
+    tracker = Trackers(["json"], tmp_path, {})
     for step in range(30_000):
         tracker.log(step, {"loss": 1.0})
     tracker.close()
@@ -74,7 +74,7 @@ def test_a_hanging_client_blocks_nothing(tmp_path, caplog, monkeypatch):
 
 def test_a_missing_extra_names_its_install_command(tmp_path, caplog, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    open_trackers(["wandb"], tmp_path, {}).close()
+    Trackers(["wandb"], tmp_path, {}).close()
     assert "pip install '.[wandb]'" in caplog.text
 
 
@@ -90,7 +90,7 @@ def test_system_use_keeps_what_a_gpu_does_report(monkeypatch):
         nvmlDeviceGetMemoryInfo=lambda gpu: SimpleNamespace(used=2**31),
         nvmlDeviceGetPowerUsage=lambda gpu: 250_000,
     )
-    assert 0 < system_use.measure()["system/host_memory_percent"] < 100
-    monkeypatch.setattr(system_use, "_started_nvml", lambda: nvml)
-    values = system_use.measure()
+    assert 0 < profiling.system_use()["system/host_memory_percent"] < 100
+    monkeypatch.setattr(profiling, "_started_nvml", lambda: nvml)
+    values = profiling.system_use()
     assert {k: v for k, v in values.items() if "gpu" in k} == {"system/gpu0_memory_gib": 2, "system/gpu0_watts": 250}

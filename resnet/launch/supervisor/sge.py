@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from resnet.comm.allocation import GRID_ENGINE_RESOURCE, grid_engine_gpus
-from resnet.launch.site import sge_consumable
+from resnet.launch.schedulers import sge_consumable
 from resnet.launch.supervisor import layout
 from resnet.launch.supervisor.launchers import Launcher
 from resnet.launch.supervisor.policy import End

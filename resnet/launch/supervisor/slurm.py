@@ -1,11 +1,11 @@
 """Slurm."""
 
 import re
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from resnet.errors import EXIT_RESUMABLE, UserError
+from resnet.files import retrying
 from resnet.launch.supervisor import layout
 from resnet.launch.supervisor.batch_shell import say
 from resnet.launch.supervisor.launchers import Launcher, Mpirun
@@ -88,6 +88,10 @@ class Grant:
         return [request, *([f"SLURM_GRES={self.other_gres}"] if self.other_gres else [])]  # no longer inherited
 
 
+class _Refused(Exception):
+    pass
+
+
 class Slurm(Scheduler):
     def __init__(self, steps: Steps, job_id: str) -> None:
         # One task of an array has the id of the array itself, which would address all its tasks.
@@ -130,14 +134,18 @@ class Slurm(Scheduler):
         excluded = ",".join(filter(None, [self._field("%x"), *without]))
         if without and not self._can_run_without(excluded, len(hosts)):
             return None
-        for pause in (0, 2, 4):
-            time.sleep(pause)
-            if (reply := self.shell.run("scontrol", "requeue", self.job_id)).status == 0:
-                if without:  # only a pending job takes new exclusions
-                    self.shell.run("scontrol", "update", f"JobId={self.job_id}", f"ExcNodeList={excluded}")
-                return End(EXIT_RESUMABLE, "requeueing" + (f" without {', '.join(without)}" if without else ""), True)
-        say(f"Slurm refused to requeue this job: {reply.output.strip()}")
-        return None
+        try:
+            retrying((2, 4), lambda error: isinstance(error, _Refused))(self._ask_to_requeue)
+        except _Refused as refusal:
+            say(f"Slurm refused to requeue this job: {refusal}")
+            return None
+        if without:  # Only a pending job takes new exclusions.
+            self.shell.run("scontrol", "update", f"JobId={self.job_id}", f"ExcNodeList={excluded}")
+        return End(EXIT_RESUMABLE, "requeueing" + (f" without {', '.join(without)}" if without else ""), True)
+
+    def _ask_to_requeue(self) -> None:
+        if (reply := self.shell.run("scontrol", "requeue", self.job_id)).status:
+            raise _Refused(reply.output.strip())
 
     def _field(self, code: str) -> str:
         text = self.shell.ask("squeue", "--noheader", "--states=all", f"--jobs={self.job_id}", f"--format={code}")

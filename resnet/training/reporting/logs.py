@@ -24,39 +24,45 @@ REOPEN_SECONDS = 10.0
 _BACKLOG = 50_000  # entries; as many lines take a fifth of the largest header that safetensors reads
 
 
-class _Outage:
-    """Warns once of each outage, and spaces out the tries to end it."""
+class _Log:
+    """It warns once of each outage of its storage, and spaces out the tries to end that."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._next_try: float | None = None
+        self._file: BinaryIO | None = None
+        self._next_try: float | None = None  # It is None while all is well.
 
-    def note(self, error: OSError) -> None:
+    def _fail(self, error: OSError) -> None:
+        self._close_file()
         if self._next_try is None:
             log.warning("WARNING: cannot write to %s: %s; training goes on", self._path, error.strerror)
-            self._next_try = 0.0  # most errors strike once
+            self._next_try = 0.0  # Most errors strike once.
         else:
             self._next_try = time.monotonic() + REOPEN_SECONDS
 
-    def may_try(self) -> bool:
+    def _may_try(self) -> bool:
         return self._next_try is None or time.monotonic() >= self._next_try
 
-    def end(self) -> None:
+    def _recover(self) -> None:
         if self._next_try is not None:
             log.info("Writing to %s works again", self._path)
         self._next_try = None
 
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):
+                file.close()
 
-class MetricsLog:
+
+class MetricsLog(_Log):
     """Lines stay in memory until they are synced. After any error the whole file is written anew."""
 
     def __init__(self, path: Path, state: TrainState, unwritten: Iterable[str] = ()) -> None:
-        self._path = path
+        super().__init__(path)
         # The file's lines after these steps come from an earlier try, and will be made again.
         self._resumed_at: tuple[int, int] | None = (state.step, state.evaluated_step)
         self._unsynced = deque(_by_step(unwritten, self._resumed_at).values(), _BACKLOG)
-        self._file: BinaryIO | None = None
-        self._outage = _Outage(path)
         self._lock = threading.Lock()  # the checkpoint thread syncs
         self.sync()
 
@@ -67,7 +73,7 @@ class MetricsLog:
                 if self._file:
                     self._file.write(line.encode())
                     self._file.flush()
-                elif self._outage.may_try():
+                elif self._may_try():
                     self._rewrite()
             except OSError as error:
                 self._fail(error)
@@ -111,17 +117,7 @@ class MetricsLog:
         self._resumed_at = None
         self._unsynced.clear()
         self._file = self._path.open("ab")
-        self._outage.end()
-
-    def _fail(self, error: OSError) -> None:
-        self._outage.note(error)
-        self._close_file()
-
-    def _close_file(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            with contextlib.suppress(OSError):
-                file.close()
+        self._recover()
 
 
 def _by_step(lines: Iterable[str], up_to: tuple[int, int] | None = None) -> dict[tuple[int, bool], str]:
@@ -136,20 +132,19 @@ def _by_step(lines: Iterable[str], up_to: tuple[int, int] | None = None) -> dict
     return found
 
 
-class EventLog:
+class EventLog(_Log):
     """After an error a new file is begun, since TensorBoard reads nothing behind a torn record."""
 
     def __init__(self, folder: Path) -> None:
+        super().__init__(folder / "events.out.tfevents.*")
         self._folder = folder
         self._unwritten: deque[bytes] = deque(maxlen=_BACKLOG)
-        self._file: BinaryIO | None = None
         self._files = 0
-        self._outage = _Outage(folder / "events.out.tfevents.*")
 
     def append(self, event: Event) -> None:
         event.wall_time = time.time()
         self._unwritten.append(event.SerializeToString())
-        if self._outage.may_try():
+        if self._may_try():
             self._flush()
 
     def close(self) -> None:
@@ -163,10 +158,9 @@ class EventLog:
             while self._unwritten:
                 writer.write(self._unwritten[0])
                 self._unwritten.popleft()
-            self._outage.end()
+            self._recover()
         except OSError as error:
-            self._outage.note(error)
-            self._close_file()
+            self._fail(error)
 
     def _begin_file(self) -> BinaryIO:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -175,9 +169,3 @@ class EventLog:
         self._file = (self._folder / name).open("ab", buffering=0)
         RecordWriter(self._file).write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         return self._file
-
-    def _close_file(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            with contextlib.suppress(OSError):
-                file.close()

@@ -1,9 +1,12 @@
-"""Write a TensorBoard profile of a range of steps."""
+"""Write a TensorBoard profile of a range of steps, and measure the use of memory and GPUs."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
+from types import ModuleType
 
+import psutil
 import tensorflow as tf
 
 log = logging.getLogger(__name__)
@@ -36,3 +39,45 @@ class Profiler:
             self._is_running = False
             tf.profiler.experimental.stop()
             log.info("Wrote a profile in %s", self._folder)
+
+
+_GIB = 2**30
+
+
+def system_use() -> dict[str, float]:
+    """Return what can be measured here. Never raises."""
+    values: dict[str, float] = {}
+    with contextlib.suppress(Exception):
+        memory = psutil.virtual_memory()
+        values["system/host_memory_gib"] = (memory.total - memory.available) / _GIB
+        values["system/host_memory_percent"] = memory.percent
+        values["system/process_memory_gib"] = psutil.Process().memory_info().rss / _GIB
+    with contextlib.suppress(Exception):
+        if nvml := _started_nvml():
+            for index in range(nvml.nvmlDeviceGetCount()):
+                values |= _measure_gpu(nvml, index)
+    return values
+
+
+@functools.cache
+def _started_nvml() -> ModuleType | None:
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception:  # no extra, no driver or no GPU
+        return None
+    return pynvml
+
+
+def _measure_gpu(nvml: ModuleType, index: int) -> dict[str, float]:
+    probes = {
+        "percent": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+        "memory_gib": lambda gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used / _GIB,
+        "watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    }
+    values = {}
+    for name, probe in probes.items():
+        with contextlib.suppress(nvml.NVMLError):  # a partitioned GPU, for one, reports no utilisation
+            values[f"system/gpu{index}_{name}"] = float(probe(nvml.nvmlDeviceGetHandleByIndex(index)))
+    return values

@@ -12,7 +12,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from resnet.checkpoints.history import SCORED_SINCE
 from resnet.config.resolved import Run
-from resnet.training.reporting import system_use
+from resnet.training.reporting import profiling
 from resnet.training.reporting.run_logger import RunLogger
 from resnet.training.state import TrainState
 from resnet.training.trainer import StepResult
@@ -106,7 +106,7 @@ class Reporter:
         step, line = self._state.step, dict(metrics)
         if self._resumed_from is not None:
             line["resumed_from"], self._resumed_from = self._resumed_from, None
-        self._logger.record(step, line | (system_use.measure() if self._settings.log_system else {}))
+        self._logger.record(step, line | (profiling.system_use() if self._settings.log_system else {}))
 
     def _show_step(self, line: Mapping[str, float]) -> None:
         step, last, self._shown_at = self._state.step, self._last_step, time.monotonic()

@@ -16,7 +16,7 @@ from resnet.checkpoints.lock import write_in
 from resnet.config.resolved import ResolvedSettings
 from resnet.files import write_atomically
 from resnet.training.reporting.logs import UNWRITTEN_METRICS, EventLog, MetricsLog
-from resnet.training.reporting.trackers import open_trackers
+from resnet.training.reporting.trackers import Trackers
 from resnet.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class RunLogger:
         # TensorBoard drops what earlier tries logged from this step on.
         self._events.append(Event(step=state.step + 1, session_log=SessionLog(status=SessionLog.START)))
         # On a resume they wait for the first metrics, or they would show the settings of a command that did nothing.
-        self._trackers = None if saved else open_trackers(config.trackers.split(","), model_dir, settings)
+        self._trackers = None if saved else Trackers(config.trackers.split(","), model_dir, settings)
 
     def record(self, step: int, values: Mapping[str, float], **texts: str) -> None:
         """The `texts` go to metrics.jsonl alone."""
@@ -57,7 +57,7 @@ class RunLogger:
             event.summary.value.add(tag=name, simple_value=value)
         self._events.append(event)
         if not self._trackers:
-            self._trackers = open_trackers(self._config.trackers.split(","), self._model_dir, self._settings)
+            self._trackers = Trackers(self._config.trackers.split(","), self._model_dir, self._settings)
         self._trackers.log(step, values)
 
     def note_save(self, step: int, settings: Mapping[str, Any]) -> None:

@@ -83,10 +83,19 @@ class _Tracker:
 
 
 class Trackers:
-    """Never raises; only `close` waits, and for CLOSE_SECONDS at most."""
+    """This never raises. Only `close` waits, and for CLOSE_SECONDS at most."""
 
-    def __init__(self, trackers: Sequence[_Tracker]) -> None:
-        self._trackers = list(trackers)
+    def __init__(self, names: Sequence[str], model_dir: Path, settings: Mapping[str, Any]) -> None:
+        """A resumed run goes on with the tracker runs that `model_dir` records."""
+        self._trackers = []
+        for name in dict.fromkeys(filter(None, names)):
+            if find_spec(name) is None:
+                log.warning("%s is not installed; in a clone of resnet-horovod run: pip install '.[%s]'", name, name)
+                continue
+            try:
+                self._trackers.append(_Tracker(name, model_dir, settings))
+            except OSError as error:
+                log.warning("%s did not start (%s); training goes on without it", name, error)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         for tracker in self._trackers:
@@ -98,17 +107,3 @@ class Trackers:
             tracker.finish()
         while self._trackers:
             self._trackers.pop().wait(deadline)
-
-
-def open_trackers(names: Sequence[str], model_dir: Path, settings: Mapping[str, Any]) -> Trackers:
-    """Start the named trackers. A resumed run goes on with the tracker runs that `model_dir` records."""
-    started = []
-    for name in dict.fromkeys(filter(None, names)):
-        if find_spec(name) is None:
-            log.warning("%s is not installed; in a clone of resnet-horovod run: pip install '.[%s]'", name, name)
-            continue
-        try:
-            started.append(_Tracker(name, model_dir, settings))
-        except OSError as error:
-            log.warning("%s did not start (%s); training goes on without it", name, error)
-    return Trackers(started)
