@@ -1,4 +1,4 @@
-"""What a user's mistake looks like, and the exit statuses that job scripts act on."""
+"""A user's mistake is a `UserError`. Job scripts act on these exit statuses."""
 
 import difflib
 import importlib
@@ -7,12 +7,12 @@ from types import ModuleType
 
 EXIT_CRASH = 1
 EXIT_MISTAKE = 2
-EXIT_RESUMABLE = 75  # EX_TEMPFAIL of sysexits.h
+EXIT_RESUMABLE = 75  # This is EX_TEMPFAIL of sysexits.h.
 EXIT_INTERRUPTED = 130
 
 
 class UserError(Exception):
-    """Something that the user can cure. The message is one line: the cause, then the cure."""
+    """The user can cure this. The message is one line, with the cause and then the cure."""
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

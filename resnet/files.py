@@ -1,4 +1,4 @@
-"""Files on storage that can fail: retry transient errors, and write so that a crash leaves no part of a file."""
+"""Storage can fail. So transient errors are retried, and files are written so that a crash leaves no part of one."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ import tenacity
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
-MAX_JSON_BYTES = 16 << 20  # the thresholds of 100,000 classes fit
+MAX_JSON_BYTES = 16 << 20  # The thresholds of 100,000 classes fit.
 RETRY_SECONDS: tuple[float, ...] = (0.1, 0.4, 1.5, 4, 9)
 # What disks, NFS, Lustre, GPFS, SMB and FUSE answer while a server is away or a client is evicted.
 _TRANSIENT = {
@@ -28,7 +28,7 @@ _TRANSIENT = {
 
 
 class StorageError(Exception):
-    """A transient error that outlasted its retries. It is no OSError, so that nobody takes it for a mistake."""
+    """A transient error outlasted its retries. This is no OSError, so that nobody takes it for a mistake."""
 
 
 def is_transient(error: BaseException) -> bool:
@@ -75,14 +75,14 @@ def check_writable(folder: Path) -> None:
 def read_uncached(path: Path, start: int = 0, size: int = -1) -> bytes:
     """Ask the storage itself, for a second look at bytes that seemed damaged."""
     with path.open("rb") as file:
-        with contextlib.suppress(OSError):  # only a hint
+        with contextlib.suppress(OSError):  # This is only a hint.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         file.seek(start)
         return file.read(size)
 
 
 def read_at_most(path: Path, limit: int) -> bytes:
-    """The whole of a file or pipe that should be small. A larger one is an OSError, as if the system refused it."""
+    """Read a file or pipe that should be small. A larger one is an OSError, as if the system refused it."""
     with path.open("rb") as file:
         content = file.read(limit + 1)
     if len(content) > limit:
@@ -92,7 +92,7 @@ def read_at_most(path: Path, limit: int) -> bytes:
 
 
 def as_system_text(text: str) -> str:
-    """Text from a file, as it would come from a command line. A path with accents then opens in an ASCII locale too."""
+    """Spell text from a file as a command line would. A path with accents then opens in an ASCII locale too."""
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
@@ -101,7 +101,7 @@ def as_system_text(text: str) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """A file of settings. Raises OSError or ValueError."""
+    """Read a file of settings, or raise OSError or ValueError."""
     try:
         return json.loads(read_at_most(path, MAX_JSON_BYTES))
     except RecursionError:
@@ -117,7 +117,7 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
             yield file
             put_in_place(file, path)
     finally:
-        with contextlib.suppress(OSError):  # must not hide the error that brought us here
+        with contextlib.suppress(OSError):  # This must not hide the error that brought us here.
             partial.unlink()
 
 
@@ -143,12 +143,12 @@ def _sync_folder(folder: Path) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        if is_transient(error):  # some network file systems never sync a folder, which is no fault
+        if is_transient(error):  # Some network file systems never sync a folder, which is no fault.
             raise
 
 
 def cache_folder() -> Path:
-    """For what all of a user's runs share. Raises RuntimeError for a user who has no home."""
+    """All of a user's runs share this folder. It raises RuntimeError for a user who has no home."""
     if folder := os.environ.get("RESNET_CACHE_DIR"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "resnet-horovod"

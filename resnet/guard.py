@@ -24,12 +24,12 @@ from resnet.files import read_json, write_atomically
 log = logging.getLogger(__name__)
 MARKS_FOLDER = ".resnet-outputs"
 _ATTRIBUTE = "user.resnet.output"
-_MOST_HASHED = 256 << 20  # a larger file is known by its size and its time of change
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # a Path has made one slash of the two
+_MOST_HASHED = 256 << 20  # A larger file is known by its size and its time of change.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # A Path has made one slash of the two.
 
 
 class _Mark(NamedTuple):
-    name: str  # a file that the user has renamed is theirs
+    name: str  # A file that the user has renamed is theirs.
     command: str
     subject: str
     digest: str
@@ -37,7 +37,7 @@ class _Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a command is about to write. Call `guard` before any long work, and write within `replacing`."""
+    """A command is about to write these. Call `guard` before any long work, and write within `replacing`."""
 
     command: str
     paths: Sequence[Path]
@@ -45,7 +45,7 @@ class Outputs:
     overwrite: bool = False
     # What the output is of, such as a heat map's picture. Results of different subjects do not replace each other.
     subject: str = ""
-    outdates: Collection[str] = ()  # subjects whose results are all contained in this one's
+    outdates: Collection[str] = ()  # The results of these subjects are all contained in this one's.
     # For a place that is the command's own, such as a run's report.html. What it wrote there without a mark (in an
     # earlier release) or for another subject is kept as a copy, and does not stop the command.
     looks_like_ours: Callable[[Path], bool] | None = None
@@ -109,12 +109,12 @@ class Outputs:
 
     def _mark(self, path: Path) -> None:
         mark = json.dumps(_Mark(path.name, self.command, self.subject, _digest(path)))
-        with contextlib.suppress(OSError):  # NFS and some others have no extended attributes
+        with contextlib.suppress(OSError):  # NFS and some others have no extended attributes.
             os.setxattr(path, _ATTRIBUTE, mark.encode())
             # Copying and many editors drop the attribute, and an edited file must not pass for an earlier release's.
             if not self.looks_like_ours and not _mark_file(path).exists():
                 return
-        with contextlib.suppress(OSError):  # without a mark, the next command refuses, and nothing is lost
+        with contextlib.suppress(OSError):  # Without a mark, the next command refuses, and nothing is lost.
             _mark_file(path).parent.mkdir(exist_ok=True)
             write_atomically(_mark_file(path), mark)
 
@@ -125,17 +125,17 @@ def refuse_url(output: str | Path) -> None:
 
 
 def starts_with(path: Path, pattern: bytes) -> bool:
-    """Whether a regular expression matches the start of a file, for `looks_like_ours`."""
+    """Return whether a regular expression matches the start of a file, for `looks_like_ours`."""
     with path.open("rb") as file:
         return bool(re.match(pattern, file.read(4096), re.DOTALL))
 
 
 def _input_in(path: Path, inputs: Collection[str | Path]) -> Path | None:
-    """The input that `path` is, under any name or link, or that it holds."""
+    """Return the input that `path` is, under any name or link, or that it holds."""
     if not _has_content(path):
         return None
     for source in map(Path, inputs):
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # not every setting is a path
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # Not every setting is a path.
             source = source.expanduser()
             if source.samefile(path) or (path.is_dir() and source.resolve().is_relative_to(path.resolve())):
                 return source
@@ -144,7 +144,7 @@ def _input_in(path: Path, inputs: Collection[str | Path]) -> Path | None:
 
 def _has_content(path: Path) -> bool:
     """Nothing is lost in a pipe, a device, or an empty file or folder."""
-    with contextlib.suppress(OSError, ValueError):  # writing there fails with the real reason
+    with contextlib.suppress(OSError, ValueError):  # Writing there fails with the real reason.
         return any(path.iterdir()) if path.is_dir() else path.is_file() and path.stat().st_size > 0
     return False
 

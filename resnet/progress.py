@@ -1,4 +1,4 @@
-"""A bar on a terminal, a line now and then in a log."""
+"""Show progress as a bar on a terminal, or as a line now and then in a log."""
 
 import logging
 import sys
@@ -12,10 +12,10 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
-    """Shown only where progress is logged: on rank 0 of a command."""
+    """It is shown only where progress is logged, which is on rank 0 of a command."""
 
     def __init__(self, what: str, unit: str, total: int | None = None, *, beside_results: bool = False) -> None:
-        """`beside_results`: results are being printed meanwhile, which a bar on the same terminal would garble."""
+        """With `beside_results`, results are printed meanwhile, which a bar on the same terminal would garble."""
         shown = log.isEnabledFor(logging.INFO) and sys.stderr.isatty() and not (beside_results and sys.stdout.isatty())
         self._bar = None
         if shown:

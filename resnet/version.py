@@ -1,4 +1,4 @@
-"""Which code this is. The build runs this file alone, so it imports nothing of ours."""
+"""Tell which version and commit this code is. The build runs this file alone, so it imports nothing of ours."""
 
 import contextlib
 import os
@@ -6,13 +6,14 @@ import subprocess
 from pathlib import Path
 
 VERSION = "0.1.0"
-STAMP = "COMMIT"  # a file in a package that has left its clone: a wheel, or a job's copy
+# A package that has left its clone, as a wheel or a job's copy has, holds its commit in a file of this name.
+STAMP = "COMMIT"
 _PACKAGE = Path(__file__).parent
 _GIT_SECONDS = 10
 
 
 def commit(package: Path = _PACKAGE) -> str | None:
-    """The commit's hash, with "-dirty" if the package differs from it. None if nothing tells."""
+    """Return the commit's hash, with "-dirty" if the package differs from it, or None if nothing tells."""
     try:
         if (package / STAMP).exists():
             return (package / STAMP).read_text().strip() or None

@@ -1,1 +1,1 @@
-"""The checkpoint file and the folder that holds a run's checkpoints."""
+"""Read and write checkpoints, and look after the folder that holds those of a run."""

@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints --checkpoint stands for."""
+"""Find the checkpoint that --checkpoint stands for."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ _STEPS_LISTED = 10
 
 
 def choose(model_dir: str, which: str | None) -> str:
-    """The path to read the weights from. For the last, that is the folder, whose reader passes over damaged files."""
+    """Return the path of the weights. For the last, that is the folder, whose reader passes over damaged files."""
     if which in (None, "last"):
         return model_dir
     run = Path(model_dir).expanduser()

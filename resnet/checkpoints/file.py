@@ -1,4 +1,4 @@
-"""One checkpoint: a safetensors file whose metadata describes the model and checksums the whole."""
+"""A checkpoint is a safetensors file whose metadata describes the model and checksums the whole."""
 
 import dataclasses
 import hashlib
@@ -50,7 +50,7 @@ class Checkpoint:
         return {name.removeprefix(prefix): value for name, value in self.tensors.items() if name.startswith(prefix)}
 
     def model_weights(self) -> dict[str, np.ndarray]:
-        """The weights to predict with: the averaged ones, and statistics measured at the end, if the run has any."""
+        """Return the weights to predict with. Any averaged ones, and statistics measured at the end, win."""
         return self.group(MODEL) | self.group(AVERAGE) | self.group(MEASURED)
 
 
@@ -83,7 +83,7 @@ def write(path: Path, checkpoint: Checkpoint, check: Callable[[str, np.ndarray],
 
 
 def read(path: str | Path) -> Checkpoint:
-    """Raises DamagedCheckpoint only if two reads agree, since a resume sets such a file aside."""
+    """This raises DamagedCheckpoint only if two reads agree, since a resume sets such a file aside."""
     # Not mapped into memory, where a storage error would be a SIGBUS that nobody can retry.
     try:
         return _parse(path, _read(path, Path.read_bytes))
@@ -154,7 +154,7 @@ def _spec_of(stored: Mapping[str, Any], path: str | Path) -> ModelSpec:
 
 
 def read_state(path: Path) -> Mapping[str, Any]:
-    """The state alone: quick, but not checked against the checksum."""
+    """Read the state alone. That is quick, but it is not checked against the checksum."""
     try:
         return dict(json.loads(_metadata(_read(path, _read_header))["description"])["state"])
     except (struct.error, AttributeError, KeyError, TypeError, ValueError):
@@ -162,7 +162,7 @@ def read_state(path: Path) -> Mapping[str, Any]:
 
 
 def is_checkpoint(path: str | Path) -> bool:
-    """Whether the file starts as ours do, damaged further on or not."""
+    """Return whether the file starts as ours do, damaged further on or not."""
     try:
         return f'"format":"{FORMAT}"'.encode() in _read(path, _read_opening)
     except UserError:

@@ -1,4 +1,4 @@
-"""The checkpoints of one run: their names, the newest sound one, and which to keep."""
+"""Name the checkpoints of a run, find the newest sound one, and decide which to keep."""
 
 import contextlib
 import logging
@@ -14,8 +14,8 @@ from resnet.errors import UserError
 from resnet.files import PARTIAL_SUFFIX, retry
 
 log = logging.getLogger(__name__)
-SCORE = "val_mAP"  # the key of a checkpoint's state that ranks it
-BEST = "best.safetensors"  # a copy from the best evaluation so far; nothing resumes from it
+SCORE = "val_mAP"  # This key of a checkpoint's state ranks it.
+BEST = "best.safetensors"  # This is a copy from the best evaluation so far. Nothing resumes from it.
 _NAME = re.compile(r"step-[0-9]{8,}\.safetensors")
 
 

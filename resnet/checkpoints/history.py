@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl, which may still be growing."""
+"""Read a run's metrics.jsonl, which may still be growing."""
 
 import json
 import logging
@@ -11,8 +11,9 @@ from resnet.errors import UserError
 
 log = logging.getLogger(__name__)
 METRICS_FILE = "metrics.jsonl"
-CHANGES = "changes"  # the key of a run's settings that tells which of them changed midway
-SCORED_SINCE = "scored_since"  # in a line and in a checkpoint: scores before this step do not compare with its own
+CHANGES = "changes"  # This key of a run's settings tells which of them changed midway.
+# Lines and checkpoints have this key. Scores before that step do not compare with theirs.
+SCORED_SINCE = "scored_since"
 Line = dict[str, Any]
 
 
@@ -31,11 +32,11 @@ class History:
         return int(self.validation[-1].get(SCORED_SINCE, 0)) if self.validation else 0
 
     def comparable_scores(self) -> dict[int, float]:
-        """Validation mAP by step, since the validation records or the way of scoring them last changed."""
+        """Return validation mAP by step, since the validation records or the way of scoring them last changed."""
         return {step: score for step, score in zip(*self.series("val/mAP"), strict=True) if step >= self.scored_since}
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
-        """Steps and values, where the value is a finite number."""
+        """Return the steps and the values, where the value is a finite number."""
         lines = self.validation if key.startswith("val/") else self.training
         kept = [line for line in lines if isinstance(line.get(key), int | float) and math.isfinite(line[key])]
         return [line["step"] for line in kept], [line[key] for line in kept]

@@ -1,4 +1,4 @@
-"""The one lock: for a model folder, a build, a file of predictions and a staged copy."""
+"""This lock guards a model folder, a build, a file of predictions and a staged copy."""
 
 import contextlib
 import errno
@@ -35,7 +35,7 @@ class FileLock:
     """
 
     def __init__(self, path: Path, refusal: str = "{holder} holds the lock") -> None:
-        """Raises LockedError with the `refusal`, in which {holder} stands for a host and a process."""
+        """Take the lock, or raise LockedError with the `refusal`, in which {holder} stands for a host and a process."""
         self._path, self._refusal = path, refusal
         self._descriptor: int | None = None
         self._has_flock = False
@@ -84,7 +84,7 @@ class FileLock:
             self._has_flock = False
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 holder = ""
-                with contextlib.suppress(OSError):  # SMB lets only the holder read
+                with contextlib.suppress(OSError):  # SMB lets only the holder read.
                     holder = _text(descriptor)
                 self._close()
                 raise self._already_live(holder) from None
@@ -109,18 +109,18 @@ class FileLock:
             os.pwrite(descriptor, text.ljust(_TEXT_BYTES).encode(), 0)
             os.fsync(descriptor)
         except OSError as error:
-            if error.errno == errno.ESTALE:  # the handle is lost for good, and its flock with it
+            if error.errno == errno.ESTALE:  # The handle is lost for good, and its flock with it.
                 self._close()
             raise
 
     def _keep_beating(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError, UserError):  # the next save reports a failing disk
+            with contextlib.suppress(OSError, UserError):  # The next save reports a failing disk.
                 self._beat()
 
 
 class FolderLock(FileLock):
-    """Allows one live run in a model folder."""
+    """It allows one live run in a model folder."""
 
     def __init__(self, folder: Path) -> None:
         refusal = f"a run is already live in {folder} ({{holder}}); stop it, or use another --model_dir"

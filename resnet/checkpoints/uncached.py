@@ -11,11 +11,11 @@ BLOCK_BYTES = 8 << 20
 
 
 def write(descriptor: int, pieces: Iterable[memoryview]) -> None:
-    """To a new file. Direct writes need aligned memory and lengths, so the pieces go through one block."""
+    """Write to a new file. Direct writes need aligned memory and lengths, so the pieces go through one block."""
     memory = mmap.mmap(-1, BLOCK_BYTES, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # only a hint
+    with contextlib.suppress(OSError):  # This is only a hint.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    with contextlib.suppress(OSError):  # not every file system offers it
+    with contextlib.suppress(OSError):  # Not every file system offers it.
         _set_direct(descriptor, True)
     block, filled = memoryview(memory), 0
     for piece in pieces:
@@ -40,7 +40,7 @@ def _write_all(descriptor: int, data: memoryview) -> None:
                 raise
             _set_direct(descriptor, False)
     if not _is_direct(descriptor):
-        with contextlib.suppress(OSError):  # only a hint
+        with contextlib.suppress(OSError):  # This is only a hint.
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 

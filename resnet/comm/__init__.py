@@ -1,1 +1,1 @@
-"""The one door to MPI and Horovod, and the set-up of processes, threads and devices."""
+"""Only this package uses MPI and Horovod. It also sets up processes, threads and devices."""

@@ -1,4 +1,4 @@
-"""Whether the scheduler gave this job GPUs, and which of a node's GPUs a rank may use."""
+"""Find out whether the scheduler gave this job GPUs, and which of a node's GPUs a rank may use."""
 
 import itertools
 import os
@@ -51,9 +51,9 @@ def select_gpus(host: str, local_rank: int, environment: MutableMapping[str, str
 
 
 def usable_gpus(environment: Mapping[str, str], host: str, listing: str) -> list[str]:
-    """The cards and MIG slices that this process may use. `listing` is the output of `nvidia-smi -L`, if any."""
+    """Return the cards and MIG slices that this process may use. `listing` is the output of `nvidia-smi -L`, if any."""
     each_card = (re.findall(rf"UUID: ({_UUID})", text) for text in re.split(r"\n(?=GPU)", listing))
-    cards = {uuids[0]: uuids[1:] or uuids for uuids in each_card if uuids}  # a card's slices stand in for it
+    cards = {uuids[0]: uuids[1:] or uuids for uuids in each_card if uuids}  # A card's slices stand in for it.
     listed = list(itertools.chain(*cards.values()))
     if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         # Like CUDA, stop at the first entry that names no GPU.
@@ -71,7 +71,7 @@ def usable_gpus(environment: Mapping[str, str], host: str, listing: str) -> list
 
 
 def grid_engine_gpus(environment: Mapping[str, str]) -> list[str]:
-    """The names that a resource map granted. A plain consumable has a count instead, such as "2.000000"."""
+    """Return the names that a resource map granted. A plain consumable has a count instead, such as "2.000000"."""
     names = (name for variable in _grid_engine(environment) for name in environment[variable].split())
     return [name for name in dict.fromkeys(names) if not re.fullmatch(r"[0-9]+\.[0-9]+", name)]
 
@@ -110,7 +110,7 @@ def _pbs(environment: Mapping[str, str]) -> list[str]:
     # The cgroups hook of OpenPBS and PBS Pro lists the job's GPUs here, by index or UUID.
     if re.match(r"\d|GPU-|MIG-", environment.get("CUDA_VISIBLE_DEVICES", "")):
         return ["CUDA_VISIBLE_DEVICES"]
-    try:  # Torque writes a line for each GPU, on the job's first node only
+    try:  # Torque writes a line for each GPU, on the job's first node only.
         return ["PBS_GPUFILE"] if Path(environment["PBS_GPUFILE"]).read_bytes().strip() else []
     except (KeyError, OSError):
         return []

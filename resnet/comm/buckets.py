@@ -1,4 +1,4 @@
-"""The messages in which gradients travel: which tensors share one, and how it is written and read."""
+"""Gradients travel in buckets. This decides which tensors share one, and how it is written and read."""
 
 import math
 from collections.abc import Mapping
@@ -9,20 +9,20 @@ import tensorflow as tf
 
 Shapes = Mapping[str, tuple[int, ...]]
 Tensors = dict[str, tf.Tensor]
-HALF_LIMIT = 2.0**15  # half of float16's range, which leaves room for rounding in the sum
+HALF_LIMIT = 2.0**15  # This is half of float16's range, which leaves room for rounding in the sum.
 _HEADROOM = 16
 _LEAST_POWER, _MOST_POWER = -64, 40
-_FRACTION_BITS, _EXPONENT_BIAS = 23, 127  # of a float32
-_LARGEST_SQUARE_ROOT = 2.0**64  # from here on, a float32 gradient has no finite norm
+_FRACTION_BITS, _EXPONENT_BIAS = 23, 127  # These describe a float32.
+_LARGEST_SQUARE_ROOT = 2.0**64  # From here on, a float32 gradient has no finite norm.
 # Shares of all gradients. The last bucket cannot hide behind the backward pass, and every bucket pays the latency
 # and a few kernels for its segment.
 _LAST_SHARE, _GROWTH, _LARGEST_SHARE = 1 / 96, 4, 1 / 4
 _LEAST_ELEMENTS = 1 << 15
-_COLUMN_MULTIPLE = 128  # Horovod negotiates a message anew whenever its size changes
+_COLUMN_MULTIPLE = 128  # Horovod negotiates a message anew whenever its size changes.
 
 
 def flatten(tensors: Mapping[str, tf.Tensor], shapes: Shapes) -> tf.Tensor:
-    """Those of `tensors` that `shapes` names, in its order."""
+    """Join those of `tensors` that `shapes` names, in its order."""
     return tf.concat([tf.reshape(tensors[name], [-1]) for name in shapes], 0)
 
 
@@ -32,7 +32,7 @@ def unflatten(flat: tf.Tensor, shapes: Shapes) -> Tensors:
 
 
 def unflatten_at_once(flat: tf.Tensor, shapes: Shapes) -> Tensors:
-    """For XLA, which cuts many slices of a computed tensor in one kernel, but each slice of an argument in its own."""
+    """This suits XLA, which slices a computed tensor in one kernel, but needs one for each slice of an argument."""
     return unflatten(tf.maximum(flat, tf.float32.min), shapes)
 
 
@@ -52,11 +52,11 @@ def fill(sizes: Mapping[str, int]) -> list[list[str]]:
 
 
 class Columns(NamedTuple):
-    """The columns of a matrix that are worth sending. All others are zero on every rank."""
+    """These columns of a matrix are worth sending. All others are zero on every rank."""
 
-    order: np.ndarray  # every column, those to send first
-    sent: np.ndarray  # how many
-    sources: np.ndarray  # for each column, the place in the message that holds its values
+    order: np.ndarray  # It lists every column, with those to send first.
+    sent: np.ndarray  # So many are sent.
+    sources: np.ndarray  # It gives each column the place in the message that holds its values.
 
     @classmethod
     def of(cls, needed: np.ndarray) -> "Columns":
@@ -68,7 +68,7 @@ class Columns(NamedTuple):
 
 
 class Bucket:
-    """The way of a message is pack, before_sum, the sum over ranks, after_sum, unpack.
+    """A message goes through pack, before_sum, the sum over ranks, after_sum and unpack.
 
     XLA compiles the first and the last, so their shapes are fixed. `scale` is that of `scale_for_half`.
     """
@@ -91,7 +91,7 @@ class Bucket:
         return unflatten(self._expand(total, scale), self.shapes)
 
     def blank(self, columns: Columns | None) -> np.ndarray:
-        """Zeros like those that would be summed."""
+        """Return zeros like those that would be summed."""
         return np.zeros(self._size(columns), np.float16 if self._in_half else np.float32)
 
     def _size(self, columns: Columns | None) -> int:
@@ -110,7 +110,7 @@ class Bucket:
 
 
 class ColumnBucket(Bucket):
-    """One matrix, of which only the step's `Columns` travel."""
+    """It holds one matrix, of which only the step's `Columns` travel."""
 
     def pack(self, tensors: Mapping[str, tf.Tensor], scale: tf.Tensor) -> tf.Tensor:
         [name] = self.shapes
@@ -119,7 +119,7 @@ class ColumnBucket(Bucket):
     def before_sum(self, packed: tf.Tensor, columns: Columns | None) -> tf.Tensor:
         assert columns is not None
         needed = tf.gather(packed, columns.order[: columns.sent], axis=1)
-        return tf.transpose(needed)  # rows are put back four times as fast as columns
+        return tf.transpose(needed)  # Rows are put back four times as fast as columns.
 
     def after_sum(self, total: tf.Tensor, columns: Columns | None) -> tf.Tensor:
         assert columns is not None
@@ -136,11 +136,11 @@ class ColumnBucket(Bucket):
 
 
 def scale_for_half(last_norm: tf.Tensor) -> tf.Tensor:
-    """A power of two that lifts gradients clear of float16's underflow.
+    """Return a power of two that lifts gradients clear of float16's underflow.
 
     No element exceeds the norm, so none is clipped until a gradient is 16 times the last step's.
     """
     # Integers give the same result on every card, and XLA needs no kernel of its own for them.
-    log_of_norm = (tf.bitcast(last_norm, tf.int32) - 1) // 2**_FRACTION_BITS + 1 - _EXPONENT_BIAS  # rounded up
+    log_of_norm = (tf.bitcast(last_norm, tf.int32) - 1) // 2**_FRACTION_BITS + 1 - _EXPONENT_BIAS  # This rounds up.
     power = tf.clip_by_value(int(math.log2(HALF_LIMIT / _HEADROOM)) - log_of_norm, _LEAST_POWER, _MOST_POWER)
     return tf.bitcast((power + _EXPONENT_BIAS) * 2**_FRACTION_BITS, tf.float32)

@@ -1,4 +1,4 @@
-"""Summing tensors over ranks inside a TensorFlow graph, through Horovod or mpi4py."""
+"""Sum tensors over ranks inside a TensorFlow graph, through Horovod or mpi4py."""
 
 import functools
 import importlib.util
@@ -20,7 +20,7 @@ _TEST_ELEMENTS, _LONGEST_FAULT = 1 << 18, 300
 class Collectives(Protocol):
     size: int
     description: str
-    overlaps: bool  # whether computation goes on while a sum is under way
+    overlaps: bool  # If so, computation goes on while a sum is under way.
 
     def sum(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         """Every rank must trace the same calls, with the same names, in the same order."""
@@ -42,7 +42,7 @@ class _Horovod:
         # Fusing by time of arrival changes the order of additions from run to run. We fill our own buckets.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
         os.environ.setdefault("HOROVOD_CYCLE_TIME", str(cycle_ms))
-        os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # our watchdog sees more
+        os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # Our watchdog sees more.
         import horovod
         import horovod.tensorflow as hvd
 
@@ -86,7 +86,7 @@ class _Mpi4py:
 
 
 def connect(world: World, backend: str = "auto", waits_often: bool = True) -> Collectives:
-    """Collective. Unless the graph `waits_often` for sums, Horovod looks for them seldom: each look costs CPU time."""
+    """Every rank must call this. Horovod's polling costs CPU time, so it is quick only if the graph `waits_often`."""
     if world.mpi is None:
         return SingleRank()
     if backend == "mpi4py":
@@ -114,7 +114,7 @@ def connect(world: World, backend: str = "auto", waits_often: bool = True) -> Co
 
 
 def _try_a_sum(ranks: Collectives, world: World) -> str | None:
-    """Collective. Sums known values on the device, in both types that gradients travel in, and says what is wrong."""
+    """Sum known values on every rank's device, in both types that gradients travel in, and return what is wrong."""
     # Each rank has a 1 in every seventh place, so float16 holds the totals of 14,000 ranks exactly.
     places = np.arange(_TEST_ELEMENTS) % 7
     expected, fault = np.bincount(np.arange(world.size) % 7, minlength=7)[places], None

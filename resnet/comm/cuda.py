@@ -12,8 +12,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Driver:
-    cuda_version: tuple[int, int]  # the newest that it serves
-    gpus: tuple[str, ...] = ()  # the UUID or PCI address of each GPU that this process may use
+    cuda_version: tuple[int, int]  # The driver serves versions up to this one.
+    gpus: tuple[str, ...] = ()  # It has the UUID or PCI address of each GPU that this process may use.
     error: str | None = None
 
 
@@ -62,8 +62,8 @@ _RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
 @dataclass(frozen=True)
 class Library:
     name: str
-    path: Path | None = None  # None: it did not load
-    error: str | None = None  # the loader's complaint, if the file is there
+    path: Path | None = None  # It is None if the library did not load.
+    error: str | None = None  # This is the loader's complaint, if the file is there.
 
 
 @functools.cache
@@ -93,19 +93,19 @@ def load_one(name: str, path: Path | None = None) -> Library:
 
 
 def missing() -> list[Library]:
-    """Those that did not load, and without which TensorFlow lists no GPU."""
+    """Return the libraries that did not load, and without which TensorFlow lists no GPU."""
     return [library for library in load() if not library.path and library.name not in _NOT_ASKED_FOR_BY_TENSORFLOW]
 
 
 def nccl() -> Library:
-    """Found but never loaded, since Horovod may have been built for the site's own."""
+    """Find NCCL without loading it, since Horovod may have been built for the site's own."""
     return Library("libnccl.so.2", _locate("libnccl.so.2", "nccl"))
 
 
 def files_with_gpu_code() -> dict[str, Path]:
-    """For each installed product whose kernels a training step runs, a file that has some of them."""
+    """For each installed product whose kernels a training step runs, return a file that has some of them."""
     loaded = {library.name: library.path for library in load()}
-    cudnn = loaded["libcudnn.so.9"]  # has no kernels itself
+    cudnn = loaded["libcudnn.so.9"]  # This file has no kernels itself.
     files = {
         "cuDNN": cudnn and cudnn.with_name("libcudnn_ops.so.9"),
         "cuBLAS": loaded["libcublas.so.12"],
@@ -117,7 +117,7 @@ def files_with_gpu_code() -> dict[str, Path]:
 
 
 def _locate(name: str, wheel: str) -> Path | None:
-    """In TensorFlow's own order, so that a site's modules win over the wheels."""
+    """Search in TensorFlow's own order, so that a site's modules win over the wheels."""
     folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     return _first_file([Path(folder, name) for folder in folders]) or _in_wheel(f"{wheel}/lib/{name}")
 

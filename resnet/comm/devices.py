@@ -10,15 +10,15 @@ from resnet.comm.world import BadNodes, SharedError, World
 
 _MOST_NAMED = 8
 
-AMPERE = 80  # the architecture of the A100, the first card with bfloat16 and TF32
+AMPERE = 80  # This is the architecture of the A100, the first card with bfloat16 and TF32.
 
 
 @dataclass(frozen=True)
 class Gpu:
-    index: int  # among those that this rank sees, so neighbours may all have 0
+    index: int  # It counts among those that this rank sees, so neighbours may all have 0.
     model: str
-    identity: str | None = None  # its UUID or PCI address
-    architecture: int = 0  # as in sm_90; 0 if it is not NVIDIA's
+    identity: str | None = None  # This is its UUID or PCI address.
+    architecture: int = 0  # It is 90 for sm_90, and 0 if the card is not NVIDIA's.
 
     def __str__(self) -> str:
         return f"GPU:{self.index} ({self.model})"
@@ -26,23 +26,23 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Device:
-    """What one rank found."""
+    """This is what one rank found."""
 
     host: str
-    listed: tuple[Gpu, ...] = ()  # by TensorFlow
+    listed: tuple[Gpu, ...] = ()  # TensorFlow lists these.
     own: Gpu | None = None
-    fault: str | None = None  # why it has no GPU or cannot use its own, and the cure
+    fault: str | None = None  # This says why the rank has no GPU or cannot use its own, and names the cure.
     has_driver: bool = False
-    allocation: str | None = None  # the scheduler's variable that promises GPUs
+    allocation: str | None = None  # This variable of the scheduler promises GPUs.
 
     @property
     def gpu(self) -> Gpu | None:
-        """The GPU to compute on."""
+        """Return the GPU to compute on."""
         return None if self.fault else self.own
 
 
 def require_gpus(world: World, devices: Sequence[Device], setting: str) -> None:
-    """Collective. Raise on every rank if the job should train on GPUs and some rank cannot."""
+    """Every rank must call this. It raises on all if the job should train on GPUs and some rank cannot."""
     failed = [rank for rank, device in enumerate(devices) if not device.gpu]
     expectation = why_gpus_are_expected(devices, setting)
     if not failed or not expectation:
@@ -57,7 +57,7 @@ def require_gpus(world: World, devices: Sequence[Device], setting: str) -> None:
     if len(failed) == len(devices):
         raise SharedError(f"no rank can use a GPU, though {expectation}. On {first.host}, {cause}")
     message = f"{_ranks(failed)} on {_some(hosts)} cannot use a GPU, though {expectation}. On {first.host}, {cause}"
-    if set(hosts) == {device.host for device in devices}:  # other nodes would be no better
+    if set(hosts) == {device.host for device in devices}:  # Other nodes would be no better.
         raise SharedError(message)
     raise BadNodes(message, hosts)
 
@@ -68,7 +68,7 @@ def why_gpus_are_expected(devices: Sequence[Device], setting: str) -> str | None
     # Outside Slurm, only the ranks on the first node may have the scheduler's variables.
     if allocation := next((device.allocation for device in devices if device.allocation), None):
         return f"the scheduler gave the job GPUs ({allocation})"
-    if any(device.gpu for device in devices):  # Horovod cannot sum between a CPU and a GPU
+    if any(device.gpu for device in devices):  # Horovod cannot sum between a CPU and a GPU.
         return "other ranks can"
     return "TensorFlow lists one" if any(device.own for device in devices) else None
 
@@ -85,7 +85,7 @@ def cautions(devices: Sequence[Device], setting: str) -> list[str]:
 
 
 def summary(devices: Sequence[Device]) -> str:
-    """Every rank's device, grouped by model."""
+    """Return every rank's device, grouped by model."""
     groups = defaultdict(list)
     for rank, device in enumerate(devices):
         groups[device.gpu.model if device.gpu else "CPU"].append(rank)

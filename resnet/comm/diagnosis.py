@@ -17,13 +17,13 @@ _MOST_RANKS_LISTED = 16
 def findings(
     join: Callable[[], world.World], backend: str, device: str, timeout: float, describe_kernels: Callable[[], str]
 ) -> Iterator[tuple[str, str]]:
-    """Collective. Yields a topic and what was found; raises UserError at the first fault."""
+    """Every rank must call this. It yields each topic with what was found, and raises UserError at the first fault."""
     yield "python", platform.python_version()
     for package in _PACKAGES:
         yield package, _version(package)
     launch = launcher.detect()
     yield "launcher", f"{launch.name}, {launch.size or 'several'} rank(s)" if launch.name else "none"
-    ranks = join()  # only now, so that the versions are told even if MPI does not start
+    ranks = join()  # This comes late, so that the versions are shown even if MPI does not start.
     yield "MPI library", ranks.mpi.Get_library_version().splitlines()[0].split(",")[0].strip("\0")
     levels = {getattr(ranks.mpi, f"THREAD_{name}"): name for name in _THREAD_LEVELS}
     yield "thread level", f"MPI_THREAD_{levels[ranks.mpi.Query_thread()]}"
@@ -41,7 +41,7 @@ def findings(
 
 
 def device_findings(ranks: world.World, device: str, timeout: float) -> Iterator[tuple[str, str]]:
-    """Collective. The part of `findings` that opens no device and computes nothing."""
+    """This is the part of `findings` that opens no device and computes nothing."""
     with Watchdog(ranks, timeout):
         found = _gather_devices(ranks, device)
         for rank, each in enumerate(found):
@@ -70,7 +70,7 @@ def _judge(ranks: world.World, found: list[devices.Device], device: str) -> Iter
 
 
 def _cuda_findings(ranks: world.World) -> Iterator[tuple[str, str]]:
-    """Collective. Each finding appears once, and names a host unless all have it."""
+    """Every rank must call this. Each finding appears once, and names a host unless all have it."""
     hosts = defaultdict(list)
     for host, own in zip(ranks.hosts, ranks.allgather([] if ranks.local_rank else _look_at_cuda()), strict=True):
         for finding in own:
@@ -84,7 +84,7 @@ def _look_at_cuda() -> list[tuple[str, str]]:
     if driver := cuda.query_driver():
         state = "for CUDA {}.{}".format(*driver.cuda_version) + (f", {driver.error}" if driver.error else "")
     found = [("NVIDIA driver", state if driver else "missing")]
-    rdma = cuda.load_one("libibverbs.so.1")  # without it NCCL uses TCP
+    rdma = cuda.load_one("libibverbs.so.1")  # Without it, NCCL uses TCP.
     for topic, libraries in ("CUDA library", [*cuda.load(), cuda.nccl()]), ("RDMA library", [rdma]):
         for library in libraries:
             place = f"found in {library.path.parent}" if library.path else "missing"
@@ -104,4 +104,4 @@ def _version(package: str) -> str:
 def _try_allreduce(ranks: world.World, backend: str) -> str:
     from resnet.comm.collectives import connect
 
-    return f"correct, {connect(ranks, backend).description}"  # which tries a sum
+    return f"correct, {connect(ranks, backend).description}"  # Connecting tries a sum.

@@ -1,4 +1,4 @@
-"""Which GPU architectures a shared library has code for, from the headers in its .nv_fatbin section."""
+"""Read which GPU architectures a shared library has code for, from the headers in its .nv_fatbin section."""
 
 import os
 import struct
@@ -12,7 +12,7 @@ _PTX, _SASS = 1, 2
 
 class Code(NamedTuple):
     is_ptx: bool
-    architecture: int  # ten times the compute capability: 60 for a P100
+    architecture: int  # This is ten times the compute capability, so 60 for a P100.
 
     def runs_on(self, card: int) -> bool:
         """The driver compiles PTX for any later card. SASS, which is machine code, serves one major version."""
@@ -23,7 +23,7 @@ class Code(NamedTuple):
 
 
 def lacks(library: Path, card: int) -> bool:
-    """Whether the library has GPU code, but none for this card. The first match ends the reading."""
+    """Return whether the library has GPU code, but none for this card. The first match ends the reading."""
     has_code = False
     for code in codes(library):
         if code.runs_on(card):
@@ -37,7 +37,7 @@ def describe(found: Iterable[Code]) -> str:
 
 
 def codes(library: Path) -> Iterator[Code]:
-    """Yields nothing for a file that is not laid out as expected: a new format must not stop a job."""
+    """Yield nothing for a file that is not laid out as expected, since a new format must not stop a job."""
     try:
         with library.open("rb") as file:
             yield from _walk(file, *_find_section(file, b".nv_fatbin"))

@@ -1,4 +1,4 @@
-"""Why a rank cannot train on a GPU, and the cure."""
+"""Say why a rank cannot train on a GPU, and name the cure."""
 
 import os
 import re
@@ -57,7 +57,7 @@ def _cure(product: str, architecture: int) -> str:
 
 
 def tensorflows_reason() -> str | None:
-    """TensorFlow's last complaint as it looks for GPUs. It fixes its log level on import, so ask a new process."""
+    """Return TensorFlow's last complaint about GPUs. That takes a new process, since its log level is fixed by now."""
     environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         output = subprocess.run(

@@ -1,4 +1,4 @@
-"""What the launcher says it started, and how to start ranks on this machine. Nothing here touches MPI."""
+"""Read what the launcher says it started, or start ranks on this machine. Nothing here touches MPI."""
 
 import importlib.util
 import os
@@ -18,7 +18,7 @@ _VARIABLES = (
     ("a PMI launcher", "PMI_RANK", "PMI_SIZE"),
     ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-SIZE_VARIABLE = "RESNET_WORLD_SIZE"  # for the launchers below, which do not tell it
+SIZE_VARIABLE = "RESNET_WORLD_SIZE"  # The launchers below do not tell the size, so this does.
 _RANK_ONLY = (("a PMIx launcher", "PMIX_RANK"), ("aprun", "ALPS_APP_PE"), ("PALS", "PALS_RANKID"))
 # Programs that run one command after another. `timeout` or a container's runtime only wraps one.
 _SCRIPT_RUNNERS = re.compile(r"(ba|da|z|k|t?c|fi)?sh|(python|perl)[\d.]*|xargs|make|find")
@@ -26,7 +26,7 @@ _SCRIPT_RUNNERS = re.compile(r"(ba|da|z|k|t?c|fi)?sh|(python|perl)[\d.]*|xargs|m
 
 @dataclass(frozen=True)
 class Launch:
-    name: str | None = None  # None: started by hand
+    name: str | None = None  # It is None for a process that was started by hand.
     rank: int = 0
     size: int | None = None
 
@@ -46,7 +46,7 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
 
 
 def is_inside_a_ranks_script() -> bool:
-    """Whether the launcher started a script and that started us, so that other ranks may be doing other things."""
+    """Return whether the launcher started a script that started us. Other ranks may then be doing other things."""
     own = detect()
     try:
         for parent in psutil.Process().parents():
@@ -54,13 +54,13 @@ def is_inside_a_ranks_script() -> bool:
                 break
             if _SCRIPT_RUNNERS.fullmatch(Path(parent.exe()).name):
                 return True
-    except psutil.Error:  # the launcher's daemon may be root's
+    except psutil.Error:  # The launcher's daemon may be root's.
         pass
     return False
 
 
 def local_command(ranks: int) -> list[str]:
-    """What to put before a command to run it as `ranks` ranks. Empty if there is no launcher."""
+    """Return what to put before a command to run it as `ranks` ranks, or nothing if there is no launcher."""
     path = local_environment()["PATH"]
     mpiexec = shutil.which("mpiexec", path=path)
     horovodrun = shutil.which("horovodrun", path=path) if importlib.util.find_spec("horovod") else None

@@ -25,7 +25,7 @@ from resnet.comm.world import World, say
 _LAUNCHERS = ("prterun", "orterun", "mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.openmpi")
 _DAEMONS = ("prted", "orted")
 _SIGTERM_WITHIN_SECONDS = 2.5
-_LAST_CALL_SECONDS = 0.12  # half of the time from SIGTERM to SIGKILL
+_LAST_CALL_SECONDS = 0.12  # This is half of the time from SIGTERM to SIGKILL.
 _LISTENING_SECONDS = 0.05
 _ANSWER_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 120
@@ -90,7 +90,7 @@ class LauncherPause:
     def _on_sigcont(self) -> None:
         self._roll_call.start()
         if not self._wait_for(self._terminated.is_set, _SIGTERM_WITHIN_SECONDS):
-            return  # only the end of a suspension
+            return  # It was only the end of a suspension.
         if self._wait_for(self._roll_call.poll, _LAST_CALL_SECONDS):
             self._pause()
             while not self._wait_for(self._closed.is_set, 1) and self._are_all_alive():
@@ -120,7 +120,7 @@ class LauncherPause:
             # A job's supervisor kills what has the job's variables, and the daemon would then stay paused for ever.
             env={name: value for name, value in os.environ.items() if not name.startswith("RESNET_")},
         )
-        with contextlib.suppress(psutil.Error):  # it may be gone already
+        with contextlib.suppress(psutil.Error):  # It may be gone already.
             self._daemon.suspend()
         self.tell("interrupted: the launcher is paused while this step is finished and saved")
 
@@ -140,15 +140,15 @@ def _find_daemon() -> psutil.Process | None:
 
 
 class RollCall:
-    """Collective to make. Needs a thread-safe MPI, and every rank must call `poll` often, from one thread."""
+    """Every rank must make one, and call `poll` often from one thread. It needs a thread-safe MPI."""
 
     def __init__(self, world: World) -> None:
         self._others = set(range(world.size)) - {world.rank}
         self._rank = world.rank
         self._comm: Any = world.mpi.COMM_WORLD.Dup() if self._others else None
-        self._number = 0  # tells the answers to this call from late ones to the last
+        self._number = 0  # This tells the answers to this call from late ones to the last.
         self._missing: set[int] = set()
-        self._sending: list[Any] = []  # the requests own the buffers
+        self._sending: list[Any] = []  # The requests own the buffers.
 
     def start(self) -> None:
         self._number += 1

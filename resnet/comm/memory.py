@@ -1,4 +1,4 @@
-"""How much more memory a rank may take, on its host and on its GPU."""
+"""Find out how much more memory a rank may take, on its host and on its GPU."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ def spare_on_host(ranks_on_host: int, environment: Mapping[str, str] = os.enviro
     """This rank's share, in bytes. A job that passes its own limit is killed, however much the node has free."""
     used = psutil.Process().memory_info()
     shared = min([psutil.virtual_memory().available, *_spare_in_cgroups(root)]) / ranks_on_host
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]  # Grid Engine's h_vmem
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]  # Grid Engine's h_vmem sets this.
     own = address_space - used.vms if address_space > 0 else math.inf
     return max(min(shared, own, _granted_by_slurm(environment) / ranks_on_host - used.rss), 0)
 
@@ -53,6 +53,6 @@ def _spare_in_cgroups(root: Path) -> Iterator[int]:
         for controller, mount, limit, use, droppable in _CGROUPS:
             group = Path(own.get(controller, "/").lstrip("/"))
             for folder in (root / mount / each for each in (group, *group.parents)):
-                with contextlib.suppress(OSError, ValueError, KeyError):  # no limit is written as "max"
+                with contextlib.suppress(OSError, ValueError, KeyError):  # A group without a limit has the word "max".
                     counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                     yield int((folder / limit).read_text()) - int((folder / use).read_text()) + int(counts[droppable])

@@ -1,4 +1,4 @@
-"""How a command ended, in files for the job's supervisor. Launchers lose exit statuses, and even make up a 0.
+"""Write how a command ended in files for the job's supervisor. Launchers lose exit statuses, and even make up a 0.
 
 The supervisor names a new folder in RESNET_OUTCOME_DIR for each command. Without that variable nothing is written.
 """
@@ -26,25 +26,25 @@ _WRITE_PAUSES = (0.5, 2)
 
 class Kind(enum.StrEnum):
     FINISHED = "finished"
-    STOPPED = "stopped"  # saved, and resumable
-    MISTAKE = "mistake"  # a retry would repeat it
-    BAD_NODES = "bad_nodes"  # a retry on the same hosts would repeat it
+    STOPPED = "stopped"  # The run is saved, and can be resumed.
+    MISTAKE = "mistake"  # A retry would repeat it.
+    BAD_NODES = "bad_nodes"  # A retry on the same hosts would repeat it.
     CRASHED = "crashed"
     STALLED = "stalled"
-    LOST_PEER = "lost_peer"  # the effect of a fault on some other rank
+    LOST_PEER = "lost_peer"  # This is the effect of a fault on some other rank.
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     kind: Kind
-    hosts: tuple[str, ...] = ()  # those at fault
-    reason: str | None = None  # for a stop, as in TrainResult.stopped_by
-    rank: int = 0  # of the writer
+    hosts: tuple[str, ...] = ()  # These are at fault.
+    reason: str | None = None  # A stop has one, as in TrainResult.stopped_by.
+    rank: int = 0  # This rank wrote it.
     time: float = 0
 
 
 def write(kind: Kind, hosts: Iterable[str] = (), reason: str | None = None) -> None:
-    """Never raises: the supervisor takes a missing outcome for a crash."""
+    """This never raises, since the supervisor takes a missing outcome for a crash."""
     if not (folder := os.environ.get(FOLDER_VARIABLE)):
         return
     outcome = Outcome(kind, tuple(dict.fromkeys(hosts)), reason, launcher.detect().rank, time.time())
@@ -55,7 +55,7 @@ def write(kind: Kind, hosts: Iterable[str] = (), reason: str | None = None) -> N
 
 
 def read_all(folder: Path) -> list[Outcome]:
-    """Leaves out what cannot be read yet."""
+    """Leave out what cannot be read yet."""
     outcomes = []
     with contextlib.suppress(OSError):
         for path in folder.glob("*.json"):
@@ -83,7 +83,7 @@ def start_heartbeat() -> None:
 
 
 def last_heartbeat(folder: Path) -> int | None:
-    """A number that changes with each beat. It comes from another host's clock, so it is no time to compare."""
+    """Return a number that changes with each beat. It comes from another host's clock, so it is no time to compare."""
     with contextlib.suppress(OSError):
         # NFS remembers for a while that a name was missing, but checks again for a listing.
         return next((path.stat().st_mtime_ns for path in folder.iterdir() if path.name == _HEARTBEAT), None)

@@ -1,4 +1,4 @@
-"""Using every core of a rank, with results in order and little held in memory."""
+"""Use every core of a rank, with results in order and little held in memory."""
 
 import collections
 import contextlib
@@ -21,7 +21,7 @@ _IMAGES_WORTH_PROCESSES = 1000
 
 
 def own_cores(world: World) -> int:
-    """Collective. Many sites set OMP_NUM_THREADS=1 to tame numerical libraries, which is no reason to decode slowly."""
+    """Every rank must call this. It ignores OMP_NUM_THREADS, which many sites set to 1 for numerical libraries."""
     return thread_count(world, {**os.environ, "OMP_NUM_THREADS": ""})
 
 

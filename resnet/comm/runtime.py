@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 class Runtime:
     threads: int
     gpu: str | None = None
-    paths: FastPaths = FastPaths()  # those that a run may take
-    gpu_memory: int | None = None  # the bytes that were free at the start
-    cache_key: str = ""  # a secret that this user has for this kind of device and these libraries
+    paths: FastPaths = FastPaths()  # A run may take these.
+    gpu_memory: int | None = None  # So many bytes were free at the start.
+    cache_key: str = ""  # It is a secret that this user has for this kind of device and these libraries.
 
     def __str__(self) -> str:
         return f"{self.gpu or 'CPU'}, {self.threads} thread{'s' * (self.threads > 1)}"
@@ -41,7 +41,7 @@ _started: Runtime | None = None
 
 
 def prepare_tensorflow(world: World, device: str = "auto") -> tuple[int, int]:
-    """Collective, the first time. Settles this rank's threads and its place on the host, and loads nothing."""
+    """Settle this rank's threads and its place on the host. All ranks make the first call together."""
     global _prepared, _hides_gpus
     if _prepared is None:
         _prepared = thread_count(world), world.local_rank
@@ -52,7 +52,7 @@ def prepare_tensorflow(world: World, device: str = "auto") -> tuple[int, int]:
 
 
 def find_device(world: World, keeps_programs: bool = False) -> Device:
-    """Collective, unless prepared. Imports TensorFlow and chooses this rank's GPU, but does not open it."""
+    """Import TensorFlow and choose this rank's GPU, but do not open it. This calls `prepare_tensorflow`."""
     global _found
     if _found is None:
         _, local_rank = prepare_tensorflow(world)
@@ -72,7 +72,7 @@ def find_device(world: World, keeps_programs: bool = False) -> Device:
 
 
 def start_tensorflow(world: World | None = None, paths: FastPaths | None = None) -> Runtime:
-    """Collective, unless prepared. Call it before importing anything that imports TensorFlow."""
+    """Call this before importing anything that imports TensorFlow. It calls `prepare_tensorflow`."""
     global _started
     if _started is None:
         world = world or World()
@@ -86,7 +86,7 @@ def start_tensorflow(world: World | None = None, paths: FastPaths | None = None)
 
 
 def start_for_training(world: World, device: str, trial: self_check.Trial | None = None) -> Runtime:
-    """Collective. `device` is a value of --device. Raises on every rank if one lacks a GPU that it should have.
+    """Every rank must call this, with the value of --device. It raises on all if one lacks a GPU that it should have.
 
     With a `trial`, the runtime has only the fast paths that pass the self-check.
     """
@@ -106,12 +106,12 @@ def start_for_training(world: World, device: str, trial: self_check.Trial | None
     if trial and trial.deterministic and (gpu or trial.xla):
         import tensorflow as tf
 
-        tf.config.experimental.enable_op_determinism()  # it tells XLA too, which then tunes nothing
+        tf.config.experimental.enable_op_determinism()  # It tells XLA too, which then tunes nothing.
     return replace(runtime, paths=paths, cache_key=key)
 
 
 def may_fuse_attention(precision: str) -> bool:
-    """For inference, which has no other use for the self-check. The first time, that takes some seconds."""
+    """Inference needs the self-check only for this. The first time, that takes some seconds."""
     if not (_found and _prepared and self_check.possible_paths(_found.gpu).fused_attention and precision != "float32"):
         return False
     alone = World()
@@ -140,7 +140,8 @@ def _import_without_keras() -> None:
         import tensorflow as tf
     finally:
         del sys.modules["keras"]
-    if keras := importlib.util.find_spec("keras"):  # what TensorFlow would have added, for `import tensorflow.keras`
+    # TensorFlow would have added this path, for `import tensorflow.keras`.
+    if keras := importlib.util.find_spec("keras"):
         tf.__path__.insert(0, str(Path(str(keras.origin)).parent / "_tf_keras"))
     tf.__path__[:] = filter(None, tf.__path__)
 
@@ -181,11 +182,11 @@ def _configure(threads: int, chosen: Gpu | None, paths: FastPaths | None) -> Run
             tf.config.experimental.enable_tensor_float_32_execution(False)
             if paths:
                 xla_settings.tune_for_gpu(paths.cuda_graphs)
-        else:  # Grappler takes seconds over our graphs and makes a CPU step no faster
+        else:  # Grappler takes seconds over our graphs and makes a CPU step no faster.
             tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     except RuntimeError:
         log.info("TensorFlow was already running, so it keeps its threads and devices")
-    tf.constant(0)  # opens the devices, which is noisy too
+    tf.constant(0)  # This opens the devices, which is noisy too.
     return Runtime(threads, str(chosen), gpu_memory=memory.free_on_gpu(chosen.index)) if chosen else Runtime(threads)
 
 

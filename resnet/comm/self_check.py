@@ -30,8 +30,8 @@ from resnet.config.train import TrainConfig
 from resnet.files import cache_folder, write_atomically
 
 log = logging.getLogger(__name__)
-Numbers = Mapping[str, np.ndarray]  # by what a message calls them
-EXIT_UNAVAILABLE = 69  # the trial could not have the card, which says nothing about its numbers
+Numbers = Mapping[str, np.ndarray]  # The keys are the names that a message gives them.
+EXIT_UNAVAILABLE = 69  # The trial could not have the card, which says nothing about its numbers.
 # What rounding may do to the loss, to the direction of a tensor's gradient, and to its length. These are over five
 # times the most that 20 seeds gave on a CPU. TF32 rounds as float16 does.
 _TOLERANCES = {"bfloat16": (0.02, 0.5, 0.15), "float16": (0.005, 0.2, 0.05), "float32": (0.005, 0.2, 0.05)}
@@ -42,7 +42,7 @@ _NAMES = {"xla": "XLA", "cuda_graphs": "CUDA graphs", "fused_attention": "fused 
 
 @dataclass(frozen=True)
 class Trial:
-    """The flags of a run that decide what its device computes."""
+    """These flags of a run decide what its device computes."""
 
     precision: str
     xla: bool | None = None
@@ -63,9 +63,9 @@ class Trial:
 
 @dataclass(frozen=True)
 class _Verdict:
-    paths: FastPaths | None  # None if even the plain step is wrong
-    fault: str = ""  # of the first attempt
-    secret: str = field(default_factory=secrets.token_hex)  # a later run knows it only if the verdict is kept
+    paths: FastPaths | None  # It is None if even the plain step is wrong.
+    fault: str = ""  # The first attempt had this fault.
+    secret: str = field(default_factory=secrets.token_hex)  # A later run knows it only if the verdict is kept.
 
 
 class _Unavailable(Exception):
@@ -78,7 +78,7 @@ def possible_paths(gpu: Gpu | None) -> FastPaths:
 
 
 def sound_paths(world: World, gpu: Gpu | None, trial: Trial) -> tuple[FastPaths, str]:
-    """Collective. The fast paths that all ranks can take, and this rank's `Runtime.cache_key`."""
+    """Every rank must call this. It returns the fast paths that all can take, and this rank's `Runtime.cache_key`."""
     if not (gpu or trial.xla):
         return PLAIN, ""
     wanted = possible_paths(gpu).usable(trial.xla is not False, trial.deterministic)
@@ -99,7 +99,7 @@ def sound_paths(world: World, gpu: Gpu | None, trial: Trial) -> tuple[FastPaths,
 
 
 def _key(gpu: Gpu | None, trial: Trial, wanted: FastPaths) -> str:
-    """Everything that the verdict and the compiled programs depend on."""
+    """Return everything that the verdict and the compiled programs depend on."""
     if gpu:
         driver = cuda.query_driver()
         files = [*cuda.files_with_gpu_code().values(), *(each.path for each in cuda.load())]
@@ -127,7 +127,7 @@ def _verdict(key: str, gpu: Gpu | None, local_rank: int, trial: Trial, wanted: F
             log.warning("WARNING: the self-check could not run (%s), so this run takes no new fast path", why)
             return _Verdict(replace(wanted, cuda_graphs=False, fused_attention=False))
         if verdict.paths and path:
-            with contextlib.suppress(OSError):  # then the next run checks again
+            with contextlib.suppress(OSError):  # Then the next run checks again.
                 path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
                 write_atomically(path, json.dumps(dataclasses.asdict(verdict)))
     if verdict.paths and verdict.paths != wanted:
@@ -140,7 +140,7 @@ def _verdict(key: str, gpu: Gpu | None, local_rank: int, trial: Trial, wanted: F
 
 
 def _try_in_turn(device: str, local_rank: int, trial: Trial, wanted: FastPaths) -> _Verdict:
-    """From the fastest way to the plain one."""
+    """Go from the fastest way to the plain one, until one passes."""
     without_graphs = replace(wanted, cuda_graphs=False)
     ways = [way for each in (wanted, without_graphs) for way in (each, replace(each, fused_attention=False))]
     faults: list[str] = []
@@ -159,7 +159,7 @@ def _try_in_turn(device: str, local_rank: int, trial: Trial, wanted: FastPaths) 
 
 @contextlib.contextmanager
 def _start_trial(device: str, local_rank: int, trial: Trial, paths: FastPaths) -> Iterator[Callable[[], Numbers | str]]:
-    """Yields a function that waits for the trial's numbers, or for why it gave none."""
+    """Yield a function that waits for the trial's numbers, or for why it gave none."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as output:
         request = json.dumps([device, local_rank, dataclasses.asdict(trial), dataclasses.asdict(paths)])
         command = [sys.executable, "-P", "-m", "resnet.training.trial", request, f"{folder}/numbers.npz"]
@@ -188,13 +188,13 @@ def _start_trial(device: str, local_rank: int, trial: Trial, paths: FastPaths) -
 
 
 def errors(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
-    """Relative to `expected`: how far `found` is from it, and how much longer or shorter it is along it."""
+    """Return how far `found` is from `expected`, and how much longer or shorter it is along it, both as shares."""
     square = np.vdot(expected, expected)
     return float(np.linalg.norm(found - expected) / np.sqrt(square)), float(abs(np.vdot(found, expected) / square - 1))
 
 
 def difference(found: Numbers, expected: Numbers, precision: str) -> str | None:
-    """The first thing that rounding cannot explain."""
+    """Return the first thing that rounding cannot explain."""
     of_loss, of_direction, of_length = _TOLERANCES[precision]
     for name in expected:
         apart, along = errors(found[name], expected[name])

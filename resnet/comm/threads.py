@@ -1,4 +1,4 @@
-"""How many threads a rank may run without fighting its neighbours for cores."""
+"""Work out how many threads a rank may run without fighting its neighbours for cores."""
 
 import math
 import os
@@ -12,7 +12,7 @@ _CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 
 def thread_count(world: World, environment: Mapping[str, str] = os.environ) -> int:
-    """Collective."""
+    """Every rank must call this."""
     own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     neighbours = [cores for host, cores in zip(world.hosts, world.allgather(own), strict=True) if host == world.host]
     return share_of_cores(own, neighbours, environment, _container_quota())

@@ -21,15 +21,15 @@ from resnet.errors import EXIT_CRASH
 
 T = TypeVar("T")
 WAITING = "waiting for other ranks"
-LEAST_SILENCE_SECONDS = 10.0  # loading a library holds Python's lock, which delays a healthy rank's heartbeat
+LEAST_SILENCE_SECONDS = 10.0  # Loading a library holds Python's lock, which delays a healthy rank's heartbeat.
 _FIRST_BATCH_SECONDS, _LEAST_BATCH_SECONDS, _SLOWDOWN = 900, 20, 5
 _ANSWER_SECONDS = 6.0
-_COLLECTORS = 2  # ranks 0 and 1 both collect answers, since either may be the frozen one
+_COLLECTORS = 2  # Ranks 0 and 1 both collect answers, since either may be the frozen one.
 _open: list["Watchdog"] = []
 
 
 class Watchdog:
-    """Collective to make and to leave. Ranks move in step, so one frozen rank stalls all."""
+    """Every rank must make one, and leave it. Ranks move in step, so one frozen rank stalls all."""
 
     def __init__(self, world: World, timeout: float) -> None:
         self._world = world
@@ -39,7 +39,7 @@ class Watchdog:
         self._heartbeats = _Heartbeats(world) if can_talk and not _open else None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._is_in_step = True  # whether the other ranks run out of time together with this one
+        self._is_in_step = True  # If so, the other ranks run out of time together with this one.
         self.enter("starting")
 
     def __enter__(self) -> "Watchdog":
@@ -53,7 +53,7 @@ class Watchdog:
         heartbeats = self._heartbeats if error is None or isinstance(error, SharedError | BadNodes) else None
         if heartbeats:
             self.enter(WAITING, math.inf)
-            self._world.barrier()  # a rank that is done keeps watch over those that are not
+            self._world.barrier()  # A rank that is done keeps watch over those that are not.
         self._closed.set()
         self._thread.join()
         if heartbeats:
@@ -65,7 +65,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def during(self, activity: str, at_least: float) -> Iterator[None]:
-        """An activity that this rank does at its own pace. Afterwards the one before it goes on."""
+        """Enter an activity that this rank does at its own pace. Afterwards the one before it goes on."""
         before, was_in_step = self._state, self._is_in_step
         self.enter(activity, at_least)
         self._is_in_step = False
@@ -106,7 +106,7 @@ class Watchdog:
 
     def _show_stacks(self) -> None:
         faulthandler.dump_traceback(sys.__stderr__ or sys.stderr)
-        faulthandler.dump_traceback_later(4 * _ANSWER_SECONDS, exit=True)  # in case MPI itself is stuck
+        faulthandler.dump_traceback_later(4 * _ANSWER_SECONDS, exit=True)  # MPI itself may be stuck.
 
     def _end_job(self, frozen: Iterable[int]) -> NoReturn:
         outcome.write(Kind.STALLED, [self._world.hosts[rank] for rank in frozen])
@@ -148,7 +148,7 @@ class _Heartbeats:
         return has_heard
 
     def close(self) -> None:
-        """Collective. Some MPI libraries complain at exit of messages that nobody received."""
+        """Every rank must call this. Some MPI libraries complain at exit of messages that nobody received."""
         last = self._comm.isend(False, self._next)
         while not self._has_ended:
             self._has_ended = not self._comm.recv()
@@ -157,7 +157,7 @@ class _Heartbeats:
 
 
 class BatchLimit:
-    """How long the next batch of a pass may take, however short the timeout is."""
+    """It says how long the next batch of a pass may take, however short the timeout is."""
 
     def __init__(self) -> None:
         self._batches, self._slowest = 0, 0.0
@@ -167,7 +167,7 @@ class BatchLimit:
 
     @property
     def seconds(self) -> float:
-        if self._batches < 2:  # the first builds a graph, and on a GPU the second compiles it
+        if self._batches < 2:  # The first builds a graph, and on a GPU the second compiles it.
             return _FIRST_BATCH_SECONDS
         return min(max(_SLOWDOWN * self._slowest, _LEAST_BATCH_SECONDS), _FIRST_BATCH_SECONDS)
 
@@ -187,7 +187,7 @@ def watched(batches: Iterable[T], activity: str, at_least: float = 0) -> Iterato
 
 
 def culprits(activities: dict[int, str], size: int) -> dict[int, str]:
-    """The ranks that did not answer; else those that others wait for. Nobody, if all are stuck alike."""
+    """Return the ranks that did not answer, or else those that others wait for. If all are stuck, none is named."""
     silent = {rank: "it does not answer" for rank in range(size) if rank not in activities}
     busy = {rank: f"it is still {activity}" for rank, activity in activities.items() if activity != WAITING}
     return silent or (busy if len(busy) < size else {})

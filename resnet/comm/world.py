@@ -1,4 +1,4 @@
-"""The ranks of a job, and host-side collectives among them. Never loads TensorFlow."""
+"""`World` holds the ranks of a job, and passes data among them on the host. Nothing here loads TensorFlow."""
 
 import contextlib
 import fcntl
@@ -20,17 +20,17 @@ from resnet.errors import EXIT_CRASH, EXIT_INTERRUPTED, EXIT_MISTAKE, UserError
 from resnet.files import StorageError
 
 T = TypeVar("T")
-_BROADCAST_CHUNK = 1 << 30  # MPI counts are 32-bit
+_BROADCAST_CHUNK = 1 << 30  # MPI counts are 32-bit.
 _EAGER_BYTES = 4 << 20
 _READ_SECONDS, _RELAY_SECONDS = 5.0, 0.5
 
 
 class SharedError(UserError):
-    """A mistake that every rank raises at the same point, so the job can end in good order."""
+    """Every rank raises this mistake at the same point, so the job can end in good order."""
 
 
 class BadNodes(RuntimeError):
-    """A fault of some hosts that every rank raises at the same point. The job may succeed on others."""
+    """Some hosts have a fault, and every rank raises this at the same point. The job may succeed on others."""
 
     def __init__(self, message: str, hosts: Sequence[str]) -> None:
         super().__init__(message)
@@ -38,10 +38,10 @@ class BadNodes(RuntimeError):
 
 
 class World:
-    """One rank's view of the job. `World()` is a job of one rank, which needs no MPI."""
+    """This is one rank's view of the job. `World()` is a job of one rank, which needs no MPI."""
 
     def __init__(self, mpi: Any = None) -> None:
-        self.mpi = mpi  # the mpi4py.MPI module, for this package only
+        self.mpi = mpi  # This is the module mpi4py.MPI. Only this package may use it.
         self._comm = mpi.COMM_WORLD.Dup() if mpi else None
         self.rank: int = mpi.COMM_WORLD.rank if mpi else 0
         self.size: int = mpi.COMM_WORLD.size if mpi else 1
@@ -68,7 +68,7 @@ class World:
         return self._comm.allgather(value) if self._comm else [value]
 
     def gather(self, value: T) -> list[T]:
-        """The same on rank 0, and nothing on the others."""
+        """Return every rank's Python object on rank 0, and nothing on the others."""
         return (self._comm.gather(value) or []) if self._comm else [value]
 
     def broadcast_array(self, array: Any) -> None:
@@ -111,7 +111,7 @@ class World:
     def abort(self, status: int) -> NoReturn:
         """End every rank now."""
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError):  # a reader that has gone must not keep the job alive
+            with contextlib.suppress(OSError):  # A reader that has gone must not keep the job alive.
                 stream.flush()
         if self.size > 1:
             # An abort overtakes the message that explains it, unless the launcher has read and relayed that.
@@ -161,7 +161,7 @@ def leave() -> None:
 
 
 def say(message: str) -> None:
-    sys.stderr.write(f"resnet: {without_secrets(message)}\n")  # one write, so that ranks do not interleave
+    sys.stderr.write(f"resnet: {without_secrets(message)}\n")  # With one write, ranks do not interleave.
     sys.stderr.flush()
 
 
@@ -178,7 +178,7 @@ def fail(error: BaseException) -> NoReturn:
         message, status = f"error: {error}", EXIT_MISTAKE
     elif isinstance(error, KeyboardInterrupt):
         message, status = "interrupted", EXIT_INTERRUPTED
-    elif isinstance(error, StorageError):  # no bug of ours, so no traceback
+    elif isinstance(error, StorageError):  # It is no bug of ours, so it gets no traceback.
         message, status = f"failed: {error}", EXIT_CRASH
     else:
         sys.stderr.write(without_secrets("".join(traceback.format_exception(error))))
@@ -205,9 +205,9 @@ def _report(error: BaseException, world: World) -> None:
     elif isinstance(error, BadNodes):
         outcome.write(Kind.BAD_NODES, error.hosts)
     elif (world.mpi and isinstance(error, world.mpi.Exception)) or "Horovod" in f"{error!r} {error}":
-        outcome.write(Kind.LOST_PEER)  # Horovod's errors arrive as TensorFlow's, so only their text tells
+        outcome.write(Kind.LOST_PEER)  # Horovod's errors arrive as TensorFlow's, so only their text tells.
     elif isinstance(error, OSError | StorageError | KeyboardInterrupt):
-        outcome.write(Kind.CRASHED)  # shared storage fails on whichever host uses it, which is mostly rank 0's
+        outcome.write(Kind.CRASHED)  # Shared storage fails on whichever host uses it, which is mostly rank 0's.
     else:
         outcome.write(Kind.CRASHED, [world.host])
 
@@ -220,7 +220,7 @@ def _start_mpi() -> Any:
     os.environ.setdefault("MPICH_MAX_THREAD_SAFETY", "multiple")
     # A rank that waits should leave its core to the input and compute threads.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
-    if not Path("/dev/nvidiactl").exists():  # beside a GPU, cores are spare and every hop's latency counts
+    if not Path("/dev/nvidiactl").exists():  # Beside a GPU, cores are spare and every hop's latency counts.
         # A thread that only yields still gets half of a busy core, so Open MPI 5 sleeps for 0.2 ms instead.
         os.environ.setdefault("OMPI_MCA_threads_pthreads_yield_strategy", "nanosleep")
         os.environ.setdefault("OMPI_MCA_threads_pthreads_nanosleep_time", "200000")

@@ -1,4 +1,4 @@
-"""XLA's settings for a whole process. It reads them from the environment, once. A user's own flags win."""
+"""Set up XLA for a whole process. It reads its settings from the environment, once. A user's own flags win."""
 
 import atexit
 import collections
@@ -48,10 +48,11 @@ def tune_for_gpu(cuda_graphs: bool) -> None:
     from tensorflow.python.eager import context
 
     flags = [
-        "--xla_gpu_enable_triton_gemm=false",  # cuBLAS needs no compiling and little tuning
+        "--xla_gpu_enable_triton_gemm=false",  # cuBLAS needs no compiling and little tuning.
         f"--xla_gpu_enable_command_buffer={_IN_CUDA_GRAPHS if cuda_graphs else ''}",
         "--xla_gpu_graph_min_graph_size=2",
-        f"--xla_gpu_force_conv_nhwc={str(cuda_graphs).lower()}",  # as the matrix products between them have it
+        # The matrix products between convolutions have this layout.
+        f"--xla_gpu_force_conv_nhwc={str(cuda_graphs).lower()}",
     ]
     if _scratch:
         _scratch.mkdir(mode=0o700, exist_ok=True)

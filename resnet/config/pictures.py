@@ -1,4 +1,4 @@
-"""How pictures of more than 8 bits or three bands become the 8-bit RGB that a network sees."""
+"""Say how pictures of more than 8 bits or three bands become the 8-bit RGB that a network sees."""
 
 import math
 import re
@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 
 from resnet.config.declare import OnResume, Settings, setting
 
-Range = tuple[float, float]  # the values that are black and white
+Range = tuple[float, float]  # These values become black and white.
 ANY_TYPE = "any"
 FIRST_THREE = (1, 2, 3)
-RGBA = (1, 2, 3, 4)  # --bands=rgba: the user vouches for the colours and the alpha that each file states
+RGBA = (1, 2, 3, 4)  # With --bands=rgba, the user vouches for the colours and the alpha that each file states.
 _MOST_BANDS = 65535
 
 
 class RgbConversion(NamedTuple):
-    """Goes with records into the checkpoint. What it leaves open, each file decides for itself."""
+    """This goes with the records into the checkpoint. What it leaves open, each file decides for itself."""
 
-    bands: tuple[int, ...] = ()  # counted from 1
-    ranges: tuple[tuple[str, Range], ...] = ()  # by type of sample, such as uint16 or float
-    channels: str = ""  # the value of --channels, for pictures that have a file for each
+    bands: tuple[int, ...] = ()  # They are counted from 1.
+    ranges: tuple[tuple[str, Range], ...] = ()  # Each is for a type of sample, such as uint16 or float.
+    channels: str = ""  # This is the value of --channels, for pictures that have a file for each.
 
     @property
     def picked_bands(self) -> tuple[int, ...]:
-        """Those that take the place of the file's own colours."""
+        """Return those that take the place of the file's own colours."""
         return () if self.bands == RGBA else self.bands
 
     @property
@@ -40,7 +40,7 @@ class RgbConversion(NamedTuple):
         return RgbConversion(self.bands or other.bands, ranges, self.channels or other.channels)
 
     def contradiction(self, done: "RgbConversion") -> tuple[str, str] | None:
-        """The flag that this stands for and the one that `done` does, where pictures made by `done` would not do."""
+        """If pictures that were converted by `done` would not do, return the flag of each conversion that differs."""
         if self.bands and self.bands[:3] != (done.bands[:3] or FIRST_THREE):
             return bands_flag(self.bands), bands_flag(done.bands or FIRST_THREE)
         if self.channels != done.channels and sorted(self.channels.split(",")) == sorted(done.channels.split(",")):

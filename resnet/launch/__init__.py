@@ -1,1 +1,1 @@
-"""From a recipe's job section to a scheduler's command, and what job scripts need from Python."""
+"""Turn a recipe's job section into a scheduler's command, and run the Python side of the job scripts."""

@@ -1,4 +1,4 @@
-"""One file on a web server, as a source for staging.
+"""Stage one file from a web server.
 
 fsspec's HTTP client takes every failure for a missing file and drops `Last-Modified`.
 """
@@ -17,12 +17,12 @@ from resnet.files import StorageError, retrying
 T = TypeVar("T")
 RETRY_SECONDS: tuple[float, ...] = (1, 4, 15, 40)
 _TIMEOUT_SECONDS = 60
-_TRANSIENT_STATUSES = (408, 425, 429)  # and all from 500 on
+_TRANSIENT_STATUSES = (408, 425, 429)  # All from 500 on are transient too.
 _WEB_PAGES = ("text/html", "application/xhtml+xml")
 
 
 class HttpSource:
-    """Has the two methods of an fsspec file system that staging calls."""
+    """It has the two methods of an fsspec file system that staging calls."""
 
     def info(self, url: str) -> dict[str, Any]:
         def describe(response: httpx.Response) -> dict[str, Any]:
@@ -108,5 +108,5 @@ def _refuse_for_good(url: str, status: int, problem: str) -> None:
 
 
 def _shown(url: str) -> str:
-    """Without the query, which may hold a signature."""
+    """Leave out the query, which may hold a signature."""
     return url.partition("?")[0]

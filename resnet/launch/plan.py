@@ -1,4 +1,4 @@
-"""What a job will run. It is fixed at the job's first start, so that later edits of a recipe cannot reach it."""
+"""A plan says what a job runs. It is fixed at the job's first start, so later edits of a recipe cannot reach it."""
 
 import dataclasses
 import hashlib
@@ -33,7 +33,7 @@ class JobPlan:
         return cls(saved["settings"], inputs_from_json(saved["inputs"]))
 
     def on_nodes(self, local_scratch: Path) -> dict[str, Any]:
-        """The settings, with the paths of staged inputs pointing at the nodes' own copies."""
+        """Return the settings, with the paths of staged inputs pointing at the nodes' own copies."""
         root = stage_root(local_scratch, self.inputs)
         return self.settings | {
             name: str(root / self.settings[name]) for name in _READ_PATHS if self._is_staged(self.settings.get(name))
@@ -46,13 +46,13 @@ class JobPlan:
         return [stage_root(local_scratch, self.inputs) / entry.destination for entry in self.inputs]
 
     def paths(self, local_scratch: Path) -> list[str]:
-        """All that the job reads or writes."""
+        """Return all that the job reads or writes."""
         sources = [entry.source.removeprefix("file://") for entry in self.inputs]
         read = filter(None, map(self.on_nodes(local_scratch).get, _READ_PATHS))
         return [*self.outputs(), *map(str, self.stage_folders(local_scratch)), *sources, *read]
 
     def _is_staged(self, path: str | None) -> bool:
-        """True for a relative path that is a destination, lies in one, or holds one."""
+        """Return whether this is a relative path that is a destination, lies in one, or holds one."""
         if not path or Path(path).is_absolute():
             return False
         places = [Path(entry.destination) for entry in self.inputs if not Path(entry.destination).is_absolute()]
@@ -71,7 +71,7 @@ def absolute_source(source: str) -> str:
 
 
 def refuse_secrets(values: Mapping[str, Any]) -> None:
-    """For what goes into a command line, a job script or a stored file."""
+    """Call this on whatever goes into a command line, a job script or a stored file."""
     for name, value in values.items():
         if holds_secret(str(value)):
             raise UserError(
@@ -81,7 +81,7 @@ def refuse_secrets(values: Mapping[str, Any]) -> None:
 
 
 def secrets_of(inputs: Sequence[Input]) -> dict[str, str]:
-    """The variables that hold the queries of the sources."""
+    """Return the variables that hold the queries of the sources."""
     return {name: os.environ[name] for entry in inputs for name in concealed_in(entry.source) if name in os.environ}
 
 

@@ -84,7 +84,7 @@ def _sge(job: Job, name: str, keep: Sequence[str]) -> list[str]:
     slots_per_node = ranks_per_node(job) * (job.cpus or 1)
     resources = [
         job.time_limit and f"h_rt={clock(job.time_limit)}",
-        job.memory and f"mem_free={math.ceil(_mebibytes(job.memory) / slots_per_node)}M",  # counted for each slot
+        job.memory and f"mem_free={math.ceil(_mebibytes(job.memory) / slots_per_node)}M",  # It counts for each slot.
         job.gpus and f"gpu={_sge_gpus(job, slots_per_node)}",
         job.gpu_type and f"gpu_type={job.gpu_type}",
         job.exclude and f"hostname=!({'|'.join(job.exclude)})",
@@ -99,7 +99,8 @@ def _sge_gpus(job: Job, slots_per_node: int) -> str:
     """A consumable is multiplied by the slots, unless the site counts it for each job or host."""
     if not job.gateway and sge_consumable(sge_resources(), "gpu") in ("JOB", "HOST", "NO"):
         return str(job.gpus)
-    return f"{job.gpus * 10**6 // slots_per_node / 10**6:.7g}"  # rounded down, or the sum would exceed a node's GPUs
+    # It is rounded down, or the sum would exceed a node's GPUs.
+    return f"{job.gpus * 10**6 // slots_per_node / 10**6:.7g}"
 
 
 def _pbs(job: Job, name: str, keep: Sequence[str]) -> list[str]:
@@ -127,7 +128,8 @@ def _qsub_options(job: Job, name: str, keep: Sequence[str]) -> list[tuple[str, A
     letters = {"begin": "b", "end": "e", "fail": "a", "requeue": "a"}
     return [
         ("-S", "/bin/bash"),
-        ("-N", re.sub(r"^(?![A-Za-z])", "job-", re.sub(r"[^\w.+-]", "_", name, flags=re.ASCII))),  # all that qsub takes
+        # qsub takes no other characters.
+        ("-N", re.sub(r"^(?![A-Za-z])", "job-", re.sub(r"[^\w.+-]", "_", name, flags=re.ASCII))),
         ("-A", job.account),
         ("-q", job.queue),
         ("-p", job.priority),
@@ -151,14 +153,14 @@ _COMMANDS: dict[str, Callable[[Job, str, Sequence[str]], list[str]]] = {"slurm":
 
 
 def command(scheduler: str, job: Job, name: str, keep: Sequence[str]) -> list[str]:
-    """The command that takes a job script on its standard input. `keep` names variables to pass on."""
+    """Return the command that takes a job script on its standard input. `keep` names variables to pass on."""
     if scheduler == "local":
         return ["bash", "-s"]
     return [*_COMMANDS[scheduler](job, name, keep), *job.scheduler_args]
 
 
 def find_scheduler() -> str:
-    """Never "local": training by accident on a login node hurts everyone on it."""
+    """This never chooses "local", since training by accident on a login node hurts everyone on it."""
     if os.environ.get("SGE_ROOT") and shutil.which("qsub"):
         return "sge"
     if shutil.which("sbatch"):
@@ -169,13 +171,14 @@ def find_scheduler() -> str:
 
 
 def sge_resources() -> str:
-    """Grid Engine's table of resources. Empty if it cannot be asked."""
+    """Return Grid Engine's table of resources, or nothing if it cannot be asked."""
     if not (os.environ.get("SGE_ROOT") and shutil.which("qconf")):
         return ""
     return os.fsdecode(subprocess.run(["qconf", "-sc"], stdin=subprocess.DEVNULL, capture_output=True).stdout)
 
 
 def sge_consumable(resources: str, name: str) -> str | None:
-    """How that table counts a resource: YES (for each slot), JOB, HOST or NO."""
-    rows = map(str.split, resources.splitlines())  # name, shortcut, type, relop, requestable, consumable
+    """Return how that table counts a resource: YES (for each slot), JOB, HOST or NO."""
+    # The columns are name, shortcut, type, relop, requestable and consumable.
+    rows = map(str.split, resources.splitlines())
     return next((row[5] for row in rows if name in row[:2] and len(row) > 5), None)

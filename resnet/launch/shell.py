@@ -19,7 +19,7 @@ def setting_names() -> list[str]:
 
 
 def site_recipe() -> str | None:
-    """SITE_RECIPE of config.sh. A relative path starts at the folder of that file."""
+    """Return SITE_RECIPE of config.sh. A relative path starts at the folder of that file."""
     config = Path(os.environ.get("RESNET_CONFIG") or ROOT / "config.sh").absolute()
     if not config.is_file():
         raise UserError(f"there is no {config}; set RESNET_CONFIG to a copy of {ROOT / 'config.sh'}")

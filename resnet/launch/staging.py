@@ -1,4 +1,4 @@
-"""Copying inputs to a node's own disk, with a cache."""
+"""Copy inputs to a node's own disk, and keep the copies that are still fresh."""
 
 import contextlib
 import fnmatch
@@ -45,7 +45,7 @@ class Staged:
 class _Remote:
     path: str
     size: int | None
-    version: str  # changes whenever the file does
+    version: str  # It changes whenever the file does.
     mtime: float | None
 
 
@@ -119,14 +119,14 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[
         elif path.is_file():
             status = path.stat()
             yield prefix + path.name, {"name": str(path), "size": status.st_size, "mtime": status.st_mtime}
-        elif path.is_symlink():  # an error only if the mask selects it
+        elif path.is_symlink():  # A broken link is an error only if the mask selects it.
             yield prefix + path.name, {"name": str(path)}
 
 
 def _remote(entry: Input, info: dict[str, Any]) -> _Remote:
     version = json.dumps([absolute_source(entry.source), *map(info.get, _VERSION_FIELDS)], default=str)
     if all(info.get(name) is None for name in _VERSION_FIELDS if name != "size"):
-        version = uuid.uuid4().hex  # nothing would show a change, so no copy is fresh
+        version = uuid.uuid4().hex  # Nothing would show a change, so no copy is fresh.
     mtime = info.get("mtime", info.get("LastModified"))
     mtime = mtime.timestamp() if isinstance(mtime, datetime) else mtime
     return _Remote(info["name"], info.get("size"), version, mtime if isinstance(mtime, int | float) else None)
@@ -151,7 +151,8 @@ def _escapes(name: str) -> bool:
 def _locked(folder: Path, root: Path) -> Iterator[None]:
     """Jobs that share a node wait for one copy."""
     if folder.is_relative_to(root) and not root.exists():
-        root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # /tmp is open to all, the data may not be
+        # Everyone can read /tmp, but the data may be private.
+        root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         root.mkdir(mode=0o700, exist_ok=True)
     waiting = tenacity.Retrying(retry=tenacity.retry_if_exception_type(LockedError), wait=tenacity.wait_fixed(1))
     lock = waiting(FileLock, folder / f"{PREFIX}.lock")
@@ -206,7 +207,7 @@ def _update(folder: Path, system: Any, files: dict[str, _Remote], entry: Input) 
 def _is_fresh(copy: Path, record: dict[str, Any] | None, remote: _Remote, oldest: float) -> bool:
     if not record or record["version"] != remote.version or record["copied"] < oldest:
         return False
-    return copy.is_file() and remote.size in (None, copy.stat().st_size)  # sites clean /tmp file by file
+    return copy.is_file() and remote.size in (None, copy.stat().st_size)  # Sites clean /tmp file by file.
 
 
 def _copy(system: Any, remote: _Remote, partial: Path, target: Path) -> None:
@@ -216,7 +217,7 @@ def _copy(system: Any, remote: _Remote, partial: Path, target: Path) -> None:
         raise UserError(f"{remote.path} is listed but cannot be opened; mend it, or leave it out by a mask") from None
     if remote.size not in (None, partial.stat().st_size):
         raise OSError(f"{remote.path} changed size while it was copied")
-    if remote.mtime is not None:  # the same on every node, for whatever caches by it
+    if remote.mtime is not None:  # Caches that go by this time then agree on every node.
         os.utime(partial, (time.time(), remote.mtime))
     with partial.open("rb") as file:
         os.fsync(file.fileno())

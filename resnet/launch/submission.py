@@ -18,12 +18,12 @@ from resnet.launch import schedulers, shell
 from resnet.launch.plan import inputs_as_json, refuse_secrets, secrets_of
 
 log = logging.getLogger(__name__)
-_SECRETS_FOLDER = ".resnet-secrets"  # in the home folder
+_SECRETS_FOLDER = ".resnet-secrets"  # It lies in the home folder.
 
 
 class Submission(NamedTuple):
     text: str
-    secrets: dict[str, str]  # the text only names them, and must be run with them in its environment
+    secrets: dict[str, str]  # The text only names these, and must be run with them in its environment.
 
 
 def submission(recipe: Recipe) -> Submission:
@@ -97,7 +97,7 @@ def _kept_variables(job: Job) -> list[str]:
 
 
 def _variables(job: Job, scheduler: str) -> dict[str, Any]:
-    """The job section in the terms of config.sh."""
+    """Return the job section in the terms of config.sh."""
     own = dict(job.env.set) if job.env else {}
     variables = {
         "RUN_NAME": job.name,
@@ -110,7 +110,7 @@ def _variables(job: Job, scheduler: str) -> dict[str, Any]:
         if job.nodes > 1 and not (own.get("HOSTFILE") or os.environ.get("HOSTFILE")):
             raise UserError(f"job.nodes is {job.nodes}, but this is one machine; give --job.nodes=1, or set HOSTFILE")
         variables |= {"RANKS_PER_NODE": job.ranks_per_node or job.gpus or None, "THREADS": job.cpus}
-    elif scheduler == "slurm":  # it tells the job the rest itself
+    elif scheduler == "slurm":  # Slurm tells the job the rest itself.
         variables["RANKS_PER_NODE"] = job.ranks_per_node
     else:
         variables |= {"RANKS": job.nodes * schedulers.ranks_per_node(job), "THREADS": job.cpus}

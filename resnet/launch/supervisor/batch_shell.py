@@ -1,4 +1,4 @@
-"""The job script's shell, which runs commands on the host for us. scripts/lib/job.sh is the other end."""
+"""The job script's shell runs commands on the host for us. scripts/lib/job.sh is the other end."""
 
 import os
 import re
@@ -28,7 +28,7 @@ class Reply:
 class BatchShell:
     def __init__(self, replies: BinaryIO, requests: BinaryIO) -> None:
         self._replies, self._requests = replies, requests
-        self.signals: list[str] = []  # those that the job had received at the last `poll`, such as "USR1"
+        self.signals: list[str] = []  # The job had received these at the last `poll`. An entry looks like "USR1".
 
     def request(self, *words: Any, redirection: str = "") -> Reply:
         """Call a function of job.sh, or a builtin."""
@@ -46,18 +46,18 @@ class BatchShell:
         return self.request("run", *command, redirection="2>&1")
 
     def ask(self, *command: Any) -> str:
-        """What a command prints. A command that is missing prints nothing."""
+        """Return what a command prints. A command that is missing prints nothing."""
         return self.request("run", *command, redirection="2>/dev/null").output.strip()
 
     def script(self, text: str, *arguments: Any) -> Reply:
         return self.run("bash", "-c", text, "bash", *arguments)
 
     def find(self, *programs: str) -> str | None:
-        """The path of the first program that is installed."""
+        """Return the path of the first program that is installed."""
         return next(filter(None, (self.ask("type", "-P", "--", program) for program in programs)), None)
 
     def variables(self) -> dict[str, str]:
-        """The shell's variables, exported or not."""
+        """Return the shell's variables, exported or not."""
         entries = (entry.partition("=") for entry in self.request("variables").output.split("\0"))
         return {name: value for name, _, value in entries}
 

@@ -35,18 +35,18 @@ def probe(folder: Path, nodes: int) -> None:
         with ThreadPoolExecutor(32) as pool:
             works = pool.map(lambda address: _call(address, card["port"]) == neighbour.stem, card["at"].values())
         write_atomically(neighbour.with_suffix(".calls"), json.dumps(dict(zip(card["at"], works, strict=True))))
-        _wait_for(folder, ".calls", nodes)  # our own caller may not be done
+        _wait_for(folder, ".calls", nodes)  # Our own caller may not be done.
 
 
 def read_results(folder: Path) -> list[dict[str, bool]]:
-    """For each node, whether each of its interfaces could be reached."""
+    """Return, for each node, whether each of its interfaces could be reached."""
     with contextlib.suppress(OSError):
         return [json.loads(path.read_text()) for path in folder.glob("*.calls")]
     return []
 
 
 def dead_ends(nodes: Sequence[Mapping[str, bool]]) -> list[str]:
-    """The interfaces to do without. None if that would leave a node with nothing, as behind a firewall."""
+    """Return the interfaces to leave out, but none if a node would then have nothing, as behind a firewall."""
     dead = {name for node in nodes for name, works in node.items() if not works}
     return sorted(dead) if all(node.keys() - dead for node in nodes) else []
 

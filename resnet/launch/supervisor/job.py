@@ -1,4 +1,4 @@
-"""The life of a job: plan, then stage, check and train until the policy says to end."""
+"""A job is planned once. It then stages, checks and trains until the policy says to end."""
 
 import math
 import re
@@ -70,7 +70,8 @@ class Supervisor:
         self._shell.poll()
         now = Situation(tries.newest_checkpoint(), self._scheduler.is_cancelled(), bool(self._shell.signals))
         if self._scheduler.is_ending() and verdict.kind == Kind.CRASHED and not now.is_cancelled:
-            verdict = Verdict(Kind.STOPPED, EXIT_RESUMABLE)  # killed at the time limit, which is no node's fault
+            # It was killed at the time limit, which is no node's fault.
+            verdict = Verdict(Kind.STOPPED, EXIT_RESUMABLE)
         decision = policy.decide(verdict, now, self._history, self._settings.limits)
         self._history.save(self._history_file)
         if not isinstance(decision, Requeue):

@@ -1,4 +1,4 @@
-"""Commands that start ranks: Open MPI's mpirun, MPICH's and Intel's mpiexec, Cray's aprun and PALS."""
+"""Write the commands that start ranks: Open MPI's mpirun, MPICH's and Intel's mpiexec, Cray's aprun and PALS."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,10 @@ from resnet.launch.supervisor.batch_shell import BatchShell
 class Launcher:
     """This one starts a single process on our own host."""
 
-    layout: Mapping[str, int] = field(default_factory=lambda: {"localhost": 1})  # ranks on each host
-    threads: int | None = None  # None: each rank takes its share of its own host
+    layout: Mapping[str, int] = field(default_factory=lambda: {"localhost": 1})  # It counts each host's ranks.
+    threads: int | None = None  # With None, each rank takes its share of its own host.
 
-    patience = 3  # seconds to end by itself. mpirun would wait a quarter of an hour for a silent host.
+    patience = 3  # It gets so many seconds to end by itself. mpirun would wait 15 minutes for a silent host.
 
     @property
     def name(self) -> str:
@@ -38,8 +38,8 @@ class Launcher:
 @dataclass(frozen=True, kw_only=True)
 class Mpirun(Launcher):
     program: str
-    kind: str  # "openmpi", "hydra", "aprun" or "pals"
-    arguments: Sequence[str] = ()  # the user's
+    kind: str  # It is "openmpi", "hydra", "aprun" or "pals".
+    arguments: Sequence[str] = ()  # These come from LAUNCHER_ARGS.
     as_root: bool = False
 
     @property
@@ -65,7 +65,7 @@ class Mpirun(Launcher):
             options = ["-n", total, "--ppn", first, "--depth", depth, "--cpu-bind", "depth", "--label"]
         elif self.kind == "hydra":
             options = ["-n", total, "-hosts", hosts, "-prepend-rank", "-genvall"]
-        else:  # without --host, a build that does not know the scheduler puts every rank on the first node
+        else:  # Without --host, a build that does not know the scheduler puts every rank on the first node.
             options = ["-np", total, "--host", hosts, "--oversubscribe", "--bind-to", "none", "--tag-output"]
             options += ["--allow-run-as-root"] if self.as_root else []
             options += [word for name in exports for word in ("-x", name)]
@@ -76,7 +76,7 @@ class Mpirun(Launcher):
 
 
 def identify(shell: BatchShell, names: Sequence[str]) -> tuple[str, str]:
-    """The path and the kind of the first of these launchers that is installed."""
+    """Return the path and the kind of the first of these launchers that is installed."""
     if not (program := shell.find(*names)):
         raise UserError(f"{' or '.join(names)} was not found; add its module to MODULES_LOAD, or set LAUNCHER")
     if Path(program).name == "aprun":

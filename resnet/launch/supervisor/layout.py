@@ -1,4 +1,4 @@
-"""Host files, and how many ranks go on each host."""
+"""Read host files, and decide how many ranks go on each host."""
 
 import math
 import re
@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from resnet.comm.allocation import short_name
 from resnet.errors import UserError
 
-MAX_HOST_FILE = 4 << 20  # bytes; PBS writes a line for each core
+MAX_HOST_FILE = 4 << 20  # This counts bytes. PBS writes a line for each core.
 # HOST, HOST:4, HOST slots=4, or Grid Engine's HOST 4 QUEUE PROCESSORS.
 _LINE = re.compile(r"(\w[\w.@-]*)(?:(?::|\s+(?:slots *= *)?)([1-9][0-9]{0,4})(?:\s.*)?)?", re.ASCII)
 
 
 def parse_host_file(content: bytes, name: str) -> dict[str, int]:
-    """Each host's slots, in the order of the file."""
+    """Return each host's slots, in the order of the file."""
     if len(content) > MAX_HOST_FILE:
         raise UserError(f"the host file {name} is over {MAX_HOST_FILE >> 20} MiB; write each host once, as HOST:N")
     slots: Counter[str] = Counter()
@@ -41,7 +41,7 @@ def spread(slots: Mapping[str, int], ranks: int) -> dict[str, int]:
 
 
 def gpus_on(hosts: Iterable[str], granted: Mapping[str, int]) -> dict[str, int]:
-    """The number of GPUs on each host, in the hosts' order and spelling. Empty for a job that has none."""
+    """Return the number of GPUs on each host, in the hosts' order and spelling. A job without GPUs gets nothing."""
     by_name = {short_name(host): count for host, count in granted.items()}
     gpus = {host: granted.get(host) or by_name.get(short_name(host), 0) for host in hosts}
     if not any(gpus.values()):
@@ -54,5 +54,5 @@ def gpus_on(hosts: Iterable[str], granted: Mapping[str, int]) -> dict[str, int]:
 
 
 def smallest_share(slots: Mapping[str, int], layout: Mapping[str, int]) -> int:
-    """The fewest slots or CPUs that any rank has to itself. 0 if some must share one."""
+    """Return the fewest slots or CPUs that any rank has to itself, or 0 if some must share one."""
     return min(slots[host] // ranks for host, ranks in layout.items())

@@ -1,4 +1,4 @@
-"""PBS Professional, OpenPBS and Torque."""
+"""Run a job under PBS Professional, OpenPBS or Torque."""
 
 import re
 from collections import Counter
@@ -53,7 +53,7 @@ class Pbs(Scheduler):
         if without or not (command := self._successor()):
             return None
         reply = self.shell.script(command)
-        if reply.status and (login := self.settings["PBS_O_HOST"]):  # a site may take jobs from login nodes only
+        if reply.status and (login := self.settings["PBS_O_HOST"]):  # A site may take jobs from login nodes only.
             say(f"qsub failed on this node ({reply.output.strip()}); trying on {login}")
             reply = self.shell.script(_OVER_SSH, command, login)
         if reply.status:
@@ -76,11 +76,11 @@ class Pbs(Scheduler):
         self.shell.request("export", f"PATH={':'.join(path)}")
 
     def _ask_qstat(self) -> dict[str, str]:
-        text = self.shell.ask("qstat", "-f", self.job_id).replace("\n\t", "")  # it folds long values
+        text = self.shell.ask("qstat", "-f", self.job_id).replace("\n\t", "")  # qstat folds long values.
         return dict(re.findall(r"^ *([\w.]+) = (.*)", text, re.MULTILINE))
 
     def _successor(self) -> str | None:
-        """A line of bash that submits a job with this one's resources and snapshot."""
+        """Return a line of bash that submits a job with this one's resources and snapshot."""
         attributes = self._attributes | self._ask_qstat()
         is_torque = "Resource_List.select" not in attributes
         names = ("nodes", "mem", "walltime") if is_torque else ("select", "place", "walltime", "filesystems")
@@ -88,7 +88,7 @@ class Pbs(Scheduler):
             say("qstat does not tell this job's size, so it has no successor")
             return None
         options = [
-            ("-W", "[" not in self.job_id and f"depend=afterany:{self.job_id}"),  # nothing can depend on a subjob
+            ("-W", "[" not in self.job_id and f"depend=afterany:{self.job_id}"),  # Nothing can depend on a subjob.
             # The queue that the user chose: the one that we run in may take jobs from a routing queue only.
             ("-q", self.settings["PBS_O_QUEUE"] or attributes.get("queue")),
             *((option, attributes.get(name)) for option, name in _COPIED.items()),

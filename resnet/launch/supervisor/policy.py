@@ -1,4 +1,4 @@
-"""What follows a try: the job ends, tries again, or goes back to the queue. Nothing here has side effects on a job."""
+"""Decide whether a job ends, tries again, or goes back to the queue. Nothing here acts on the job."""
 
 import contextlib
 import dataclasses
@@ -17,16 +17,16 @@ _RESUME = "start it again to resume"
 @dataclass(frozen=True)
 class Limits:
     retries: int
-    blames: int  # 0: never exclude a node
+    blames: int  # With 0, no node is ever excluded.
 
 
 @dataclass
 class History:
-    """What a job remembers across requeues. Only the snapshot that wrote it reads it."""
+    """A job remembers this across requeues. Only the snapshot that wrote it reads it."""
 
-    checkpoint: str = ""  # the newest, at the last decision
-    crashes: int = 0  # since that checkpoint
-    requeues: int = 0  # likewise
+    checkpoint: str = ""  # This was the newest at the last decision.
+    crashes: int = 0  # This and the next are counted since that checkpoint.
+    requeues: int = 0
     blames: dict[str, int] = field(default_factory=dict)
 
     @classmethod
@@ -34,15 +34,15 @@ class History:
         return cls(**json.loads(path.read_text())) if path.exists() else cls()
 
     def save(self, path: Path) -> None:
-        with contextlib.suppress(OSError):  # failing storage may be the very crash that we are about to retry
+        with contextlib.suppress(OSError):  # Failing storage may be the very crash that we are about to retry.
             write_atomically(path, json.dumps(dataclasses.asdict(self)))
 
 
 @dataclass(frozen=True)
 class Situation:
-    checkpoint: str | None = ""  # the newest one's name; None if the folder cannot be read
+    checkpoint: str | None = ""  # This is the newest one's name, or None if the folder cannot be read.
     is_cancelled: bool = False
-    was_signalled: bool = False  # then a STOP file was ours, not the user's
+    was_signalled: bool = False  # If so, a STOP file was ours and not the user's.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Retry:
 
 @dataclass(frozen=True)
 class Requeue:
-    otherwise: End | Retry  # if the scheduler cannot
+    otherwise: End | Retry  # This follows if the scheduler cannot requeue.
     without: tuple[str, ...] = ()
 
 
@@ -67,7 +67,7 @@ Decision = End | Retry | Requeue
 
 
 def decide(verdict: Verdict, now: Situation, history: History, limits: Limits) -> Decision:
-    """Also counts the try in `history`."""
+    """This also counts the try in `history`."""
     if now.checkpoint not in (None, history.checkpoint):
         history.checkpoint, history.crashes, history.requeues = str(now.checkpoint), 0, 0
     if verdict.kind == Kind.FINISHED:

@@ -1,4 +1,4 @@
-"""What the supervisor needs from a scheduler, and the case of none."""
+"""`Scheduler` is what the supervisor needs from a scheduler, and `Local` stands in where there is none."""
 
 import abc
 import os
@@ -14,9 +14,9 @@ from resnet.launch.supervisor.steps import Steps
 
 
 class Scheduler(abc.ABC):
-    ENDING_SIGNALS: tuple[str, ...] = ("TERM", "INT", "HUP")  # the others ask to save and requeue
+    ENDING_SIGNALS: tuple[str, ...] = ("TERM", "INT", "HUP")  # Any other signal asks to save and requeue.
     USES_SSH = False
-    hosts_know_their_gpus = False  # without the batch shell's CUDA_VISIBLE_DEVICES
+    hosts_know_their_gpus = False  # If so, they do not need the batch shell's CUDA_VISIBLE_DEVICES.
 
     def __init__(self, steps: Steps, job_id: str) -> None:
         self.steps, self.shell, self.settings, self.job_id = steps, steps.shell, steps.settings, job_id
@@ -27,7 +27,7 @@ class Scheduler(abc.ABC):
 
     @abc.abstractmethod
     def seconds_left(self) -> int | None:
-        """What remains of the allocation, if it has an end."""
+        """Return what remains of the allocation, if it has an end."""
 
     @abc.abstractmethod
     def requeue(self, hosts: Sequence[str], without: Sequence[str]) -> End | None:
@@ -37,7 +37,7 @@ class Scheduler(abc.ABC):
         return any(name in self.ENDING_SIGNALS for name in self.shell.signals)
 
     def is_cancelled(self) -> bool:
-        """True if the job is to end for good."""
+        """Return whether the job is to end for good."""
         return self.is_ending()
 
     def read_hosts(self, path: str) -> dict[str, int]:
@@ -64,7 +64,7 @@ class Scheduler(abc.ABC):
         chosen = self.settings["LAUNCHER"]
         program, kind = launchers.identify(self.shell, [chosen] if chosen else names or ("mpirun", "mpiexec"))
         if self.hosts_know_their_gpus and len(ranks) > 1 and kind != "openmpi":
-            self.shell.request("unset", "CUDA_VISIBLE_DEVICES")  # or every host would be sent this one's
+            self.shell.request("unset", "CUDA_VISIBLE_DEVICES")  # Otherwise every host would be sent this one's.
         arguments, as_root = self.settings.launcher_args, self.settings["EUID"] == "0"
         return Mpirun(ranks, threads, program=program, kind=kind, arguments=arguments, as_root=as_root)
 

@@ -1,4 +1,4 @@
-"""The settings of config.sh that the supervisor acts on."""
+"""Read the settings of config.sh that the supervisor acts on."""
 
 import re
 import shlex
@@ -33,5 +33,5 @@ class Settings:
         return int(text) if text else None
 
     def __getitem__(self, name: str) -> str:
-        """A variable's text, which is empty if it is not set."""
+        """Return a variable's text, which is empty if it is not set."""
         return self.variables.get(name, "")

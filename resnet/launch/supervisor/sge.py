@@ -1,4 +1,4 @@
-"""Grid Engine."""
+"""Run a job under Grid Engine."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from resnet.launch.supervisor.policy import End
 from resnet.launch.supervisor.scheduler import Scheduler, clock_seconds
 from resnet.launch.supervisor.steps import Steps
 
-_RESCHEDULE = 99  # the exit status that puts a job back in the queue
+_RESCHEDULE = 99  # This exit status puts a job back in the queue.
 
 
 class GridEngine(Scheduler):
@@ -19,7 +19,7 @@ class GridEngine(Scheduler):
     ENDING_SIGNALS = (*Scheduler.ENDING_SIGNALS, "USR2")
 
     def __init__(self, steps: Steps, job_id: str) -> None:
-        super().__init__(steps, steps.settings["JOB_ID"])  # the tasks of an array share their resource requests
+        super().__init__(steps, steps.settings["JOB_ID"])  # The tasks of an array share their resource requests.
         if folder := self.settings["SGE_BINARY_PATH"]:
             self.shell.request("export", f"PATH={self.settings['PATH']}:{folder}")
 
@@ -47,12 +47,12 @@ class GridEngine(Scheduler):
         # SGE_HGR_gpu tells of one host only, and in a job on several that need not be this one.
         if granted := resource_map(self.shell.ask("qstat", "-j", self.job_id), self.settings["SGE_TASK_ID"]):
             return self.pass_on_grant(slots, granted)
-        if names := grid_engine_gpus(self.settings.variables):  # this node may not run qstat
+        if names := grid_engine_gpus(self.settings.variables):  # This node may not run qstat.
             return dict.fromkeys(slots, len(names))
         for name, amount in self._hard_resources().items():
             if re.fullmatch(GRID_ENGINE_RESOURCE, name) and re.fullmatch(r"[0-9]*\.?[0-9]+", amount):
                 counted = sge_consumable(self.shell.ask("qconf", "-sc"), name)
-                if counted == "YES":  # for each slot
+                if counted == "YES":  # The amount is for each slot.
                     return layout.spread(slots, round(float(amount) * sum(slots.values())))
                 if counted in ("JOB", "HOST"):
                     return layout.gpus_on(slots, dict.fromkeys(slots, round(float(amount))))
@@ -66,7 +66,8 @@ class GridEngine(Scheduler):
         resources = self._hard_resources()
         earlier = resources.pop("hostname", "") or resources.pop("h", "")
         known = re.findall(r"^\w\S*", self.shell.ask("qhost"), re.MULTILINE)
-        excluded = {*unwanted, *re.findall(r"!([\w.-]+)", earlier), "HOSTNAME", "global"}  # the last two head the table
+        # The last two are the headings of qhost's table.
+        excluded = {*unwanted, *re.findall(r"!([\w.-]+)", earlier), "HOSTNAME", "global"}
         if len(known) - len(excluded) < needed:
             return False
         resources["hostname"] = "&".join([*([f"({earlier})"] if earlier else []), *(f"!{host}" for host in unwanted)])
@@ -78,4 +79,4 @@ def resource_map(description: str, task: str) -> dict[str, list[str]]:
     """Read the line of `qstat -j` such as "resource map 1: gpu=node1=(0 1),gpu=node2=(3)". An array has one a task."""
     line = re.search(rf"^resource[ _]map +{task if task.isdecimal() else 1}:(.*)", description, re.MULTILINE)
     grants = re.findall(rf"[ ,]{GRID_ENGINE_RESOURCE}=([^=,]+)=\(([^)]+)\)", line[1]) if line else []
-    return {host: list(dict.fromkeys(names.split())) for host, names in grants}  # a shared card is named repeatedly
+    return {host: list(dict.fromkeys(names.split())) for host, names in grants}  # A shared card is named repeatedly.

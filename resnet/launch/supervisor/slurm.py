@@ -1,4 +1,4 @@
-"""Slurm."""
+"""Run a job under Slurm."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from resnet.launch.supervisor.scheduler import Scheduler, clock_seconds
 from resnet.launch.supervisor.steps import Steps
 
 _PRINT_LIBRARY = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
-_PLUGINS = {"open mpi": "pmix", "cray mpich": "default", "mpi": "pmi2", "mvapich": "pmi2"}  # the first match wins
+_PLUGINS = {"open mpi": "pmix", "cray mpich": "default", "mpi": "pmi2", "mvapich": "pmi2"}  # The first match wins.
 # srun would take these requests as its own. They are sbatch's, or those of an interactive job in which sbatch ran,
 # and would clash with our layout or hide a rank's neighbours from NCCL.
 _NOT_FOR_STEPS = re.compile(r"SLURM_(NTASKS.*|NPROCS|CPUS_PER_GPU|GPUS(_PER_.*)?|(GPU|TRES)_BIND|TRES_PER_TASK)")
@@ -22,11 +22,11 @@ _NOT_FOR_STEPS = re.compile(r"SLURM_(NTASKS.*|NPROCS|CPUS_PER_GPU|GPUS(_PER_.*)?
 
 @dataclass(frozen=True, kw_only=True)
 class Srun(Launcher):
-    cpus: int  # for each rank; 0 if there are more ranks than CPUs
+    cpus: int  # Each rank has so many. It is 0 if there are more ranks than CPUs.
     plugin: str
-    arguments: Sequence[str] = ()  # the user's
+    arguments: Sequence[str] = ()  # These come from LAUNCHER_ARGS.
 
-    patience = 30  # a step whose srun is killed stays on the nodes, in the way of the next
+    patience = 30  # A step whose srun is killed stays on the nodes, in the way of the next.
 
     @property
     def name(self) -> str:
@@ -53,14 +53,14 @@ class Srun(Launcher):
 
 @dataclass(frozen=True)
 class Grant:
-    """What the controller says that a job holds. The SLURM_* variables may be guesses, or another job's."""
+    """Slurm's controller says that a job holds this. The SLURM_* variables may be guesses, or another job's."""
 
     tasks: int
     cpus_per_task: int
-    gpus: Mapping[str, int]  # on each node of a list such as "n[1-2]"
-    asked_per_node: int = 0  # GPUs, by --gres or --gpus-per-node
-    asked_in_all: int = 0  # by --gpus
-    other_gres: str = ""  # asked for on each node, such as "nic:1"
+    gpus: Mapping[str, int]  # Each node of a list such as "n[1-2]" has so many.
+    asked_per_node: int = 0  # These GPUs were asked for by --gres or --gpus-per-node.
+    asked_in_all: int = 0  # These were asked for by --gpus.
+    other_gres: str = ""  # This was asked for on each node. It looks like "nic:1".
 
     @classmethod
     def of(cls, details: str) -> "Grant":
@@ -76,7 +76,7 @@ class Grant:
         return cls(int(size[1] or 1), int(size[2] or 1), gpus, per_node, in_all, others)
 
     def step_variables(self, gpus: Sequence[int]) -> list[str]:
-        """What gives a step on nodes with so many GPUs all of them. Variables also reach the srun inside mpirun.
+        """Return variables that give a step all the GPUs of its nodes. Unlike flags, they reach the srun in mpirun.
 
         A step that names no GPUs inherits the job's request, but --exclusive grants more than was asked for.
         Slurm 22.05 lets a step exceed that request only if it is put the other way: for each node, or in all.
@@ -85,7 +85,8 @@ class Grant:
             return []
         is_per_node = len(set(gpus)) == 1 and not self.asked_per_node
         request = f"SLURM_GPUS_PER_NODE={gpus[0]}" if is_per_node else f"SLURM_GPUS={sum(gpus)}"
-        return [request, *([f"SLURM_GRES={self.other_gres}"] if self.other_gres else [])]  # no longer inherited
+        # Naming GPUs would drop the rest.
+        return [request, *([f"SLURM_GRES={self.other_gres}"] if self.other_gres else [])]
 
 
 class _Refused(Exception):
@@ -107,7 +108,7 @@ class Slurm(Scheduler):
         ranks = self._place(hosts, layout.gpus_on(hosts, gpus) if uses_gpus else {}, grant.tasks)
         cpus = dict(zip(hosts, each_node(self.settings["SLURM_JOB_CPUS_PER_NODE"]), strict=True))
         share = layout.smallest_share(cpus, ranks)
-        if grant.cpus_per_task > 1 and grant.tasks <= sum(ranks.values()):  # fewer ranks divide the tasks' CPUs
+        if grant.cpus_per_task > 1 and grant.tasks <= sum(ranks.values()):  # Fewer ranks share the CPUs.
             share = min(share, grant.cpus_per_task)
         if share <= 1:
             say("each rank has one CPU; for more, give sbatch --exclusive, --cpus-per-gpu or --cpus-per-task")
@@ -115,7 +116,7 @@ class Slurm(Scheduler):
         self.hosts_know_their_gpus = len(gpus) == len(hosts)
         launcher = self._choose_launcher(ranks, share)
         if self.hosts_know_their_gpus:
-            if isinstance(launcher, Mpirun) and launcher.kind == "openmpi":  # it needs no step on its own node
+            if isinstance(launcher, Mpirun) and launcher.kind == "openmpi":  # mpirun starts no step on its own node.
                 gpus.pop(self.settings["SLURMD_NODENAME"], None)
             if variables := grant.step_variables(list(gpus.values())):
                 self.shell.request("export", *variables)
@@ -160,7 +161,7 @@ class Slurm(Scheduler):
         if gpus:
             return gpus
         each = each_node(self.settings["SLURM_TASKS_PER_NODE"])
-        if sum(each) == tasks:  # else no number was asked for, and the variable counts CPUs
+        if sum(each) == tasks:  # Otherwise no number was asked for, and the variable counts CPUs.
             return dict(zip(hosts, each, strict=True))
         return layout.spread(dict.fromkeys(hosts, 1), max(tasks, len(hosts)))
 
@@ -174,16 +175,16 @@ class Slurm(Scheduler):
 
     def _prepare_for_steps(self, cpus: int, has_gpus: bool) -> None:
         unwanted = list(filter(_NOT_FOR_STEPS.fullmatch, self.settings.variables))
-        if not has_gpus:  # the ranks would take an interactive job's GPUs for a promise
+        if not has_gpus:  # The ranks would take an interactive job's GPUs for a promise.
             unwanted += ["SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"]
-        if self.settings["SLURM_CPU_BIND_LIST"]:  # only a step sets this, so the binding is an interactive job's
+        if self.settings["SLURM_CPU_BIND_LIST"]:  # Only a step sets this, so the binding is an interactive job's.
             unwanted.append("SLURM_CPU_BIND")
         self.shell.request("unset", *unwanted)
         # After `sbatch --export=NAME`, srun would drop the modules' variables.
         self.shell.request("export", "SLURM_EXPORT_ENV=ALL", f"SLURM_CPUS_PER_TASK={cpus}")
 
     def _mpi_plugin(self, ranks: int) -> str | None:
-        """With the wrong plugin every rank becomes a world of one. None if srun lacks the right one."""
+        """Return None if srun lacks the right plugin. With a wrong one, every rank would believe that it is alone."""
         library = self.shell.ask(*self.steps.python("-c", _PRINT_LIBRARY)).lower()
         wanted = next((plugin for words, plugin in _PLUGINS.items() if words in library), "none")
         if wanted == "none" and ranks > 1:
@@ -213,7 +214,7 @@ def each_node(text: str) -> list[int]:
 
 
 def _request(details: str, field: str) -> tuple[int, str]:
-    """The number of GPUs in a field such as "TresPerNode=gres/gpu:a100:2,gres/nic:1", and its other resources."""
+    """Return the number of GPUs in a field such as "TresPerNode=gres/gpu:a100:2,gres/nic:1", and the rest of it."""
     found = re.search(rf"^ *{field}=(\S+)", details, re.MULTILINE)
     gpus, others = 0, []
     for entry in re.findall(r"(?:^|,)gres[:/]([^,]+)", found[1] if found else ""):

@@ -18,18 +18,18 @@ from resnet.launch.supervisor.settings import Settings
 from resnet.launch.supervisor.verdict import StepResult
 
 POLL_SECONDS = 0.2
-_CLOSING_SECONDS = 60  # after a good end, for the ranks to flush and exit
-_NFS_CACHE_SECONDS = 60  # another host's heartbeat can take this long to show
+_CLOSING_SECONDS = 60  # After a good end, the ranks get this long to flush and exit.
+_NFS_CACHE_SECONDS = 60  # Another host's heartbeat can take this long to show.
 _OUTPUT_BYTES = 1 << 20
 
 
 @dataclasses.dataclass
 class Timer:
-    """Tells when to end a step. It counts polls, not the clock, so that time spent suspended is not held against it."""
+    """It tells when to end a step. It counts polls, so that time spent suspended is not held against the step."""
 
-    startup: float  # seconds until the first heartbeat
-    silence: float  # seconds between two
-    patience: float  # seconds from a fault to the launcher's exit
+    startup: float  # The first heartbeat must come within so many seconds.
+    silence: float  # So many may pass between two heartbeats.
+    patience: float  # So many may pass from a fault to the launcher's exit.
     heartbeat: int | None = None
     _quiet: float = 0
     _lingering: float = 0
@@ -56,7 +56,7 @@ class Steps:
     def __init__(self, shell: BatchShell, settings: Settings, job_dir: Path) -> None:
         self.shell, self.settings, self.job_dir = shell, settings, job_dir
         self.run_dir, self.code = job_dir.parent.parent, job_dir / "code"
-        self.variables = {"RESNET_JOB_TOKEN": uuid.uuid4().hex}  # for every step
+        self.variables = {"RESNET_JOB_TOKEN": uuid.uuid4().hex}  # Every step gets these.
         self.show_in_container([str(self.run_dir), settings["PWD"]])
 
     def show_in_container(self, paths: Sequence[str]) -> None:
@@ -67,7 +67,7 @@ class Steps:
             self.variables[name] = "\n".join(filter(None, [self.variables.get(name), *lines]))
 
     def in_environment(self, *command: str) -> list[str]:
-        """A command of the image, if there is one."""
+        """Return the command as it runs in the container, if there is one."""
         in_container = ["bash", str(self.code / "scripts/lib/container.sh")]
         return [*(in_container if self.settings["CONTAINER_IMAGE"] else []), *command]
 
@@ -84,7 +84,7 @@ class Steps:
         folder = (
             self.job_dir / "steps" / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{name}-{uuid.uuid4().hex[:4]}"
         )
-        with contextlib.suppress(OSError):  # then the step leaves no outcome, which is a crash
+        with contextlib.suppress(OSError):  # Then the step leaves no outcome, which is a crash.
             folder.mkdir(parents=True)
         return folder
 
@@ -111,14 +111,14 @@ class Steps:
                 self.shell.request("end_step")
             time.sleep(POLL_SECONDS)
         if timer.is_silent or timer.is_lingering:
-            status = EXIT_CRASH  # the launcher's would tell only of our signal
+            status = EXIT_CRASH  # The launcher's status would tell only of our signal.
         has_started = outcome.last_heartbeat(folder) is not None
         if timer.is_silent and has_started:
             say(f"rank 0 showed no sign of life for {silence:g} s")
         elif timer.is_silent:
             say(f"the ranks did not start and connect in {startup} s (STARTUP_SECONDS); try `resnet doctor` under MPI")
         if (output := self._output(start_of_output))[-1:] not in ("", "\n"):
-            self.shell.request("log_line", "")  # a launcher that is killed leaves its line open
+            self.shell.request("log_line", "")  # A launcher that is killed leaves its line open.
         return StepResult(status, outcome.read_all(folder), has_started, timer.is_silent, output)
 
     def kill_strays(self, hosts: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""One try after another: choose interfaces, stage the inputs, check the settings, and train."""
+"""Each try chooses interfaces, stages the inputs, checks the settings, and trains."""
 
 import math
 import re
@@ -87,16 +87,16 @@ class Tries:
         self._needs_interfaces = False
         dead = interfaces.dead_ends(results)
         ompi_info = self._steps.in_environment("ompi_info", "--parsable", "--level", "9", "--param", "btl", "tcp")
-        if dead and not _SITE_CHOICE.search(self._shell.ask(*ompi_info)):  # as in mca-params.conf
+        if dead and not _SITE_CHOICE.search(self._shell.ask(*ompi_info)):  # A site may choose in mca-params.conf.
             say(f"MPI will not use {', '.join(dead)}, where the nodes cannot reach each other")
             self._steps.variables[interfaces.EXCLUDE_VARIABLE] = ",".join(["lo", *dead])
 
     def _stage(self) -> Verdict | None:
-        """Before every try, since a node may have lost its copy in the crash."""
+        """This runs before every try, since a node may have lost its copy in the crash."""
         if not (inputs := self._plan.inputs):
             return None
         scratch = self._settings.local_scratch
-        if self._settings["CONTAINER_IMAGE"]:  # a container can bind only folders that exist
+        if self._settings["CONTAINER_IMAGE"]:  # A container can bind only folders that exist.
             folders = map(str, [scratch, *self._plan.stage_folders(scratch)])
             step = self._on_each_node(self._steps.new_folder("mkdir"), ["mkdir", "-p", "-m", "700", "--", *folders])
             if step.status:
@@ -108,7 +108,7 @@ class Tries:
         return self._judge(step, proofs=len(self.hosts))
 
     def _check(self) -> Verdict | None:
-        """In one process, where a mistake is cheap and is told once."""
+        """The check runs in one process, where a mistake is cheap and is reported once."""
         if not self._needs_check:
             return None
         command = [*self._train, "--check_only"]

@@ -1,4 +1,4 @@
-"""How a try ended, from the outcomes that its ranks wrote."""
+"""Work out how a try ended, from the outcomes that its ranks wrote."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -19,23 +19,23 @@ _LAUNCHER_SAW_DEATH = re.compile(
 
 @dataclass(frozen=True)
 class StepResult:
-    status: int  # the launcher's
+    status: int  # The launcher exited with this.
     outcomes: Sequence[Outcome] = ()
     has_started: bool = False
-    timed_out: bool = False  # we ended it for want of a heartbeat
-    output: str = ""  # the last of it
+    timed_out: bool = False  # If so, we ended it because its heartbeat stopped.
+    output: str = ""  # This is only the end of the output.
 
 
 @dataclass(frozen=True)
 class Verdict:
     kind: Kind
-    status: int  # for the job to exit with, if it ends here
-    hosts: tuple[str, ...] = ()  # to blame
-    reason: str | None = None  # of a stop
+    status: int  # The job exits with this, if it ends here.
+    hosts: tuple[str, ...] = ()  # These are to blame.
+    reason: str | None = None  # This says why the run stopped.
 
 
 def judge(step: StepResult, hosts: Sequence[str], lost: Sequence[str] = (), proofs: int = 1) -> Verdict:
-    """`lost` are the hosts that no longer answer. Finishing takes the word of `proofs` processes."""
+    """`lost` are the hosts that no longer answer. The step is finished only if `proofs` processes say so."""
     by_kind = {kind: [outcome for outcome in step.outcomes if outcome.kind == kind] for kind in Kind}
     if len(by_kind[Kind.FINISHED]) >= proofs:
         return Verdict(Kind.FINISHED, 0)
@@ -64,7 +64,7 @@ def _at_fault(step: StepResult) -> Sequence[str]:
 
 
 def _as_allocated(names: Iterable[str], hosts: Sequence[str]) -> tuple[str, ...]:
-    """The scheduler's names for these hosts, which may have a domain more or less."""
+    """Return the scheduler's names for these hosts, which may have a domain more or less."""
     found = []
     for name in names:
         alike = [host for host in hosts if host.partition(".")[0] == name.partition(".")[0]]

@@ -1,1 +1,1 @@
-"""What rank 0 shows and records."""
+"""Rank 0 shows and records a run's progress with these modules."""

@@ -1,4 +1,4 @@
-"""metrics.jsonl and TensorBoard's events. A log that cannot be written waits in memory, and never ends a run."""
+"""Write metrics.jsonl and TensorBoard's events. A log that cannot be written waits in memory, and never ends a run."""
 
 import contextlib
 import json
@@ -19,9 +19,9 @@ from resnet.files import StorageError, retry, write_atomically
 from resnet.training.state import TrainState
 
 log = logging.getLogger(__name__)
-UNWRITTEN_METRICS = "unwritten_metrics"  # a key of a checkpoint's state
+UNWRITTEN_METRICS = "unwritten_metrics"  # This is a key of a checkpoint's state.
 REOPEN_SECONDS = 10.0
-_BACKLOG = 50_000  # entries; as many lines take a fifth of the largest header that safetensors reads
+_BACKLOG = 50_000  # So many lines take a fifth of the largest header that safetensors reads.
 
 
 class _Log:
@@ -63,7 +63,7 @@ class MetricsLog(_Log):
         # The file's lines after these steps come from an earlier try, and will be made again.
         self._resumed_at: tuple[int, int] | None = (state.step, state.evaluated_step)
         self._unsynced = deque(_by_step(unwritten, self._resumed_at).values(), _BACKLOG)
-        self._lock = threading.Lock()  # the checkpoint thread syncs
+        self._lock = threading.Lock()  # The checkpoint thread syncs.
         self.sync()
 
     def append(self, line: str) -> None:
@@ -106,7 +106,7 @@ class MetricsLog(_Log):
 
     def _rewrite(self) -> None:
         try:
-            old = self._path.read_text("utf-8", errors="replace").replace("\0", "\n")  # lost writes leave zeros
+            old = self._path.read_text("utf-8", errors="replace").replace("\0", "\n")  # Lost writes leave zeros.
         except FileNotFoundError:
             old = ""
         written = old.splitlines(keepends=True)
@@ -121,7 +121,7 @@ class MetricsLog(_Log):
 
 
 def _by_step(lines: Iterable[str], up_to: tuple[int, int] | None = None) -> dict[tuple[int, bool], str]:
-    """Whole lines, by step and whether they are of an evaluation. `up_to` has the last step of each kind."""
+    """Key whole lines by step and by whether they are of an evaluation. `up_to` has the last step of each kind."""
     found = {}
     for text in lines:
         with contextlib.suppress(ValueError, KeyError, TypeError):

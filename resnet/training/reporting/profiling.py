@@ -65,7 +65,7 @@ def _started_nvml() -> ModuleType | None:
         import pynvml
 
         pynvml.nvmlInit()
-    except Exception:  # no extra, no driver or no GPU
+    except Exception:  # The extra, the driver or a GPU is missing.
         return None
     return pynvml
 
@@ -78,6 +78,6 @@ def _measure_gpu(nvml: ModuleType, index: int) -> dict[str, float]:
     }
     values = {}
     for name, probe in probes.items():
-        with contextlib.suppress(nvml.NVMLError):  # a partitioned GPU, for one, reports no utilisation
+        with contextlib.suppress(nvml.NVMLError):  # A partitioned GPU, for one, reports no utilisation.
             values[f"system/gpu{index}_{name}"] = float(probe(nvml.nvmlDeviceGetHandleByIndex(index)))
     return values

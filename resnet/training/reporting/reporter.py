@@ -1,4 +1,4 @@
-"""What rank 0 shows and records as a run goes: a bar on a terminal, plain lines in a log."""
+"""Show and record a run as it goes, with a bar on a terminal or plain lines in a log."""
 
 import contextlib
 import datetime
@@ -18,8 +18,8 @@ from resnet.training.state import TrainState
 from resnet.training.trainer import StepResult
 
 log = logging.getLogger(__name__)
-_FIRST_LINES = (2, 5, 10, 20, 50)  # steps after the start
-_LONGEST_SILENCE = 300  # seconds
+_FIRST_LINES = (2, 5, 10, 20, 50)  # A line is shown so many steps after the start.
+_LONGEST_SILENCE = 300  # This counts seconds.
 
 
 class Reporter:
@@ -33,7 +33,7 @@ class Reporter:
         self._first_step = state.step + 1
         self._resumed_from = state.step if resumed else None
         self._steps, self._seconds, self._input_seconds = 0, 0.0, 0.0
-        self._costs, self._cost_sum = 0, 0.0  # since the last record
+        self._costs, self._cost_sum = 0, 0.0  # These count from the last line of metrics.
         self._shown_at = time.monotonic()
         self._closing = contextlib.ExitStack()
         self._bar = None
@@ -45,7 +45,7 @@ class Reporter:
         return self._logger is not None and (step % self._settings.log_interval == 0 or step == self._last_step)
 
     def note_step(self, update: StepResult, seconds: float, input_seconds: float) -> dict[str, float]:
-        """Returns the step's metrics, whether they are logged or not."""
+        """Return the step's metrics, whether they are logged or not."""
         step = self._state.step
         self._steps += 1
         self._seconds += seconds
@@ -64,7 +64,7 @@ class Reporter:
             self._show_step(metrics)
         elif step == self._first_step and self._bar is None:
             log.info("Step %d is done", step)
-        if self.is_due(step) or step == self._first_step:  # the first step includes tracing
+        if self.is_due(step) or step == self._first_step:  # The first step includes tracing.
             self._steps, self._seconds, self._input_seconds = 0, 0.0, 0.0
         return metrics
 

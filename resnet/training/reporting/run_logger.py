@@ -1,4 +1,4 @@
-"""The files in which rank 0 records a run: settings.json, versions.json, metrics.jsonl and TensorBoard events."""
+"""Rank 0 records a run in settings.json, versions.json, metrics.jsonl and TensorBoard events."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ class RunLogger:
         log.info("Code: resnet-horovod %s, commit %s", self._code["version"], self._code["commit"] or "unknown")
         resumed = folder.path_for(model_dir, state.step)
         saved = file.read_state(resumed) if resumed in folder.oldest_first(model_dir) else {}
-        if saved:  # folders may have moved, and `evaluate` finds the records through them
+        if saved:  # Folders may have moved, and `evaluate` finds the records through them.
             has_same_data = saved.get("validation") in (None, "", state.validation)
             settings = saved["settings"] | {name: settings[name] for name in _PLACES if has_same_data}
         else:
@@ -50,7 +50,7 @@ class RunLogger:
 
     def record(self, step: int, values: Mapping[str, float], **texts: str) -> None:
         """The `texts` go to metrics.jsonl alone."""
-        line = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
+        line = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN.
         self._metrics.append(json.dumps({"step": step, **line, **texts}) + "\n")
         event = Event(step=step)
         for name, value in values.items():
@@ -66,7 +66,7 @@ class RunLogger:
             record_version(self._model_dir, self._first_step, self._code)
 
     def sync(self) -> list[str]:
-        """Before a checkpoint is written, so that it is never ahead of the metrics. Returns the lines not on disk."""
+        """Call this before a checkpoint is written, so that it is never ahead. It returns the lines not on disk."""
         return self._metrics.sync()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The process behind a tracker: `tracker_client.py NAME MODEL_DIR`.
+"""Each tracker runs this process, as `tracker_client.py NAME MODEL_DIR`.
 
 Reads JSON lines (the settings, then metrics) and answers with one line for each problem.
 """
@@ -32,7 +32,7 @@ def _mlflow(model_dir: Path, settings: dict[str, Any]) -> Iterator[Log]:
 
     if address.scheme in ("", "file"):
         store = Path(urllib.request.url2pathname(address.path)).resolve()
-        MlflowClient(store.as_uri()).search_experiments(max_results=1)  # makes the store if it is new
+        MlflowClient(store.as_uri()).search_experiments(max_results=1)  # This makes the store if it is new.
         # MLflow finds no run whose path has a folder named "artifacts", so it is given a relative path.
         os.chdir(store)
         os.environ["MLFLOW_TRACKING_URI"] = "."

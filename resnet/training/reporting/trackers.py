@@ -1,4 +1,4 @@
-"""Copies of the metrics for MLflow and Weights & Biases.
+"""Copy the metrics to MLflow and Weights & Biases.
 
 Each client lives in a process of its own, so that whatever it does (raise, hang, exit) leaves training alone.
 """
