@@ -32,7 +32,7 @@ from PIL import Image
 
 from resnet.comm.pool import own_cores
 from resnet.comm.world import World
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 from resnet.prepare.plan import make_plan
 
 CLASSES = 11166

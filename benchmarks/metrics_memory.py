@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from resnet.comm.world import World
-from resnet.evaluation.metrics import Scorer
+from resnet.evaluation import Scorer
 
 BATCH, LABELS_PER_IMAGE = 32, 9
 

@@ -21,7 +21,7 @@ from contenders import HERE, Contenders, Figures, eager_and_compiled
 from PIL import Image
 from pretrained import Pretrained
 
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 
 GFLOP_PER_IMAGE = 47  # of a step with direct convolutions
 LABELS_PER_IMAGE = 9

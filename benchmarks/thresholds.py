@@ -12,8 +12,8 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.inference import EvaluateConfig
+from resnet.evaluation import Scorer, Scores
 from resnet.evaluation.disagreements import suspects
-from resnet.evaluation.metrics import Scorer, Scores
 from resnet.evaluation.table import ScoreTable
 from resnet.evaluation.thresholds import tune
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from resnet.comm.world import World
 from resnet.config.records import RecordSettings
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 from resnet.records import example, find_splits, framing, open_dataset
 
 

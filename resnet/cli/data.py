@@ -70,7 +70,7 @@ class BuildFlags(RankSettings, BuildSettings):
 
 def build_command(argv: Sequence[str]) -> int:
     settings = flags.parse(BuildFlags, argv, _BUILD_USAGE)
-    from resnet.prepare.build import build
+    from resnet.prepare import build
 
     with joined(settings.stall_timeout) as world:
         summary = build(settings, world)

@@ -8,8 +8,8 @@ import numpy as np
 from resnet.comm.watchdog import watched
 from resnet.comm.world import World
 from resnet.config.labels import PRESENT_FROM
+from resnet.evaluation import Digester, Scorer, Scores
 from resnet.evaluation.cache.features import Features
-from resnet.evaluation.metrics import Digester, Scorer, Scores
 from resnet.evaluation.table import label_codes
 from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.inputs.viewing import over_turns

@@ -25,7 +25,7 @@ from resnet.fit.folders import FROZEN, UNFROZEN
 from resnet.fit.stages import DEADLINE, Stage, elapsed, run_stage
 from resnet.fit.survey import oldest_gpu, step_precision
 from resnet.inference.evaluate import evaluate_model
-from resnet.prepare.build import build, was_built_from
+from resnet.prepare import build, was_built_from
 from resnet.training.run import finish
 from resnet.training.setup.interrupts import Interrupted, InterruptibleWorld, stop_if_signalled
 from resnet.training.setup.plugins import load_parts

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from resnet.evaluation import Scores
 from resnet.evaluation.activation import to_probability
 from resnet.evaluation.disagreements import Suspect
 from resnet.evaluation.intervals import USUAL_RESAMPLES, jackknife
-from resnet.evaluation.metrics import Scores
 from resnet.evaluation.table import ScoreTable
 from resnet.files import atomic_writer, write_atomically
 from resnet.inference.weights import class_names

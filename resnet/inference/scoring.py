@@ -17,7 +17,7 @@ from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import ModelSpec
 from resnet.config.records import RECORD_FLAGS, RecordSettings
 from resnet.errors import UserError
-from resnet.evaluation.metrics import Scores
+from resnet.evaluation import Scores
 from resnet.evaluation.table import ScoreTable, TableMaker, roc_auc
 from resnet.evaluation.thresholds import Tuned, tune
 from resnet.files import read_json

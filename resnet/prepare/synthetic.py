@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 
 COLOURS = {"red": (215, 40, 40), "green": (40, 190, 60), "blue": (50, 80, 230), "yellow": (230, 215, 50)}
 SHAPES = ("disc", "cross")

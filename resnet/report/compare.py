@@ -21,7 +21,7 @@ from resnet.config.inference import CompareConfig
 from resnet.config.inputs import ML_IMAGES
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
-from resnet.evaluation.metrics import DIGESTS
+from resnet.evaluation import DIGESTS
 from resnet.files import read_json
 from resnet.guard import Outputs
 from resnet.inference.outputs import aligned, as_files, open_output

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from resnet.checkpoints import folder
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 from resnet.prepare.synthetic import draw_pictures
 from tests.cluster.hosts import separate_hosts
 from tests.runs import assert_same_checkpoint, flags

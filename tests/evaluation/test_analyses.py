@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from sklearn import metrics as reference
 
 from resnet.comm.world import World
-from resnet.evaluation import disagreements, table, thresholds
+from resnet.evaluation import Scorer, disagreements, table, thresholds
 from resnet.evaluation.intervals import jackknife
-from resnet.evaluation.metrics import Scorer
 
 
 def table_of(logits, labels):

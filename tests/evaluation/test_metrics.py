@@ -11,8 +11,7 @@ from sklearn import metrics as reference
 
 from resnet.comm.world import World
 from resnet.errors import UserError
-from resnet.evaluation import spool
-from resnet.evaluation.metrics import Scorer
+from resnet.evaluation import Scorer, spool
 from tests.support import launch_prefix, run
 
 
@@ -140,7 +139,7 @@ def test_a_temporary_folder_that_fails_names_the_cure(monkeypatch, tmp_path):
 ON_RANKS = """
 import sys, numpy as np
 from resnet.comm import world
-from resnet.evaluation.metrics import Scorer
+from resnet.evaluation import Scorer
 ranks = world.join()
 data = np.load(sys.argv[1])
 for images in (21, 1):

@@ -17,7 +17,7 @@ from resnet.config.export import ExportConfig
 from resnet.errors import UserError
 from resnet.export.int8 import Comparison, open_records, report
 from resnet.inputs.viewing import evaluation_view
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 from resnet.splits.runs import divide
 from tests.data_support import opened
 from tests.weights import write_records

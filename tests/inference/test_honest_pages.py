@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from resnet.config.train import TrainConfig
-from resnet.evaluation.metrics import DIGESTS
-from resnet.prepare.build import BuildSettings, build
+from resnet.evaluation import DIGESTS
+from resnet.prepare import BuildSettings, build
 from resnet.report.settings import effective
 from tests.runs import train_here
 from tests.support import read_metrics

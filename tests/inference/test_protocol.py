@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import f1_score
 
 import resnet
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 from tests.runs import train_here
 from tests.support import read_metrics
 

@@ -15,8 +15,8 @@ from resnet.checkpoints.history import History, read_history
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
+from resnet.evaluation import Scorer
 from resnet.evaluation.disagreements import Confusion
-from resnet.evaluation.metrics import Scorer
 from resnet.inference.results import class_rows
 from resnet.model.pretrained import Pretrained
 from resnet.report.findings import Findings, MistakeFinder

@@ -10,8 +10,8 @@ from scipy.special import softmax
 from resnet import UserError
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
+from resnet.evaluation import Scorer
 from resnet.evaluation.activation import probabilities, to_probability
-from resnet.evaluation.metrics import Scorer
 from resnet.files import MAX_JSON_BYTES
 from resnet.inference.results import class_rows
 from resnet.inference.scoring import saved_settings

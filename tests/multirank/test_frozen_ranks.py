@@ -78,9 +78,9 @@ def test_predict_ends_when_a_picture_never_comes(predict):
 
 def test_a_build_waits_for_a_slow_rank_but_not_for_a_stopped_one(pictures, tmp_path):
     build = ["data", "build", f"--images={pictures}", "--shards=2", "--stall_timeout=1"]
-    done = planted("resnet.prepare.build._finish", 0, 1, "stop", *build, f"--output={tmp_path / 'stopped'}")
+    done = planted("resnet.prepare._finish", 0, 1, "stop", *build, f"--output={tmp_path / 'stopped'}")
     assert done.returncode not in (0, 2, 75)
     assert "rank 0 on" in next(line for line in done.stderr.splitlines() if "is frozen" in line)
 
-    done = planted("resnet.prepare.build._finish", 0, 1, 6, *build, f"--output={tmp_path / 'slow'}")
+    done = planted("resnet.prepare._finish", 0, 1, 6, *build, f"--output={tmp_path / 'slow'}")
     assert done.returncode == 0, done.stderr

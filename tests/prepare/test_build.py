@@ -11,8 +11,7 @@ import pytest
 from resnet.comm.pool import own_cores
 from resnet.comm.world import World
 from resnet.errors import UserError
-from resnet.prepare import shards
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build, shards
 from resnet.prepare.output import scratch_folder
 from resnet.records import framing
 from tests.data_support import built, files_in, labels_of, numbered_list, opened, picture, write_shard

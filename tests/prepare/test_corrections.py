@@ -5,7 +5,7 @@ from PIL import Image
 
 from resnet import UserError
 from resnet.comm.world import World
-from resnet.prepare.build import BuildSettings, build, was_built_from
+from resnet.prepare import BuildSettings, build, was_built_from
 from resnet.splits.runs import divide
 from tests.data_support import labels_of, opened, save_pictures
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from resnet.errors import UserError
 from resnet.images import decode
-from resnet.prepare.build import BuildSettings
+from resnet.prepare import BuildSettings
 from resnet.prepare.importers import read_splits
 from tests.data_support import built, labels_of, named_labels, opened, picture, save_pictures
 

@@ -7,7 +7,7 @@ import pytest
 
 from resnet.config.data import ConvertSettings
 from resnet.errors import UserError
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 from resnet.prepare.convert import convert
 from tests.data_support import built, files_in, numbered_list, opened, picture
 

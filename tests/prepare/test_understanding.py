@@ -5,7 +5,7 @@ import json
 import pytest
 
 from resnet.errors import UserError
-from resnet.prepare.build import BuildSettings
+from resnet.prepare import BuildSettings
 from resnet.prepare.importers import read_splits
 from tests.data_support import built, files_in, labels_of, named_labels, numbered_list, opened, save_pictures
 

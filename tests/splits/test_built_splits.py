@@ -8,8 +8,7 @@ import pytest
 from resnet import UserError
 from resnet.comm.world import World
 from resnet.config.records import RecordSettings
-from resnet.prepare import dealing
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build, dealing
 from resnet.records import open_splits
 from resnet.records.catalog import Catalog
 from tests.data_support import files_in, labels_of, opened, picture, save_pictures

@@ -11,7 +11,7 @@ from PIL import Image
 
 from resnet.cli.data import stats_command
 from resnet.images import perceptual
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 from resnet.splits.copies import near_pairs, unit_keys
 from tests.data_support import encoded, labels_of, opened
 from tests.support import shared_data

@@ -15,7 +15,7 @@ from resnet.config.inference import EvaluateConfig
 from resnet.inference import scoring, splits
 from resnet.inference.evaluate import evaluate_model
 from resnet.inputs.selection import at_most, order_of
-from resnet.prepare.build import BuildSettings, build
+from resnet.prepare import BuildSettings, build
 from resnet.splits.runs import divide
 from resnet.splits.seen import Seen
 from tests.data_support import built, encoded, files_in, labels_of, opened, write_shard

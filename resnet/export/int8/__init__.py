@@ -18,7 +18,7 @@ from resnet.config.inference import ScoringSettings
 from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.evaluation.metrics import Scorer
+from resnet.evaluation import Scorer
 from resnet.export.int8.backbone import open_session, quantize_backbone
 from resnet.export.onnx_model import Backbone, build_onnx, check_exportable, normalisation
 from resnet.inference import scoring, splits

@@ -9,8 +9,8 @@ import numpy as np
 
 from resnet.comm.world import World
 from resnet.config.model import ModelSpec
+from resnet.evaluation import Scorer
 from resnet.evaluation.cache.labels import SparseLabels
-from resnet.evaluation.metrics import Scorer
 from resnet.parts.heads.kernel import FEATURE_SCALE, PROTOTYPES, STANDARDISE, UNIT_NORM, WIDTH
 from resnet.parts.heads.linear import CLASSIFIER
 from resnet.training.solving import calibration, ridge

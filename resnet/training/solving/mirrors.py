@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet.comm.world import World
+from resnet.evaluation import Scorer
 from resnet.evaluation.cache.labels import SparseLabels
-from resnet.evaluation.metrics import Scorer
 from resnet.training.solving import CLASSES_AT_A_TIME
 from resnet.training.solving.features import standardise
 
