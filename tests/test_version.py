@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from resnet.training.reporting.run_logger import record_version
+from resnet.training.reporting import record_version
 from resnet.version import VERSION, commit
 from tests.cluster.rig import Clone
 from tests.support import ROOT, run

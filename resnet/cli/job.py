@@ -19,12 +19,11 @@ from resnet.config.train import TrainConfig, load_recipe
 from resnet.errors import EXIT_MISTAKE, UserError
 from resnet.launch.plan import JobPlan, inputs_from_json, refuse_secrets, secrets_of
 from resnet.launch.shell import quote
-from resnet.launch.supervisor.batch_shell import BatchShell, say
+from resnet.launch.supervisor.batch_shell import BatchShell, Settings, say
 from resnet.launch.supervisor.job import Supervisor
 from resnet.launch.supervisor.pbs import Pbs
 from resnet.launch.supervisor.policy import End
 from resnet.launch.supervisor.scheduler import Local, Scheduler
-from resnet.launch.supervisor.settings import Settings
 from resnet.launch.supervisor.sge import GridEngine
 from resnet.launch.supervisor.slurm import Slurm
 from resnet.launch.supervisor.steps import Steps

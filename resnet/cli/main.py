@@ -44,7 +44,7 @@ COMMANDS = {
     "export": Command("write a SavedModel or ONNX", "models:export_command"),
     "report": Command("write an HTML page about a run", "models:report_command"),
     "compare": Command("set the settings, scores and curves of runs side by side", "models:compare_command"),
-    "bench": Command("measure input, compute and allreduce on this cluster", "bench:main"),
+    "bench": Command("measure input, compute and allreduce on this cluster", "train:bench_command"),
 }
 
 

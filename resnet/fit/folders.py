@@ -20,7 +20,7 @@ from resnet.files import atomic_writer
 from resnet.fit.choices import RECIPE_FILE, Choices, is_recipe_of_fit, recipe_in
 from resnet.inference.places import evaluation_in, report_at
 from resnet.splits.seen import SEEN_NAME
-from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
+from resnet.training.reporting import SETTINGS_FILE, VERSIONS_FILE
 from resnet.training.setup.start import guard_new_run
 
 FROZEN, UNFROZEN = "frozen", "unfrozen"

@@ -19,8 +19,8 @@ from resnet.comm.watchdog import WAITING, Watchdog
 from resnet.comm.world import World
 from resnet.errors import UserError
 from resnet.training.callbacks import Callbacks
+from resnet.training.reporting import RunLogger
 from resnet.training.reporting.logs import UNWRITTEN_METRICS
-from resnet.training.reporting.run_logger import RunLogger
 from resnet.training.setup.start import Start
 from resnet.training.state import is_multiple
 from resnet.training.stopping import SLOW_SECONDS, StopRequests

@@ -77,7 +77,7 @@ def test_a_finished_run_is_not_rescored_on_other_records(shapes, other_val, run)
 def test_a_command_that_takes_no_step_records_nothing(shapes, run, monkeypatch):
     before = records_of(run)
     monkeypatch.setattr("resnet.version.commit", lambda: "later")
-    monkeypatch.setattr("resnet.training.reporting.run_logger.Trackers", pytest.fail)
+    monkeypatch.setattr("resnet.training.reporting.Trackers", pytest.fail)
     train_here(shapes, run, max_iter=3, loss="bce", log_interval=7, trackers="mlflow")
     (run / "STOP").touch()
     assert train_here(shapes, run, **SETTINGS | {"max_iter": 9, "lr": 0.05}).stopped_by == "stop_file"

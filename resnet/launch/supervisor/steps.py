@@ -12,9 +12,8 @@ from pathlib import Path
 from resnet.comm import outcome
 from resnet.comm.outcome import Kind, Outcome
 from resnet.errors import EXIT_CRASH
-from resnet.launch.supervisor.batch_shell import BatchShell, say
+from resnet.launch.supervisor.batch_shell import BatchShell, Settings, say
 from resnet.launch.supervisor.launchers import Launcher
-from resnet.launch.supervisor.settings import Settings
 from resnet.launch.supervisor.verdict import StepResult
 
 POLL_SECONDS = 0.2

@@ -12,8 +12,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from resnet.checkpoints.history import SCORED_SINCE
 from resnet.config.resolved import Run
-from resnet.training.reporting import profiling
-from resnet.training.reporting.run_logger import RunLogger
+from resnet.training.reporting import RunLogger, profiling
 from resnet.training.state import TrainState
 from resnet.training.trainer import StepResult
 

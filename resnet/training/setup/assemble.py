@@ -26,9 +26,9 @@ from resnet.records import Dataset
 from resnet.training.callbacks import Callbacks
 from resnet.training.evaluator import Evaluator
 from resnet.training.loop import Loop
+from resnet.training.reporting import RunLogger
 from resnet.training.reporting.profiling import Profiler
 from resnet.training.reporting.reporter import Reporter
-from resnet.training.reporting.run_logger import RunLogger
 from resnet.training.saver import CheckpointSaver
 from resnet.training.setup.features import prepare_features
 from resnet.training.setup.interrupts import InterruptibleWorld

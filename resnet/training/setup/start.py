@@ -25,7 +25,7 @@ from resnet.guard import Outputs, keep_copy, refuse_url
 from resnet.model.pretrained.fitting import check_network
 from resnet.model.variables import Weights
 from resnet.parts.heads.kernel import KERNEL, STANDARDISE
-from resnet.training.reporting.run_logger import SETTINGS_FILE, VERSIONS_FILE
+from resnet.training.reporting import SETTINGS_FILE, VERSIONS_FILE
 from resnet.training.setup import record, resume
 from resnet.training.setup.input_cautions import unsuited_view
 from resnet.training.setup.resolve import resolve
