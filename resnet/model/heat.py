@@ -9,6 +9,7 @@ import tensorflow as tf
 from resnet.config.model import ModelSpec
 from resnet.images.views import MIRRORS, window_of
 from resnet.model.network import Network
+from resnet.parts.backbones.transformers import siglip_embedding, siglip_shape
 
 _CLASSES_AT_ONCE = 8
 
@@ -24,12 +25,22 @@ class Heat:
     def grids(self, classes: Sequence[int]) -> list[np.ndarray]:
         """For each class, how much more each position speaks for it than the average one does."""
         maps, grids = self._maps.numpy(), []
+        if self._network.spec.architecture == "siglip":
+            self._embed_each_patch(maps)
         maps -= maps.mean(axis=(1, 2), keepdims=True)
         for first in range(0, len(classes), _CLASSES_AT_ONCE):
             for weights in self._weights(classes[first : first + _CLASSES_AT_ONCE]):
                 each = zip(np.einsum("mhwc,mc->mhw", maps, weights), self._mirrors, strict=True)
                 grids.append(np.mean([np.flip(grid, axes) for grid, axes in each], axis=0))
         return grids
+
+    def _embed_each_patch(self, maps: np.ndarray) -> None:
+        """Replace the picture's embedding with the one that each patch would give if the pool saw nothing else."""
+        spec = self._network.spec
+        tokens = maps[..., spec.width : 2 * spec.width].reshape(-1, 1, spec.width)
+        shape = spec.transformer or siglip_shape(spec.width)
+        alone = siglip_embedding(self._network.plain_layers(), tf.constant(tokens), shape)
+        maps[..., : spec.width] = alone.numpy().reshape(*maps.shape[:-1], -1)
 
     def _weights(self, classes: Sequence[int]) -> np.ndarray:
         """Return each logit's gradient, summed over the positions: [classes, mirror images, channels]."""
@@ -38,8 +49,8 @@ class Heat:
             tape.watch(copies)
             logits = tf.gather(self._network.head(copies), np.repeat(classes, len(self._mirrors)), batch_dims=1)
         weights = tape.gradient(logits, copies).numpy().sum(axis=(1, 2)).reshape(len(classes), len(self._mirrors), -1)
-        # The class token has no position, so its weights are tried on each patch.
-        if self._network.structure.has_class_token:
+        # A class token has no position, so its weights are tried on each patch. SigLIP's embedding is in another space.
+        if self._network.structure.has_class_token and self._network.spec.architecture != "siglip":
             second = self._network.spec.second  # Its channels come last, and are alike at every position.
             of_token, of_patch = np.split(weights[..., : -2 * second.width if second else None], 2, axis=-1)
             of_patch += of_token

@@ -84,7 +84,7 @@ class Network:
 
     def head(self, feature_map: Tensor, layers: PlainLayers | None = None) -> Tensor:
         """The float32 logits. In inference a head runs on plain ops, whether its map is fresh or from the cache."""
-        return run_head(self.spec, layers or self._layers(PlainLayers), feature_map)
+        return run_head(self.spec, layers or self.plain_layers(), feature_map)
 
     def apply(
         self,
@@ -105,7 +105,7 @@ class Network:
         mirrors = MIRRORS[self.spec.eval_flips]
         if len(mirrors) > 1:
             pixels = tf.concat([tf.reverse(pixels, [1 + axis for axis in axes]) for axes in mirrors], axis=0)
-        feature_map, layers = self._features_in_parts(pixels), self._layers(PlainLayers)
+        feature_map, layers = self._features_in_parts(pixels), self.plain_layers()
         features, logits = layers.mean(feature_map), self.head(feature_map, layers)
         if len(mirrors) > 1:
             features, logits = (tf.add_n(tf.split(rows, len(mirrors))) / len(mirrors) for rows in (features, logits))
@@ -144,6 +144,9 @@ class Network:
         other.variables = dict(variables)
         other._infer, other._cache_entries = _Runner(other.predict, other), _Runner(other._compact_features, other)
         return other
+
+    def plain_layers(self) -> PlainLayers:
+        return self._layers(PlainLayers)
 
     def _fold(self, weights: Mapping[str, Any], changing: Collection[str] = ()) -> Folding:
         arguments = weights, self.spec.batch_norm_epsilon, changing

@@ -1,5 +1,7 @@
 """Heat maps, and the pictures that a Model takes."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
@@ -7,9 +9,10 @@ from PIL import Image, ImageDraw
 import resnet
 from resnet.config.model import ModelSpec
 from resnet.model.heat import on_picture
+from resnet.model.text import TextTower
 from resnet.prepare.synthetic import COLOURS, make_dataset
 from tests.runs import train_here
-from tests.weights import from_the_hub
+from tests.weights import from_the_hub, write_checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +51,16 @@ def test_the_heat_falls_on_the_object(records, tmp_path, weights, size, head):
     steps = {"max_iter": 0 if head == "kernel" else 150, "lr": 0.01, "batch_size": 32, "log_interval": 100}
     train_here(records, tmp_path, **settings, **steps, eval_flips="horizontal" if size < 100 else "none")
     assert share_of_hits(resnet.load_model(tmp_path)) >= 0.8  # chance is 0.25
+
+
+def test_the_heat_of_a_name_falls_on_the_object(tmp_path):
+    """Such a head reads SigLIP's embedding of the whole picture, and no patch."""
+    model, names = from_the_hub(source := "hf:google/siglip-base-patch16-224"), [f"{each} disc" for each in COLOURS]
+    texts = TextTower.load(source).embed([f"a photo of a {name}." for name in names])
+    kernel = np.vstack([texts.T, np.zeros_like(texts.T)])
+    spec = dataclasses.replace(model.spec, class_num=len(names), class_names=tuple(names), image_size=128)
+    head = {"logits/dense/kernel": kernel, "logits/dense/bias": np.zeros(len(names), np.float32)}
+    assert share_of_hits(resnet.load_model(write_checkpoint(tmp_path, spec, model.weights | head))) >= 0.8
 
 
 @pytest.mark.parametrize(("view", "peak"), [("crop", (25, 125)), ("squash", (25, 150)), ("pad", (0, 150))])

@@ -58,7 +58,8 @@ def test_a_checkpoint_keeps_the_shape_for_any_size(tmp_path):
     [("float32", "NCHW", True, 1e-4), ("bfloat16", "NHWC", False, 0.1), ("float16", "NCHW", False, 0.02)],
 )
 def test_every_form_has_the_same_logits_and_gradients(precision, layout, xla, tolerance):
-    spec = dataclasses.replace(TINY, depth=1, head="csra")
+    single = dataclasses.replace(TINY, depth=1, head="csra")
+    spec = dataclasses.replace(single, second=dataclasses.replace(single, architecture="siglip", std=(0.3, 0.4, 0.6)))
     weights = initial_weights(spec, 0)
     images = np.random.default_rng(0).normal(size=(2, *spec.shape, 3)).astype(np.float32)
 

@@ -44,11 +44,15 @@ def dinov2(layers: Layers, images: Tensor, resnet_size: int, width: int, transfo
 
 @register_backbone("siglip", stages=lambda depth: _stages(depth, "pool.*"), depth=12, width=768)
 def siglip(layers: Layers, images: Tensor, resnet_size: int, width: int, transformer: Transformer | None) -> Tensor:
-    shape = transformer or Transformer(USUAL_PATCHES["siglip"], 14, _heads(width), 4 * width, 1e-6)
+    shape = transformer or siglip_shape(width)
     x = layers.patches("patches", images, width, shape.patch)
     rows, columns = layers.sides(x)
     x = encoder(layers, layers.patch_tokens("tokens", x, shape.grid), resnet_size, shape, layers.gelu_tanh)
     return layers.token_map(x, rows, columns, siglip_embedding(layers, x, shape))
+
+
+def siglip_shape(width: int) -> Transformer:
+    return Transformer(USUAL_PATCHES["siglip"], 14, _heads(width), 4 * width, 1e-6)
 
 
 def siglip_embedding(layers: Layers, x: Tensor, shape: Transformer) -> Tensor:
