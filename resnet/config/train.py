@@ -161,6 +161,14 @@ class ModelSettings(Settings):
         at_most=131072,
         on_resume=_FIXED,
     )
+    name_prior: bool = setting(
+        False,
+        "Add to a new --head=kernel what the class names say of a picture, as far as that raises leave-one-out "
+        "scores. --pretrain_ckpt needs a text tower, as SigLIP has.",
+    )
+    max_names: int | None = setting(
+        None, "Most class names that --name_prior embeds, which takes time. Default: all.", at_least=1
+    )
     cache_features: bool = setting(
         False,
         "Freeze the backbone, run it once for each picture without augmentation, and train the head on its output.",

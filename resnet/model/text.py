@@ -4,7 +4,7 @@ import logging
 import string
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
@@ -37,6 +37,26 @@ _SPACES = "\u2581\u200b\u200c\u200d\u200e\u200f\ufeff"
 _WITHOUT_PUNCTUATION = str.maketrans(_SPACES, " " * len(_SPACES), string.punctuation)
 _WORDS, _POSITIONS = "embeddings.token_embedding/kernel", "embeddings.position_embedding/kernel"
 _TEXTS_AT_ONCE = 24
+
+
+class Outline(NamedTuple):
+    """What is known of a text tower without loading it."""
+
+    width: int  # of an embedding
+    flops: float  # for one text
+    files: tuple[tuple[str, int, int], ...]  # Their paths, sizes and times of change tell one tower from another.
+
+    @classmethod
+    def read(cls, source: str) -> Self | None:
+        config = hub.read_config(_file_of(source, hub.CONFIG_FILE))
+        if config.get("model_type") != "siglip":
+            return None
+        paths = [_file_of(source, name).resolve() for name in (hub.WEIGHTS_FILE, hub.CONFIG_FILE)]
+        settings = transformers.siglip_tower(config, "text_config", paths[0])
+        width, length = int(settings["hidden_size"]), int(settings.get("max_position_embeddings", 64))
+        block = 2 * length * width * (4 * width + 2 * int(settings.get("intermediate_size", 3072)) + 2 * length)
+        files = tuple((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
+        return cls(int(settings.get("projection_size") or width), block * int(settings["num_hidden_layers"]), files)
 
 
 class TextTower:

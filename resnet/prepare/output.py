@@ -163,7 +163,8 @@ def finish(
         for _, name, lengths, digest in finished
     ]
     described = plan.class_num, plan.class_names, plan.layout is Layout.SINGLE, labels.positives.tolist(), shards, index
-    Manifest(*described, plan.identity, labels=plan.labels, grouped_by=plan.groups.source).write(folder)
+    manifest = Manifest(*described, plan.identity, labels=plan.labels, grouped_by=plan.groups.source)
+    dataclasses.replace(manifest, class_descriptions=plan.class_descriptions).write(folder)
     return labels
 
 

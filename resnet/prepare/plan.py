@@ -67,6 +67,7 @@ class BuildPlan:
     groups: Groups  # Their keys are left out, and are in the file GROUPS.
     class_num: int
     class_names: list[str] | None
+    class_descriptions: list[str] | None
     layout: Layout
     shards: list[PlannedShard]
     files: list[str]
@@ -125,13 +126,16 @@ def _plan(splits: Mapping[str, Annotations], classes: Classes, settings: BuildSe
     shards = list(_first_shards(sources, splits, settings, len(splits) + len(how.parts) > 2))
     cuts, names = [(shard.name, shard.start) for shard in shards], classes.names
     choices = [classes.count, names, classes.layout.name, cuts, settings.seed, settings.max_side, settings.lossless]
+    if descriptions := classes.dictionary.descriptions if classes.dictionary else None:
+        choices.append(descriptions)
     spool.content.update((json.dumps(choices) + settings.conversion.flags()).encode())
     labels = spool.content.hexdigest()[:16]
     identity = hashlib.sha256(
         f"{labels} {how!r} {settings.keep_copies} {settings.near_copies}".encode() + keys.data
     ).hexdigest()[:16]
     advice = {source: split.advice for source, split in splits.items()}
-    about = classes.count, names, classes.layout, shards, list(spool.files), spool.listed, frozenset(spool.values)
+    named = classes.count, names, descriptions
+    about = *named, classes.layout, shards, list(spool.files), spool.listed, frozenset(spool.values)
     return BuildPlan(scratch, output, labels, identity, how, groups._replace(keys=[]), *about, advice, corrected)
 
 

@@ -21,7 +21,7 @@ from resnet.progress import ProgressBar
 from resnet.records import example, framing
 from resnet.records.framing import BadRecord
 from resnet.records.index import Index
-from resnet.records.manifest import Manifest
+from resnet.records.manifest import Manifest, read_manifest
 from resnet.records.schema import Layout, Record, Schema
 from resnet.records.sources import Source
 
@@ -133,6 +133,13 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.reader)
+
+    @property
+    def class_descriptions(self) -> list[str] | None:
+        """Those of the dictionary that the records were built with. They hold for any part of the shards."""
+        manifest = read_manifest(self.source.folder)
+        is_of_these = manifest and tuple(manifest.class_names or ()) == self.class_names
+        return manifest.class_descriptions if manifest and is_of_these else None
 
     @property
     def pending_conversion(self) -> RgbConversion:

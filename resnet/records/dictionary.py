@@ -1,6 +1,10 @@
-"""Files of class names: `name`, `index name`, `id name`, or ML-Images' `index id parent name`."""
+"""Files of class names: `name`, `index name`, `id name`, or ML-Images' `index id parent name`.
+
+A table whose heading has `description` may also describe the classes.
+"""
 
 import csv
+import dataclasses
 import functools
 import itertools
 import json
@@ -20,6 +24,7 @@ _START = re.compile(rf'"?(\d{{1,9}}|{_KEY})"?\s*?([\t,;|]|:\s*| +)(?=.*\S)')
 _CELL = re.compile(r"(?<![^\t,;])\S[^\t,; ]*(?=[\t,;])|^\S+(?= )")
 _HIERARCHY = re.compile(r"(\S+) (-1|\d{1,9}) (.+)")
 _HEADINGS = {"name", "names", "class", "classes", "label", "labels", "category", "class name", "class_name"}
+_DESCRIPTION_HEADINGS, _INDEX_HEADINGS = {"description", "descriptions"}, {"index", "id", "idx"}
 _MOST_HEADING_LINES = 5
 _MOST_JSON_PIECES = 1024
 
@@ -29,6 +34,7 @@ class Dictionary:
     names: list[str]
     ids: list[str] | None = None
     parents: list[int] | None = None  # A root's parent is -1.
+    descriptions: list[str] | None = None  # A class without one has empty text.
 
     def index_of(self, word: str) -> int:
         """Look up an id or name, then the same in any case. Raises ValueError with the reason."""
@@ -74,14 +80,17 @@ def read_dictionary(path: Path, encoding: str | None = None, offset: int = 0) ->
     """Numbered lines may count from `offset` instead of 0."""
     if re.match(r'\s*(\[\s*"|\{\s*")', next(read_pieces(path, encoding), "")):
         return _from_json(path, encoding, offset)
-    lines = []
+    lines, whole = [], []
     for number, line in read_lines(path, encoding):
         if line.strip(' \t,;"\xa0') and not line.lstrip().startswith("#"):
             lines.append((number, _CELL.sub(_as_whole_number, line.strip())))
+            whole.append((number, line))
         if len(lines) > MAX_CLASSES + _MOST_HEADING_LINES:
             raise UserError(f"{path} has more than {MAX_CLASSES:,} classes; is it the dictionary?")
     if not lines:
         raise UserError(f"{path} names no class; write one a line")
+    if described := _described(path, whole, offset):
+        return described
     keyed = [_START.match(line) for _, line in lines]
     first = next((place for place, start in enumerate(keyed) if start), len(lines))
     is_numbered = first < len(lines) and keyed[first][1] in ("0", str(offset))  # type: ignore[index]
@@ -92,9 +101,75 @@ def read_dictionary(path: Path, encoding: str | None = None, offset: int = 0) ->
         if start is None:
             raise UserError(f"{path}:{number}: {line[:60]!r} lacks the index and name that other lines have; mend it")
         rows.append((number, start[1], _joined(line[start.end() :], start[2])))
+    return _keyed(path, rows, offset)
+
+
+def _keyed(path: Path, rows: list[tuple[int, str, str]], offset: int) -> Dictionary:
+    """A row has its line's number, an index or id, and the rest."""
     if not any(key.isdigit() for _, key, _ in rows):
         return Dictionary([name for _, _, name in rows], ids=[key for _, key, _ in rows])
     return _numbered(path, rows, offset)
+
+
+def _described(path: Path, lines: list[tuple[int, str]], offset: int) -> Dictionary | None:
+    """None unless a heading has `description` and there are names besides. Open Images calls its names that."""
+    if not (table := _table(path, lines)):
+        return None
+    heading, numbers, rows = table
+    columns = dict(enumerate(zip(*rows, strict=True)))
+    descriptions = columns.pop(next(place for place, title in enumerate(heading) if title in _DESCRIPTION_HEADINGS))
+    keys = {place: [_CELL.sub(_as_whole_number, f"{cell},")[:-1] for cell in cells] for place, cells in columns.items()}
+    keys = {
+        place: cells for place, cells in keys.items() if all(re.fullmatch(rf"-?\d{{1,9}}|{_KEY}", c) for c in cells)
+    }
+    worded = [place for place, cells in columns.items() if place not in keys and any(cells)]
+    titled = [place for place in columns if heading[place].endswith("name") and place not in keys]
+    titled = titled or [place for place in worded if heading[place] in _HEADINGS] or worded
+    titled = titled or [place for place in columns if heading[place] in ("name", "class name")]  # The names are digits.
+    if not titled:
+        return None
+    if len(titled) > 1 and "name" not in heading:
+        raise UserError(f"{path}: cannot tell which column has the class names; head it `name`")
+    named = heading.index("name") if len(titled) > 1 else titled[0]
+    if "" in (names := columns[named]):
+        raise UserError(f"{path}:{numbers[names.index('')]}: the class has no name; give it one, or remove the line")
+    if odd := [place for place in worded if heading[place] == "index"]:
+        raise UserError(f"{path}: column {odd[0] + 1} has cells that are no index; number every class, or none")
+    is_tree = any("parent" in title for title in heading[:named]) and named >= 3
+    keys |= {place: list(columns[place]) for place in range(named) if is_tree and place in worded}
+    before = [keys[place] for place in sorted(keys) if place < named or heading[place] in _INDEX_HEADINGS]
+    if not before:
+        return Dictionary(list(names), descriptions=list(descriptions))
+    rests = map(" ".join, zip(*before[1:], names, strict=True))
+    dictionary = _keyed(path, list(zip(numbers, before[0], rests, strict=True)), offset)
+    if before[0][0].isdigit():
+        descriptions = tuple(text for _, text in sorted(zip(map(int, before[0]), descriptions, strict=True)))
+    return dataclasses.replace(dictionary, descriptions=list(descriptions))
+
+
+def _table(path: Path, lines: list[tuple[int, str]]) -> tuple[list[str], list[int], list[list[str]]] | None:
+    """The heading that has `description`, and the line number and the cells of each row below it."""
+    for start, delimiter in itertools.product(range(min(len(lines) - 1, _MOST_HEADING_LINES)), "\t;,|"):
+        heading = [loose_name(cell.strip(' "'))[1:] for cell in lines[start][1].split(delimiter)]
+        is_class = re.fullmatch(rf"\d+|{_KEY}", heading[0])  # A class may be called `description`.
+        if _DESCRIPTION_HEADINGS.intersection(heading) and sum(map(bool, heading)) > 1 and not is_class:
+            break
+    else:
+        return None
+    below, numbers, rows = lines[start + 1 :], [], []
+    reader = csv.reader((f"{line}\n" for _, line in below), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while reader.line_num < len(below):
+        numbers.append(below[reader.line_num][0])
+        try:
+            cells = next(reader)
+        except csv.Error:
+            raise UserError(f'{path}:{numbers[-1]}: a quote is out of place; put all of a cell between two "') from None
+        if heading[-1] in _DESCRIPTION_HEADINGS:  # People do not quote the commas of a sentence.
+            cells[len(heading) - 1 :] = [f"{delimiter} ".join(filter(None, cells[len(heading) - 1 :]))]
+        if any(cell.strip() for cell in cells[len(heading) :]):
+            raise UserError(f"{path}:{numbers[-1]}: more cells than the heading has; put the description in quotes")
+        rows.append([clean_name(cell) for cell in (cells + [""] * len(heading))[: len(heading)]])
+    return heading, numbers, rows
 
 
 def _from_json(path: Path, encoding: str | None, offset: int) -> Dictionary:

@@ -42,6 +42,7 @@ class Manifest:
     counted_from: float = PRESENT_FROM  # `label_counts` counts labels from this confidence up.
     labels: str | None = None  # It identifies the input alone, however that was split.
     grouped_by: str | None = None  # The catalog's groups come from this column or part of the paths.
+    class_descriptions: list[str] | None = None
 
     @property
     def is_before_catalogs(self) -> bool:
@@ -77,7 +78,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     """Fill in what earlier releases did not write. Before there were catalogs, `build` identified the input alone."""
     labels = content.get("labels") or content["build"]
-    return {"counted_from": ABOVE_ZERO, "grouped_by": None, **content, "labels": labels}
+    return {"counted_from": ABOVE_ZERO, "grouped_by": None, "class_descriptions": None, **content, "labels": labels}
 
 
 def write_index(folder: Path, lengths: Iterable[np.ndarray]) -> str:

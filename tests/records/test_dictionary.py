@@ -30,8 +30,43 @@ def test_every_form_gives_the_same_names(tmp_path, text, encoding):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        'name,description\ncrane,"a tall, grey bird"\n7 up,\n',
+        "My classes\nCode,Description\ncrane,a tall, grey bird\n7 up\n",
+        "index\tname\tdescription\n1.0\t7 up\t\n0.0\tcrane\ta tall, grey bird\n",
+        '"Description";"Name";"id";"colour";\r\n"a tall,\r\ngrey bird";crane;0;red;\r\n;7 up;1;;\r\n',
+        "id,parent name,name,description\nn00000001,bird,crane,a tall, grey bird\nn00000002,drink,7 up,\n",
+        "index\tid\tparent\tclass name\tdescription\n0\ta\t-1\tcrane\ta tall, grey bird\n1\tb\t0\t7 up\n",
+    ],
+)
+def test_a_column_describes_the_classes(tmp_path, text):
+    dictionary = read(tmp_path, text)
+    assert (dictionary.names, dictionary.descriptions) == (["crane", "7 up"], ["a tall, grey bird", ""])
+    assert dictionary.parents == ([-1, 0] if "-1" in text else None)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("LabelName,Description\n/m/01,cat\n/m/02,dog\n", ["cat", "dog"]),
+        ("label,description\n0,cat\n1,dog\n", ["cat", "dog"]),
+        ("0,title\n1,description\n2,price\n", ["title", "description", "price"]),
+        ("description\nprice\n", ["description", "price"]),
+    ],
+)
+def test_the_word_description_alone_describes_nothing(tmp_path, text, names):
+    dictionary = read(tmp_path, text)
+    assert (dictionary.names, dictionary.descriptions) == (names, None)
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("name,description\n,a bird\ncat,a pet\n", ":2: the class has no name"),
+        ('name,description\nowl,"a bird\ncat,a pet\n', ":2: a quote is out of place"),
+        ("description,name\na small, wise bird,owl\n", ":2: more cells than the heading"),
+        ("kind,sort,description\nowl,bird,wise\n", "which column has the class names"),
         ("", "names no class"),
         ("1 cat\n2 dog\n", "has no class 0"),
         ("0 cat\n0 dog\n", ":2: 0 is not a new index"),

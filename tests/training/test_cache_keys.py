@@ -80,7 +80,7 @@ def test_the_last_bit_of_each_weight_counts_but_for_the_heads():
 
 def test_code_and_libraries_change_the_key(monkeypatch, tmp_path):
     def afresh():
-        keys._code_digest.cache_clear()
+        keys.code_digest.cache_clear()
         return key_of()
 
     assert all(list(keys.PACKAGE.glob(pattern)) for pattern in keys._CODE)

@@ -59,12 +59,12 @@ def backbone_key(spec: ModelSpec, weights: Mapping[str, np.ndarray], conversion:
     fields |= {"image_size": spec.eval_shape, "eval_size": None, "eval_flips": None, "conversion": conversion}
     asked = cast(functools.partial, part_of(spec, BACKBONES, spec.architecture)).keywords  # It may want class_num.
     users_code = plugin_digests(), BACKBONES.digests.get(spec.architecture), VIEWS.digests.get(spec.view)
-    described = fields, asked, shape[1:], np.dtype(kind).str, tensors, users_code, _code_digest()
+    described = fields, asked, shape[1:], np.dtype(kind).str, tensors, users_code, code_digest()
     return hashlib.sha256(ascii(described).encode()).hexdigest()[:32]
 
 
 @functools.cache
-def _code_digest() -> str:
+def code_digest() -> str:
     """Our own code changes more often than its version."""
     sources = [path.read_bytes() for pattern in _CODE for path in sorted(PACKAGE.glob(pattern)) if path.is_file()]
     versions = [tf.__version__, *map(_version_of, _LIBRARIES)]

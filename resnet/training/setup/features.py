@@ -5,13 +5,17 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from resnet.checkpoints.file import MODEL
 from resnet.comm.watchdog import BatchLimit, Watchdog
 from resnet.comm.world import SharedError, World
 from resnet.config.execution import InferenceSettings
+from resnet.config.resolved import Run
 from resnet.evaluation.cache import filling
 from resnet.evaluation.cache.backbones import Backbones
 from resnet.evaluation.cache.features import Features
+from resnet.evaluation.cache.labels import SparseLabels
 from resnet.evaluation.cache.store import Places
 from resnet.model.frozen import pooled
 from resnet.parts.heads.linear import CLASSIFIER
@@ -21,6 +25,7 @@ from resnet.splits.cataloguing import catalog_of
 from resnet.training.setup.interrupts import Interrupted, StoppedAtFeatures
 from resnet.training.setup.start import Start
 from resnet.training.solving import solve_head
+from resnet.training.solving.names import class_texts
 from resnet.training.stopping import TRACING_SECONDS, StopRequests
 
 log = logging.getLogger(__name__)
@@ -47,11 +52,28 @@ def prepare_features(
         threshold = run.settings.mask_thres
         try:
             units = catalog_of(datasets["train"], world).rows["unit"]
-            head = world.on_root(lambda: solve_head(pooled(maps)[rows], labels[rows], run.spec, threshold, units[rows]))
+            texts = world.on_root(lambda: _class_texts(run, datasets["train"], labels[rows]))
+            head = world.on_root(
+                lambda: solve_head(pooled(maps)[rows], labels[rows], run.spec, threshold, units[rows], texts)
+            )
         except Interrupted:
             raise StoppedAtFeatures("signal") from None
         start.tensors.update({MODEL + name: value for name, value in head.items()})
     return found if run.settings.cache_features else {}
+
+
+def _class_texts(run: Run, dataset: Dataset, labels: SparseLabels) -> np.ndarray | None:
+    settings, names, texts = run.settings, dataset.class_names, None
+    if not settings.name_prior:
+        return None
+    if names and settings.pretrain_ckpt and settings.restore is not False:
+        descriptions = dataset.class_descriptions
+        texts = class_texts(settings.pretrain_ckpt, names, descriptions, settings.max_names, labels.frequencies())
+    if names and texts is None:
+        log.warning("WARNING: --name_prior does nothing unless --pretrain_ckpt has a text tower, as SigLIP has")
+    elif texts is None or not texts.any():
+        log.info("The classes have no names in words, so --name_prior does nothing; a dictionary can describe them")
+    return texts
 
 
 def cache_features(

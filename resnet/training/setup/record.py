@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # These act only before a run's first step.
 OF_FIRST_WEIGHTS = (
     *("pretrain_ckpt", "checkpoint", "second_backbone", "restore"),
-    *("head_bias", "zero_init_residual", "prototypes"),
+    *("head_bias", "zero_init_residual", "prototypes", "name_prior", "max_names"),
 )
 # With another value of one of these, the same weights get another validation score.
 _OF_SCORES = {

@@ -14,7 +14,8 @@ from resnet.evaluation.cache.labels import SparseLabels
 from resnet.parts.heads.kernel import FEATURE_SCALE, PROTOTYPES, STANDARDISE, UNIT_NORM, WIDTH
 from resnet.parts.heads.linear import CLASSIFIER
 from resnet.training.solving import calibration, ridge
-from resnet.training.solving.features import RandomFeatures, standardise
+from resnet.training.solving.features import RandomFeatures, standardise, steps_of
+from resnet.training.solving.prior import NamePrior
 
 log = logging.getLogger(__name__)
 _PENALTIES = (0.007, 0.02, 0.07, 0.2, 0.7, 2.0, 7.0)
@@ -32,23 +33,38 @@ class LeftOut(NamedTuple):
 
 
 class _Regression:
-    """The labels on the features, with the penalty that scores best."""
+    """The labels on the features, with the penalty and the share of the class names that score best."""
 
     def __init__(
-        self, pooled: np.ndarray, labels: SparseLabels, spec: ModelSpec, positive_from: float, units: np.ndarray | None
+        self,
+        pooled: np.ndarray,
+        labels: SparseLabels,
+        spec: ModelSpec,
+        positive_from: float,
+        units: np.ndarray | None,
+        texts: np.ndarray | None,
     ) -> None:
         units = np.arange(len(labels)) if units is None else units
         self.order = np.argsort(units)
         self.labels = labels[self.order]
         vectors, self.mean, self.scale = standardise(pooled[self.order])
-        self.features = RandomFeatures(len(self.mean), spec.prototypes)
+        self._prior, is_named, width = None, np.zeros(labels.class_num, bool), 0
+        if texts is not None and texts.any():
+            width = texts.shape[1]
+            self._prior = NamePrior(texts, vectors, steps_of(pooled, self.mean, self.scale)[:width])
+            is_named = self._prior.is_named
+        self.features = RandomFeatures(len(self.mean), spec.prototypes, intact=width)
         self.frequency = labels.frequencies()
-        self.blocks = _class_blocks(self.frequency)
+        self.blocks = _class_blocks(self.frequency, is_named)
         targets = [functools.partial(_targets, self.labels, each, self.frequency[each]) for each in self.blocks]
         self._solver = ridge.solver_for(self.features, len(self.features.scales), vectors, targets, units[self.order])
         del vectors
         self._penalty, self._first = _best(self._solver, self.labels, self.blocks[0], positive_from)
         self._activation = spec.activation
+        if self._prior:
+            classes, left_out = self.blocks[0], self._first.left_out
+            given = self.labels[: len(left_out)].dense(classes)
+            self._prior.choose_strength(left_out, given, classes, self.frequency, positive_from)
 
     def scores(self, coefficients: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields each block's left-out scores with their labels, and fills in `coefficients` on the way."""
@@ -56,7 +72,10 @@ class _Regression:
             solution = self._solver(self._penalty, number) if number else self._first
             if coefficients is not None:
                 coefficients[:, classes] = solution.coefficients()
-            yield solution.left_out + self.frequency[classes], self.labels[: len(solution.left_out)].dense(classes)
+                if self._prior:
+                    self.features.add_linear(coefficients, classes, self._prior.weights(classes))
+            span = slice(len(solution.left_out))
+            yield solution.left_out + self._expected(span, classes), self.labels[span].dense(classes)
 
     def all_scores(self, pooled: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Yields the left-out scores of every picture, after their span in `order` and their classes."""
@@ -64,7 +83,11 @@ class _Regression:
         for number, classes in enumerate(self.blocks):
             solution = self._solver(self._penalty, number) if number else self._first
             for span, left_out in solution.all_left_out(vectors):
-                yield span, classes, left_out + self.frequency[classes]
+                yield span, classes, left_out + self._expected(span, classes)
+
+    def _expected(self, span: slice, classes: np.ndarray) -> np.ndarray:
+        """What the regression's scores are added to."""
+        return self.frequency[classes] + (self._prior.scores(span, classes) if self._prior else 0)
 
     def calibrate(self, coefficients: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Each class's slope and offset, from scores to logits."""
@@ -83,7 +106,7 @@ def left_out_logits(
     texts: np.ndarray | None = None,
 ) -> Iterator[LeftOut]:
     """What `solve_head` calibrates its head on, a block of classes at a time. Each class is in one block."""
-    regression = _Regression(pooled, labels, spec, positive_from, units)
+    regression = _Regression(pooled, labels, spec, positive_from, units, texts)
     slope, offset = regression.calibrate()
     for span, classes, scores in regression.all_scores(pooled):
         logits = (scores * slope[classes] + offset[classes]).astype(np.float32)
@@ -99,15 +122,23 @@ def left_out_map(
     texts: np.ndarray | None = None,
 ) -> float:
     """The mAP of `left_out_logits`, on the block of classes that stands for all. Calibration keeps each ranking."""
-    scores, given = next(_Regression(pooled, labels, spec, positive_from, units).scores())
+    scores, given = next(_Regression(pooled, labels, spec, positive_from, units, texts).scores())
     return _mean_average_precision(scores, given, positive_from)
 
 
 def solve_head(
-    pooled: np.ndarray, labels: SparseLabels, spec: ModelSpec, positive_from: float, units: np.ndarray | None = None
+    pooled: np.ndarray,
+    labels: SparseLabels,
+    spec: ModelSpec,
+    positive_from: float,
+    units: np.ndarray | None = None,
+    texts: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """`pooled` is [pictures, mirror images, channels]. Pictures of one unit would flatter each other's scores."""
-    regression = _Regression(pooled, labels, spec, positive_from, units)
+    """`pooled` is [pictures, mirror images, channels]. Pictures of one unit would flatter each other's scores.
+
+    `texts` is from `class_texts`, of the backbone whose embedding is the first channels.
+    """
+    regression = _Regression(pooled, labels, spec, positive_from, units, texts)
     del pooled
     features, mean, scale, frequency = regression.features, regression.mean, regression.scale, regression.frequency
     coefficients = np.empty((len(features.scales), labels.class_num), np.float32)
@@ -127,10 +158,10 @@ def solve_head(
     return {name: np.ascontiguousarray(value, np.float32) for name, value in weights.items()}
 
 
-def _class_blocks(frequency: np.ndarray) -> list[np.ndarray]:
-    """The first block stands for all when the penalty is chosen, so it is a random sample of the classes that occur."""
+def _class_blocks(frequency: np.ndarray, is_named: np.ndarray) -> list[np.ndarray]:
+    """The first block stands for all in every choice, so it is a sample of the classes that occur, named ones first."""
     shuffled = np.random.default_rng(0).permutation(len(frequency))
-    order = shuffled[np.argsort(frequency[shuffled] == 0, kind="stable")]
+    order = shuffled[np.lexsort((~is_named[shuffled], frequency[shuffled] == 0))]
     return [np.sort(order[start : start + CLASSES_AT_A_TIME]) for start in range(0, len(order), CLASSES_AT_A_TIME)]
 
 

@@ -31,21 +31,35 @@ def standardise(pooled: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     return units, mean, scale
 
 
+def steps_of(pooled: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """How much of each pooled channel one unit of a standardised vector stands for, in a usual picture."""
+    sample = pooled[:: math.ceil(len(pooled) / _MOST_PICTURES), 0]
+    return np.median(((sample - mean) * scale).std(axis=-1)) / scale
+
+
 class RandomFeatures:
     """Projections and their products, whose dot product is near (r + r^2) / 2 for vectors with a correlation of r.
 
-    The directions depend on the two sizes alone. They are shuffled rows of a Hartley transform, which are orthogonal.
+    The directions depend on the sizes alone. They are shuffled rows of a Hartley transform, which are orthogonal.
+    Even if there are fewer of them than channels, they lose nothing of the first `intact` channels.
     """
 
-    def __init__(self, channels: int, features: int) -> None:
+    def __init__(self, channels: int, features: int, intact: int = 0) -> None:
         count, self._pairs = layout(channels, features)
-        random, size = np.random.default_rng(0), max(channels, count * WIDTH)
-        rows, columns = random.permutation(size)[:channels], random.permutation(size)[: count * WIDTH]
-        wave = np.sqrt(2 / channels) * np.cos(2 * np.pi * np.arange(size) / size - np.pi / 4)
-        signs = random.choice(np.array([-1, 1], np.float32), (channels, 1))
-        self.directions = signs * wave.astype(np.float32)[np.outer(rows, columns) % size]
+        if intact and count * WIDTH < channels:
+            share, rest = count * WIDTH / channels, _directions(channels - intact, count * WIDTH - intact)
+            self.directions = np.zeros((channels, count * WIDTH), np.float32)
+            self.directions[:intact, :intact] = math.sqrt(share) * np.eye(intact)
+            self.directions[intact:, intact:] = math.sqrt(share * rest.shape[0] / rest.shape[1]) * rest
+        else:
+            self.directions = _directions(channels, count * WIDTH)
         sizes = np.array([count, len(self._pairs)]) * WIDTH
         self.scales = np.repeat((2 * sizes.clip(1)) ** -0.5, sizes).astype(np.float32)
+
+    def add_linear(self, coefficients: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> None:
+        """Make those classes' scores grow by the intact channels times `weights`."""
+        rows = self.directions[: len(weights)]
+        coefficients[: rows.shape[1], classes] += rows.T @ weights / (rows[0] @ rows[0] * self.scales[0])
 
     def __call__(self, units: np.ndarray) -> Iterator[np.ndarray]:
         """Some columns at a time. As prediction does, this averages over the mirror images."""
@@ -56,3 +70,11 @@ class RandomFeatures:
             ones, others = zip(*self._pairs[start : start + _PAIRS_AT_A_TIME], strict=True)
             products = np.einsum("rmbw,rmbw->rbw", blocks.take(ones, axis=2), blocks.take(others, axis=2))
             yield products.reshape(len(units), -1) * (self.scales[-1] / units.shape[1])
+
+
+def _directions(channels: int, count: int) -> np.ndarray:
+    random, size = np.random.default_rng(0), max(channels, count)
+    rows, columns = random.permutation(size)[:channels], random.permutation(size)[:count]
+    wave = np.sqrt(2 / channels) * np.cos(2 * np.pi * np.arange(size) / size - np.pi / 4)
+    signs = random.choice(np.array([-1, 1], np.float32), (channels, 1))
+    return signs * wave.astype(np.float32)[np.outer(rows, columns) % size]
