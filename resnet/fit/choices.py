@@ -21,7 +21,7 @@ from resnet.training.setup.record import OF_FIRST_WEIGHTS
 RECIPE_FILE = "recipe.yaml"
 _HEADING = "# Written by resnet fit."
 _GIVEN, _SAVED = "you gave it", "as chosen when the run began"
-_OF_FEATURES = ("pretrain_ckpt", "checkpoint")  # The other choices were made to suit these weights.
+_OF_FEATURES = ("pretrain_ckpt", "second_backbone", "checkpoint")  # The other choices were made to suit these weights.
 _NOT_SAVED = ("time_limit", "check_only", "log_dir")  # They belong to one command.
 
 
@@ -58,6 +58,10 @@ class Choices:
         """What the user gave stays."""
         for name in (name for name in settings if name not in self.given):
             self.settings[name], self.reasons[name] = settings[name], reason
+
+    def drop(self, *names: str) -> None:
+        for name in self.settings.keys() & names - self.given.keys():
+            del self.settings[name], self.reasons[name]
 
     def __getitem__(self, name: str) -> Any:
         return self.settings[name]

@@ -16,7 +16,8 @@ _FEATURE_COST = 1500  # One feature of one picture costs as much as so many mult
 SOLVING_SHARE, _INVERSES = 0.08, 3
 _SOLVING_MARGIN = 1.3  # The search for a penalty may take more inverses.
 HEAD_STEPS, _HEAD_STEP_SECONDS = 2000, 0.01
-STARTING_SECONDS = 8
+_NAMING_SHARE, _LEAST_NAMES = 0.15, 64
+STARTING_SECONDS, LOADING_SECONDS = 8, 2
 _CALIBRATING_SECONDS, _REPORTING_SECONDS = 3e-7, 2e-6  # These are for each picture and class.
 _SAVING_SECONDS = 1e-7  # This is for each weight of a solved head, which is written twice and read twice.
 # On an H100, XLA compiled a training step in 50 to 95 s. A forward pass is a fraction of that program.
@@ -48,10 +49,22 @@ def scoring_steps(frozen: Choices, unfrozen: Choices, survey: Survey) -> float:
     return scoring_seconds(frozen, survey) / step
 
 
-def frozen_seconds(choices: Choices, survey: Survey) -> float:
-    train, val = record_counts(choices, survey)
-    features = (train + val) * survey.pass_seconds(Extractor.of(choices))
-    return features + head_seconds(choices, survey) + closing_seconds(survey, val)
+def frozen_seconds(choices: Choices, survey: Survey, extractor: Extractor | None = None) -> float:
+    (train, val), extractor = record_counts(choices, survey), extractor or Extractor.of(choices)
+    features = (train + val) * survey.pass_seconds(extractor)
+    return features + naming_seconds(extractor, survey) + head_seconds(choices, survey) + closing_seconds(survey, val)
+
+
+def affordable_names(weights: str, survey: Survey) -> int:
+    """Return how many class names the text tower has time for."""
+    if survey.architecture_of(weights) != "siglip":
+        return 0
+    return min(survey.names, max(int(_NAMING_SHARE * survey.budget / survey.text_seconds(weights)), _LEAST_NAMES))
+
+
+def naming_seconds(extractor: Extractor, survey: Survey) -> float:
+    names = 0 if survey.are_names_cached else affordable_names(extractor.weights, survey)
+    return names and LOADING_SECONDS + names * survey.text_seconds(extractor.weights)
 
 
 def unfreezing_seconds(survey: Survey) -> float:

@@ -21,19 +21,15 @@ from resnet.inputs.pipeline import picture_sizes
 from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.records import BadRecord, Dataset
+from resnet.training.solving.names import prompts_of
 
 _PICTURES, _SHAPES, _SECONDS_TO_MEASURE = 64, 200, 1.0
 _REFERENCE_SIDE, _MATRIX_SIDE = 160, 800
 
 
-def survey(
-    spec: ModelSpec, weights: str, train: Dataset, val: Dataset | None, budget: float, world: World, threads: int
-) -> Survey:
+def survey(spec: ModelSpec, train: Dataset, val: Dataset | None, budget: float, world: World, threads: int) -> Survey:
     """Every rank must call this. They measure at the same time, since that is how they will work."""
     sizes, decoding = world.together(lambda: _look_at_pictures(train))
-    side = cell_of(spec) * round(_REFERENCE_SIDE / cell_of(spec))
-    network = _time_backbone(replace(spec, image_size=side, eval_size=None, eval_flips="none", head="linear"))
-    decoding, network = map(float, np.max(world.allgather((decoding / threads, network)), axis=0))
     shaped = np.random.default_rng(1).choice(len(train), min(_SHAPES, len(train)), replace=False)
     heights, widths = np.log(sizes).T
     found = Survey(
@@ -47,8 +43,17 @@ def survey(
         budget=budget,
         gpu_architecture=oldest_gpu(world),
         view=world.on_root(lambda: squash_for([*sizes, *picture_sizes(train, shaped)])),
-    ).with_timing(Extractor(weights, side, "none"), 1, decoding, decoding + network)
+        decoding_seconds=max(world.allgather(decoding / threads)),
+        names=len(prompts_of(train.class_names or (), train.class_descriptions)),
+    )
     return world.on_root(lambda: with_host_timing(found))
+
+
+def with_backbone_timing(survey: Survey, weights: str, world: World) -> Survey:
+    """Every rank must call this. `weights` are those of the survey's own backbone."""
+    side, decoding = cell_of(survey.spec) * round(_REFERENCE_SIDE / cell_of(survey.spec)), survey.decoding_seconds
+    network = _time_backbone(replace(survey.spec, image_size=side, eval_size=None, eval_flips="none", head="linear"))
+    return survey.with_timing(Extractor(weights, side, "none"), 1, decoding, decoding + max(world.allgather(network)))
 
 
 def with_host_timing(survey: Survey) -> Survey:

@@ -1,6 +1,7 @@
 """From the flags to the settings of one or two runs. Imports TensorFlow.
 
-A brief timing gives the first choices. The frozen run's features are computed here, and their real rate revises them.
+A brief timing gives the first choices, and a trial on a sample the backbone. The frozen run's features are computed
+here, and their real rate revises the choices.
 """
 
 import contextlib
@@ -10,7 +11,8 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from resnet.checkpoints import folder as checkpoints
 from resnet.comm.runtime import Runtime
@@ -23,11 +25,12 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation.cache import filling, store
 from resnet.evaluation.cache.features import Features
-from resnet.fit import costs, measuring, rules
+from resnet.fit import backbones, costs, earlier, measuring, rules
 from resnet.fit.choices import RECIPE_FILE, Choices
 from resnet.fit.folders import FROZEN, UNFROZEN, saved_unfrozen
 from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
-from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, record_counts
+from resnet.fit.survey import CANDIDATES, Extractor, Survey, record_counts
+from resnet.fit.trial import AfterBatch, Pass, Results, from_first_at_hand, is_at_hand, try_backbones
 from resnet.model.frozen import pooled
 from resnet.records import find_splits, open_splits
 from resnet.records.catalog import Catalog
@@ -55,6 +58,9 @@ class Planner:
         self._gpu_memory = min(each or sys.maxsize for each in world.allgather(runtime.gpu_memory))
         saved = world.on_root(lambda: _saved_choices(request))
         frozen = saved or world.together(lambda: rules.choose_network(request.given))
+        self._is_open = not saved and backbones.is_open(request.given)
+        # These backbones are still to be compared. The first is the one to fall back on.
+        self._candidates = list(CANDIDATES) if self._is_open else []
         if not saved and "val_fraction" not in request.given and world.on_root(lambda: _has_folds(request)):
             frozen.choose("the records have folds, which may keep groups together", fold=0)
         config = world.together(lambda: TrainConfig(**frozen.settings))
@@ -69,10 +75,14 @@ class Planner:
         self._datasets = choose_records(config, opened, world).datasets
         train, val = self._datasets["train"], self._datasets.get("val")
         self._data = facts_of(train)
-        spec = world.on_root(lambda: _network(frozen, self._data))
-        survey = measuring.survey(spec, frozen["pretrain_ckpt"], train, val, request.budget, world, runtime.threads)
-        self._pace = FeaturePace(frozen, request.given, survey, [], measuring.with_host_timing)
-        self.frozen = world.on_root(lambda: self._first_choices(is_new=saved is None))
+        frozen, spec = world.on_root(lambda: self._first_network(frozen))
+        survey = measuring.survey(spec, train, val, request.budget, world, runtime.threads)
+        self._pace = FeaturePace(frozen, request.given, survey, [], measuring.with_host_timing, self._is_trial_due)
+        self._is_new, self._is_presented = saved is None, False
+        self._refit: earlier.EarlierFit | None = world.on_root(self._first_extractors)
+        if not self._refit:
+            self._pace.survey = measuring.with_backbone_timing(survey, frozen["pretrain_ckpt"], world)
+        self.frozen = world.on_root(self._first_choices)
 
     def compute_features(self, signalled: threading.Event, watchdog: Watchdog) -> str | None:
         """Cache the features and settle the frozen run's choices. Return why it stopped early, if it did."""
@@ -80,15 +90,25 @@ class Planner:
         limit = given.get("time_limit") or math.inf
         requests = StopRequests(signalled, top / STOP_FILE if world.is_root else None, limit, 0)
         obeyed = [split for split in ("train", "val") if f"max_{split}_records" in given]
-        while True:
+
+        def run_pass(settings: Mapping[str, Any], splits: Collection[str], after_batch: AfterBatch) -> Pass:
             # The features do not depend on the prototypes, whose first weights would take long to draw.
-            config = TrainConfig(**self.frozen.settings | {"model_dir": str(top), "prototypes": 1})
-            datasets = limited(config, self._datasets)
+            config = TrainConfig(**{**settings, "model_dir": str(top), "prototypes": 1})
+            datasets = {split: each for split, each in limited(config, self._datasets).items() if split in splits}
             train, interruptible = datasets["train"], InterruptibleWorld(world, signalled)
             find = functools.partial(find_start, config, facts_of(train), world.size, self._runtime, train.label_counts)
             start = broadcast_start(world, interruptible.together(find if world.is_root else lambda: None))
-            after_batch = self._pace.after_batch if world.is_root else lambda done, timing: None
-            found, stop = cache_features(start, datasets, world, requests, watchdog, after_batch, obeyed)
+            after_batch = after_batch if world.is_root else lambda done, timing: None
+            return Pass(start, train, *cache_features(start, datasets, world, requests, watchdog, after_batch, obeyed))
+
+        while True:
+            if (trial := world.on_root(self._trial_at_hand)).extractors:
+                results = try_backbones(trial, self.frozen, self._pace.survey, run_pass, world, watchdog)
+                if results.stopped_by:
+                    return results.stopped_by
+                self.frozen = world.on_root(functools.partial(self._after_trial, results))
+            world.on_root(self._present)
+            start, _, found, stop = run_pass(self.frozen.settings, ("train", "val"), self._pace.after_batch)
             if stop not in (None, REVISE, DEADLINE):
                 return stop
             if stop == DEADLINE and not all(found[split].is_complete for split in obeyed):
@@ -106,15 +126,54 @@ class Planner:
         """Call it after the frozen run, when the real rate and the time left are known."""
         return self._world.on_root(self._unfrozen_stage)
 
-    def _first_choices(self, is_new: bool) -> Choices:
-        pace, top, given = self._pace, self._request.model_dir, self._request.given
-        frozen = pace.choices
-        if is_new:
-            pace.extractors = rules.choose_frozen_run(frozen, given, pace.survey, self._capacity)
-            rules.choose_extractor(frozen, self._best_extractor(), pace.survey)
-        else:
+    def _first_network(self, frozen: Choices) -> tuple[Choices, ModelSpec]:
+        """Without a network, a fit begins with whichever candidate has been downloaded."""
+        if self._candidates:
+            self._candidates = from_first_at_hand(self._candidates)
+            if self._candidates[0] != frozen["pretrain_ckpt"]:
+                frozen.choose("the usual weights cannot be had here", pretrain_ckpt=self._candidates[0])
+        return frozen, _network(frozen, self._data)
+
+    def _first_extractors(self) -> earlier.EarlierFit | None:
+        """List the extractors to choose from. Return the earlier fit whose features serve again, if there is one."""
+        pace, frozen, survey = self._pace, self._pace.choices, self._pace.survey
+        if not self._is_new:
             pace.extractors = [Extractor.of(frozen)]
-        seconds = self._request.budget - elapsed()
+            return None
+        pace.extractors = rules.choose_frozen_run(frozen, pace.given, survey, self._capacity)
+        allowed = {*pace.extractors, *backbones.every_extractor(self._candidates, frozen, survey)}
+        refit = earlier.find(allowed, *self._size_of_job(), self._count_cached)
+        if not refit or not (refit.extractor in pace.extractors or self._has_room(refit.extractor)):
+            return None
+        pace.extractors, self._candidates = [refit.extractor], []
+        pace.cached[refit.extractor] = sum(record_counts(frozen, survey))
+        pace.survey = survey.with_timing(refit.extractor, 1, 0, refit.picture_seconds)
+        return refit
+
+    def _first_choices(self) -> Choices:
+        pace, frozen, given = self._pace, self._pace.choices, self._request.given
+        if self._refit:
+            reason = "as in an earlier fit of these pictures, whose features are cached"
+            rules.choose_extractor(frozen, self._refit.extractor, pace.survey, reason)
+        elif self._is_new:
+            rules.choose_extractor(frozen, pace.best(), pace.survey)
+        TrainConfig(**frozen.settings)  # This refuses now what would otherwise fail after the trial.
+        if self._is_new and not given.get("check_only"):  # A fit that stops during its trial begins anew.
+            (self._request.model_dir / RECIPE_FILE).unlink(missing_ok=True)
+        if given.get("check_only"):
+            self._present()
+            if (trial := self._trial()).extractors:
+                log.info(
+                    "The backbone may change: %d will be compared on %d pictures", len(trial.extractors), trial.pictures
+                )
+        return frozen
+
+    def _present(self) -> None:
+        """Show, check and save the choices with which the pass over all pictures begins."""
+        if self._is_presented:
+            return
+        pace, top, given = self._pace, self._request.model_dir, self._request.given
+        frozen, seconds, self._is_presented = pace.choices, self._request.budget - elapsed(), True
         log.info("Choices, with %.0f s of the budget left:\n%s", seconds, frozen)
         unfrozen, why_not = self._choose_unfrozen(frozen, seconds - costs.frozen_seconds(frozen, pace.survey))
         for choices in filter(None, (frozen, unfrozen)):
@@ -126,44 +185,80 @@ class Planner:
             _warn_of_few(frozen, pace.survey)
             _announce(unfrozen, why_not)
         elif not checkpoints.newest(top):
-            if is_new:
-                (top / RECIPE_FILE).unlink(missing_ok=True)
             (top / UNFROZEN / RECIPE_FILE).unlink(missing_ok=True)  # It must follow from the frozen run as that ends.
             frozen.save(top)
-        return frozen
+
+    def _trial(self) -> backbones.Trial:
+        pace, seconds = self._pace, self._request.budget - elapsed()
+
+        def fits(extractor: Extractor) -> bool:
+            is_in_time = rules.sees_all(extractor, pace.choices, pace.given, pace.survey, seconds)
+            return is_in_time and self._has_room(extractor)
+
+        return backbones.plan_trial(self._candidates, pace.choices, pace.survey, seconds, fits)
+
+    def _is_trial_due(self) -> bool:
+        """A trial for which there seemed to be no time is made once the real rate allows it."""
+        return bool(self._trial().extractors)
+
+    def _trial_at_hand(self) -> backbones.Trial:
+        """Download what the trial needs. That takes time, so it is planned again afterwards."""
+        for weights in {each.weights for each in self._trial().extractors[1:]}:
+            if not is_at_hand(weights):
+                self._candidates.remove(weights)
+        return self._trial()
+
+    def _after_trial(self, results: Results) -> Choices:
+        pace, self._candidates, self._is_presented = self._pace, [], False
+        pace.survey = results.survey
+        if results.scores:
+            better = backbones.better_extractors(results.scores, pace.choices, pace.survey)
+            pace.extractors += filter(self._has_room, better)
+        rules.choose_extractor(pace.choices, pace.best(), pace.survey)
+        return pace.choices
+
+    def _size_of_job(self) -> tuple[int, float]:
+        return sum(record_counts(self._pace.choices, self._pace.survey)), self._request.budget * self._world.size
+
+    def _count_cached(self, extractor: Extractor) -> int:
+        config = TrainConfig(**self._pace.choices.settings | extractor.settings)
+        try:
+            pretrained = read_pretrained(config, self._data)
+        except UserError:  # Those weights are gone.
+            return 0
+        assert pretrained
+        spec, train = model_spec(config, self._data, pretrained.spec), limited(config, self._datasets)["train"]
+        return round(filling.count_cached(train, spec, pretrained.weights) / len(train) * self._size_of_job()[0])
 
     def _capacity(self, extractor: Extractor) -> int:
-        spec = dataclasses.replace(self._pace.survey.spec, image_size=extractor.size, eval_flips=extractor.flips)
-        is_wider = extractor.weights == LARGER_WEIGHTS != self._request.given.get("pretrain_ckpt")
-        return filling.most_records(spec, self._world) // (2 if is_wider else 1)
+        survey = self._pace.survey
+        spec = dataclasses.replace(survey.spec, image_size=extractor.size, eval_flips=extractor.flips)
+        widths = [CANDIDATES[each].width for each in extractor.sources if each in CANDIDATES and self._is_open]
+        return int(filling.most_records(spec, self._world) / max(sum(widths) / spec.width, 1))
 
-    def _best_extractor(self) -> Extractor:
-        pace = self._pace
-        if pace.best().weights == LARGER_WEIGHTS != pace.choices["pretrain_ckpt"]:
-            try:
-                _network(Choices(pace.choices.settings | {"pretrain_ckpt": LARGER_WEIGHTS}), self._data)
-            except UserError as error:
-                log.warning("Keeping to the small backbone: %s", error)
-                pace.extractors = [each for each in pace.extractors if each.weights != LARGER_WEIGHTS]
-        return pace.best()  # A download takes time.
+    def _has_room(self, extractor: Extractor) -> bool:
+        return 0.9 * self._capacity(extractor) >= self._size_of_job()[0]
 
     def _revise(self, start: Start, found: Mapping[str, Features], stop: str | None) -> tuple[Choices, bool]:
         """Return the choices after a pass over the pictures, and whether they are final."""
         pace, done = self._pace, {split: features.done for split, features in found.items()}
         frozen, before = pace.choices, dict(pace.choices.settings)
         pace.end_pass(sum(done.values()), is_complete=stop is None)
-        best, is_settled = self._best_extractor(), stop != REVISE
+        best, is_settled = pace.best(), stop == DEADLINE or not (stop == REVISE or self._is_trial_due())
         if best != Extractor.of(frozen) and stop != DEADLINE:
             rules.choose_extractor(frozen, best, pace.survey)
             is_settled = False
         elif is_settled:
+            if not (stop or self._refit):
+                each = pace.survey.pass_seconds(Extractor.of(frozen)) * self._world.size
+                earlier.remember(earlier.EarlierFit(Extractor.of(frozen), *self._size_of_job(), elapsed(), each))
             rules.keep_to(done if stop else {}, frozen)
             if frozen["eval_flips"] != "none" and len(found["train"].readable()):
                 self._judge_flips(start, found)
             if "prototypes" in frozen.settings.keys() - frozen.given.keys():
                 seconds = self._request.budget - elapsed()
                 rules.choose_prototypes(frozen, pace.given, pace.survey, seconds, measuring.time_inverse)
-        if changed := [name for name, value in before.items() if frozen[name] != value]:
+        if changed := [name for name in before | frozen.settings if frozen.settings.get(name) != before.get(name)]:
             log.info("At the real rate, with %.0f s left:\n%s", self._request.budget - elapsed(), frozen.table(changed))
             frozen.save(self._request.model_dir)
         if is_settled:
@@ -192,6 +287,8 @@ class Planner:
 
     def _choose_unfrozen(self, frozen: Choices, seconds: float) -> tuple[Choices | None, str]:
         network = functools.cache(lambda: _network(frozen, self._data))
+        # Cached features make a fit quicker. They do not make it spend their time on steps instead.
+        seconds -= self._refit.seconds if self._refit and not wants_unfreezing(self._request.given) else 0
 
         def fits(choices: Choices) -> bool:
             config, train = TrainConfig(**choices.settings), self._datasets["train"]
@@ -205,7 +302,7 @@ class Planner:
 def _saved_choices(request: FitRequest) -> Choices | None:
     """A plan that got nowhere is dropped, since it may hold the very flag that was wrong."""
     top = request.model_dir
-    if not checkpoints.newest(top) and not (top / store.FOLDER).is_dir():
+    if not checkpoints.newest(top) and not ((top / store.FOLDER).is_dir() and (top / RECIPE_FILE).is_file()):
         return None
     if not (top / RECIPE_FILE).is_file():
         raise UserError(f"{top} holds a run of `resnet train`; resume it with that command, or use another --model_dir")

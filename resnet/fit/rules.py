@@ -6,23 +6,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from resnet.config.fit import STEP_FLAGS, for_frozen_run, for_unfrozen_run, keeps_frozen, wants_unfreezing
-from resnet.config.model import Size, parse_size
 from resnet.errors import UserError
-from resnet.fit import costs
+from resnet.fit import backbones, costs
 from resnet.fit.choices import Choices
-from resnet.fit.survey import LARGER_WEIGHTS, Extractor, Survey, cell_of, record_counts, step_precision
+from resnet.fit.survey import SIGLIP, SMALL, Extractor, Survey, record_counts, step_precision
 from resnet.parts.heads.kernel import KERNEL
 
 log = logging.getLogger(__name__)
-WEIGHTS = {"dinov2": "hf:facebook/dinov2-small", "vit": "hf:google/vit-base-patch16-224"}
-_LEAST_SIDE, _USUAL_SIDE, _MOST_SIDE = 98, 224, 448
+WEIGHTS = {"dinov2": SMALL, "siglip": SIGLIP, "vit": "hf:google/vit-base-patch16-224"}
 _LEAST_RECORDS = 32
 _PLANNED_SHARE = 0.92  # Only this share of the time left is planned, since a machine may slow down.
 _CLEARLY = 1.25  # A smaller gain in size or in pictures is not worth starting again for.
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 10
 _MOST_GPU_BATCH, _LEAST_STEPS_PER_EPOCH = 128, 16
 _FEW_PICTURES = 500
-_MOST_SQUARED = 1.6  # Up to this aspect ratio a square scores as well, and far better on pictures of the other shape.
+_LEAST_TO_UNFREEZE_NAMES = 1000
 
 
 def choose_network(given: Mapping[str, Any]) -> Choices:
@@ -35,7 +33,7 @@ def choose_network(given: Mapping[str, Any]) -> Choices:
     if given.get("restore") is False:
         raise UserError("fit starts from pretrained weights; drop --restore=false, or use `resnet train`")
     weights = WEIGHTS.get(given.get("architecture", "dinov2"))
-    choices.choose("of the backbones measured, its features give the best mAP for their time", pretrain_ckpt=weights)
+    choices.choose("its features give the best mAP for their time", pretrain_ckpt=weights)
     choices.choose("the backbone runs once for each picture", freeze_stages="all", cache_features=True)
     if keeps_frozen(given) and given.keys() & STEP_FLAGS - {"freeze_stages", "cache_features"}:
         choices.choose("your flags ask for gradient steps", head="linear")
@@ -58,7 +56,7 @@ def choose_validation(choices: Choices, count: int) -> None:
 def choose_frozen_run(
     choices: Choices, given: Mapping[str, Any], survey: Survey, capacity: Callable[[Extractor], int]
 ) -> list[Extractor]:
-    """Add the choices that rest on no timing. Returns the extractors to choose from, the best last.
+    """Add the choices that rest on no timing. Returns the first backbone's extractors, the best last.
 
     `capacity` is how many pictures' features fit in memory.
     """
@@ -66,7 +64,8 @@ def choose_frozen_run(
     _choose_loss(choices, survey)
     if survey.view != "squash":
         choices.choose("the whole picture; one of the other shape is also seen on either side", view=survey.view)
-    extractors = list(dict.fromkeys(_extractors(choices, given, survey)))
+    backbone = Extractor(choices["pretrain_ckpt"], backbones.LEAST_SIDE, "none", given.get("second_backbone"))
+    extractors = backbones.ladder(backbone, backbones.LEAST_SIDE, choices, survey)
     share = 0.8 * capacity(extractors[0]) / (train + val)
     reason = "all, as far as the time lasts" if share >= 1 else f"only {share:.0%} fit in the memory"
     train, val = (min(count, max(_LEAST_RECORDS, int(share * count))) for count in (train, val))
@@ -97,8 +96,7 @@ def best_extractor(
     count, current = sum(record_counts(choices, survey)), Extractor.of(choices) if cached else None
 
     def reach_of(extractor: Extractor) -> float:
-        starting = 0 if extractor in cached else costs.STARTING_SECONDS + survey.has_gpu * costs.PASS_COMPILING_SECONDS
-        left = seconds if extractor == current else _PLANNED_SHARE * seconds - starting
+        left = seconds if extractor == current else _planned_seconds(seconds, survey, has_begun=extractor in cached)
         return pictures_in_time(extractor, cached.get(extractor, 0), choices, given, survey, left)
 
     reach = {each: reach_of(each) for each in extractors}
@@ -109,10 +107,21 @@ def best_extractor(
     if not fitting:
         is_better = reach[best] > _CLEARLY * reach[current]
     elif extractors.index(best) > extractors.index(current):
-        is_better = best.weights != current.weights or survey.work(best) >= _CLEARLY * survey.work(current)
+        is_better = best.sources != current.sources or survey.work(best) >= _CLEARLY * survey.work(current)
     else:  # Late in a pass, the last few pictures are worth less than the size that the others would lose.
         is_better = count - reach[current] > 0.1 * cached[current]
     return best if is_better else current
+
+
+def sees_all(extractor: Extractor, choices: Choices, given: Mapping[str, Any], survey: Survey, seconds: float) -> bool:
+    reach = pictures_in_time(extractor, 0, choices, given, survey, _planned_seconds(seconds, survey))
+    return reach >= sum(record_counts(choices, survey))
+
+
+def _planned_seconds(seconds: float, survey: Survey, has_begun: bool = False) -> float:
+    """Return what a plan may count on for an extractor that is not the one at work."""
+    starting = costs.STARTING_SECONDS + survey.has_gpu * costs.PASS_COMPILING_SECONDS
+    return _PLANNED_SHARE * seconds - (0 if has_begun else starting)
 
 
 def pictures_in_time(
@@ -120,7 +129,7 @@ def pictures_in_time(
 ) -> float:
     """Count the pictures that can have features, the `cached` too, if all that follows must end in `seconds`."""
     (train, val), each = record_counts(choices, survey), survey.pass_seconds(extractor)
-    seconds += cached * each - costs.closing_seconds(survey, 0)
+    seconds += cached * each - costs.naming_seconds(extractor, survey) - costs.closing_seconds(survey, 0)
     each += (costs.closing_seconds(survey, val) - costs.closing_seconds(survey, 0)) / (train + val)
     if wants_unfreezing(given):
         each += _LEAST_EPOCHS * costs.step_seconds(extractor, given, survey)
@@ -128,16 +137,22 @@ def pictures_in_time(
     return max((seconds - costs.head_seconds(choices, survey, max(seconds, 0) / each)) / each, cached)
 
 
-def choose_extractor(choices: Choices, extractor: Extractor, survey: Survey) -> None:
-    if extractor.weights != choices["pretrain_ckpt"]:
-        has_time = "there is time" if extractor.weights == LARGER_WEIGHTS else "there is no time"
-        choices.choose(f"{has_time} for the larger backbone at the full size", pretrain_ckpt=extractor.weights)
-    choices.choose(
+def choose_extractor(choices: Choices, extractor: Extractor, survey: Survey, reason: str | None = None) -> None:
+    if extractor.sources != (choices["pretrain_ckpt"], *filter(None, [choices.settings.get("second_backbone")])):
+        choices.choose(reason or "of those tried, the best that there is time for", pretrain_ckpt=extractor.weights)
+        choices.drop("second_backbone")
+        if extractor.second:
+            choices.choose(reason or "the two together did better than either", second_backbone=extractor.second)
+    choices.drop("name_prior", "max_names")
+    if choices["head"] == KERNEL and (names := costs.affordable_names(extractor.weights, survey)):
+        choices.choose("the class names count as far as leave-one-out scores say that they help", name_prior=True)
+        if names < survey.names:
+            choices.choose("as many names as there is time to read, the rarest first", max_names=names)
+    reason = reason or (
         f"the most that pays and fits: {sum(record_counts(choices, survey)):,} pictures of about {survey.side:.0f} px, "
-        f"{survey.aspect:.2f} times as wide as high, at a measured {1 / survey.pass_seconds(extractor):,.1f} a second",
-        image_size=extractor.size,
-        eval_flips=extractor.flips,
+        f"{survey.aspect:.2f} times as wide as high, at a measured {1 / survey.pass_seconds(extractor):,.1f} a second"
     )
+    choices.choose(reason, image_size=extractor.size, eval_flips=extractor.flips)
 
 
 def choose_flips(choices: Choices, changed: Sequence[str], is_proven: bool) -> None:
@@ -198,6 +213,9 @@ def choose_unfrozen_run(
     """
     if keeps_frozen(given):
         return None, "your flags keep the backbone frozen"
+    is_few = record_counts(frozen, survey)[0] < _LEAST_TO_UNFREEZE_NAMES
+    if frozen.settings.get("name_prior") and is_few and not wants_unfreezing(given):
+        return None, "steps on so few labels would pull the backbone away from the class names"
     choices = Choices(for_unfrozen_run(given))
     kept = for_unfrozen_run(frozen.settings)
     choices.choose("as in the frozen run", **{name: kept[name] for name in kept if name not in STEP_FLAGS})
@@ -264,25 +282,3 @@ def _batches(usual: int, count: int, survey: Survey) -> Iterator[tuple[int, str]
         if batch <= usual or batch * survey.ranks * _LEAST_STEPS_PER_EPOCH <= count:
             yield batch, "the largest that fits the card and leaves enough steps"
         batch //= 2
-
-
-def _extractors(choices: Choices, given: Mapping[str, Any], survey: Survey) -> Iterator[Extractor]:
-    """Yield ever better ones: up to the usual size, with a mirror image, larger still, and then the larger backbone."""
-    cell, settings = cell_of(survey.spec), choices.settings
-    is_square = settings.get("quarter_turns") or 1 / _MOST_SQUARED < survey.aspect < _MOST_SQUARED
-    stretch = 1 if is_square else math.sqrt(min(max(survey.aspect, 0.25), 4))
-
-    def size(side: int) -> Size:
-        width = max(1, round(side * stretch / cell))
-        chosen = parse_size(f"{width * cell}x{max(1, round(side**2 / cell**2 / width)) * cell}")
-        return settings.get("eval_size") or settings.get("image_size") or chosen
-
-    most = min(max(1.4 * survey.side, _USUAL_SIDE), _MOST_SIDE if survey.spec.architecture == "dinov2" else 288)
-    backbones = [(choices["pretrain_ckpt"], _LEAST_SIDE)]
-    if not (given.keys() & {"pretrain_ckpt", "architecture", "resnet_size", "width"} or wants_unfreezing(given)):
-        backbones.append((LARGER_WEIGHTS, _USUAL_SIDE))
-    mirrored = "none" if given.get("flip_horizontal") is False else "horizontal"
-    for weights, least in backbones:
-        for flips, first, last in (("none", least, _USUAL_SIDE), (mirrored, _USUAL_SIDE, int(most))):
-            for side in range(first, last + 1, 7):
-                yield Extractor(weights, size(side), settings.get("eval_flips") or flips)

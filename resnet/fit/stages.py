@@ -47,6 +47,7 @@ class FeaturePace:
     survey: Survey
     extractors: list[Extractor]
     time_host: Callable[[Survey], Survey]
+    is_trial_due: Callable[[], bool] = lambda: False
     cached: dict[Extractor, int] = field(default_factory=dict)
     _timings: list[tuple[float, float, float]] = field(default_factory=list)  # They are of the present extractor.
     _checked: int = 0  # The survey has seen so many of them.
@@ -68,7 +69,9 @@ class FeaturePace:
         if recent[2] < _window(self.survey.budget) and not (recent[0] and self._is_late(done, pictures)):
             return None
         self.survey, self._checked = self.time_host(self.survey.with_timing(extractor, *recent)), len(self._timings)
-        return REVISE if self.best() != extractor else DEADLINE if self._is_late(done, pictures) else None
+        if self.best() != extractor or self.is_trial_due():
+            return REVISE
+        return DEADLINE if self._is_late(done, pictures) else None
 
     def end_pass(self, done: int, is_complete: bool) -> None:
         """A load in the last moments of a whole pass says little of the time to come, so the better rate counts."""

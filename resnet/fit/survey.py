@@ -13,7 +13,25 @@ from resnet.config.model import ModelSpec, Size, shape_of
 from resnet.fit.choices import Choices
 from resnet.images.views import MIRRORS
 
-LARGER_WEIGHTS, _LARGER_COST = "hf:facebook/dinov2-base", 3.4  # It takes so many times as long as the small one.
+SMALL, SIGLIP, BASE = "hf:facebook/dinov2-small", "hf:google/siglip-base-patch16-224", "hf:facebook/dinov2-base"
+_TEXT_TOKENS = 64
+
+
+class Candidate(NamedTuple):
+    """What the plan must know of a backbone before it decides to download it."""
+
+    architecture: str
+    patch: int
+    width: int
+    cost: float  # One position takes so many times as long as in the small backbone.
+    least_side: int  # Below this size, the small backbone does more with the same time.
+
+
+CANDIDATES = {
+    SMALL: Candidate("dinov2", 14, 384, 1, 98),
+    SIGLIP: Candidate("siglip", 16, 768, 3.7, 147),
+    BASE: Candidate("dinov2", 14, 768, 3.7, 224),
+}
 
 
 class Extractor(NamedTuple):
@@ -22,11 +40,26 @@ class Extractor(NamedTuple):
     weights: str
     size: Size
     flips: str
+    second: str | None = None  # These are the weights of a second backbone.
 
     @classmethod
     def of(cls, choices: Choices) -> Self:
         size = choices.settings.get("eval_size") or choices["image_size"]
-        return cls(choices["pretrain_ckpt"], size, choices["eval_flips"])
+        return cls(choices["pretrain_ckpt"], size, choices["eval_flips"], choices.settings.get("second_backbone"))
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.weights, self.second) if self.second else (self.weights,)
+
+    @property
+    def parts(self) -> list[Self]:
+        """Return the extractor of each backbone alone."""
+        return [self._replace(weights=weights, second=None) for weights in self.sources]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        sources = {"pretrain_ckpt": self.weights, "second_backbone": self.second}
+        return sources | {"image_size": self.size, "eval_flips": self.flips}
 
 
 @dataclass(frozen=True)
@@ -45,6 +78,8 @@ class Survey:
     inverse_seconds: float = math.inf  # This is the time to invert a matrix, over the cube of its side.
     load: float = 1  # Other processes make the host so many times slower.
     view: str = "squash"  # This view suits the pictures' shapes.
+    names: int = 0  # So many classes have a name or a description in words.
+    are_names_cached: bool = False
 
     @property
     def has_gpu(self) -> bool:
@@ -60,15 +95,30 @@ class Survey:
 
     def work(self, extractor: Extractor) -> float:
         """This is in proportion to the backbone's time. Attention grows with the square of the positions."""
-        height, width = shape_of(extractor.size)
-        positions = height * width / cell_of(self.spec) ** 2
-        work = positions * (1 + positions / (3 * self.spec.width)) if self.spec.transformer else positions
-        return work * len(MIRRORS[extractor.flips]) * (_LARGER_COST if extractor.weights == LARGER_WEIGHTS else 1)
+        work = 0.0
+        for weights in extractor.sources:
+            positions = math.prod(shape_of(extractor.size)) / self.cell_of(weights) ** 2
+            if known := CANDIDATES.get(weights):
+                work += known.cost * positions * (1 + positions / (3 * known.width))
+            else:
+                work += positions * (1 + positions / (3 * self.spec.width)) if self.spec.transformer else positions
+        return work * len(MIRRORS[extractor.flips])
+
+    def text_seconds(self, weights: str) -> float:
+        """Estimate one class name's pass through the text tower, which is as wide and deep as the backbone."""
+        return self.seconds_per_work * _TEXT_TOKENS * (CANDIDATES[weights].cost if weights in CANDIDATES else 1)
+
+    def cell_of(self, weights: str) -> int:
+        return CANDIDATES[weights].patch if weights in CANDIDATES else cell_of(self.spec)
+
+    def architecture_of(self, weights: str) -> str:
+        return CANDIDATES[weights].architecture if weights in CANDIDATES else self.spec.architecture
 
 
 def cell_of(spec: ModelSpec) -> int:
     """Return the side in pixels of one position of the feature map."""
-    return spec.transformer.patch if spec.transformer else 32
+    patches = (each.transformer.patch if each.transformer else 32 for each in (spec, spec.second) if each)
+    return math.lcm(*patches)
 
 
 def oldest_gpu(world: World) -> int | None:

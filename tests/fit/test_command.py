@@ -147,7 +147,7 @@ def recipe_of(model_dir):
 def test_a_slow_first_timing_costs_nothing(given, tmp_path, computed, monkeypatch):
     survey = measuring.survey
     monkeypatch.setattr(measuring, "survey", lambda *a: dataclasses.replace(survey(*a), inverse_seconds=1))
-    monkeypatch.setattr("resnet.fit.rules._USUAL_SIDE", 126)
+    monkeypatch.setattr("resnet.fit.backbones._USUAL_SIDE", 126)
     monkeypatch.setattr("resnet.fit.rules._MOST_EPOCHS", 0.1)
     assert fit.main([*given[1], "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     recipe = recipe_of(tmp_path / folders.FROZEN)

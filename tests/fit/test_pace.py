@@ -8,9 +8,9 @@ import pytest
 
 from resnet.comm.world import World
 from resnet.config.model import shape_of
-from resnet.fit import costs, rules, stages
+from resnet.fit import backbones, costs, rules, stages
 from resnet.fit.choices import Choices
-from resnet.fit.survey import LARGER_WEIGHTS, Extractor, record_counts
+from resnet.fit.survey import BASE, Extractor, record_counts
 from resnet.training.run import TrainResult
 from resnet.training.stopping import margin_of
 from tests.fit.test_rules import H100, USUAL, first_choices
@@ -28,10 +28,15 @@ def clock(monkeypatch):
     return clock
 
 
-def compute(clock, real=TWO_CORES, load=lambda now: 1, flags=None, compiling=0, **guessed):
+def compute(clock, real=TWO_CORES, load=lambda now: 1, flags=None, compiling=0, winner=None, **guessed):
     """Returns the last extractor, its pictures, and the pace. The first timing gave `guessed`."""
     survey, flags, clock.now = dataclasses.replace(real, **guessed), flags or {}, 0
     choices, extractors = first_choices(survey, flags)
+    if winner:
+        extractors += backbones.ladder(Extractor(winner, 224, "none"), 224, choices, survey)
+        rules.choose_extractor(
+            choices, rules.best_extractor(extractors, {}, choices, {}, survey, survey.budget), survey
+        )
 
     def time_host(survey):
         return dataclasses.replace(survey, load=load(clock.now), inverse_seconds=real.inverse_seconds * load(clock.now))
@@ -66,9 +71,9 @@ def test_a_slow_guess_costs_neither_pictures_nor_size(clock, guessed):
 
 def test_the_real_rate_decides_on_the_larger_backbone_both_ways(clock):
     real = dataclasses.replace(TWO_CORES, budget=400)
-    assert compute(clock, real, seconds_per_work=1e-3)[0].weights == LARGER_WEIGHTS
-    extractor, done, pace = compute(clock, real, load=lambda now: 3)
-    assert [each.weights == LARGER_WEIGHTS for each in (next(iter(pace.cached)), extractor)] == [True, False]
+    assert compute(clock, real, winner=BASE, seconds_per_work=1e-3)[0].weights == BASE
+    extractor, done, pace = compute(clock, real, load=lambda now: 3, winner=BASE)
+    assert [each.weights == BASE for each in (next(iter(pace.cached)), extractor)] == [True, False]
     assert done == PICTURES
 
 
@@ -99,8 +104,8 @@ def test_a_small_set_is_used_whole_after_a_build_that_took_the_budget(clock):
 
 def test_compiling_is_not_taken_for_the_rate(clock):
     real = dataclasses.replace(TWO_CORES, **H100)
-    extractor, done, pace = compute(clock, real, compiling=20)
-    assert (extractor.weights, done, len(pace.cached)) == (LARGER_WEIGHTS, PICTURES, 1)
+    extractor, done, pace = compute(clock, real, compiling=20, winner=BASE)
+    assert (extractor.weights, done, len(pace.cached)) == (BASE, PICTURES, 1)
     assert pace.survey.pass_seconds(extractor) == pytest.approx(real.pass_seconds(extractor))
 
 

@@ -15,7 +15,7 @@ from resnet.config.model import ModelSpec, Transformer, shape_of
 from resnet.config.train import TrainConfig, load_recipe
 from resnet.fit import costs, rules
 from resnet.fit.choices import RECIPE_FILE
-from resnet.fit.survey import LARGER_WEIGHTS, Survey, step_precision
+from resnet.fit.survey import Survey, step_precision
 
 SHAPE = Transformer(14, 37, 6, 1536, 1e-6)
 DINO = ModelSpec(architecture="dinov2", depth=12, width=384, class_num=20, transformer=SHAPE)
@@ -63,14 +63,6 @@ def test_more_time_buys_size_then_unfreezing_and_no_timing_limits_the_records():
     widths = [shape_of(frozen["image_size"])[1] for frozen, _, _ in (short, usual, long)]
     assert widths == sorted(set(widths))
     assert [bool(unfrozen) for _, unfrozen, _ in (short, usual, long)] == [False, False, True]
-
-
-def test_the_larger_backbone_needs_time_for_the_full_size_and_no_flag_against_it():
-    def is_larger(seconds, **flags):
-        return plan(seconds, flags)[0]["pretrain_ckpt"] == LARGER_WEIGHTS
-
-    assert [is_larger(600), is_larger(3600), is_larger(900, image_size=98)] == [False, True, True]
-    assert not is_larger(36_000, pretrain_ckpt="mine") and not is_larger(36_000, lr=0.1)
 
 
 def test_memory_goes_to_pictures_before_size():
