@@ -25,6 +25,7 @@ VERSION = 2
 _CHECKSUM_KEYS = {"1": "sha256", "2": "crc32c"}  # The versions differ only in their checksum.
 _CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE, MEASURED = "model/", "ema/", "measured/"
+ZERO_SHOT = "zero_shot"  # A model that was made from class names alone has this key in its state, and no run's.
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
 _PIECE_ELEMENTS = 1 << 16
 _HEADER_LENGTH = struct.Struct("<Q")

@@ -23,7 +23,16 @@ STEP_FLAGS = {
     *{*declarations(AugmentSettings), *declarations(GrowthSettings)} - _VIEW_FLAGS,
     *("freeze_stages", "FixBlock2", "freeze_bn", "cache_features", "head_dropout", "recompute_bn", "early_stopping"),
 }
-_OF_FIRST_WEIGHTS = ("pretrain_ckpt", "checkpoint", "second_backbone", "restore", "head_bias", "prototypes")
+_OF_FIRST_WEIGHTS = (
+    *("pretrain_ckpt", "checkpoint", "second_backbone", "restore"),
+    *("head_bias", "prototypes", "name_prior", "max_names"),
+)
+_OF_PICTURES = ("list", "images", "indexs", "data_dir", "config")  # A recipe may name records.
+_ZERO_SHOT_VIEW = _VIEW_FLAGS - {"eval_size"}
+_OF_ZERO_SHOT = {
+    *("dictionary", "encoding", "label_offset", "single_label", "pretrain_ckpt", *_ZERO_SHOT_VIEW),
+    *("model_dir", "overwrite", "budget", "stall_timeout"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +78,10 @@ class FitRequest:
             if only_for_build:
                 raise UserError(f"--{only_for_build[0]} is for building records, but --data_dir has some; drop one")
         elif not only_for_build:
-            raise UserError("give --list=LABELS, --images=DIR with a folder per class, or --data_dir=RECORDS")
+            raise UserError(
+                "give --list=LABELS, --images=DIR with a folder per class, --data_dir=RECORDS, "
+                "or only the class names as --dictionary=FILE"
+            )
         else:
             settings = {name: given.pop(name) for name in for_build}
             settings["output"] = settings.get("output") or str(model_dir / "records")
@@ -80,6 +92,45 @@ class FitRequest:
         # Making a TrainConfig also checks the flags.
         given["data_dir"] = str(Path(TrainConfig(**given).data_dir or "").absolute())
         return cls(budget, build, given, model_dir, overwrite, recipe)
+
+
+@dataclass(frozen=True)
+class ZeroShotRequest:
+    """A fit from class names alone."""
+
+    dictionary: Path
+    encoding: str | None
+    label_offset: int
+    single_label: bool
+    weights: str | None
+    view: Mapping[str, Any]  # These fields of the model's description were given.
+    model_dir: Path
+    overwrite: bool
+    stall_timeout: float
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> Self:
+        if unused := sorted(flags.keys() - _OF_ZERO_SHOT):
+            raise UserError(
+                f"--{unused[0]} does not apply to a fit from class names alone; drop it, or give labels as --list"
+            )
+        asked = TrainConfig(**{name: flags[name] for name in flags.keys() & declarations(TrainConfig).keys()})
+        return cls(
+            dictionary=Path(flags["dictionary"]),
+            encoding=flags.get("encoding"),
+            label_offset=flags.get("label_offset") or 0,
+            single_label=bool(flags.get("single_label")),
+            weights=asked.pretrain_ckpt,
+            view={name: value for name in flags.keys() & _ZERO_SHOT_VIEW if (value := getattr(asked, name))},
+            model_dir=Path(asked.model_dir),
+            overwrite=flags.get("overwrite", False),
+            stall_timeout=asked.stall_timeout,
+        )
+
+
+def is_zero_shot(flags: Mapping[str, Any]) -> bool:
+    """An empty --list, as from a variable that is not set, is a mistake and no wish for a model without labels."""
+    return bool(flags.get("dictionary")) and flags.keys().isdisjoint(_OF_PICTURES)
 
 
 def keeps_frozen(given: Mapping[str, Any]) -> bool:

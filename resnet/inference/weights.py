@@ -21,6 +21,10 @@ from resnet.records.dictionary import read_dictionary
 
 log = logging.getLogger(__name__)
 _OVERRIDES = ("activation", "image_size", "view", "eval_crop", "interpolation", "eval_flips")
+UNTUNED = (
+    "This model was made from class names alone, so its thresholds are untuned: a score of 0.5 is only a guess. "
+    "`resnet evaluate` tunes them on labelled pictures."
+)
 
 
 def read_model(settings: WeightsSettings) -> Pretrained:
@@ -57,6 +61,8 @@ def read_model(settings: WeightsSettings) -> Pretrained:
         blank_head = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         model = dataclasses.replace(model, weights=model.weights | blank_head)
     log.info("%s", describe(model))
+    if model.is_zero_shot and not getattr(settings, "thresholds", None):
+        log.warning(UNTUNED)
     return model
 
 

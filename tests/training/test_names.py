@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score
 
+import resnet
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.evaluation.cache.labels import SparseLabels
@@ -22,6 +23,7 @@ from resnet.training.solving.features import RandomFeatures
 from tests.data_support import built, numbered_list
 from tests.model.test_second_backbone import train
 from tests.model.test_sources import save
+from tests.support import run_resnet
 from tests.weights import write_siglip
 
 SPEC = ModelSpec(architecture="v1.5", depth=18, width=16, head="kernel", class_num=12, prototypes=1024)
@@ -110,6 +112,12 @@ def test_names_become_words(name, words):
     assert names.prompts_of([name]) == ({0: f"a photo of {words}."} if words else {})
 
 
+def test_a_few_names_without_a_word_among_many_words_are_names_too():
+    words = [f"kind {chr(0x4E00 + number)}" for number in range(38)]
+    assert [*names.prompts_of([*words, "F-16", "?"]).items()][38:] == [(38, "a photo of f 16.")]
+    assert len(names.prompts_of([*words, "c1", "c2", "c3"])) == 38
+
+
 def test_a_numbering_has_no_words_but_its_descriptions():
     described = ["a well-fed Cat", "An aerial photo of a farm", *[""] * 98]
     found = names.prompts_of([f"class_{number}" for number in range(100)], described)
@@ -161,3 +169,27 @@ def test_training_embeds_the_descriptions_that_the_records_were_built_with(sourc
     model = train(tmp_path / "records", tmp_path / "run", pretrain_ckpt=source, **settings)
     assert seen[:3] == ["a photo of a grey bird.", "a photo of dog.", "a photo of a class without pictures."]
     assert model.weights[f"{CLASSIFIER}/kernel"][:, 3].any()
+
+
+def test_codes_give_the_very_model_that_no_prior_gives(source, tmp_path, caplog):
+    (tmp_path / "names.txt").write_text("c0\nc1\nc2\n")
+    built(numbered_list(tmp_path, 12, 3), tmp_path / "records", dictionary=str(tmp_path / "names.txt"))
+    settings = {"pretrain_ckpt": source, "head": "kernel", "cache_features": True, "prototypes": 2048}
+    plain, named = (train(tmp_path / "records", tmp_path / str(on), name_prior=on, **settings) for on in (False, True))
+    np.testing.assert_equal(named.weights, plain.weights)
+    train(tmp_path / "records", tmp_path / "linear", pretrain_ckpt=source, name_prior=True)
+    assert "--name_prior does nothing without --head=kernel" in caplog.text
+
+
+@pytest.mark.slow
+def test_two_backbones_on_two_ranks_score_a_class_without_pictures_by_its_name(source, tmp_path):
+    (tmp_path / "names.txt").write_text("\n".join(classes := ("cat", "dog", "owl", "a zebra")))
+    built(numbered_list(tmp_path, 24, 3), tmp_path / "records", dictionary=str(tmp_path / "names.txt"))
+    (tmp_path / "second").mkdir()
+    flags = [f"--pretrain_ckpt={source}", f"--second_backbone={save('dinov2', tmp_path / 'second')}", "--name_prior"]
+    flags += ["--head=kernel", "--cache_features", "--max_iter=0", "--image_size=32", "--view=squash", "--loss=bce"]
+    run_resnet("train", "--data_dir=records", "--model_dir=run", *flags, ranks=2, cwd=tmp_path)
+    model, paths = resnet.load_model(tmp_path / "run"), sorted(tmp_path.glob("*.jpg"))
+    likeness = model.features(paths)[:, :12] @ names.class_texts(source, classes)[3]
+    assert model.spec.second
+    assert np.corrcoef(model.scores(paths)[:, 3], likeness)[0, 1] > 0.8

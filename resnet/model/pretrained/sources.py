@@ -71,4 +71,4 @@ def _read_safetensors(path: Path, plugged_in: ModelSpec | None) -> Pretrained:
 def _ours(checkpoint: file.Checkpoint, path: Path) -> Pretrained:
     check_network(checkpoint, str(path))
     weights = fitted(checkpoint.spec, checkpoint.model_weights(), str(path))
-    return Pretrained(checkpoint.spec, weights, OURS, checkpoint.step)
+    return Pretrained(checkpoint.spec, weights, OURS, checkpoint.step, is_zero_shot=file.ZERO_SHOT in checkpoint.state)

@@ -18,6 +18,7 @@ from resnet.evaluation.cache.features import Features
 from resnet.evaluation.cache.labels import SparseLabels
 from resnet.evaluation.cache.store import Places
 from resnet.model.frozen import pooled
+from resnet.parts.heads.kernel import KERNEL
 from resnet.parts.heads.linear import CLASSIFIER
 from resnet.progress import ProgressBar
 from resnet.records import Dataset
@@ -37,6 +38,8 @@ def prepare_features(
 ) -> dict[str, Features]:
     """Collective. Puts a solved head in `start.tensors`, and returns the features that the run uses, by split."""
     run = start.run
+    if run.settings.name_prior and run.spec.head != KERNEL and world.is_root:
+        log.warning("WARNING: --name_prior does nothing without --head=kernel")
     splits = ("train", "val") if run.settings.cache_features else ("train",) if start.solves_head else ()
     wanted = {split: datasets[split] for split in splits if split in datasets}
     found, reason = cache_features(start, wanted, world, requests, watchdog)

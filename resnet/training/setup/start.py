@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from resnet.checkpoints import folder
-from resnet.checkpoints.file import MODEL, Checkpoint
+from resnet.checkpoints.file import MODEL, ZERO_SHOT, Checkpoint
 from resnet.checkpoints.history import METRICS_FILE
 from resnet.comm.runtime import Runtime
 from resnet.comm.world import World
@@ -58,6 +58,8 @@ def guard_new_run(model_dir: Path, weights: str | None) -> None:
     Only those of an earlier try that saved no checkpoint may be replaced.
     """
     refuse_url(model_dir)
+    if ZERO_SHOT in folder.newest_state(model_dir):
+        raise UserError(f"{model_dir} holds a model that was made from class names alone; use another --model_dir")
     if not folder.newest(model_dir):
         paths = [model_dir / name for name in (SETTINGS_FILE, METRICS_FILE, VERSIONS_FILE, folder.BEST)]
         inputs = [weights] if weights else []

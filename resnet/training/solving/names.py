@@ -26,6 +26,7 @@ _ANYTHING = (
 _WORD = re.compile(r"[^\W\d_]{2}|[^\W\x00-\u024f]")  # In many scripts, one sign is a word.
 _CAPTION = re.compile(r"(an? |the )?([\w-]+ ){0,2}(photo|photograph|picture|image) of ")
 _MOST_NUMBERED = 50  # More names than this that differ only in their digits are a numbering, as `class 17` is.
+_FEW = 0.05  # If at most this share of the names have no word, they are real names, as `f-16` is.
 _TEXTS_FOR_UNIT_RIDGE = 130
 _TEXTS_AT_A_TIME = 96
 _SLOPE, _EVEN_ODDS = 25.0, 0.1  # Without labels, these turn a cosine into a logit.
@@ -99,12 +100,13 @@ def prompts_of(names: Sequence[str], descriptions: Sequence[str] | None = None) 
     plain = [readable(name) for name in names]
     stems = [re.sub(r"\d", "", name) for name in plain]
     numberings = {stem for stem, count in Counter(stems).items() if count > _MOST_NUMBERED}
+    has_few_codes = sum(not _WORD.search(name) for name in plain) <= _FEW * len(plain)
     prompts = {}
     for index, (name, stem) in enumerate(zip(plain, stems, strict=True)):
         if descriptions and descriptions[index]:
             # The tokenizer drops punctuation, which would join the words on both sides.
             prompts[index] = _prompt(re.sub(r"[-_/]", " ", descriptions[index]).lower())
-        elif _WORD.search(name) and stem not in numberings:
+        elif (_WORD.search(name) or (has_few_codes and re.search(r"\w", name))) and stem not in numberings:
             prompts[index] = _prompt(name)
     return prompts
 
