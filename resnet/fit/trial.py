@@ -1,10 +1,11 @@
 """Try the candidate backbones on a sample of the training pictures. Imports TensorFlow."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,19 @@ def _download(weights: str) -> None:
         hub.download(weights.removeprefix("hf:"))
 
 
+@contextlib.contextmanager
+def _quiet_trainer() -> Iterator[None]:
+    """The trainer's account of each pass would bury the scores."""
+    trainer = logging.getLogger("resnet.training")
+    level = trainer.level
+    trainer.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        trainer.setLevel(level)
+
+
+@_quiet_trainer()
 def try_backbones(
     trial: backbones.Trial,
     frozen: Choices,
