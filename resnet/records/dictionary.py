@@ -116,6 +116,8 @@ def _described(path: Path, lines: list[tuple[int, str]], offset: int) -> Diction
     if not (table := _table(path, lines)):
         return None
     heading, numbers, rows = table
+    if not rows:
+        raise UserError(f"{path} names no class; write one a line below the heading")
     columns = dict(enumerate(zip(*rows, strict=True)))
     descriptions = columns.pop(next(place for place, title in enumerate(heading) if title in _DESCRIPTION_HEADINGS))
     keys = {place: [_CELL.sub(_as_whole_number, f"{cell},")[:-1] for cell in cells] for place, cells in columns.items()}
@@ -149,7 +151,7 @@ def _described(path: Path, lines: list[tuple[int, str]], offset: int) -> Diction
 
 def _table(path: Path, lines: list[tuple[int, str]]) -> tuple[list[str], list[int], list[list[str]]] | None:
     """The heading that has `description`, and the line number and the cells of each row below it."""
-    for start, delimiter in itertools.product(range(min(len(lines) - 1, _MOST_HEADING_LINES)), "\t;,|"):
+    for start, delimiter in itertools.product(range(min(len(lines) - 1, _MOST_HEADING_LINES) or 1), "\t;,|"):
         heading = [loose_name(cell.strip(' "'))[1:] for cell in lines[start][1].split(delimiter)]
         is_class = re.fullmatch(rf"\d+|{_KEY}", heading[0])  # A class may be called `description`.
         if _DESCRIPTION_HEADINGS.intersection(heading) and sum(map(bool, heading)) > 1 and not is_class:

@@ -68,6 +68,7 @@ def test_the_word_description_alone_describes_nothing(tmp_path, text, names):
         ("description,name\na small, wise bird,owl\n", ":2: more cells than the heading"),
         ("kind,sort,description\nowl,bird,wise\n", "which column has the class names"),
         ("", "names no class"),
+        ("name,description\n", "names no class"),
         ("1 cat\n2 dog\n", "has no class 0"),
         ("0 cat\n0 dog\n", ":2: 0 is not a new index"),
         ("0 cat\ndog\n2 owl\n", ":2: 'dog' lacks the index"),
