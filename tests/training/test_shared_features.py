@@ -28,6 +28,7 @@ from resnet.inputs.selection import Subset
 from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.records import open_splits
+from tests import support
 
 TINY = ModelSpec(architecture="v1.5", depth=18, width=2, class_num=3, image_size=32)
 WEIGHTS = initial_weights(TINY, 0)
@@ -115,8 +116,9 @@ def test_features_that_are_not_finite_are_not_kept(monkeypatch):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "tensorflow"])
-def test_features_do_not_depend_on_their_batch(kernels):
-    spec = ModelSpec(architecture="dinov2", depth=1, width=384, class_num=3, image_size=42)
+@pytest.mark.parametrize("architecture", ["dinov2", "siglip"])
+def test_features_do_not_depend_on_their_batch(kernels, architecture):
+    spec = ModelSpec(architecture=architecture, depth=1, width=384, class_num=3, image_size=48)
     weights, files, speed = (
         initial_weights(spec, 0),
         list(map(picture, range(17))),
@@ -129,22 +131,22 @@ def test_features_do_not_depend_on_their_batch(kernels):
     np.testing.assert_array_equal(apart.maps, together.maps[[16, 5, 2]])
 
 
-@pytest.mark.parametrize("trouble", [None, "off", "small", "file", "full"])
+@pytest.mark.parametrize("trouble", [None, "off", "small", "file", "full", "read-only"])
 def test_a_stopped_pass_goes_on_whatever_ails_the_cache(records, tmp_path, monkeypatch, trouble):
     if trouble in ("off", "small"):
         monkeypatch.setenv(store.SIZE_VARIABLE, "0" if trouble == "off" else "1e-9")
     elif trouble == "file":
         (tmp_path / "file").touch()
         monkeypatch.setenv("RESNET_CACHE_DIR", str(tmp_path / "file"))
-    elif trouble == "full":
-        write = segments.Segments.write
+    elif trouble in ("full", "read-only"):
+        write, code = segments.Segments.write, errno.EDQUOT if trouble == "full" else errno.EROFS
 
-        def over_quota(self, entries):
+        def refuse(self, entries):
             if self.folder == store.shared_folder():
-                raise OSError(errno.EDQUOT, "Disk quota exceeded")
+                raise OSError(code, os.strerror(code))
             write(self, entries)
 
-        monkeypatch.setattr(segments.Segments, "write", over_quota)
+        monkeypatch.setattr(segments.Segments, "write", refuse)
     with contextlib.closing(Backbones(TINY, WEIGHTS, AS_FILES_SAY, World(), Places(tmp_path))) as backbones:
         next(filling.fill(filling.blank(records, TINY, World()), records, backbones, World(), 1))
     assert features(records, Places(tmp_path))[1] == 44 - 16
@@ -237,6 +239,22 @@ def test_jobs_that_write_read_and_evict_at_once_see_only_sound_entries(monkeypat
         assert all(pool.map(job, range(4)))
     put([0])
     assert sum(path.stat().st_size for path in store.shared_folder().iterdir()) <= 50_000
+
+
+def test_a_cache_that_nobody_may_change_still_serves(monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    put([0])
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(segments, "atomic_writer", refuse)
+    put([1])
+    assert present(range(2)) == [0] and "set RESNET_CACHE_DIR" in caplog.text
+
+
+def test_tests_and_their_commands_have_a_cache_of_their_own(tmp_path_factory):
+    assert store.shared_folder().is_relative_to(tmp_path_factory.getbasetemp())
+    assert support.environment()["RESNET_CACHE_DIR"] == str(store.shared_folder().parent)
 
 
 def test_the_cache_is_private(monkeypatch, caplog):

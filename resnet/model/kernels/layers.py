@@ -1,8 +1,10 @@
 """The layers of a network on our compiled kernels, for float32 and NHWC with known shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import tensorflow as tf
 from tensorflow import Tensor
 
 from resnet.model.kernels import gradients
@@ -39,6 +41,12 @@ class CompiledLayers(PlainLayers):
     def attention(self, x: Tensor, heads: int) -> Tensor:
         return gradients.attention(self._kernels, x, heads)
 
+    def patches(self, name: str, x: Tensor, filters: int, size: int) -> Tensor:
+        return self._by_picture(partial(super().patches, name, filters=filters, size=size), x)
+
+    def unit_length(self, x: Tensor) -> Tensor:
+        return self._by_picture(super().unit_length, x)
+
     def norm_pool(self, name: str, x: Tensor) -> Tensor:
         if not self._fuses_norms:
             return super().norm_pool(name, x)
@@ -69,6 +77,10 @@ class CompiledLayers(PlainLayers):
         for unit, (norm, _) in used.items():
             self._note(unit.norm, norm)
         return y
+
+    def _by_picture(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """The last bits of TensorFlow's ops depend on the size of a batch, and those of cached features must not."""
+        return tf.concat(list(map(layer, tf.split(x, len(x)))), 0) if self._backend.folds else layer(x)
 
     def _use_of(self, unit: Unit) -> gradients.Unit:
         [kernel] = self._variables(unit.conv, "kernel")
