@@ -1,6 +1,6 @@
 """Score a network on a data set, with the records shared among the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,11 +34,12 @@ def evaluate(
     features: Features | None = None,
     cuts: np.ndarray | None = None,
     digests: dict[str, str] | None = None,
+    known_logits: Mapping[int, np.ndarray] | None = None,
 ) -> Evaluation:
     """All ranks call this. `on_batch(logits, batch)` sees this rank's batches, and may return True to stop early.
 
     With the data set's `features`, the network is only a head. The `digests` of an earlier call save reading each
-    record a second time.
+    record a second time. `known_logits` take the place of the network's, by record.
     """
     spec = network.spec
     scorer = Scorer(spec.class_num, spec.activation, positive_from, cuts)
@@ -53,6 +54,9 @@ def evaluate(
         logits = np.empty((0, spec.class_num), np.float32)
         if len(batch.records):
             logits = over_turns(network.infer, batch.images, batch.sideways)[1]
+        if known_logits:
+            for row, record in enumerate(batch.records.tolist()):
+                logits[row] = known_logits.get(record, logits[row])
         scorer.add(logits, batch.labels)
         if not digests:
             digester.add(batch.records, label_codes(batch.labels, positive_from))

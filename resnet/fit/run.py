@@ -25,10 +25,12 @@ from resnet.fit.folders import FROZEN, UNFROZEN
 from resnet.fit.stages import DEADLINE, Stage, elapsed, run_stage
 from resnet.fit.survey import oldest_gpu, step_precision
 from resnet.inference.evaluate import evaluate_model
+from resnet.inference.scoring import load_model
 from resnet.prepare import build, was_built_from
 from resnet.training.run import finish
 from resnet.training.setup.interrupts import Interrupted, InterruptibleWorld, stop_if_signalled
 from resnet.training.setup.plugins import load_parts
+from resnet.training.setup.weights import reading_once
 
 if TYPE_CHECKING:
     from resnet.fit.plan import Planner
@@ -44,9 +46,10 @@ def fit(request: FitRequest) -> str | None:
         world, watchdog = join_watched(stack, asked.stall_timeout, signalled)
         watchdog.enter("fitting", math.inf)  # The steps have limits of their own, and this one hears the heartbeats.
         try:
-            planner, stopped_by = _prepare(request, asked, world, signalled)
-            if stopped_by := stopped_by or _train(request, planner, world, signalled):
-                return stopped_by
+            with reading_once():
+                planner, stopped_by = _prepare(request, asked, world, signalled)
+                if stopped_by := stopped_by or _train(request, planner, world, signalled):
+                    return stopped_by
         except Interrupted:
             log.info("Stopped by a signal; the same command resumes")
             return "signal"
@@ -154,8 +157,9 @@ def _score(request: FitRequest, records: int, world: World) -> None:
     settings["max_rejects"] = request.given.get("max_rejects", EvaluateConfig.max_rejects)
     settings["overwrite"] = request.overwrite
     settings["xla"] = False  # A validation set is scored sooner than a GPU's program is compiled.
-    evaluate_model(EvaluateConfig(**settings), world)
-    write_report(ReportConfig(**settings), world)
+    model = load_model(EvaluateConfig(**settings), world)
+    evaluate_model(EvaluateConfig(**settings), world, model)
+    write_report(ReportConfig(**settings), world, model)
     log.info(
         "Fitted in %.0f s, of a budget of %.0f s; try: resnet predict --model_dir=%s PICTURE",
         elapsed(),

@@ -74,9 +74,9 @@ class Engine:
         """The picture's pixels, and a heat map of their size for each label that `choose` takes from the logits."""
         pixels = self._pixels(picture)
         upright, sideways = self._views(pixels)
-        heats = {0: Heat(self._plain_network, upright)}
+        heats = {0: Heat(self._float32_network, upright)}
         if sideways is not None:
-            heats |= {turns: Heat(self._plain_network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
+            heats |= {turns: Heat(self._float32_network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
         logits = np.stack([heat.logits - TURN_MARGIN * bool(turns) for turns, heat in heats.items()])
         labels, maps = choose(logits.max(axis=0)), {}
         # A class's map comes from the view that gave its score.
@@ -87,9 +87,9 @@ class Engine:
         return pixels, [(label, maps[label.index]) for label in labels]
 
     @functools.cached_property
-    def _plain_network(self) -> Network:
-        """Heat maps are always computed in float32, on TensorFlow's plain ops."""
-        return Network(self._spec, self._weights)
+    def _float32_network(self) -> Network:
+        """Heat maps are always computed in float32. They need the gradient of the head alone."""
+        return self._network if self._network.backend.dtype == tf.float32 else Network.frozen(self._spec, self._weights)
 
     def _decode_ahead(
         self, items: Iterator[T], picture_of: Callable[[T], object], batch_size: int

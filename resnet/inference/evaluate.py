@@ -19,18 +19,19 @@ from resnet.inference.places import evaluation_files
 from resnet.inference.results import SCORE_FILES, ClassRow, Results, class_rows, interval_of, interval_text, score_of
 from resnet.inference.selection import thresholds_as_json
 from resnet.inference.weights import class_names
+from resnet.model.pretrained import Pretrained
 from resnet.records.checks import listing
 
 log = logging.getLogger(__name__)
 _MOST_SHOWN, _MOST_SUSPECTS = 100, 1000
 
 
-def evaluate_model(config: EvaluateConfig, world: World) -> None:
+def evaluate_model(config: EvaluateConfig, world: World, model: Pretrained | None = None) -> None:
     """All ranks call this. Rank 0 prints the metrics and writes the files."""
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     split = world.on_root(lambda: splits.find_split(config, saved))
     files = world.on_root(lambda: evaluation_files(config, saved, split))
-    task = scoring.prepare(config, saved, split, world)
+    task = scoring.prepare(config, saved, split, world, model)
     world.on_root(lambda: check_output_folder(files.paths[0].parent))
     outcome = scoring.score(task, config.batch_size, world)
     world.on_root(lambda: _publish(config, task, outcome, files) if outcome else None)

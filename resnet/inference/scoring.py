@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from resnet.comm.runtime import start_tensorflow
+from resnet.comm.watchdog import watched
 from resnet.comm.world import SharedError, World
 from resnet.config.execution import InferenceSettings
 from resnet.config.inference import ScoringSettings
@@ -114,11 +115,18 @@ def open_split(
     return dataset
 
 
-def prepare(config: ScoringSettings, saved: Mapping[str, Any], split: Split, world: World) -> Task:
+def load_model(config: ScoringSettings, world: World) -> Pretrained:
     """All ranks call this, but only rank 0 needs to see the model."""
     start_tensorflow(world)
     world.together(lambda: load_plugins(config.plugins))
-    model = world.on_root(lambda: classifier(read_model(config)))
+    return world.on_root(lambda: classifier(read_model(config)))
+
+
+def prepare(
+    config: ScoringSettings, saved: Mapping[str, Any], split: Split, world: World, model: Pretrained | None = None
+) -> Task:
+    """All ranks call this. A `model` from `load_model` spares reading it again."""
+    model = model or load_model(config, world)
     dataset = open_split(config, saved, split, model.spec, world)
     if not (config.split == "train" or config.keep_copies or (saved.get("keep_copies") and is_own_data(config, saved))):
         dataset = unseen(dataset, config.model_dir, world)
@@ -145,9 +153,11 @@ def score(
     dataset, spec, features = task.dataset, task.model.spec, _cached_features(task, world)
 
     def load_network() -> Network:
-        backend = Backend(head_only=True) if features else Backend.for_inference(spec, task.speed)
+        backend = Backend(head_only=True, folds=True) if features else Backend.for_inference(spec, task.speed)
         return Network(spec, task.model.weights, backend)
 
+    threads = start_tensorflow(world).threads
+    turned = world.together(lambda: _turned_logits(task, batch_size, world, threads)) if features else {}
     network = world.together(load_network)
     shape = len(dataset), spec.class_num
     maker = world.together(lambda: TableMaker(shape, spec.activation, task.positive_from, world))
@@ -160,8 +170,8 @@ def score(
             if on_batch:
                 on_batch(logits, batch)
 
-        reading = batch_size, task.positive_from, start_tensorflow(world).threads
-        evaluation = evaluate(network, dataset, world, *reading, follow, features, task.cuts)
+        reading = batch_size, task.positive_from, threads
+        evaluation = evaluate(network, dataset, world, *reading, follow, features, task.cuts, known_logits=turned)
     world.on_root(lambda: report_bad(evaluation.bad, dataset))
     table, groups = maker.finish(), catalog_of(dataset, world).rows["unit"]
     if not table:
@@ -181,7 +191,6 @@ def _cached_features(task: Task, world: World) -> "Features | None":
     """Use the cache only if it gives the exact scores: it needs pooled features, and scoring in float32."""
     from resnet.evaluation.cache import filling
     from resnet.evaluation.cache.store import Places
-    from resnet.inputs.pipeline import has_sideways
 
     spec = task.model.spec
     if not task.cache_in or task.speed.precision != "float32" or not structure_of(spec).head_only_pools:
@@ -190,10 +199,27 @@ def _cached_features(task: Task, world: World) -> "Features | None":
         return None
     dataset, weights = task.dataset, task.model.weights
     cached = world.on_root(lambda: filling.count_cached(dataset, spec, weights, task.cache_in))
-    if 2 * cached < len(dataset) or world.on_root(lambda: has_sideways(dataset, spec.view)):
+    if 2 * cached < len(dataset):
         return None
     places, threads = Places(task.cache_in, is_own_read_only=True), start_tensorflow(world).threads
     return filling.features_of(dataset, spec, weights, world, threads, places, task.speed).features
+
+
+def _turned_logits(task: Task, batch_size: int, world: World, threads: int) -> dict[int, np.ndarray]:
+    """The cache holds upright views only, so those of this rank's pictures that may lie on a side need the network."""
+    from resnet.inputs.pipeline import evaluation_batches, share_of, sideways_records
+    from resnet.inputs.viewing import over_turns
+    from resnet.model.network import Network
+
+    dataset, spec = task.dataset, task.model.spec
+    if not (records := sideways_records(dataset, share_of(dataset, world), spec.view)):
+        return {}
+    network, logits = Network.frozen(spec, task.model.weights, task.speed), dict[int, np.ndarray]()
+    for batch in watched(evaluation_batches(dataset, world, spec, batch_size, threads, records), "reading the records"):
+        if len(batch.records):
+            rows = over_turns(network.infer, batch.images, batch.sideways)[1]
+            logits |= dict(zip(batch.records.tolist(), rows, strict=True))
+    return logits
 
 
 def _open_for(spec: ModelSpec, source: Source, settings: RecordSettings, world: World) -> Dataset:

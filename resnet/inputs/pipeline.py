@@ -130,8 +130,7 @@ def evaluation_batches(
 
     The view is a graph, which prediction and the exports share, so tf.data's threads run it.
     """
-    share = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
-    own, types = share if records is None else records, (tf.string, tf.int32, tf.bool)
+    own, types = share_of(dataset, world) if records is None else records, (tf.string, tf.int32, tf.bool)
     waiting: dict[int, Samples] = {}  # Only pictures pass through the graph.
 
     def read(number: int, prepare: Prepare = decoding.prepare) -> Sequence[np.ndarray]:
@@ -182,10 +181,14 @@ def picture_sizes(dataset: Dataset, numbers: Iterable[int]) -> Iterator[tuple[in
             yield read_picture(dataset, number, decoding.prepare).picture.size
 
 
-def has_sideways(dataset: Dataset, view: str) -> bool:
-    """Return whether evaluation would also turn some picture. Cached features hold the upright view only."""
-    sizes = picture_sizes(dataset, range(len(dataset) if view in ODD_AXIS else 0))
-    return any(may_lie_on_side(view, np.array(size, np.float32)) for size in sizes)
+def sideways_records(dataset: Dataset, numbers: Iterable[int], view: str) -> list[int]:
+    """Return those of the records that evaluation would also turn."""
+    sizes = ((number, size) for number in numbers if view in ODD_AXIS for size in picture_sizes(dataset, [number]))
+    return [number for number, size in sizes if may_lie_on_side(view, np.array(size, np.float32))]
+
+
+def share_of(dataset: Dataset, world: World) -> range:
+    return range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
 
 
 def preview(dataset: Dataset, count: int, config: InputConfig) -> tuple[np.ndarray, np.ndarray]:

@@ -16,13 +16,14 @@ from resnet.inference.outputs import check_output_folder, open_output, writing
 from resnet.inference.places import report_file
 from resnet.inference.results import interval_of
 from resnet.inference.splits import Split, find_split
+from resnet.model.pretrained import Pretrained
 from resnet.report.findings import MistakeFinder, find
 from resnet.report.page import Scored, render
 
 log = logging.getLogger(__name__)
 
 
-def write_report(config: ReportConfig, world: World) -> None:
+def write_report(config: ReportConfig, world: World, model: Pretrained | None = None) -> None:
     """All ranks call this. Rank 0 writes the page."""
     folder = scoring.run_folder(config.model_dir)
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
@@ -31,7 +32,7 @@ def write_report(config: ReportConfig, world: World) -> None:
     guarded = world.on_root(lambda: report_file(config, saved, split))
     output = Path(config.output or guarded.paths[0])
     world.on_root(lambda: _check_output(output))
-    scored = _score(config, saved, split, world) if split else None
+    scored = _score(config, saved, split, world, model) if split else None
 
     def write() -> None:
         page = render(Path(config.model_dir).resolve().name, history, saved, scored, why_unscored)
@@ -71,8 +72,10 @@ def _check_output(output: Path) -> None:
         raise UserError(f"cannot write {output}; give a file in a folder that you may write in as --output")
 
 
-def _score(config: ReportConfig, saved: Mapping[str, Any], split: Split, world: World) -> Scored | None:
-    task = scoring.prepare(config, saved, split, world)
+def _score(
+    config: ReportConfig, saved: Mapping[str, Any], split: Split, world: World, model: Pretrained | None
+) -> Scored | None:
+    task = scoring.prepare(config, saved, split, world, model)
     finder = MistakeFinder(task.model.spec.activation, task.positive_from, config.mistakes)
     outcome = scoring.score(
         task, config.batch_size, world, lambda logits, batch: finder.add(logits, batch.labels, batch.records)

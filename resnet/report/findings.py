@@ -144,7 +144,8 @@ def _with_heat(task: Task, cases: Sequence[Mistake]) -> list[Mistake]:
 
     if not cases:
         return []
-    spec = dataclasses.replace(task.model.spec, conversion=task.dataset.pending_conversion)
+    # These maps are most of a report's time, and mirror images would double it.
+    spec = dataclasses.replace(task.model.spec, conversion=task.dataset.pending_conversion, eval_flips="none")
     engine, drawn = Engine(dataclasses.replace(task.model, spec=spec), start_tensorflow().threads), []
     for case in with_pictures(cases, task.dataset):
         try:

@@ -88,7 +88,8 @@ class Loop:
                 # A request to stop may have come during the pause.
                 self._next_batch = self._agree(self._next_batch.micro_batches, self._next_batch.input_seconds)
 
-        self.saver.save_if_due(by_clock=False)
+        if state.step or not self.settings.cache_features:  # A solved head is scored in a moment, and saved after that.
+            self.saver.save_if_due(by_clock=False)
         stopped_by = recompute_statistics(self.trainer, self._take_batch, self.world, self.watchdog)
         if not stopped_by:
             self._evaluate_if_due()

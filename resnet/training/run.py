@@ -34,6 +34,7 @@ from resnet.training.setup.interrupts import (
 from resnet.training.setup.plugins import has_own_parts, load_parts, overruled_flags, try_parts
 from resnet.training.setup.resolve import cautions, facts_of, split_batch
 from resnet.training.setup.start import Start, broadcast_start, find_start, guard_new_run
+from resnet.training.setup.weights import release_pretrained
 from resnet.training.stopping import STOP_FILE
 
 log = logging.getLogger(__name__)
@@ -93,6 +94,7 @@ def train(config: TrainConfig, callbacks: Iterable[object] = ()) -> TrainResult:
             checkpoint = world.on_root(lambda: finish(config.model_dir, reason))
             return TrainResult(state.step, reason, checkpoint, {})
         del start  # TensorFlow has its own copy of the weights now.
+        release_pretrained()
         pause = LauncherPause(world, signalled, lambda: _describe_lost_steps(config.model_dir, state.step))
         closed_last.enter_context(pause)
         stopped_by = loop.run()

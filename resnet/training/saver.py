@@ -24,7 +24,7 @@ from resnet.training.reporting.logs import UNWRITTEN_METRICS
 from resnet.training.setup.start import Start
 from resnet.training.state import is_multiple
 from resnet.training.stopping import SLOW_SECONDS, StopRequests
-from resnet.training.trainer import Trainer
+from resnet.training.trainer import OPTIMIZER, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +95,8 @@ class CheckpointSaver:
         """
         self.wait()
         state, tensors = self._state, self._trainer.state_dict()
+        if not state.step:  # The optimiser's slots are all zero, as they are when a checkpoint lacks them.
+            tensors = {name: value for name, value in tensors.items() if not name.startswith(OPTIMIZER)}
         self._check_replicas(tensors)
         if self._world.is_root:
             saved = dataclasses.asdict(state) | {

@@ -1,6 +1,7 @@
 """Models as the Hugging Face hub keeps them: a safetensors file, and JSON files beside it."""
 
 import contextlib
+import io
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -71,8 +72,14 @@ def _read_wanted(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, np.n
                     )
                 first, end = entry["data_offsets"]
                 file.seek(start + first)
-                tensors[name] = np.frombuffer(bytearray(file.read(end - first)), _TYPES[kind]).reshape(entry["shape"])
+                tensors[name] = _read_bytes(file, min(end - first, size)).view(_TYPES[kind]).reshape(entry["shape"])
     return tensors
+
+
+def _read_bytes(file: io.BufferedReader, count: int) -> np.ndarray:
+    """Reading straight into the array spares a copy."""
+    array = np.empty(count, np.uint8)
+    return array[: file.readinto(array.data)]
 
 
 def read_config(path: Path) -> dict[str, Any]:

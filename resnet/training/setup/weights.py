@@ -1,9 +1,10 @@
 """The weights of a new run are pretrained where they fit, and otherwise new."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,6 +24,23 @@ from resnet.training.setup.resolve import model_spec
 
 log = logging.getLogger(__name__)
 _BACKBONE_FLAGS = {"architecture": "architecture", "depth": "resnet_size", "width": "width"}
+_latest: dict[Hashable, Pretrained] | None = None  # Within `reading_once`, it holds the model that was read last.
+
+
+@contextlib.contextmanager
+def reading_once() -> Iterator[None]:
+    """Within this, asking for the same pretrained weights again gives the same arrays, which nobody may change."""
+    global _latest
+    _latest = {}
+    try:
+        yield
+    finally:
+        _latest = None
+
+
+def release_pretrained() -> None:
+    if _latest:
+        _latest.clear()
 
 
 def read_pretrained(asked: TrainConfig, data: DataFacts) -> Pretrained | None:
@@ -39,8 +57,12 @@ def read_pretrained(asked: TrainConfig, data: DataFacts) -> Pretrained | None:
         return None
     is_plugged_in = asked.architecture not in (None, *BACKBONES.built_in())
     source = choose(asked.pretrain_ckpt, asked.checkpoint)
-    first = load_weights(source, model_spec(asked, data) if is_plugged_in else None)
-    return with_second(first, load_weights(asked.second_backbone)) if asked.second_backbone else first
+    plugged_in, latest = model_spec(asked, data) if is_plugged_in else None, {} if _latest is None else _latest
+    if (key := (source, plugged_in, asked.second_backbone)) not in latest:
+        latest.clear()
+        first = load_weights(source, plugged_in)
+        latest[key] = with_second(first, load_weights(asked.second_backbone)) if asked.second_backbone else first
+    return latest[key]
 
 
 def with_second(first: Pretrained, second: Pretrained) -> Pretrained:
