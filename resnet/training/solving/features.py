@@ -67,9 +67,12 @@ class RandomFeatures:
         yield projected.mean(axis=1) * self.scales[0]
         blocks = projected.reshape(*units.shape[:2], -1, WIDTH)
         for start in range(0, len(self._pairs), _PAIRS_AT_A_TIME):
-            ones, others = zip(*self._pairs[start : start + _PAIRS_AT_A_TIME], strict=True)
-            products = np.einsum("rmbw,rmbw->rbw", blocks.take(ones, axis=2), blocks.take(others, axis=2))
-            yield products.reshape(len(units), -1) * (self.scales[-1] / units.shape[1])
+            pairs = self._pairs[start : start + _PAIRS_AT_A_TIME]
+            products = np.empty((len(units), len(pairs), WIDTH), blocks.dtype)
+            for place, (one, other) in enumerate(pairs):
+                np.einsum("rmw,rmw->rw", blocks[:, :, one], blocks[:, :, other], out=products[:, place])
+            products *= self.scales[-1] / units.shape[1]
+            yield products.reshape(len(units), -1)
 
 
 def _directions(channels: int, count: int) -> np.ndarray:
