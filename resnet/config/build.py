@@ -68,7 +68,7 @@ class AnnotationSettings(Settings):
     minus_one: str | None = minus_one_setting()
     unlisted: str | None = unlisted_setting()
     corrections: str | None = setting(
-        None, "Table with the columns image, class and label, which overrules the labels."
+        None, "Table with the columns image, class and label, which overrules the labels. `resnet review` makes one."
     )
     keep_repeats: bool = setting(False, "Make a record of every row. Default: the rows of one image are joined.")
 
@@ -167,8 +167,11 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
     def check(self) -> None:
         if not self.output:
             raise UserError("--output is empty; name a folder for the shards")
-        if not (self.list or self.indexs or self.images):
-            raise UserError("give --list=LABELS, or --images=DIR with a folder per class")
+        if not (self.has_label_files or (self.corrections and self.dictionary)):
+            alone = "; for --corrections alone, give --dictionary" * bool(self.corrections)
+            raise UserError(f"give --list=LABELS, or --images=DIR with a folder per class{alone}")
+        if not self.has_label_files and (self.val_list or self.val_images or self.test_list or self.test_images):
+            raise UserError("a held-out set of your own needs labels to train on; give --list or --images")
         own_val, own_test = self.val_list or self.val_images or self.val_sheet, self.test_list or self.test_images
         has_splits = self.val_list or self.val_images or own_test or self.draws or self.splits_from
         if self.indexs and (self.list or has_splits or self.shards):
@@ -199,6 +202,11 @@ class BuildSettings(OriginalBuilderSettings, PictureSettings, TableSettings, Spl
             raise UserError("--add_ancestors needs a hierarchy; add --dictionary")
         if self.wants_single_label and (self.wants_dense or self.add_ancestors):
             raise UserError("single labels leave no room for --dense or --add_ancestors; drop one")
+
+    @property
+    def has_label_files(self) -> bool:
+        """Otherwise the corrections are the only labels."""
+        return bool(self.list or self.indexs or self.images)
 
     @property
     def wants_dense(self) -> bool:

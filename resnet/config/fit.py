@@ -27,7 +27,7 @@ _OF_FIRST_WEIGHTS = (
     *("pretrain_ckpt", "checkpoint", "second_backbone", "restore"),
     *("head_bias", "prototypes", "name_prior", "max_names"),
 )
-_OF_PICTURES = ("list", "images", "indexs", "data_dir", "config")  # A recipe may name records.
+_OF_PICTURES = ("list", "images", "indexs", "corrections", "data_dir", "config")  # A recipe may name records.
 _ZERO_SHOT_VIEW = _VIEW_FLAGS - {"eval_size"}
 _OF_ZERO_SHOT = {
     *("dictionary", "encoding", "label_offset", "single_label", "pretrain_ckpt", *_ZERO_SHOT_VIEW),

@@ -158,6 +158,30 @@ class Corrections:
         return resolved
 
 
+def no_labels() -> Annotations:
+    """What stands for the label files when the corrections add every picture."""
+
+    def column(heading: str, flag: str) -> Iterator[tuple[str, str]]:
+        raise UserError(f"--{flag}={heading} names a column of --list; give that, or drop the flag")
+
+    return Annotations(
+        rows=lambda: iter(()),
+        uses=collections.Counter,
+        images=Path.cwd(),
+        understood="The corrections are the only labels; image paths start from the working folder",
+        names=None,
+        by_name=True,
+        single_label=False,
+        class_num=None,
+        is_partial=False,
+        advice="",
+        column=column,
+        left_out=(),
+        marked_by=None,
+        class_columns=(),
+    )
+
+
 def match_corrections(
     path: Path, splits: Mapping[str, Annotations], classes: Classes, encoding: str | None
 ) -> Corrections:

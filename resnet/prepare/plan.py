@@ -17,7 +17,7 @@ from resnet.config.build import BuildSettings
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.errors import UserError
 from resnet.images.paths import find_image
-from resnet.prepare.corrections import Corrections, match_corrections
+from resnet.prepare.corrections import Corrections, match_corrections, no_labels
 from resnet.prepare.earlier import choose_draw
 from resnet.prepare.groups import Groups, find_groups
 from resnet.prepare.importers import read_splits
@@ -88,7 +88,7 @@ class BuildPlan:
 def make_plan(settings: BuildSettings, scratch: Path) -> BuildPlan:
     path, offset = settings.dictionary, settings.label_offset or 0
     dictionary = read_dictionary(Path(path), settings.encoding, offset) if path else None
-    splits = read_splits(settings, dictionary, scratch)
+    splits = read_splits(settings, dictionary, scratch) if settings.has_label_files else {"train": no_labels()}
     for understood in dict.fromkeys(split.understood for split in splits.values()):
         log.info("%s", printable(understood))
     classes = choose_classes(list(splits.values()), dictionary, settings)
@@ -145,9 +145,11 @@ def _shuffle(
     """Shuffle each split of the input on its own, or with -idx each list."""
     names, bounds = list(splits), [0]
     for name, split in splits.items():
-        bounds.append(spool.add(split))
+        bounds.append(spool.add(split) if settings.has_label_files else 0)
         if corrections and name == "train":
             bounds[-1] = spool.add_entries(corrections.new_entries(spool), str(corrections.path))
+    if not bounds[-1]:
+        raise UserError(f"{settings.corrections} adds no picture; give --list, or accept some pictures in review.html")
     if settings.indexs:
         names, bounds = ["train"] * len(spool.file_starts), [*spool.file_starts, len(spool.keys)]
     spans = zip(names, itertools.pairwise(bounds), strict=True)

@@ -54,6 +54,22 @@ def test_new_pictures_are_added(correct, tmp_path):
     assert (len(found), found["d.jpg"], found[f"{tmp_path}/e.jpg"]) == (5, {0: 1, 2: 1}, {})
 
 
+def test_corrections_may_be_the_only_labels(tmp_path, monkeypatch):
+    save_pictures(tmp_path, ["a.jpg", "b.jpg"])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "names.txt").write_text("cat\ndog\n")
+    settings = BuildSettings(corrections="fix.csv", dictionary="names.txt", output="out")
+    for rows, message in [("", "adds no picture"), ("a.jpg,dog,present\n", "label files do not list")]:
+        (tmp_path / "fix.csv").write_text(HEADER + rows)
+        with pytest.raises(UserError, match=message):
+            build(settings)
+    (tmp_path / "fix.csv").write_text(f"{HEADER}{tmp_path}/a.jpg,dog,present,yes\nb.jpg,cat,absent,yes\n")
+    build(settings)
+    assert labels_of(opened(tmp_path / "out")) == {"a.jpg": {1: 1}, "b.jpg": {}}
+    with pytest.raises(UserError, match="give --dictionary"):
+        BuildSettings(corrections="fix.csv", output="out")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
