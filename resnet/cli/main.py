@@ -43,6 +43,7 @@ COMMANDS = {
     "features": Command("write pooled features", "models:features_command"),
     "export": Command("write a SavedModel or ONNX", "models:export_command"),
     "report": Command("write an HTML page about a run", "models:report_command"),
+    "review": Command("find wrong labels, and the pictures to label next", "models:review_command"),
     "compare": Command("set the settings, scores and curves of runs side by side", "models:compare_command"),
     "bench": Command("measure input, compute and allreduce on this cluster", "train:bench_command"),
 }

@@ -7,6 +7,7 @@ from resnet.comm.joining import joined
 from resnet.config.export import ExportConfig
 from resnet.config.inference import CompareConfig, EvaluateConfig, ExplainConfig, ReportConfig
 from resnet.config.predict import FeaturesConfig, PredictConfig
+from resnet.config.review import ReviewConfig
 
 _EVALUATE_USAGE = """usage: resnet evaluate --model_dir=M [--data_dir=D] [flags]
 
@@ -94,6 +95,24 @@ def report_command(argv: Sequence[str]) -> int:
 
     with joined(config.stall_timeout) as world:
         write_report(config, world)
+    return 0
+
+
+_REVIEW_USAGE = """usage: resnet review --model_dir=M [--unlabelled=DIR] [flags]
+
+Rank the likely wrong labels of the training and validation pictures, and write them to review.csv and review.html.
+On that page you accept or reject each, and save a file for the --corrections of `fit` and `data build`."""
+
+
+def review_command(argv: Sequence[str]) -> int:
+    config = flags.parse(ReviewConfig, argv, _REVIEW_USAGE)
+    from resnet.comm.runtime import start_tensorflow
+
+    with joined(config.stall_timeout) as world:
+        start_tensorflow(world)  # It must be set up before the package imports it.
+        from resnet.review import review
+
+        review(config, world)
     return 0
 
 

@@ -101,7 +101,7 @@ class Results:
                 *(rank, table.names[record], names[index], "present" if is_labelled else "absent"),
                 *(score_of(table.scores[record, index]), round(float(margin), 3)),
             ]
-            for rank, (record, index, is_labelled, margin) in enumerate(suspects, 1)
+            for rank, (record, index, is_labelled, margin, _) in enumerate(suspects, 1)
         )
         return self._write("suspects.csv", ["rank", "image", "class", "label", "score", "margin"], cells)
 

@@ -77,6 +77,10 @@ def train_and_val(config: ScoringSettings, saved: Mapping[str, Any]) -> tuple[Sp
     )
 
 
+def labelled_splits(config: ScoringSettings, saved: Mapping[str, Any]) -> list[Split]:
+    return list(_splits_in(_data_dir(config, saved, "review"), saved, is_own_data(config, saved)).values())
+
+
 def _data_dir(config: ScoringSettings, saved: Mapping[str, Any], purpose: str) -> str:
     data_dir = config.data_dir or saved.get("data_dir")
     if not data_dir and not config.model_dir.startswith("hf:") and not Path(config.model_dir).expanduser().exists():

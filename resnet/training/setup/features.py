@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from resnet.checkpoints.file import MODEL
 from resnet.comm.watchdog import BatchLimit, Watchdog
 from resnet.comm.world import SharedError, World
 from resnet.config.execution import InferenceSettings
-from resnet.config.resolved import Run
 from resnet.evaluation.cache import filling
 from resnet.evaluation.cache.backbones import Backbones
 from resnet.evaluation.cache.features import Features
@@ -55,7 +55,7 @@ def prepare_features(
         threshold = run.settings.mask_thres
         try:
             units = catalog_of(datasets["train"], world).rows["unit"]
-            texts = world.on_root(lambda: _class_texts(run, datasets["train"], labels[rows]))
+            texts = world.on_root(lambda: prior_texts(vars(run.settings), datasets["train"], labels[rows]))
             head = world.on_root(
                 lambda: solve_head(pooled(maps)[rows], labels[rows], run.spec, threshold, units[rows], texts)
             )
@@ -65,13 +65,13 @@ def prepare_features(
     return found if run.settings.cache_features else {}
 
 
-def _class_texts(run: Run, dataset: Dataset, labels: SparseLabels) -> np.ndarray | None:
-    settings, names, texts = run.settings, dataset.class_names, None
-    if not settings.name_prior:
+def prior_texts(settings: Mapping[str, Any], dataset: Dataset, labels: SparseLabels) -> np.ndarray | None:
+    """The embedded class names that a run with these settings solves its head with."""
+    source, names, texts = settings.get("pretrain_ckpt"), dataset.class_names, None
+    if not settings.get("name_prior"):
         return None
-    if names and settings.pretrain_ckpt and settings.restore is not False:
-        descriptions = dataset.class_descriptions
-        texts = class_texts(settings.pretrain_ckpt, names, descriptions, settings.max_names, labels.frequencies())
+    if names and source and settings.get("restore") is not False:
+        texts = class_texts(source, names, dataset.class_descriptions, settings.get("max_names"), labels.frequencies())
     if names and texts is None:
         log.warning("WARNING: --name_prior does nothing unless --pretrain_ckpt has a text tower, as SigLIP has")
     elif texts is None or not texts.any():
