@@ -98,7 +98,7 @@ def test_planted_labels_come_first_and_the_test_set_is_left_alone(run, capsys):
 def test_a_fine_tuned_run_is_told_apart(root, tmp_path, caplog):
     caplog.set_level(logging.INFO, "resnet")
     tuned = trained(root, root / "records", tmp_path / "tuned", "--max_iter=1", "--batch_size=8", "--head=csra")
-    reviewed(tuned)
+    assert len(reviewed(tuned, f"--unlabelled={root / 'more'}", table="to_label.csv")) == 6
     assert "fine-tuned" in caplog.text
     assert "fine-tuned" in (tuned / "review.html").read_text()
 
