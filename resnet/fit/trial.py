@@ -18,7 +18,7 @@ from resnet.evaluation.cache.filling import Timing
 from resnet.fit import backbones, costs
 from resnet.fit.choices import Choices
 from resnet.fit.stages import DEADLINE
-from resnet.fit.survey import Extractor, Survey, record_counts
+from resnet.fit.survey import SIGLIP, Extractor, Survey, record_counts
 from resnet.model.frozen import pooled
 from resnet.model.pretrained import hub
 from resnet.parts.heads.kernel import KERNEL
@@ -74,7 +74,9 @@ def from_first_at_hand(candidates: list[str]) -> list[str]:
 
 def _download(weights: str) -> None:
     if weights.startswith("hf:"):
-        hub.download(weights.removeprefix("hf:"))
+        hub.download(name := weights.removeprefix("hf:"))
+        for file in hub.TOKENIZER_FILES if weights == SIGLIP else ():
+            hub.download_file(name, file)
 
 
 @contextlib.contextmanager

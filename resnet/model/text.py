@@ -29,7 +29,7 @@ from resnet.parts.backbones.transformers import encoder
 from resnet.parts.layers import Layers, Tensor
 
 log = logging.getLogger(__name__)
-_TOKENIZER_FILE, _TOKENIZER_CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+_TOKENIZER_FILE, _TOKENIZER_CONFIG_FILE = hub.TOKENIZER_FILES
 _TOKENIZER_CLASS, _END = "SiglipTokenizer", "</s>"
 # The normaliser in tokenizer.json keeps / < and >, but the model was trained without any of these.
 # It also leaves a space at the end for a character without width, which SentencePiece does not.
@@ -43,7 +43,6 @@ class Outline(NamedTuple):
     """What is known of a text tower without loading it."""
 
     width: int  # of an embedding
-    flops: float  # for one text
     files: tuple[tuple[str, int, int], ...]  # Their paths, sizes and times of change tell one tower from another.
 
     @classmethod
@@ -53,10 +52,8 @@ class Outline(NamedTuple):
             return None
         paths = [_file_of(source, name).resolve() for name in (hub.WEIGHTS_FILE, hub.CONFIG_FILE)]
         settings = transformers.siglip_tower(config, "text_config", paths[0])
-        width, length = int(settings["hidden_size"]), int(settings.get("max_position_embeddings", 64))
-        block = 2 * length * width * (4 * width + 2 * int(settings.get("intermediate_size", 3072)) + 2 * length)
         files = tuple((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
-        return cls(int(settings.get("projection_size") or width), block * int(settings["num_hidden_layers"]), files)
+        return cls(int(settings.get("projection_size") or settings["hidden_size"]), files)
 
 
 class TextTower:

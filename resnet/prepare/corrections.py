@@ -15,7 +15,7 @@ from resnet.images.paths import find_image, normalized
 from resnet.prepare.importers.facts import cell
 from resnet.prepare.importers.readers.text import read_table
 from resnet.prepare.importers.splits import Annotations
-from resnet.prepare.importers.values import class_value, plain
+from resnet.prepare.importers.values import class_value, is_class_value, plain
 from resnet.prepare.labels import Classes
 from resnet.prepare.spool import Entry, Shuffled, Spool
 from resnet.records.catalog import key_of
@@ -46,6 +46,11 @@ def read_corrections(
     found: dict[Correction, int] = {}
     said: dict[tuple[str, int | None], Correction] = {}
     for line, (image, name, label, new) in _cells(path, encoding):
+        if unknown := [cell for cell in (label, new) if not is_class_value(cell)]:
+            raise UserError(
+                f"{path}:{line}: cannot read {unknown[0][:40]!r}; "
+                "write present or absent as the label, and yes or nothing as new"
+            )
         try:
             is_new = class_value(new) == 1
             if not image or not ((name and label) or (is_new and not name and not label)):
@@ -53,8 +58,7 @@ def read_corrections(
             index = _index_of(name, dictionary, class_num) if name else None
             correction = Correction(normalized(unescape_formula(image)), index, class_value(label), is_new)
         except ValueError as error:
-            cure = "; write present or absent as the label, and yes or nothing as new" * ("confidence" in str(error))
-            raise UserError(f"{path}:{line}: {error}{cure or '; mend or delete the row'}") from None
+            raise UserError(f"{path}:{line}: {error}; mend or delete the row") from None
         if (first := said.setdefault(correction[:2], correction)).value != correction.value:
             raise UserError(
                 f"{path}:{line}: {name!r} is {correction.label} in {image!r}, but {first.label} on line "

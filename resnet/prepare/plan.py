@@ -184,7 +184,7 @@ def _show(spool: Spool) -> None:
     for text in spool.shown:
         log.info("  %s", text)
     if spool.unlabelled:
-        log.info("%d rows have no label, and are kept as images of no class", spool.unlabelled)
+        log.info("%d row(s) have no label, and are kept as images of no class", spool.unlabelled)
     if spool.repeats:
         log.info("Joined %d repeated rows to the first row of their image; see --keep_repeats", spool.repeats)
     if spool.disagreeing:

@@ -133,13 +133,13 @@ def source(tmp_path, monkeypatch):
 
 def test_a_text_is_embedded_once_for_each_tower(source, tmp_path, monkeypatch):
     classes = ["cat", "c17", "dog"]
-    each = names.text_flops(source, classes) - names.text_flops(source, ["cat"])
     texts = names.class_texts(source, classes)
     np.testing.assert_allclose(np.linalg.norm(texts, axis=1), [1, 0, 1], atol=1e-6)
-    assert names.text_flops(source, [*classes, "owl"]) == each > 0
-    assert names.text_flops(str(write_siglip(tmp_path / "other")), classes) > each
-    monkeypatch.setattr(TextTower, "load", lambda _: pytest.fail("the tower was loaded"))
+    loaded = []
+    monkeypatch.setattr(TextTower, "load", loaded.append)
     np.testing.assert_array_equal(names.class_texts(source, classes), texts)
+    names.class_texts(other := str(write_siglip(tmp_path / "other")), classes)
+    assert loaded == [other]
     assert names.class_texts(str(save("dinov2", tmp_path)), classes) is None
 
 

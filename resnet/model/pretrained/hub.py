@@ -15,12 +15,18 @@ from resnet.files import retry
 
 WEIGHTS_FILE, CONFIG_FILE, PREPROCESSOR_FILE = "model.safetensors", "config.json", "preprocessor_config.json"
 PROCESSOR_FILE = "processor_config.json"  # may hold the preprocessor's settings instead
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json"
 _TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
 def download(name: str) -> Path:
     """Fetch a model into the hub's cache, or find it there, and return its weights file."""
-    if "model_type" in read_config(download_file(name, CONFIG_FILE)):
+    config = read_config(download_file(name, CONFIG_FILE))
+    if config.get("model_type") == "siglip":  # A later fit without a network needs these to read class names.
+        for file in TOKENIZER_FILES:
+            with contextlib.suppress(Absent):
+                download_file(name, file)
+    if "model_type" in config:
         for settings in (PREPROCESSOR_FILE, PROCESSOR_FILE):
             with contextlib.suppress(Absent):  # the reader warns if there is neither
                 download_file(name, settings)

@@ -55,21 +55,6 @@ def class_texts(
     return texts
 
 
-def text_flops(
-    source: str,
-    names: Sequence[str],
-    descriptions: Sequence[str] | None = None,
-    most: int | None = None,
-    frequency: np.ndarray | None = None,
-) -> float:
-    """The arithmetic of `class_texts` with these arguments, at two for a multiply-add. Cached texts cost nothing."""
-    prompts = _chosen_prompts(names, descriptions, most, frequency)
-    if not prompts or not (outline := Outline.read(source)):
-        return 0.0
-    keys = list({_key(text) for text in (*prompts.values(), *map(_prompt, _ANYTHING))})
-    return outline.flops * np.count_nonzero(~_store(outline).lists(keys))
-
-
 def zero_shot_head(texts: np.ndarray, spec: ModelSpec) -> dict[str, np.ndarray]:
     """The weights of `spec`'s linear head, from the `class_texts` of its first backbone alone."""
     is_blank = ~texts.any(axis=1)
