@@ -33,7 +33,7 @@ def measure(train: Path, test: Path, dictionary: Path, folder: Path, count: int)
     minutes, records, cache = (time.monotonic() - began) / 60, folder.parent / "test", folder.parent / "cache"
     if not records.exists():
         run(cache, "data", "build", f"--list={test}", names, f"--output={records}")
-    run(cache, "evaluate", model, f"--data_dir={records}", "--split=train", f"--output={folder}/test")
+    run(cache, "evaluate", model, f"--data_dir={records}", f"--output={folder}/test")
     metrics = json.loads((folder / "test/metrics.json").read_text())
     return {"pictures": min(count, len(rows)), "mAP": 100 * metrics["mAP"], "minutes": minutes}
 
