@@ -15,6 +15,7 @@ LEAST_SIDE, _USUAL_SIDE, _MOST_SIDE = 98, 224, 448
 _MOST_SQUARED = 1.6  # Up to this aspect ratio a square scores as well, and far better on pictures of the other shape.
 _LEAST_TRIED, _MOST_TRIED, _TRYING_SHARE = 100, 1000, 0.1
 _PAIR_GAIN = 0.002  # Two backbones make every later prediction slower, so a tie goes to one.
+_NAMES_DECAY = 0.75  # On Corel5k's training set, the names' gain in mAP falls as this power of the pictures.
 _CLEAR_LEAD, _SMALLER = 0.02, 0.6  # With such a lead in mAP, a backbone is kept down to this share of its work.
 
 
@@ -93,7 +94,7 @@ def plan_trial(
 
 def expected_score(plain: float, with_names: float, tried: int, count: int) -> float:
     """The class names help less as labels grow, so a sample overstates what they will add to all `count` pictures."""
-    return plain + (with_names - plain) * math.sqrt(tried / count)
+    return plain + (with_names - plain) * (tried / count) ** _NAMES_DECAY
 
 
 def better_extractors(scores: Mapping[Extractor, float], choices: Choices, survey: Survey) -> list[Extractor]:

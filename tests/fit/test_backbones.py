@@ -166,3 +166,11 @@ def test_without_a_network_the_cached_weights_serve_and_the_log_says_why(run_fit
     at_hand.clear()
     with pytest.raises(resnet.UserError, match="hf download facebook/dinov2-small"):
         run_fit("none")
+
+
+def test_a_sample_does_not_overstate_what_names_add_to_a_large_set():
+    """These are leave-one-out mAPs on Corel5k's training set. SigLIP at 144 px leads DINOv2 only with few pictures."""
+    plain, with_names, dinov2, tried = 0.2921, 0.4447, 0.3367, 290
+    leads = [backbones.expected_score(plain, with_names, tried, count) > dinov2 for count in (600, 1200, 2400, 4042)]
+    assert leads == [True, True, False, False]
+    assert backbones.expected_score(0.2590, 0.4349, tried, 4042) < 0.2975
