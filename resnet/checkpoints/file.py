@@ -14,7 +14,7 @@ import safetensors.numpy
 from google_crc32c import Checksum as Crc32c
 
 from resnet.checkpoints import uncached
-from resnet.config.model import ModelSpec
+from resnet.config.model import ModelSpec, Question
 from resnet.config.pictures import RgbConversion
 from resnet.errors import UserError
 from resnet.files import atomic_writer, read_uncached, retry
@@ -133,9 +133,11 @@ def upgrade(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stored_form(spec: ModelSpec) -> dict[str, Any]:
-    """Files have the field `conversion` under the key "rendering", and `second` only if there is one."""
+    """Files have the field `conversion` under the key "rendering", and `second` and `questions` only if set."""
     fields = dataclasses.asdict(spec) | {"conversion": spec.conversion.to_json()}
     del fields["second"]
+    if not spec.questions:
+        del fields["questions"]
     if spec.second:
         fields["second"] = stored_form(spec.second)
     return {"rendering" if key == "conversion" else key: value for key, value in fields.items()}
@@ -151,6 +153,7 @@ def _spec_of(stored: Mapping[str, Any], path: str | Path) -> ModelSpec:
     model["transformer"] = model["transformer"] and Transformer(*model["transformer"])
     model["conversion"] = RgbConversion.from_json(model["conversion"])
     model["second"] = _spec_of(model["second"], path) if model.get("second") else None
+    model["questions"] = tuple(Question(name, *map(tuple, rest)) for name, *rest in model.get("questions", ()))
     return ModelSpec(**model)
 
 

@@ -21,11 +21,11 @@ def main(argv: Sequence[str]) -> int:
     flags.refuse_arguments(arguments)
     if is_zero_shot(given):
         names = ZeroShotRequest.of(given)
-        from resnet.fit.zero_shot import fit_zero_shot
+        from resnet.fitting.zero_shot import fit_zero_shot
 
         fit_zero_shot(names)
         return 0
     request = FitRequest.of(given)
-    from resnet.fit.run import fit
+    from resnet.fitting.run import fit
 
     return run_stoppable(lambda: fit(request))

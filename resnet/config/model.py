@@ -1,8 +1,11 @@
 """What a checkpoint says about its model: enough to rebuild and use it with no flags."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.parts.backbones import Colour
@@ -33,6 +36,22 @@ def shape_of(size: Size) -> tuple[int, int]:
     return int(height or width), int(width)
 
 
+class Question(NamedTuple):
+    """Classes of which a picture has exactly one."""
+
+    name: str
+    classes: tuple[int, ...]
+    grades: tuple[float, ...] = ()  # If the answers have an order, these are their rising values.
+
+    def answers(self, class_names: Sequence[str]) -> list[str]:
+        return [class_names[index].removeprefix(f"{self.name}=") for index in self.classes]
+
+    @property
+    def without_own(self) -> np.ndarray:
+        """Adding a row of this to the answers' logits leaves only the rivals of that row's answer."""
+        return -1e9 * np.eye(len(self.classes), dtype=np.float32)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     architecture: str = "mlimages"  # This names the backbone.
@@ -46,6 +65,7 @@ class ModelSpec:
     class_num: int
     class_names: tuple[str, ...] | None = None
     activation: str = "sigmoid"  # The other one is "softmax".
+    questions: tuple[Question, ...] = ()
     head_dropout: float = 0.0
     prototypes: int = 0  # Only the head "kernel" has these.
     random_features: bool = False  # The prototypes are random features, but in older checkpoints they are pictures.
@@ -59,6 +79,11 @@ class ModelSpec:
     eval_flips: str = "none"
     mean: Colour = (0.5, 0.5, 0.5)
     std: Colour = (0.5, 0.5, 0.5)
+
+    @property
+    def competing(self) -> tuple[Question, ...]:
+        """These questions need a softmax of their own."""
+        return self.questions if self.activation == "sigmoid" else ()
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from resnet.config.execution import FastPaths
 from resnet.config.inputs import InputConfig
-from resnet.config.model import ModelSpec
+from resnet.config.model import ModelSpec, Question
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.config.train import TrainSettings
 from resnet.parts.registry import Choice
@@ -57,6 +57,7 @@ class DataFacts:
     conversion: RgbConversion = AS_FILES_SAY
     is_partly_labelled: bool = False  # In some other people's records, unlisted classes are unknown.
     validation: str = ""  # This is the fingerprint of the validation records, if there are any.
+    questions: tuple[Question, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,11 @@ class ModelSettings(Settings):
     architecture: str | None = setting(
         None, "The backbone. Default: that of the weights, else mlimages.", registry=BACKBONES, on_resume=_FIXED
     )
+    ordinal: str = setting(
+        "",
+        "Questions whose answers have an order, split by commas. Words need their order: size=small:medium:large.",
+        on_resume=_FIXED,
+    )
     head: str | None = setting(
         None,
         "What turns features into logits. Default: that of the weights, else linear.",

@@ -17,6 +17,7 @@ from resnet.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 DEFAULT_TOP_K, _MOST_EXPLAINED = 5, 12
+THRESHOLDS_FILE = "thresholds.json"
 _FORMAT, _VERSION = "resnet-horovod-thresholds", 1
 
 
@@ -95,7 +96,7 @@ def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None)
     """Return logits. A class that had no positives to tune on gets the score `untuned`, or else the shared logit."""
     cure = "give the thresholds.json that `resnet evaluate` wrote for this model"
     try:
-        saved = read_json(path / "thresholds.json" if path.is_dir() else path)
+        saved = read_json(path / THRESHOLDS_FILE if path.is_dir() else path)
         if (saved["format"], saved["version"]) != (_FORMAT, _VERSION):
             raise UserError(f"{path} is {saved['format']!r}, version {saved['version']!r}; {cure}")
         names, activation, step = [entry["name"] for entry in saved["classes"]], saved["activation"], saved["step"]

@@ -20,7 +20,7 @@ from resnet.evaluation.cache import filling
 from resnet.evaluation.cache.features import Features
 from resnet.evaluation.cache.labels import SparseLabels
 from resnet.evaluation.cache.store import Places
-from resnet.fit.folders import FROZEN
+from resnet.fitting.folders import FROZEN
 from resnet.inference import scoring
 from resnet.inference.splits import labelled_splits
 from resnet.inference.weights import classifier, read_model

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-import psutil
+from resnet.clock import elapsed
 
 STOP_FILE = "STOP"
 # Whatever --stall_timeout is, the watchdog allows this long for building a graph, and for a save or a validation batch.
@@ -27,7 +27,7 @@ class StopRequests:
         self._stop_file_seen = False
         self._next_poll = 0.0
         self._time_limit = time_limit
-        self._started = time.monotonic() - (time.time() - psutil.Process().create_time())
+        self._started = time.monotonic() - elapsed()
         self._step_seconds: deque[float] = deque(maxlen=10)
         self._steps = 0
         self._ran_out_of_time = False

@@ -14,8 +14,8 @@ from resnet.cli import fit
 from resnet.config.model import shape_of
 from resnet.config.train import load_recipe
 from resnet.evaluation.cache.backbones import Backbone
-from resnet.fit import backbones, costs, measuring, rules
-from resnet.fit.survey import BASE, CANDIDATES, SIGLIP, SMALL, Extractor
+from resnet.fitting import backbones, costs, measuring, rules
+from resnet.fitting.survey import BASE, CANDIDATES, SIGLIP, SMALL, Extractor
 from resnet.model.pretrained import hub
 from tests.fit.test_rules import USUAL, first_choices
 from tests.model import source_outputs

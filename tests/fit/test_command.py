@@ -17,7 +17,7 @@ from resnet.comm import self_check
 from resnet.config.model import ModelSpec
 from resnet.config.train import load_recipe
 from resnet.evaluation.cache.backbones import Backbone
-from resnet.fit import folders, measuring, stages
+from resnet.fitting import folders, measuring, stages
 from resnet.inference.scoring import saved_settings
 from resnet.model.variables import initial_weights
 from resnet.parts.heads.kernel import STANDARDISE
@@ -115,7 +115,7 @@ def test_unfreezing_goes_on_from_the_solved_head(given, tmp_path):
 
 def test_a_worse_unfrozen_run_does_not_replace_the_frozen_one(given, tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "score_of", lambda run: run.name == folders.FROZEN)
-    monkeypatch.setattr("resnet.fit.rules._MOST_EPOCHS", 1)
+    monkeypatch.setattr("resnet.fitting.rules._MOST_EPOCHS", 1)
     assert fit.main([*given[1], "--image_size=32", "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     assert folder.read_newest(tmp_path / folders.UNFROZEN).step > 0
     assert_same_checkpoint(tmp_path, tmp_path / folders.FROZEN)
@@ -147,8 +147,8 @@ def recipe_of(model_dir):
 def test_a_slow_first_timing_costs_nothing(given, tmp_path, computed, monkeypatch):
     survey = measuring.survey
     monkeypatch.setattr(measuring, "survey", lambda *a: dataclasses.replace(survey(*a), inverse_seconds=1))
-    monkeypatch.setattr("resnet.fit.backbones._USUAL_SIDE", 126)
-    monkeypatch.setattr("resnet.fit.rules._MOST_EPOCHS", 0.1)
+    monkeypatch.setattr("resnet.fitting.backbones._USUAL_SIDE", 126)
+    monkeypatch.setattr("resnet.fitting.rules._MOST_EPOCHS", 0.1)
     assert fit.main([*given[1], "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     recipe = recipe_of(tmp_path / folders.FROZEN)
     assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [42, 18, 8192]
@@ -167,7 +167,7 @@ def test_a_stopped_fit_resumes_and_the_deadline_keeps_the_features_so_far(given,
     assert (tmp_path / "recipe.yaml").read_bytes() == recipe
     monkeypatch.setattr(stages, "elapsed", lambda: 1e6)
     monkeypatch.setattr(stages, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr("resnet.fit.rules._LEAST_RECORDS", 2)
+    monkeypatch.setattr("resnet.fitting.rules._LEAST_RECORDS", 2)
     assert fit.main(flags) == 0
     recipe = recipe_of(tmp_path)
     assert [recipe[name] for name in ("max_train_records", "max_val_records", "prototypes")] == [16, 16, 8192]
@@ -177,8 +177,8 @@ def test_a_stopped_fit_resumes_and_the_deadline_keeps_the_features_so_far(given,
 def test_the_one_self_check_is_in_the_precision_of_the_steps(given, tmp_path, monkeypatch):
     checked = []
     monkeypatch.setattr(self_check, "sound_paths", lambda *a: checked.append(a[2].precision) or (self_check.PLAIN, ""))
-    monkeypatch.setattr("resnet.fit.run.oldest_gpu", lambda world: 90)
-    monkeypatch.setattr("resnet.fit.rules._LEAST_EPOCHS", 1e12)
+    monkeypatch.setattr("resnet.fitting.run.oldest_gpu", lambda world: 90)
+    monkeypatch.setattr("resnet.fitting.rules._LEAST_EPOCHS", 1e12)
     assert fit.main([*given[1], "--image_size=32", "--eval_flips=none", f"--model_dir={tmp_path}"]) == 0
     assert checked == ["bfloat16"]
 

@@ -9,7 +9,7 @@ from resnet.config.model import ModelSpec
 from resnet.config.train import load_recipe
 from resnet.evaluation.cache.backbones import Backbone
 from resnet.evaluation.cache.labels import SparseLabels
-from resnet.fit import folders
+from resnet.fitting import folders
 from resnet.model.variables import initial_weights
 from resnet.training.solving import mirrors
 from tests.support import read_metrics

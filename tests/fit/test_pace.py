@@ -8,9 +8,9 @@ import pytest
 
 from resnet.comm.world import World
 from resnet.config.model import shape_of
-from resnet.fit import backbones, costs, rules, stages
-from resnet.fit.choices import Choices
-from resnet.fit.survey import BASE, Extractor, record_counts
+from resnet.fitting import backbones, costs, rules, stages
+from resnet.fitting.choices import Choices
+from resnet.fitting.survey import BASE, Extractor, record_counts
 from resnet.training.run import TrainResult
 from resnet.training.stopping import margin_of
 from tests.fit.test_rules import H100, USUAL, first_choices

@@ -13,9 +13,9 @@ from resnet.config.declare import declarations
 from resnet.config.fit import FitRequest
 from resnet.config.model import ModelSpec, Transformer, shape_of
 from resnet.config.train import TrainConfig, load_recipe
-from resnet.fit import costs, rules
-from resnet.fit.choices import RECIPE_FILE
-from resnet.fit.survey import Survey, step_precision
+from resnet.fitting import costs, rules
+from resnet.fitting.choices import RECIPE_FILE
+from resnet.fitting.survey import Survey, step_precision
 
 SHAPE = Transformer(14, 37, 6, 1536, 1e-6)
 DINO = ModelSpec(architecture="dinov2", depth=12, width=384, class_num=20, transformer=SHAPE)

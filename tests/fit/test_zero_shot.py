@@ -12,7 +12,7 @@ from PIL import Image
 import resnet
 from resnet.cli import fit, models, train
 from resnet.errors import UserError
-from resnet.fit.survey import SIGLIP
+from resnet.fitting.survey import SIGLIP
 from resnet.model.pretrained import load_weights
 from resnet.training.solving.names import class_texts
 from tests.data_support import built, files_in, numbered_list

@@ -32,7 +32,10 @@ _CODE = (
 )
 _LIBRARIES = ("imagecodecs", "numpy", "opencv-python-headless", "pillow", "pillow-heif", "tifffile")
 # Every other field of a spec counts, so a new one is safe without a thought.
-_OF_HEAD = ("head", "class_num", "class_names", "activation", "head_dropout", "prototypes", "random_features")
+_OF_HEAD = (
+    *("head", "class_num", "class_names", "activation", "questions"),
+    *("head_dropout", "prototypes", "random_features"),
+)
 
 
 def picture_digest(data: bytes) -> bytes:

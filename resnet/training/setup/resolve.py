@@ -27,6 +27,7 @@ from resnet.parts.samplers import UNIFORM
 from resnet.parts.schedules import SCHEDULES
 from resnet.parts.tables import table_from
 from resnet.records import Dataset
+from resnet.records.questions import find_questions, questions_of
 from resnet.training.loss import positive_weights
 from resnet.training.schedules import check_warmup, learning_rate, scaled
 from resnet.training.setup.input_cautions import check_flips, check_unlisted, input_cautions
@@ -40,7 +41,7 @@ _ONE_CPU = Runtime(threads=1)
 def facts_of(data: Dataset) -> DataFacts:
     names = data.class_names or ()
     facts = DataFacts(len(data), data.class_num, names, data.single_label, data.fingerprint, data.conversion)
-    return dataclasses.replace(facts, is_partly_labelled=data.schema.is_partly_labelled)
+    return dataclasses.replace(facts, is_partly_labelled=data.schema.is_partly_labelled, questions=find_questions(data))
 
 
 def resolve(
@@ -184,6 +185,7 @@ def model_spec(
         class_num=data.class_num,
         class_names=data.class_names or None,
         activation=activation,
+        questions=base.questions if resumes else questions_of(data, asked.ordinal, activation),
         head_dropout=asked.head_dropout,
         conversion=data.conversion,
         image_size=asked.image_size,

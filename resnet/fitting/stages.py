@@ -4,7 +4,6 @@ import ctypes
 import gc
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
+from resnet.clock import elapsed
 from resnet.comm.world import World
 from resnet.config.train import TrainConfig
-from resnet.fit import rules
-from resnet.fit.choices import Choices
-from resnet.fit.survey import Extractor, Survey
+from resnet.fitting import rules
+from resnet.fitting.choices import Choices
+from resnet.fitting.survey import Extractor, Survey
 from resnet.training.run import train
 from resnet.training.stopping import margin_of
 
@@ -26,11 +25,6 @@ log = logging.getLogger(__name__)
 REVISE, DEADLINE = "revise", "deadline"
 _BATCHES_TO_SETTLE = 2  # The first batches trace and compile.
 _LEAST_SECONDS = 10  # Features and steps each get this long, however little of the budget is left.
-
-
-def elapsed() -> float:
-    """Return the seconds since this process began, from which the budget counts as --time_limit does."""
-    return time.time() - psutil.Process().create_time()
 
 
 def _window(budget: float) -> float:

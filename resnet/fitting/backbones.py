@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from resnet.config.fit import wants_unfreezing
 from resnet.config.model import Size, parse_size, shape_of
-from resnet.fit import costs
-from resnet.fit.choices import Choices
-from resnet.fit.survey import CANDIDATES, SIGLIP, Extractor, Survey, record_counts
+from resnet.fitting import costs
+from resnet.fitting.choices import Choices
+from resnet.fitting.survey import CANDIDATES, SIGLIP, Extractor, Survey, record_counts
 
 LEAST_SIDE, _USUAL_SIDE, _MOST_SIDE = 98, 224, 448
 _MOST_SQUARED = 1.6  # Up to this aspect ratio a square scores as well, and far better on pictures of the other shape.

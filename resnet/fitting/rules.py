@@ -7,9 +7,9 @@ from typing import Any
 
 from resnet.config.fit import STEP_FLAGS, for_frozen_run, for_unfrozen_run, keeps_frozen, wants_unfreezing
 from resnet.errors import UserError
-from resnet.fit import backbones, costs
-from resnet.fit.choices import Choices
-from resnet.fit.survey import SIGLIP, SMALL, Extractor, Survey, record_counts, step_precision
+from resnet.fitting import backbones, costs
+from resnet.fitting.choices import Choices
+from resnet.fitting.survey import SIGLIP, SMALL, Extractor, Survey, record_counts, step_precision
 from resnet.parts.heads.kernel import KERNEL
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from resnet.comm.runtime import find_device
 from resnet.comm.world import World
 from resnet.config.fit import keeps_frozen
 from resnet.config.model import ModelSpec, Size, shape_of
-from resnet.fit.choices import Choices
+from resnet.fitting.choices import Choices
 from resnet.images.views import MIRRORS
 
 SMALL, SIGLIP, BASE = "hf:facebook/dinov2-small", "hf:google/siglip-base-patch16-224", "hf:facebook/dinov2-base"

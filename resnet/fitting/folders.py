@@ -17,7 +17,7 @@ from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.errors import UserError
 from resnet.evaluation.cache import store
 from resnet.files import atomic_writer
-from resnet.fit.choices import RECIPE_FILE, Choices, is_recipe_of_fit, recipe_in
+from resnet.fitting.choices import RECIPE_FILE, Choices, is_recipe_of_fit, recipe_in
 from resnet.inference.places import evaluation_in, report_at
 from resnet.splits.seen import SEEN_NAME
 from resnet.training.reporting import SETTINGS_FILE, VERSIONS_FILE

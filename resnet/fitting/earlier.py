@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from resnet.evaluation.cache.store import shared_folder
 from resnet.files import StorageError, read_json, write_atomically
-from resnet.fit.survey import Extractor
+from resnet.fitting.survey import Extractor
 
 _FILE, _MOST_KEPT = "fits.json", 100
 _ALIKE = 1.25  # A budget or a set that differs by more than this deserves a new choice.

@@ -15,10 +15,10 @@ from resnet.comm.world import World
 from resnet.errors import UserError
 from resnet.evaluation.cache.features import Features
 from resnet.evaluation.cache.filling import Timing
-from resnet.fit import backbones, costs
-from resnet.fit.choices import Choices
-from resnet.fit.stages import DEADLINE
-from resnet.fit.survey import SIGLIP, Extractor, Survey, record_counts
+from resnet.fitting import backbones, costs
+from resnet.fitting.choices import Choices
+from resnet.fitting.stages import DEADLINE
+from resnet.fitting.survey import SIGLIP, Extractor, Survey, record_counts
 from resnet.model.frozen import pooled
 from resnet.model.pretrained import hub
 from resnet.parts.heads.kernel import KERNEL

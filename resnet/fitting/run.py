@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from resnet.checkpoints import folder as checkpoints
 from resnet.checkpoints.folder import newest_state
 from resnet.checkpoints.lock import FolderLock
+from resnet.clock import elapsed
 from resnet.comm.joining import join_watched
 from resnet.comm.runtime import Runtime, prepare_tensorflow, start_for_training
 from resnet.comm.self_check import Trial
@@ -20,10 +21,10 @@ from resnet.config.build import BuildSettings
 from resnet.config.fit import FitRequest, keeps_frozen
 from resnet.config.inference import EvaluateConfig, ReportConfig
 from resnet.config.train import TrainConfig
-from resnet.fit import folders
-from resnet.fit.folders import FROZEN, UNFROZEN
-from resnet.fit.stages import DEADLINE, Stage, elapsed, run_stage
-from resnet.fit.survey import oldest_gpu, step_precision
+from resnet.fitting import folders
+from resnet.fitting.folders import FROZEN, UNFROZEN
+from resnet.fitting.stages import DEADLINE, Stage, run_stage
+from resnet.fitting.survey import oldest_gpu, step_precision
 from resnet.inference.evaluate import evaluate_model
 from resnet.inference.scoring import load_model
 from resnet.prepare import build, was_built_from
@@ -33,7 +34,7 @@ from resnet.training.setup.plugins import load_parts
 from resnet.training.setup.weights import reading_once
 
 if TYPE_CHECKING:
-    from resnet.fit.plan import Planner
+    from resnet.fitting.plan import Planner
 
 log = logging.getLogger(__name__)
 _LONGEST_SECONDS = 6 * 3600  # A build or a scoring pass can be slow without being stuck.
@@ -73,7 +74,7 @@ def _prepare(
         watchdog.enter("measuring", _LONGEST_SECONDS)
         runtime = _start_device(request, asked, world)
         world.together(lambda: load_parts(asked))
-        from resnet.fit.plan import Planner
+        from resnet.fitting.plan import Planner
 
         planner = Planner(request, world, runtime, stack)
         stop_if_signalled(world, signalled)
@@ -150,6 +151,7 @@ def _keep_better(top: Path, is_wanted: bool) -> None:
 
 
 def _score(request: FitRequest, records: int, world: World) -> None:
+    from resnet.fitting.unfamiliar import fit_unfamiliar
     from resnet.report import write_report
 
     top = str(request.model_dir)
@@ -158,6 +160,7 @@ def _score(request: FitRequest, records: int, world: World) -> None:
     settings["overwrite"] = request.overwrite
     settings["xla"] = False  # A validation set is scored sooner than a GPU's program is compiled.
     model = load_model(EvaluateConfig(**settings), world)
+    fit_unfamiliar(EvaluateConfig(**settings), model, world)
     evaluate_model(EvaluateConfig(**settings), world, model)
     write_report(ReportConfig(**settings), world, model)
     log.info(

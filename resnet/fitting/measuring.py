@@ -13,7 +13,7 @@ from resnet.config.execution import InferenceSettings
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.evaluation.cache.backbones import batch_size
-from resnet.fit.survey import Extractor, Survey, cell_of, oldest_gpu
+from resnet.fitting.survey import Extractor, Survey, cell_of, oldest_gpu
 from resnet.images import BadImage
 from resnet.images.views import squash_for
 from resnet.inputs.decoding import decode_image

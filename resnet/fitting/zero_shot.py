@@ -13,8 +13,8 @@ from resnet.comm.joining import joined
 from resnet.comm.runtime import start_tensorflow
 from resnet.config.fit import ZeroShotRequest
 from resnet.errors import UserError
-from resnet.fit.choices import RECIPE_FILE
-from resnet.fit.survey import SIGLIP
+from resnet.fitting.choices import RECIPE_FILE
+from resnet.fitting.survey import SIGLIP
 from resnet.guard import refuse_url
 from resnet.inference.weights import UNTUNED, describe
 from resnet.model.pretrained import Pretrained, hub, load_weights

@@ -15,6 +15,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from resnet.checkpoints import folder as checkpoints
+from resnet.clock import elapsed
 from resnet.comm.runtime import Runtime
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
@@ -25,12 +26,12 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation.cache import filling, store
 from resnet.evaluation.cache.features import Features
-from resnet.fit import backbones, costs, earlier, measuring, rules
-from resnet.fit.choices import RECIPE_FILE, Choices
-from resnet.fit.folders import FROZEN, UNFROZEN, saved_unfrozen
-from resnet.fit.stages import DEADLINE, REVISE, FeaturePace, Stage, elapsed
-from resnet.fit.survey import CANDIDATES, Extractor, Survey, record_counts
-from resnet.fit.trial import AfterBatch, Pass, Results, from_first_at_hand, is_at_hand, try_backbones
+from resnet.fitting import backbones, costs, earlier, measuring, rules
+from resnet.fitting.choices import RECIPE_FILE, Choices
+from resnet.fitting.folders import FROZEN, UNFROZEN, saved_unfrozen
+from resnet.fitting.stages import DEADLINE, REVISE, FeaturePace, Stage
+from resnet.fitting.survey import CANDIDATES, Extractor, Survey, record_counts
+from resnet.fitting.trial import AfterBatch, Pass, Results, from_first_at_hand, is_at_hand, try_backbones
 from resnet.model.frozen import pooled
 from resnet.records import find_splits, open_splits
 from resnet.records.catalog import Catalog

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from resnet.fit.choices import Choices
-from resnet.fit.survey import Extractor, Survey, record_counts, step_precision
+from resnet.fitting.choices import Choices
+from resnet.fitting.survey import Extractor, Survey, record_counts, step_precision
 from resnet.model.architectures import last_stage
 from resnet.parts.heads.kernel import KERNEL, LEAST_PROTOTYPES, WIDTH, usual_prototypes
 from resnet.training.solving import CLASSES_AT_A_TIME
@@ -17,6 +17,7 @@ SOLVING_SHARE, _INVERSES = 0.08, 3
 _SOLVING_MARGIN = 1.3  # The search for a penalty may take more inverses.
 HEAD_STEPS, _HEAD_STEP_SECONDS = 2000, 0.01
 _NAMING_SHARE, _LEAST_NAMES = 0.15, 64
+UNCACHED_FOR_STATISTICS = 300  # The flag for unfamiliar pictures is fitted on so many, unless more are cached.
 STARTING_SECONDS, LOADING_SECONDS = 8, 2
 _CALIBRATING_SECONDS, _REPORTING_SECONDS = 3e-7, 2e-6  # These are for each picture and class.
 _SAVING_SECONDS = 1e-7  # This is for each weight of a solved head, which is written twice and read twice.
@@ -38,8 +39,9 @@ def evaluation_start_seconds(survey: Survey) -> float:
 
 def scoring_seconds(frozen: Choices, survey: Survey) -> float:
     """After the evaluation has started, the trainer, the thresholds and the report each pass over val/."""
-    val = record_counts(frozen, survey)[1]
-    return 3.3 * val * survey.pass_seconds(Extractor.of(frozen)) + closing_seconds(survey, val)
+    train, val = record_counts(frozen, survey)
+    pictures = 3.3 * val + min(train + val, UNCACHED_FOR_STATISTICS)
+    return pictures * survey.pass_seconds(Extractor.of(frozen)) + closing_seconds(survey, val)
 
 
 def scoring_steps(frozen: Choices, unfrozen: Choices, survey: Survey) -> float:
