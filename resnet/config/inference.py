@@ -116,9 +116,15 @@ class EvaluateConfig(ScoringSettings):
         "File of each image's scores. Default: csv, for up to five million scores.",
         choices=("csv", "npz", "none"),
     )
+    min_recall: str | None = setting(
+        None,
+        "Tune thresholds that keep this recall on new pictures: 0.95 for all classes, or dog:0.95,cat:0.9 for some. "
+        "Default: the targets of the earlier thresholds; 0 drops those.",
+    )
+    min_precision: str | None = setting(None, "As --min_recall, for precision.")
     bootstrap: int = setting(
         200,
-        "Most jackknife resamples for the 95% interval of mAP; 0 is off. At most 1000 are used.",
+        "Most jackknife resamples for the 95% intervals; 0 is off. At most 1000 are used.",
         at_least=0,
         at_most=100_000,
     )
@@ -136,6 +142,9 @@ class ReportConfig(ScoringSettings):
         12, "Pictures of each kind of mistake, and heat maps; 0 leaves out all pictures.", at_least=0, at_most=500
     )
     curves_only: bool = setting(False, "Leave out what needs the model to be run: AP per class and mistakes.")
+    figures: str | None = setting(
+        None, "Also write each figure as PDF and SVG, each table as CSV and LaTeX, and methods.md to this folder."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

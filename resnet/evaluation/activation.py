@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from resnet.config.model import ModelSpec
+
 _LARGEST = np.float32(1e30)
 
 
@@ -9,6 +11,14 @@ def ranking_scores(logits: np.ndarray, activation: str) -> np.ndarray:
     """The log-odds of each probability, finite and in float32. Unlike probabilities, they do not saturate into ties."""
     scores = np.fmin(np.fmax(logits, -_LARGEST, dtype=np.float32), _LARGEST)  # fmax turns NaN into the lowest score.
     return _softmax_log_odds(scores.astype(np.float64)) if activation == "softmax" else scores
+
+
+def with_answer_odds(logits: np.ndarray, spec: ModelSpec) -> np.ndarray:
+    """Do what `model.answers.answer_odds` does in a graph, so that each question's scores sum to 1."""
+    logits = logits.copy() if spec.competing else logits
+    for question in spec.competing:
+        logits[:, question.classes] = ranking_scores(logits[:, question.classes], "softmax")
+    return logits
 
 
 def to_probability(scores: np.ndarray) -> np.ndarray:

@@ -1,10 +1,13 @@
-"""The 95% interval of the population's mAP, by a jackknife over groups of pictures.
+"""95% intervals: of mAP and AP by a jackknife over groups of pictures, and of precision and recall by Wilson's method.
 
 docs/metrics.md explains the method. Its constants were fitted by simulation; benchmarks/intervals.py checks them.
 """
 
+import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +31,7 @@ class Jackknife:
     deviations: np.ndarray  # Their squares add up to the variance.
     groups: np.ndarray  # This many groups hold a positive.
     positives: np.ndarray  # Copies count once.
+    drawn_from: str = ""  # This digest of the groups tells whether two jackknives have the same resamples.
 
     def interval(self, classes: slice | list[int] = slice(None)) -> tuple[float, float]:
         """Return the interval of the mean AP over the `classes` that have a positive."""
@@ -49,6 +53,56 @@ class Jackknife:
         unseen = _UNSEEN_MISSES * (1 / self.groups[rows]).sum() / count**2
         return float(max(0, min(low, centre * (1 - unseen)))), high
 
+    def summary(self) -> dict[str, Any]:
+        """Return what `paired_interval` needs, as JSON values."""
+        occurs = self.groups > 0
+        return {
+            "drawn_from": self.drawn_from,
+            "AP": self.average_precision[occurs].tolist(),
+            "is_resampled": (self.groups[occurs] > 1).tolist(),
+            "deviations": (self.deviations[occurs].sum(axis=0) / max(occurs.sum(), 1)).tolist(),
+        }
+
+
+def paired_interval(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[float, float, float] | None:
+    """Return the second mAP minus the first, and its interval. None unless the two had the same resamples."""
+    shapes = [(each["drawn_from"], len(each["AP"]), len(each["deviations"])) for each in (first, second)]
+    if shapes[0] != shapes[1] or not first["AP"] or len(first["deviations"]) < 2:
+        return None
+    gains, deviations = (np.subtract(second[key], first[key]) for key in ("AP", "deviations"))
+    # Resampling cannot move a class whose positives are one group, so its whole difference counts as noise.
+    variance = deviations @ deviations + np.square(gains[~np.array(first["is_resampled"])] / len(gains)).sum()
+    reach, gain = _student_quantile(len(deviations) - 1) * math.sqrt(variance), float(gains.mean())
+    return gain, gain - reach, gain + reach
+
+
+def class_intervals(table: ScoreTable, found: Jackknife, cuts: np.ndarray | None) -> np.ndarray:
+    """Return the ends for AP, precision and recall, as [classes, 6]. Without `cuts`, the best class is predicted."""
+    ends = np.full((table.scores.shape[1], 6), np.nan)
+    best = table.scores.argmax(axis=1) if cuts is None else np.empty(0)
+    for column in table.columns():
+        index, groups = column.index, column.records if table.groups is None else table.groups[column.records]
+        is_predicted = best[column.records] == index if cuts is None else column.scores >= cuts[index]
+        ends[index, 2:4] = _wilson_interval(column.is_present[is_predicted], groups[is_predicted])
+        if column.is_present.any():
+            ends[index, :2] = found.interval([index])
+            ends[index, 4:] = _wilson_interval(is_predicted[column.is_present], groups[column.is_present])
+    return ends
+
+
+def independent_share(groups: np.ndarray) -> float:
+    """Pictures of one group may all fare alike. Return how much each then counts, by Kish's effective size."""
+    return len(groups) / float(np.square(np.unique(groups, return_counts=True)[1]).sum())
+
+
+def _wilson_interval(successes: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
+    if not len(successes):
+        return math.nan, math.nan
+    share, added = successes.mean(), 1.96**2 / (len(groups) * independent_share(groups))
+    centre = (share + added / 2) / (1 + added)
+    reach = math.sqrt(added * (share * (1 - share) + added / 4)) / (1 + added)
+    return max(min(centre - reach, share), 0.0), min(max(centre + reach, share), 1.0)
+
 
 def jackknife(table: ScoreTable, resamples: int = USUAL_RESAMPLES) -> Jackknife:
     """Groups are dealt into at most `resamples` parts, and each resample leaves out one part."""
@@ -57,9 +111,10 @@ def jackknife(table: ScoreTable, resamples: int = USUAL_RESAMPLES) -> Jackknife:
     distinct, group_of[rows] = np.unique(rows if table.groups is None else table.groups[rows], return_inverse=True)
     resamples = min(resamples, len(distinct), _MOST_RESAMPLES)
     part_of = np.random.default_rng(0).permutation(len(distinct))[group_of] % resamples
-    found = Jackknife(
-        np.full(class_num, np.nan), np.zeros(class_num), np.zeros((class_num, resamples)), *np.zeros((2, class_num))
-    )
+    precisions, deviations = np.full(class_num, np.nan), np.zeros((class_num, resamples))
+    biases, group_counts, positive_counts = np.zeros((3, class_num))
+    drawn_from = hashlib.sha256(distinct.tobytes()).hexdigest()[:16]
+    found = Jackknife(precisions, biases, deviations, group_counts, positive_counts, drawn_from)
     for column in table.columns():
         if not column.is_present.any():
             continue

@@ -9,6 +9,7 @@ from resnet.comm.watchdog import watched
 from resnet.comm.world import World
 from resnet.config.labels import PRESENT_FROM
 from resnet.evaluation import Digester, Scorer, Scores
+from resnet.evaluation.activation import with_answer_odds
 from resnet.evaluation.cache.features import Features
 from resnet.evaluation.table import label_codes
 from resnet.inputs.pipeline import Batch, evaluation_batches
@@ -57,6 +58,7 @@ def evaluate(
         if known_logits:
             for row, record in enumerate(batch.records.tolist()):
                 logits[row] = known_logits.get(record, logits[row])
+        logits = with_answer_odds(logits, spec)
         scorer.add(logits, batch.labels)
         if not digests:
             digester.add(batch.records, label_codes(batch.labels, positive_from))

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from resnet.config.execution import InferenceSettings
+from resnet.evaluation.activation import with_answer_odds
 from resnet.images import BadImage
 from resnet.images.faults import Ambiguity
 from resnet.images.paths import read_file
@@ -19,9 +20,13 @@ from resnet.images.views import QUARTER_TURNS, TURN_MARGIN, may_lie_on_side, on_
 from resnet.inference.selection import Label
 from resnet.inputs.decoding import decode_image
 from resnet.inputs.viewing import evaluation_view, over_turns
+from resnet.model.backend import Backend
 from resnet.model.heat import Heat, on_picture
+from resnet.model.layers import PlainLayers
 from resnet.model.network import Network
 from resnet.model.pretrained import Pretrained
+from resnet.model.unfamiliar import unfamiliar_score
+from resnet.model.variables import Weights
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -37,7 +42,7 @@ class Engine:
         self, model: Pretrained, threads: int, as_original: bool = False, settings: InferenceSettings | None = None
     ) -> None:
         self._spec = spec = model.spec
-        self._weights = model.weights
+        self._weights, self._unfamiliar = model.weights, model.unfamiliar
         self._network = Network.frozen(spec, model.weights, settings)
         self._threads = threads
         self._ambiguities: set[Ambiguity] = set()
@@ -66,7 +71,12 @@ class Engine:
             if good:
                 upright = np.stack([views.upright for views in seen])
                 sideways = {row: views.sideways for row, views in enumerate(seen) if views.sideways is not None}
-                yield good, *over_turns(self._network.infer, upright, sideways)
+                features, logits = over_turns(self._network.infer, upright, sideways)
+                yield good, features, with_answer_odds(logits, self._spec)
+
+    def unfamiliar_scores(self, features: np.ndarray) -> list[float] | list[None]:
+        """Each picture has None if the model lacks the statistics."""
+        return unfamiliar_scores(self._unfamiliar, features).tolist() if self._unfamiliar else [None] * len(features)
 
     def explain(
         self, picture: object, choose: Callable[[np.ndarray], list[Label]]
@@ -78,7 +88,7 @@ class Engine:
         if sideways is not None:
             heats |= {turns: Heat(self._float32_network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
         logits = np.stack([heat.logits - TURN_MARGIN * bool(turns) for turns, heat in heats.items()])
-        labels, maps = choose(logits.max(axis=0)), {}
+        labels, maps = choose(with_answer_odds(logits.max(axis=0, keepdims=True), self._spec)[0]), {}
         # A class's map comes from the view that gave its score.
         for row, (turns, heat) in enumerate(heats.items()):
             won = [label.index for label in labels if logits[:, label.index].argmax() == row]
@@ -126,6 +136,12 @@ class Engine:
         if ambiguity not in self._ambiguities:
             self._ambiguities.add(ambiguity)
             log.warning("WARNING: %s, and perhaps others, has %s", repr(name) if name else "a picture", ambiguity.value)
+
+
+def unfamiliar_scores(statistics: Weights, features: np.ndarray) -> np.ndarray:
+    with tf.device("CPU"):
+        layers = PlainLayers(statistics, 0, Backend())
+        return unfamiliar_score(layers, tf.constant(features, tf.float32), statistics).numpy()[:, 0]
 
 
 def _checked_array(picture: object) -> np.ndarray:

@@ -16,7 +16,7 @@ from resnet.config.inference import EvaluateConfig, ReportConfig, ScoringSetting
 from resnet.files import read_json
 from resnet.guard import Outputs, starts_with
 from resnet.inference.outputs import as_files, default_place, inputs_of
-from resnet.inference.results import SCORE_FILES
+from resnet.inference.results import JACKKNIFE_FILE, SCORE_FILES
 from resnet.inference.splits import Split, subfolder
 
 _CURVES = "curves_only"
@@ -38,7 +38,7 @@ def evaluation_files(config: EvaluateConfig, saved: Mapping[str, Any], split: Sp
 
 
 def evaluation_in(folder: Path, config: EvaluateConfig, subject: str = "") -> Outputs:
-    names = ["metrics.json", "classes.csv", "suspects.csv"]
+    names = ["metrics.json", "classes.csv", "suspects.csv", JACKKNIFE_FILE]
     names += [name for name in SCORE_FILES if not config.output or name.endswith(config.scores or "csv")]
     if not config.thresholds and config.split != "test":
         names.append("thresholds.json")

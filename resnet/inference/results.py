@@ -13,7 +13,7 @@ import numpy as np
 from resnet.evaluation import Scores
 from resnet.evaluation.activation import to_probability
 from resnet.evaluation.disagreements import Suspect
-from resnet.evaluation.intervals import USUAL_RESAMPLES, jackknife
+from resnet.evaluation.intervals import Jackknife
 from resnet.evaluation.table import ScoreTable
 from resnet.files import atomic_writer, write_atomically
 from resnet.inference.weights import class_names
@@ -22,6 +22,8 @@ from resnet.records.text import write_table
 
 log = logging.getLogger(__name__)
 SCORE_FILES = ("scores.csv", "scores.npz")
+JACKKNIFE_FILE = "jackknife.json"
+INTERVALS = ("AP_low", "AP_high", "precision_low", "precision_high", "recall_low", "recall_high")
 _MOST_SCORES_UNASKED = 5 * 10**6
 
 
@@ -38,6 +40,7 @@ class ClassRow(NamedTuple):
     best_f1: float
     logit: float  # This is the threshold as a logit.
     auc: float
+    intervals: Sequence[float] = (math.nan,) * 6  # These are the INTERVALS.
 
     def shown(self, missing: str) -> list[str]:
         """AP, AUC, precision, recall, F1 and the threshold. One that would show as 0 or 1 is given as its logit."""
@@ -45,25 +48,30 @@ class ClassRow(NamedTuple):
         cells = [missing if math.isnan(value) else f"{value:.3f}" for value in figures]
         return [*cells[:-1], f"logit {self.logit:.4g}"] if cells[-1] in ("0.000", "1.000") else cells
 
+    def with_intervals(self) -> list[str]:
+        """As `shown`, with the intervals of AP, precision and recall in brackets."""
+        cells = self.shown("")
+        for place, low, high in zip((0, 2, 3), self.intervals[::2], self.intervals[1::2], strict=True):
+            cells[place] += "" if math.isnan(low) else f" ({low:.2f}\N{EN DASH}{high:.2f})"
+        return cells
+
+    def as_mapping(self) -> dict[str, Any]:
+        """The keys are columns of classes.csv."""
+        keys = ("index", "name", "positives", "AP", "precision", "recall", "f1", "best_f1", "threshold", "AUC")
+        return dict(zip((*keys, *INTERVALS), (*self[:8], score_of(self.logit), self.auc, *self.intervals), strict=True))
+
 
 def score_of(logit: float) -> float:
     return math.nan if math.isnan(logit) else float(to_probability(np.array(logit)))
 
 
-def class_rows(scores: Scores, names: Sequence[str], logits: np.ndarray, auc: np.ndarray) -> list[ClassRow]:
+def class_rows(
+    scores: Scores, names: Sequence[str], logits: np.ndarray, auc: np.ndarray, intervals: np.ndarray | None = None
+) -> list[ClassRow]:
     columns = (scores.average_precision, scores.precision, scores.recall, scores.f1, scores.best_f1, logits, auc)
-    return [
-        ClassRow(index, name, int(scores.positives[index]), *(float(column[index]) for column in columns))
-        for index, name in enumerate(names)
-    ]
-
-
-def interval_of(table: ScoreTable, resamples: int = USUAL_RESAMPLES) -> dict[str, float]:
-    if not resamples:
-        return {}
-    found = jackknife(table, resamples)
-    low, high = found.interval()
-    return {"mAP_low": low, "mAP_high": high, "bootstrap": found.deviations.shape[1]}
+    ends = np.full((len(names), len(INTERVALS)), np.nan) if intervals is None else intervals
+    rows = zip(names, scores.positives.tolist(), *(each.tolist() for each in (*columns, ends)), strict=True)
+    return [ClassRow(index, *row) for index, row in enumerate(rows)]
 
 
 def interval_text(metrics: Mapping[str, Any]) -> str:
@@ -90,9 +98,12 @@ class Results:
 
     def write_classes(self, rows: Sequence[ClassRow], used: Sequence[float | str]) -> str:
         """`used` has the score at which each class's precision, recall and F1 were counted."""
-        header = ["index", "name", "positives", "AP", "precision", "recall", "f1", "best_f1", "threshold"]
-        cells = ([*row[:8], score_of(row.logit), row.auc, at] for row, at in zip(rows, used, strict=True))
-        return self._write("classes.csv", [*header, "AUC", "counted_at"], cells)
+        cells = ([*row.as_mapping().values(), at] for row, at in zip(rows, used, strict=True))
+        return self._write("classes.csv", [*rows[0].as_mapping(), "counted_at"], cells)
+
+    def write_jackknife(self, found: Jackknife | None) -> None:
+        """`compare` pairs two runs by this file."""
+        write_atomically(self.folder / JACKKNIFE_FILE, json.dumps(found and found.summary()) + "\n")
 
     def write_suspects(self, suspects: Sequence[Suspect]) -> str:
         names, table = class_names(self.model.spec), self.table

@@ -24,7 +24,7 @@ from resnet.evaluation.thresholds import Tuned, tune
 from resnet.files import read_json
 from resnet.inference.selection import read_thresholds
 from resnet.inference.splits import Split, is_own_data, subfolder
-from resnet.inference.weights import classifier, read_model
+from resnet.inference.weights import classifier, read_model, run_folder
 from resnet.inputs.selection import at_most
 from resnet.model.pretrained import Pretrained
 from resnet.model.structure import structure_of
@@ -82,12 +82,6 @@ class Outcome:
     def summary(self) -> dict[str, Any]:
         known = self.auc[~np.isnan(self.auc)]
         return {**self.scores.summary, "roc_auc": float(known.mean()) if len(known) else None}
-
-
-def run_folder(model_dir: str) -> Path:
-    """The folder in which the run of a checkpoint keeps its settings and metrics."""
-    path = Path(model_dir).expanduser()
-    return path.parent if path.is_file() else path
 
 
 def saved_settings(model_dir: str) -> dict[str, Any]:

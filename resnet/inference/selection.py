@@ -1,9 +1,11 @@
 """Which classes to name for an image: the top k, those past a threshold, or both."""
 
+import itertools
 import json
 import logging
+import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +16,13 @@ from resnet.evaluation.activation import probabilities, ranking_scores, to_log_o
 from resnet.files import read_json
 from resnet.inference.weights import class_names
 from resnet.model.pretrained import Pretrained
+from resnet.model.unfamiliar import LIMIT
 
 log = logging.getLogger(__name__)
 DEFAULT_TOP_K, _MOST_EXPLAINED = 5, 12
 THRESHOLDS_FILE = "thresholds.json"
 _FORMAT, _VERSION = "resnet-horovod-thresholds", 1
+Thresholds = str | os.PathLike[str] | Mapping[str, float] | None  # This is a file, or a score for each class's name.
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,26 @@ class Label:
     score: float
 
 
+class Prediction(list[Label]):
+    """A picture's labels, best first. The two attributes are None if the model cannot flag unfamiliar pictures."""
+
+    def __init__(self, labels: Iterable[Label], unfamiliar_score: float | None = None) -> None:
+        super().__init__(labels)
+        self.unfamiliar_score = unfamiliar_score
+        self.unfamiliar = None if unfamiliar_score is None else not unfamiliar_score <= LIMIT
+
+    def __repr__(self) -> str:
+        return super().__repr__() + (f" (unfamiliar: {self.unfamiliar_score:.2f})" if self.unfamiliar else "")
+
+
 class Selector:
     """Ranks and compares logits, since the scores of a sure model all round to 1."""
 
-    def __init__(
-        self, model: Pretrained, top_k: int | None, threshold: float | None, thresholds: str | os.PathLike[str] | None
-    ) -> None:
+    def __init__(self, model: Pretrained, top_k: int | None, threshold: float | None, thresholds: Thresholds) -> None:
         self._names, self._activation, self._top_k = class_names(model.spec), model.spec.activation, top_k
         self._cuts = None if threshold is None else to_log_odds(threshold)
         if thresholds:
-            self._cuts = read_thresholds(Path(thresholds), model, threshold)
+            self._cuts = cuts_of(thresholds, model, threshold)
 
     def labels(self, logits: np.ndarray) -> list[list[Label]]:
         """Return the labels of each image in a batch, best first."""
@@ -58,36 +72,58 @@ class ExplainedSelector(Selector):
         model: Pretrained,
         top_k: int | None,
         threshold: float | None,
-        thresholds: str | os.PathLike[str] | None,
+        thresholds: Thresholds,
         classes: str | Sequence[str | int] | None,
     ) -> None:
         is_open = threshold is None and not (top_k or thresholds)
         super().__init__(model, top_k or _MOST_EXPLAINED, 0.5 if is_open else threshold, thresholds)
         if isinstance(classes, str):  # A name may hold a comma.
             classes = [classes] if classes in self._names else [name.strip() for name in classes.split(",")]
-        self._named = [self._index_of(each) for each in classes or ()]
+        self._named = [index_of(each, self._names) for each in classes or ()]
 
     def of_image(self, logits: np.ndarray) -> list[Label]:
         scores = probabilities(logits[None], self._activation)[0]
         chosen = self._named or [label.index for label in self.labels(logits[None])[0]] or [int(logits.argmax())]
         return [Label(index, self._names[index], float(scores[index])) for index in chosen]
 
-    def _index_of(self, name: str | int) -> int:
-        if name in self._names:
-            return self._names.index(name)
-        if str(name).isdecimal() and len(str(name)) < 10 and int(name) < len(self._names):
-            return int(name)
-        raise UserError(f"the model has no class {name!r}{suggestion(str(name), self._names) or '; check the name'}")
+
+def index_of(name: str | int, names: Sequence[str]) -> int:
+    """Take a class's name or its number."""
+    if name in names:
+        return names.index(name)
+    if str(name).isdecimal() and len(str(name)) < 10 and int(name) < len(names):
+        return int(name)
+    raise UserError(f"the model has no class {name!r}{suggestion(str(name), names) or '; check the name'}")
+
+
+def cuts_of(thresholds: Thresholds, model: Pretrained, untuned: float | None = None) -> np.ndarray:
+    """Return each class's threshold as a logit. One that a mapping leaves out gets `untuned`, or else 0.5."""
+    if not isinstance(thresholds, Mapping):
+        return read_thresholds(Path(thresholds or ""), model, untuned)
+    names = class_names(model.spec)
+    scores, places = np.full(len(names), 0.5 if untuned is None else untuned), dict(zip(names, itertools.count()))
+    for name, value in thresholds.items():
+        if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+            raise UserError(f"the threshold of {name!r} is {value!r}; use a number from 0 to 1")
+        scores[places[name] if name in places else index_of(name, names)] = value
+    return to_log_odds(scores)
 
 
 def thresholds_as_json(
-    thresholds: np.ndarray, model: Pretrained, logits: np.ndarray | None = None, **about: object
+    thresholds: np.ndarray,
+    model: Pretrained,
+    logits: np.ndarray | None = None,
+    problems: Mapping[int, str] | None = None,
+    **about: object,
 ) -> str:
+    """`problems` has each class with a target, and says why that may not hold."""
     columns = {"threshold": thresholds} | ({} if logits is None else {"logit": logits})
-    classes = [
+    classes: list[dict[str, object]] = [
         {"name": name} | {key: None if np.isnan(each[index]) else float(each[index]) for key, each in columns.items()}
         for index, name in enumerate(class_names(model.spec))
     ]
+    for index, problem in (problems or {}).items():
+        classes[index] |= {"meets_target": not problem} | ({"problem": problem} if problem else {})
     header = {"format": _FORMAT, "version": _VERSION, "activation": model.spec.activation, "step": model.step}
     return json.dumps(header | {"model": model.digest} | about | {"classes": classes}, indent=1) + "\n"
 

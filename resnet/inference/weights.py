@@ -12,6 +12,7 @@ from resnet.comm.runtime import start_tensorflow
 from resnet.config.inference import WeightsSettings
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
+from resnet.inference import unfamiliar
 from resnet.model.architectures import describe_network
 from resnet.model.pretrained import Pretrained, load_weights
 from resnet.model.variables import check_other_size, variable_shapes
@@ -55,6 +56,7 @@ def read_model(settings: WeightsSettings) -> Pretrained:
     VIEWS[spec.view]  # This fails early if the view needs a plugin that is not loaded.
     digest = hashlib.sha256(b"".join(value.tobytes() for value in list(model.weights.values())[-2:])).hexdigest()[:16]
     model = dataclasses.replace(model, spec=spec, digest=digest)
+    model = dataclasses.replace(model, unfamiliar=unfamiliar.read(run_folder(settings.model_dir), model))
     if not model.classifies:
         log.warning("%s has no classifier, so only its features mean anything", settings.model_dir)
         shapes = {name: shape for name, shape in variable_shapes(spec).items() if name not in model.weights}
@@ -64,6 +66,12 @@ def read_model(settings: WeightsSettings) -> Pretrained:
     if model.is_zero_shot and not getattr(settings, "thresholds", None):
         log.warning(UNTUNED)
     return model
+
+
+def run_folder(model_dir: str) -> Path:
+    """The folder in which the run of a checkpoint keeps its settings and metrics."""
+    path = Path(model_dir).expanduser()
+    return path.parent if path.is_file() else path
 
 
 def classifier(model: Pretrained) -> Pretrained:

@@ -16,6 +16,7 @@ from resnet.errors import UserError
 from resnet.inference.listing import check_listing, is_list, list_images
 from resnet.inference.outputs import one_line, results_file
 from resnet.inference.selection import Selector
+from resnet.inference.unfamiliar import LACKING
 from resnet.inference.weights import classifier, read_model
 from resnet.model.pretrained import Pretrained
 from resnet.parts.plugins import load_plugins
@@ -46,7 +47,7 @@ def predict(config: PredictConfig | FeaturesConfig, arguments: Sequence[str], wo
         trained, journal = model.spec.conversion.channels, destination.journal
         listed = world.together(lambda: list_images(config, arguments, trained) if world.is_root else iter(()))
         batches = in_batches(listed, config.batch_size)
-        form = world.on_root(lambda: Format(kind, _selector(config, model)))
+        form = world.on_root(lambda: _format(kind, config, model))
         with ThreadPoolExecutor(1) as pool:  # The weights are hashed while TensorFlow loads.
             identity = pool.submit(identity_of, config, model, form) if journal else None
             engine = _start_engine(config, model, form, world)
@@ -76,10 +77,13 @@ def _output_and_format(config: PredictConfig | FeaturesConfig) -> tuple[str | No
     return output or (_ORIGINAL_RESULT if is_original and not config.format else None), kind
 
 
-def _selector(config: ImageSettings, model: Pretrained) -> Selector | None:
+def _format(kind: str, config: ImageSettings, model: Pretrained) -> Format:
     if not isinstance(config, PredictConfig):
-        return None
-    return Selector(classifier(model), config.top_k or config.top_k_pred, config.threshold, config.thresholds)
+        return Format(kind)
+    selector = Selector(classifier(model), config.top_k or config.top_k_pred, config.threshold, config.thresholds)
+    if not model.unfamiliar:
+        log.info(LACKING)
+    return Format(kind, selector, bool(model.unfamiliar))
 
 
 def _start_engine(config: ImageSettings, model: Pretrained, form: Format, world: World) -> "Engine":

@@ -91,5 +91,5 @@ def run_batches(
     for good, features, logits in watched(outputs, "predicting"):
         result, entries = good[0].result, [item.entry for item in good]
         result.names = [entry.name for entry in entries]
-        result.rows += form.rows(entries, features, logits)
+        result.rows += form.rows(entries, features, logits, engine.unfamiliar_scores(features))
         finish(result)

@@ -12,26 +12,29 @@ from resnet.config.inference import ReportConfig
 from resnet.config.shared import check_readable
 from resnet.errors import UserError
 from resnet.inference import scoring
+from resnet.inference.analysis import analyse
 from resnet.inference.outputs import check_output_folder, open_output, writing
 from resnet.inference.places import report_file
-from resnet.inference.results import interval_of
 from resnet.inference.splits import Split, find_split
+from resnet.inference.weights import run_folder
 from resnet.model.pretrained import Pretrained
 from resnet.report.findings import MistakeFinder, find
 from resnet.report.page import Scored, render
+from resnet.report.paper import write_paper_files
 
 log = logging.getLogger(__name__)
 
 
 def write_report(config: ReportConfig, world: World, model: Pretrained | None = None) -> None:
     """All ranks call this. Rank 0 writes the page."""
-    folder = scoring.run_folder(config.model_dir)
+    folder = run_folder(config.model_dir)
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     history = world.together(lambda: read_history(folder / "metrics.jsonl") if world.is_root else History([], []))
     split, why_unscored = world.on_root(lambda: _plan(config, saved, history))
     guarded = world.on_root(lambda: report_file(config, saved, split))
     output = Path(config.output or guarded.paths[0])
     world.on_root(lambda: _check_output(output))
+    world.on_root(lambda: config.figures and check_output_folder(Path(config.figures)))
     scored = _score(config, saved, split, world, model) if split else None
 
     def write() -> None:
@@ -39,6 +42,8 @@ def write_report(config: ReportConfig, world: World, model: Pretrained | None = 
         with writing(output), guarded.replacing(), open_output(output) as file:
             file.write(page.encode(errors="replace"))
         print(output)
+        if config.figures:
+            write_paper_files(config, history, saved, split, scored)
         if scored:
             check_readable(scored.unreadable, scored.summary["images"], config.max_rejects)
 
@@ -83,6 +88,6 @@ def _score(
     mistakes = finder.finish(world)
     if not outcome:
         return None
-    findings, records = find(task, outcome, mistakes, config.mistakes), f"{split.source}, the {split.name} split"
-    summary = outcome.summary | interval_of(outcome.table)
-    return Scored(task.model, records, summary, outcome.unreadable, task.counting(), findings)
+    summary, rows, reliability, _ = analyse(task, outcome)
+    findings, records = find(task, outcome, rows, mistakes, config.mistakes), f"{split.source}, the {split.name} split"
+    return Scored(task.model, records, summary, outcome.unreadable, task.counting(), findings, reliability)

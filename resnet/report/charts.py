@@ -1,4 +1,4 @@
-"""The report's charts, as SVG."""
+"""The report's charts. `kind` is their format: svg or pdf."""
 
 import io
 import itertools
@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from resnet.checkpoints.history import History
+from resnet.evaluation.reliability import Reliability
 from resnet.inference.outputs import one_line
 
 CURVES = {
@@ -38,22 +39,22 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555", "#d55e00")
 _MOST_POINTS = 1500
 
 
-def curve_charts(history: History) -> dict[str, bytes]:
+def curve_charts(history: History, kind: str = "svg") -> dict[str, bytes]:
     """A chart for each title of CURVES that the run has figures for."""
     curves = CURVES if history.series("mean_loss")[0] else CURVES | _LOSS_OF_OLD_RUNS
     drawn = {title: keys for title, keys in curves.items() if any(history.series(key)[0] for key in keys)}
-    return {title: _curves(history, keys) for title, keys in drawn.items()}
+    return {title: _curves(history, keys, kind) for title, keys in drawn.items()}
 
 
-def ranked_ap_chart(average_precision: np.ndarray) -> bytes:
+def ranked_ap_chart(average_precision: np.ndarray, kind: str = "svg") -> bytes:
     values = np.sort(average_precision[~np.isnan(average_precision)])[::-1]
     axes = _new_axes("classes, best first", width=9)
     axes.fill_between(*_thinned(np.arange(1, len(values) + 1), values), color=_COLOURS[0], linewidth=0)
     axes.set(ylim=(0, 1), xlim=(1, max(2, len(values))), ylabel="AP")
-    return _as_svg(axes)
+    return _saved(axes, kind)
 
 
-def precision_recall_charts(curves: Sequence[tuple[str, np.ndarray, np.ndarray]]) -> dict[str, bytes]:
+def precision_recall_charts(curves: Sequence[tuple[str, np.ndarray, np.ndarray]], kind: str = "svg") -> dict[str, bytes]:
     """Draw each class's curve from its name, precision and recall. A chart has as many as there are colours."""
     drawn = {}
     for first in range(0, len(curves), len(_COLOURS)):
@@ -64,11 +65,37 @@ def precision_recall_charts(curves: Sequence[tuple[str, np.ndarray, np.ndarray]]
         axes.xaxis.set(major_locator=ticker.MultipleLocator(0.25), major_formatter=ticker.StrMethodFormatter("{x:g}"))
         axes.set(xlim=(0, 1.01), ylim=(0, 1.03), ylabel="precision")
         _name_lines(axes, axes.lines, [name for name, _, _ in own])
-        drawn[f"Classes {first + 1} to {first + len(own)}, by their positives"] = _as_svg(axes)
+        drawn[f"Classes {first + 1} to {first + len(own)}, by their positives"] = _saved(axes, kind)
     return drawn
 
 
-def comparison_charts(groups: Mapping[str, Sequence[History]]) -> dict[str, bytes]:
+def reliability_chart(found: Reliability, kind: str = "svg") -> bytes:
+    axes = _new_axes("mean score", height=3.6)
+    axes.plot([0, 1], [0, 1], color="#888888", ls="--", lw=0.8)
+    axes.plot(found.mean_score, found.share_present, color=_COLOURS[0], marker="o", ms=4, lw=1.4, clip_on=False)
+    for cases, *point in zip(*found, strict=True):
+        axes.annotate(f"{cases:,.0f}", point, (0, 5), textcoords="offset points", ha="center", fontsize=7)
+    axes.xaxis.set(major_locator=ticker.MultipleLocator(0.25), major_formatter=ticker.StrMethodFormatter("{x:g}"))
+    axes.set(xlim=(0, 1), ylim=(0, 1.08), ylabel="share that is present")
+    return _saved(axes, kind)
+
+
+def confusion_chart(answers: Sequence[str], matrix: Sequence[Sequence[int]], kind: str = "svg") -> bytes:
+    """A cell's shade is its share of the row."""
+    counts, side = np.array(matrix), min(2.6 + 0.25 * len(answers), 16)
+    axes, shares = _new_axes("predicted", side, side), counts / counts.sum(axis=1, keepdims=True).clip(1)
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column + 0.5, row + 0.5, counts[row, column], ha="center", va="center", color=colour, fontsize=8)
+    places, names = np.arange(len(answers)) + 0.5, list(map(_shortened, answers))
+    axes.set_xticks(places, names, rotation=90 * (max(map(len, names)) > 3), fontsize=9, parse_math=False)
+    axes.set_yticks(places, names, fontsize=9, parse_math=False)
+    axes.set(ylabel="labelled", ylim=(len(answers), 0), aspect="equal")
+    return _saved(axes, kind)
+
+
+def comparison_charts(groups: Mapping[str, Sequence[History]], kind: str = "svg") -> dict[str, bytes]:
     """A line for each run, in the colour of its group."""
     drawn = {}
     for key, title in _COMPARED.items():
@@ -83,18 +110,23 @@ def comparison_charts(groups: Mapping[str, Sequence[History]]) -> dict[str, byte
             last_step = max(1, axes.dataLim.x1)
             axes.set_xlim(-0.02 * last_step, 1.02 * last_step)
             _name_lines(axes, list(lines.values())[:24], list(lines)[:24])
-            drawn[title] = _as_svg(axes)
+            drawn[title] = _saved(axes, kind)
     return drawn
 
 
+def _shortened(name: str) -> str:
+    name = one_line(name)
+    return name if len(name) <= 16 else f"{name[:9]}…{name[-6:]}"
+
+
 def _name_lines(axes: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
-    short = [name if len(name) <= 16 else f"{name[:9]}…{name[-6:]}" for name in map(one_line, names)]
+    short = list(map(_shortened, names))
     legend = axes.legend(lines, short, frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     for text in legend.get_texts():
         text.set_parse_math(False)
 
 
-def _curves(history: History, keys: Mapping[str, str]) -> bytes:
+def _curves(history: History, keys: Mapping[str, str], kind: str) -> bytes:
     axes = _new_axes("step")
     for (key, label), colour in zip(keys.items(), _COLOURS, strict=False):
         steps, values = _thinned(*map(np.array, history.series(key)))
@@ -113,7 +145,7 @@ def _curves(history: History, keys: Mapping[str, str]) -> bytes:
     last_step = max(lines[-1]["step"] for lines in (history.training, history.validation) if lines)
     axes.set_xlim(-0.02 * max(1, last_step), 1.02 * max(1, last_step))
     axes.legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderpad=0)
-    return _as_svg(axes)
+    return _saved(axes, kind)
 
 
 def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -136,10 +168,12 @@ def _new_axes(x_label: str, width: float = 3.9, height: float = 2.7) -> Axes:
     return axes
 
 
-def _as_svg(axes: Axes) -> bytes:
-    svg = io.BytesIO()
+def _saved(axes: Axes, kind: str) -> bytes:
+    file = io.BytesIO()
     # The same run gives the same bytes. Text stays text, since a browser has letters that our font lacks.
-    style = {"svg.hashsalt": "resnet", "svg.fonttype": "none"}
+    # Publishers refuse matplotlib's usual Type 3 fonts.
+    style = {"svg.hashsalt": "resnet", "svg.fonttype": "none", "pdf.fonttype": 42}
     with rc_context(style), warnings.catch_warnings(action="ignore", category=UserWarning):
-        cast(Figure, axes.figure).savefig(svg, format="svg", metadata={"Date": None})
-    return svg.getvalue()
+        undated = {"Date" if kind == "svg" else "CreationDate": None}
+        cast(Figure, axes.figure).savefig(file, format=kind, metadata=undated)
+    return file.getvalue()

@@ -10,7 +10,7 @@ import math
 import os
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,11 @@ from resnet.config.inputs import ML_IMAGES
 from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation import DIGESTS
+from resnet.evaluation.intervals import paired_interval
 from resnet.files import read_json
 from resnet.guard import Outputs
-from resnet.inference.outputs import aligned, as_files, open_output
+from resnet.inference.outputs import aligned, as_files, one_line, open_output
+from resnet.inference.results import JACKKNIFE_FILE
 from resnet.inference.scoring import saved_settings
 from resnet.report import charts, html
 from resnet.report.html import some
@@ -65,6 +67,7 @@ class Run:
     history: History
     scores: dict[str, float]  # The keys are like "val/mAP".
     sets: dict[str, ScoredSet]  # The keys are splits.
+    resamples: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each is the summary of a split's jackknife.
 
 
 Sets = list[list[Run]]  # Each set is the list of the runs that were scored on it.
@@ -98,7 +101,13 @@ def read_run(name: str, checkpoint: str) -> Run | None:
             log.warning("WARNING: %s has test scores of step %s, but validation's of %d", name, test["step"], step)
         scores |= {f"test/{figure}": float(test[figure]) for figure in FIGURES if figure in test}
         sets["test"] = ScoredSet(test.get("images", 0), test.get("records", "?"), None, *map(test.get, DIGESTS))
-    return Run(name, dict.fromkeys(settings) | effective(settings), history, scores, sets)
+    evaluated = {"val": _evaluated(folder, "val", checkpoint), "test": test}
+    resamples = {
+        split: found["jackknife"]
+        for split, found in evaluated.items()
+        if found.get("jackknife") and math.isclose(found["mAP"], scores.get(f"{split}/mAP", -1), abs_tol=1e-3)
+    }
+    return Run(name, dict.fromkeys(settings) | effective(settings), history, scores, sets, resamples)
 
 
 def _validation_set(folder: Path, settings: dict[str, Any], history: History, step: int) -> ScoredSet:
@@ -117,9 +126,11 @@ def _validation_set(folder: Path, settings: dict[str, Any], history: History, st
 
 def _evaluated(folder: Path, split: str, checkpoint: str = "last") -> dict[str, Any]:
     """Return what `resnet evaluate` wrote, if it has run."""
-    for below in (f"{split}/checkpoint={checkpoint}", split, ""):
+    for below in (f"{split}/checkpoint={checkpoint}", f"checkpoint={checkpoint}", split, ""):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if (found := read_json(folder / "evaluation" / below / "metrics.json"))["split"] == split:
+                if (path := folder / "evaluation" / below / JACKKNIFE_FILE).is_file():
+                    found["jackknife"] = read_json(path)
                 return {**found, "step": found["step"], "mAP": float(found["mAP"])}
     return {}
 
@@ -193,6 +204,22 @@ def _described(one: ScoredSet, first: ScoredSet) -> str:
 
 def _names(runs: Sequence[Run]) -> str:
     return some([run.name for run in runs], _MOST_NAMED)
+
+
+def differences(sets: Sets, split: str) -> Iterator[str]:
+    """Pair each run with the first that was scored on the same pictures and labels."""
+    for members in sets:
+        firsts: dict[int | None, Run] = {}
+        for run in members:
+            if (first := firsts.setdefault(run.sets[split].fold, run)) is run:
+                continue
+            start, summaries = f"{split}/mAP of {run.name} minus {first.name}", (first.resamples, run.resamples)
+            if all(split in each for each in summaries) and (found := paired_interval(*(s[split] for s in summaries))):
+                gain, low, high = found
+                verdict = "chance could explain it" if low <= 0 <= high else "more than chance in the choice of pictures"
+                yield f"{start}: {gain:+.4f}, with a paired 95% interval of {low:+.4f} to {high:+.4f}; {verdict}."
+            else:
+                yield f"{start}: for a paired interval, run `resnet evaluate --split={split}` on both, with equal flags."
 
 
 def group_runs(runs: Sequence[Run], ignored: Collection[str]) -> list[list[Run]]:
@@ -287,7 +314,10 @@ def compare(config: CompareConfig, folders: Sequence[str]) -> None:
     header, *rows = table = table_of(groups, sets, config.ignored)
     note = f"Validation scores are those of each run's {config.checkpoint} evaluation. ± is the standard deviation."
     print(aligned(table), flush=True)
+    paired = [line for split in SPLITS for line in differences(sets[split], split)]
     log.info("%s", note)
+    for line in paired:
+        log.info("%s", one_line(line))
     for warning in warnings:
         log.warning("WARNING: %s", warning)
     drawn = charts.comparison_charts(
@@ -296,7 +326,7 @@ def compare(config: CompareConfig, folders: Sequence[str]) -> None:
     members = [[row[0], ", ".join(run.name for run in group)] for row, group in zip(rows, groups, strict=True)]
     parts = [f"<h1>{len(runs)} runs compared</h1><p>{escape(note)}</p>"]
     parts += [f"<p><b>{escape(warning)}</b></p>" for warning in warnings]
-    parts += [html.table(header, rows), html.figures(drawn)]
+    parts += [html.table(header, rows), *(f"<p>{escape(line)}</p>" for line in paired), html.figures(drawn)]
     parts.append(
         f"<details><summary>The runs of each row</summary>{html.table(['', ''], members, 'settings')}</details>"
     )

@@ -15,9 +15,8 @@ from resnet.evaluation.activation import ranking_scores, to_probability
 from resnet.evaluation.disagreements import Confusion, confusions
 from resnet.evaluation.table import PRESENT, Column, ScoreTable, precision_recall
 from resnet.images import BadImage
-from resnet.inference.results import ClassRow, class_rows, score_of
+from resnet.inference.results import ClassRow, score_of
 from resnet.inference.scoring import Outcome, Task
-from resnet.inference.weights import class_names
 from resnet.records import BadRecord, Dataset
 
 _THUMBNAIL = 256
@@ -99,10 +98,11 @@ class Findings:
     heat_maps: Sequence[Mistake] = ()  # They include right predictions.
 
 
-def find(task: Task, outcome: Outcome, mistakes: Mapping[str, Sequence[Mistake]], pictures: int) -> Findings:
+def find(
+    task: Task, outcome: Outcome, rows: Sequence[ClassRow], mistakes: Mapping[str, Sequence[Mistake]], pictures: int
+) -> Findings:
     """`pictures` is the number of each kind."""
     spec, table, dataset = task.model.spec, outcome.table, task.dataset
-    rows = class_rows(outcome.scores, class_names(spec), outcome.thresholds, outcome.auc)
     scored = [row for row in rows if row.positives]
     commonest = [row.number for row in sorted(scored, key=lambda row: -row.positives)]
     worst = [row.number for row in sorted(scored, key=lambda row: row.ap)][: _CLASSES_WITH_MISTAKES * bool(pictures)]

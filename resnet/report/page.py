@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from resnet.checkpoints.history import History
+from resnet.evaluation.reliability import Reliability
 from resnet.inference.results import ClassRow, interval_text
 from resnet.inference.weights import class_names, describe
 from resnet.model.pretrained import Pretrained
@@ -18,6 +19,11 @@ from resnet.report.settings import effective
 _HEADLINES = {
     **{"mAP": "mAP", "roc_auc": "ROC AUC", "top1": "Top 1", "top5": "Top 5"},
     **{"micro_f1": "Micro F1", "macro_f1": "Macro F1"},
+}
+_OF_QUESTIONS = {
+    "accuracy": "Accuracy",
+    "mean_absolute_error": "Mean absolute error",
+    "quadratic_kappa": "Quadratic kappa",
 }
 _MISTAKES = {"false": "Predicted, but not labelled", "missed": "Labelled, but not predicted"}
 _MOST_CLASSES, _CLASSES_AT_EACH_END, _MOST_LABELS, _MOST_RESTARTS = 100, 20, 6, 20
@@ -31,13 +37,14 @@ class Scored:
     unreadable: int
     counting: str  # It says at which thresholds precision and recall were counted.
     findings: Findings
+    reliability: Reliability | None = None
 
 
 def render(title: str, history: History, settings: Mapping[str, Any], scored: Scored | None, why_unscored: str) -> str:
     parts = [f"<h1>Run report: {escape(title)}</h1>", _headlines(history, scored), _curves(history)]
     if scored:
         found, names = scored.findings, class_names(scored.model.spec)
-        parts.append(_classes(found.rows, scored.counting))
+        parts += [_questions(scored.summary), _classes(found.rows, scored.counting), _reliability(scored)]
         parts += [part(found, names) for part in (_precision_recall, _confusions, _heat_maps, _mistakes, _own_mistakes)]
     else:
         parts.append(f"<p>AP per class and mistakes are left out: {escape(why_unscored)}.</p>")
@@ -75,9 +82,44 @@ def _curves(history: History) -> str:
     return f"<h2>Training</h2>{html.figures(drawn)}{note}"
 
 
+def question_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:
+    questions = summary["questions"]
+    keys = [key for key in _OF_QUESTIONS if any(key in figures for figures in questions.values())]
+    rows = [
+        [name, figures["images"], *("" if figures.get(key) is None else f"{figures[key]:.3f}" for key in keys)]
+        for name, figures in questions.items()
+    ]
+    return ["Question", "Images", *(_OF_QUESTIONS[key] for key in keys)], rows
+
+
+def confusion_charts(summary: Mapping[str, Any], kind: str = "svg") -> dict[str, bytes]:
+    return {
+        f"Confusion matrix of {name}": charts.confusion_chart(figures["answers"], figures["confusion_matrix"], kind)
+        for name, figures in summary.get("questions", {}).items()
+        if len(figures["answers"]) <= _MOST_CLASSES
+    }
+
+
+def _questions(summary: Mapping[str, Any]) -> str:
+    if "questions" not in summary:
+        return ""
+    note = "<p>The model's answer is the one that it scores highest.</p>"
+    return f"<h2>Questions</h2>{note}{html.table(*question_table(summary))}{html.figures(confusion_charts(summary))}"
+
+
+def _reliability(scored: Scored) -> str:
+    if not scored.reliability:
+        return ""
+    note = (
+        f"<p>The calibration error is {scored.reliability.error:.4f}. Points on the dashed line mean that scores can "
+        "be read as probabilities. Each point has its number of cases.</p>"
+    )
+    return f"<h2>Calibration</h2>{note}{html.figures({'Reliability': charts.reliability_chart(scored.reliability)})}"
+
+
 def _classes(rows: Sequence[ClassRow], counting: str) -> str:
     ranked = sorted((row for row in rows if row.positives), key=lambda row: -row.ap)
-    parts = [f"<h2>Average precision per class</h2><p>{escape(counting)}</p>"]
+    parts = [f"<h2>Average precision per class</h2><p>{escape(counting)} Brackets hold 95% intervals.</p>"]
     if len(ranked) <= _MOST_CLASSES:
         parts.append(_class_table(ranked))
     else:
@@ -97,7 +139,7 @@ def _class_table(rows: Sequence[ClassRow]) -> str:
     lines = [
         f"<tr><th>{escape(row.name)}</th><td>{row.positives:,}</td>"
         f'<td class="bar"><div style="width:{row.ap:.1%}"></div></td>'
-        + "".join(f"<td>{cell}</td>" for cell in row.shown(""))
+        + "".join(f"<td>{cell}</td>" for cell in row.with_intervals())
         + "</tr>\n"
         for row in rows
     ]

@@ -11,7 +11,7 @@ import numpy as np
 from resnet.comm.world import World
 from resnet.config.pictures import AS_FILES_SAY, RgbConversion
 from resnet.errors import UserError
-from resnet.evaluation.activation import probabilities
+from resnet.evaluation.activation import probabilities, with_answer_odds
 from resnet.evaluation.cache.pictures import Pictures
 from resnet.images import BadImage, channels
 from resnet.images.paths import normalized, read_file
@@ -82,7 +82,8 @@ def propose(paths: list[str], subject: Subject, labelled: Labelled | None, count
 
         def scores(rows: np.ndarray) -> Iterator[np.ndarray]:
             for start in range(0, len(rows), _BATCH):
-                yield probabilities(head.infer(features.maps[rows[start : start + _BATCH]])[1], spec.activation)
+                logits = head.infer(features.maps[rows[start : start + _BATCH]])[1]
+                yield probabilities(with_answer_odds(logits, spec), spec.activation)
 
         positives = positives_of(labelled.labels, subject.positive_from) if labelled else np.zeros(spec.class_num)
         doubt = np.concatenate([doubt_of(each, positives) for each in scores(rows)])

@@ -23,7 +23,19 @@ def batch_loss(run: Run, logits: Tensor, labels: Tensor, class_weights: Tensor |
     costs = costs_of(run, tf.convert_to_tensor(logits), _smoothed_targets(run, labels * known, known), known)
     if class_weights is not None and run.positive_weights:
         costs *= 1 + (tf.constant(run.positive_weights) - 1) * labels * known
-    return tf.reduce_sum(tf.reduce_mean(costs * known, 0) * (1.0 if class_weights is None else class_weights))
+    loss = tf.reduce_sum(tf.reduce_mean(costs * known, 0) * (1.0 if class_weights is None else class_weights))
+    for question in (each for each in run.spec.questions if each.grades):
+        own, given = (tf.gather(each, question.classes, axis=1) for each in (logits, labels))
+        loss += _order_loss(tf.sigmoid(own) if run.spec.competing else tf.nn.softmax(own), given)
+    return loss
+
+
+def _order_loss(scores: Tensor, labels: Tensor) -> Tensor:
+    """The cross-entropy of "at least this grade" for each grade, so that a far miss costs more than a near one."""
+    labels, loss = tf.maximum(labels, 0.0), 0.0
+    for reverse in (False, True):
+        loss -= tf.cumsum(labels, 1, reverse=reverse) * tf.math.log(tf.cumsum(scores, 1, reverse=reverse) + 1e-12)
+    return tf.reduce_mean(tf.reduce_sum(loss, 1))
 
 
 def costs_of(run: Run, logits: Tensor, targets: Tensor, known: Tensor) -> Tensor:

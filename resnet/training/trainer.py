@@ -22,6 +22,7 @@ from resnet.errors import UserError
 from resnet.inputs.augmentation import apply_batched, mixup, mixup_lambda
 from resnet.inputs.pipeline import Batch
 from resnet.inputs.sampling import Purpose, uniform
+from resnet.model.answers import answer_odds
 from resnet.model.layers import BatchStatistics
 from resnet.model.matmul import tensor_float_32
 from resnet.model.network import Network
@@ -161,6 +162,7 @@ class Trainer:
         statistics = BatchStatistics(self._sync_bn_ranks, self._share)
         values = network.packing.unpack(weights)
         _, logits = network.apply(images, None if self.settings.freeze_bn else statistics, values, batch.dropout_seed)
+        logits = answer_odds(logits, run.spec)
         loss = batch_loss(run, logits, labels, inputs.class_weights) * self._share
         gradients = self._backward(loss, values, scalars.loss_scale)
 

@@ -61,6 +61,8 @@ class _Regression:
         del vectors
         self._penalty, self._first = _best(self._solver, self.labels, self.blocks[0], positive_from)
         self._activation = spec.activation
+        self._answers = [index for question in spec.questions for index in question.classes]
+        self.answer_scores: dict[int, np.ndarray] = {}  # `scores` keeps those of the questions' classes here.
         if self._prior:
             classes, left_out = self.blocks[0], self._first.left_out
             given = self.labels[: len(left_out)].dense(classes)
@@ -75,7 +77,10 @@ class _Regression:
                 if self._prior:
                     self.features.add_linear(coefficients, classes, self._prior.weights(classes))
             span = slice(len(solution.left_out))
-            yield solution.left_out + self._expected(span, classes), self.labels[span].dense(classes)
+            scores = solution.left_out + self._expected(span, classes)
+            for place in np.flatnonzero(np.isin(classes, self._answers)):
+                self.answer_scores[classes[place]] = scores[:, place].copy()
+            yield scores, self.labels[span].dense(classes)
 
     def all_scores(self, pooled: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Yields the left-out scores of every picture, after their span in `order` and their classes."""
@@ -144,6 +149,13 @@ def solve_head(
     coefficients = np.empty((len(features.scales), labels.class_num), np.float32)
     slope, offset = regression.calibrate(coefficients)
     coefficients *= features.scales[:, None] / FEATURE_SCALE
+    for question in spec.questions:
+        own = np.array(question.classes)
+        scores = np.stack([regression.answer_scores[index] for index in own], axis=1)
+        given = regression.labels[: len(scores)].dense(own)
+        matrix, shift = calibration.to_answer_logits(scores, given, question.grades)
+        coefficients[:, own] = coefficients[:, own] @ matrix
+        slope[own], offset[own] = 1, frequency[own] @ matrix + shift - frequency[own]
     coefficients *= slope
     weights = {
         f"{STANDARDISE}/bias": -mean,

@@ -1,11 +1,12 @@
 """Turn a regression's scores into logits, by a slope and an offset that fit held-out scores (Platt, 1999)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 _START = np.array([[8.0], [-4.0]])  # slope and offset that put a probability of a half at a score of a half
 _SHARED_SPREAD, _OWN_SPREAD = np.array([[10.0], [5.0]]), np.array([[3.0], [1.0]])  # of the Gaussian priors
+_ORDERED_START = (2.0, 4.0)  # the weights of an answer's own score, and of its distance from the expected grade
 _SOFTMAX_SLOPES = np.geomspace(1, 40, 33)
 _NEWTON_STEPS = 20
 _LEAST_SLOPE = 0.5  # the ranking must survive
@@ -24,6 +25,42 @@ def to_logits(blocks: Blocks, activation: str) -> tuple[np.ndarray, np.ndarray]:
         lines.append(_logistic(scores, labels, shared, _OWN_SPREAD))
     slopes, offsets = np.hstack(lines)
     return np.maximum(slopes, _LEAST_SLOPE), offsets
+
+
+def to_answer_logits(scores: np.ndarray, labels: np.ndarray, grades: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the matrix and the offsets that turn one question's scores into the logits of a softmax.
+
+    With `grades`, an answer's logit also falls with its squared distance from the grade that the scores expect.
+    """
+    count, is_known = scores.shape[1], labels.max(axis=1) > 0
+    scores, labels = scores[is_known].astype(np.float64), labels[is_known].clip(0)
+    values = (np.array(grades) - np.mean(grades)) / np.std(grades) if grades else np.zeros(count)
+    # The expected grade's own square is the same for all answers, so the logits stay linear in the scores.
+    terms = np.stack([scores, np.outer(scores @ values, values) - values**2 / 2], axis=-1)
+    prior = np.append(_ORDERED_START if grades else (_START[0, 0], 0), np.zeros(count))
+    precision = np.append([_SHARED_SPREAD[0, 0] ** -2] * 2, np.full(count, _OWN_SPREAD[1, 0] ** -2))
+
+    def cost_and_chances(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = terms @ weights[:2] + weights[2:]
+        logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        return precision @ (weights - prior) ** 2 / 2 - (labels * logs).sum(), np.exp(logs)
+
+    weights, length = prior, 1.0
+    cost, chances = cost_and_chances(weights)
+    for _ in range(2 * _NEWTON_STEPS):
+        errors, weighted = chances - labels, chances[..., None] * terms
+        gradient = np.append(np.einsum("nk,nkt->t", errors, terms), errors.sum(axis=0)) + precision * (weights - prior)
+        means, mixed = np.hstack([weighted.sum(axis=1), chances]), weighted.sum(axis=0)
+        squares = np.block([[np.einsum("nks,nkt->st", weighted, terms), mixed.T], [mixed, np.diag(chances.sum(0))]])
+        trial = weights - length * np.linalg.solve(squares - means.T @ means + np.diag(precision), gradient)
+        trial[:2] = np.maximum(trial[:2], (0 if grades else _LEAST_SLOPE, 0))
+        if np.abs(trial - weights).max() < 1e-3:
+            break
+        if (tried := cost_and_chances(trial))[0] <= cost:
+            weights, (cost, chances), length = trial, tried, 1.0
+        else:
+            length /= 2
+    return weights[0] * np.eye(count) + weights[1] * np.outer(values, values), weights[2:] - weights[1] * values**2 / 2
 
 
 def _softmax_slope(blocks: Blocks) -> float:
