@@ -7,13 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from resnet.api.evaluation import Evaluation as Evaluation
+    from resnet.api.fitting import fit as fit
+    from resnet.inference.selection import Prediction as Prediction
     from resnet.config.train import TrainConfig as TrainConfig
     from resnet.errors import UserError as UserError
-    from resnet.inference import Explanation as Explanation
-    from resnet.inference import Label as Label
-    from resnet.inference import Model as Model
-    from resnet.inference import list_images as list_images
-    from resnet.inference import load_model as load_model
+    from resnet.api.model import Explanation as Explanation
+    from resnet.inference.selection import Label as Label
+    from resnet.api.model import Model as Model
+    from resnet.api.model import list_images as list_images
+    from resnet.api.model import load_model as load_model
     from resnet.parts.augmentations import register_augmentation as register_augmentation
     from resnet.parts.backbones import register_backbone as register_backbone
     from resnet.parts.heads import register_head as register_head
@@ -29,14 +32,17 @@ if TYPE_CHECKING:
 # Each name is loaded on first use, so that `resnet --help` answers at once.
 _HOMES = {
     "Callback": "training.callbacks",
-    "Explanation": "inference",
-    "Label": "inference",
-    "Model": "inference",
+    "Evaluation": "api.evaluation",
+    "Explanation": "api.model",
+    "Label": "inference.selection",
+    "Model": "api.model",
+    "Prediction": "inference.selection",
     "TrainConfig": "config.train",
     "TrainResult": "training.run",
     "UserError": "errors",
-    "list_images": "inference",
-    "load_model": "inference",
+    "fit": "api.fitting",
+    "list_images": "api.model",
+    "load_model": "api.model",
     "register_augmentation": "parts.augmentations",
     "register_backbone": "parts.backbones",
     "register_head": "parts.heads",

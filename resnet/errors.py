@@ -14,6 +14,10 @@ EXIT_INTERRUPTED = 130
 class UserError(Exception):
     """The user can cure this. The message is one line, with the cause and then the cure."""
 
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows this in place of our call stack, which would bury the message."""
+        return [f"UserError: {self}"]
+
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Return "; did you mean X?" for the closest known word, or nothing."""

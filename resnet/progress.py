@@ -1,4 +1,4 @@
-"""Show progress as a bar on a terminal, or as a line now and then in a log."""
+"""Show progress as a bar on a terminal or in a notebook, or as a line now and then in a log."""
 
 import logging
 import sys
@@ -16,7 +16,8 @@ class ProgressBar:
 
     def __init__(self, what: str, unit: str, total: int | None = None, *, beside_results: bool = False) -> None:
         """With `beside_results`, results are printed meanwhile, which a bar on the same terminal would garble."""
-        shown = log.isEnabledFor(logging.INFO) and sys.stderr.isatty() and not (beside_results and sys.stdout.isatty())
+        has_screen = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+        shown = log.isEnabledFor(logging.INFO) and has_screen and not (beside_results and sys.stdout.isatty())
         self._bar = None
         if shown:
             self._bar = tqdm(desc=what, unit=f" {unit}", total=total, leave=False, delay=_SECONDS_BEFORE_BAR)

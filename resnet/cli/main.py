@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from resnet.comm import launcher, world
-from resnet.config.secrets import without_secrets
+from resnet.config.secrets import WithoutSecrets
 from resnet.errors import EXIT_MISTAKE, UserError, suggestion
 from resnet.version import VERSION
 
@@ -41,7 +41,7 @@ COMMANDS = {
     "predict": Command("label images", "models:predict_command"),
     "explain": Command("draw where a model sees each class", "models:explain_command"),
     "features": Command("write pooled features", "models:features_command"),
-    "export": Command("write a SavedModel or ONNX", "models:export_command"),
+    "export": Command("write a SavedModel, ONNX, LiteRT or PyTorch model", "models:export_command"),
     "report": Command("write an HTML page about a run", "models:report_command"),
     "review": Command("find wrong labels, and the pictures to label next", "models:review_command"),
     "compare": Command("set the settings, scores and curves of runs side by side", "models:compare_command"),
@@ -87,16 +87,11 @@ def dispatch(argv: Sequence[str], group: str = "") -> int:
     return int(pkgutil.resolve_name(f"resnet.cli.{function}")(words))
 
 
-class _WithoutSecrets(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return without_secrets(super().format(record))
-
-
 def _set_up_logging() -> None:
     """Progress comes from rank 0 alone; any rank may warn."""
     logger = logging.getLogger("resnet")
     logger.handlers = [logging.StreamHandler(sys.stderr)]
-    logger.handlers[0].setFormatter(_WithoutSecrets())
+    logger.handlers[0].setFormatter(WithoutSecrets())
     logger.setLevel(logging.INFO if launcher.detect().rank == 0 else logging.WARNING)
     logger.propagate = False
 

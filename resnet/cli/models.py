@@ -69,10 +69,11 @@ def features_command(argv: Sequence[str]) -> int:
     return 0
 
 
-_EXPORT_USAGE = """usage: resnet export --model_dir=M --output=FOLDER | FILE.onnx [flags]
+_EXPORT_USAGE = """usage: resnet export --model_dir=M --output=FOLDER | FILE.onnx | FILE.tflite [--format=torch] [flags]
 
-Write a SavedModel that takes encoded images, or ONNX that takes pixels. Each holds the class names.
-With --quantize=int8 the ONNX file is calibrated on the run's records, and the mAP that it loses is reported."""
+Write a SavedModel, ONNX, LiteRT, or a folder for PyTorch and timm. Each holds the class names and the thresholds, and
+is checked against `predict`. With --quantize=int8 the ONNX file is calibrated on the run's records, and the mAP that
+it loses is reported."""
 
 
 def export_command(argv: Sequence[str]) -> int:

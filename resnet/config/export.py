@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resnet.config.declare import REQUIRED, declarations, setting
-from resnet.config.inference import WeightsSettings
+from resnet.config.inference import ScoringSettings, WeightsSettings
 from resnet.config.records import RecordSettings
 from resnet.config.shared import overwrite_setting
 from resnet.errors import UserError
 
+FILE_ENDINGS = {"onnx": (".onnx",), "litert": (".tflite", ".lite", ".litert")}
+_TITLES = {"savedmodel": "a SavedModel", "onnx": "ONNX", "litert": "LiteRT", "torch": "a folder for PyTorch"}
 # Endings that promise a format. A SavedModel's folder may have any other, as in `model.v2`.
 _FORMAT_ENDINGS = {
     *(".onnx", ".ort", ".tflite", ".lite", ".litert", ".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".ckpt", ".tfjs"),
@@ -26,7 +28,7 @@ class _QuantizeSettings(RecordSettings, WeightsSettings):
         None, "ONNX: put the backbone in integers, and report the mAP that this loses.", choices=("int8",)
     )
     data_dir: str | None = setting(
-        None, "Folder with train/ to calibrate on and val/ to score. Default: the one that the model was trained on."
+        None, "Folder with train/ to calibrate on and val/ to check on. Default: the one that the model was trained on."
     )
     calibration_records: int = setting(
         64, "Calibrate on a fixed random sample of this many training records.", at_least=1, at_most=1024
@@ -44,31 +46,41 @@ class _QuantizeSettings(RecordSettings, WeightsSettings):
 class ExportConfig(_QuantizeSettings):
     """Export"""
 
-    output: str = setting(REQUIRED, "The SavedModel's folder, or the ONNX file.")
+    output: str = setting(REQUIRED, "The file for ONNX or LiteRT, or else the folder.")
     overwrite: bool = overwrite_setting()
     format: str | None = setting(
-        None, "Default: onnx for a name that ends in .onnx, else savedmodel.", choices=("savedmodel", "onnx")
+        None,
+        "Default: onnx for a name that ends in .onnx, litert for .tflite, else savedmodel.",
+        choices=tuple(_TITLES),
     )
     resize: bool = setting(True, "ONNX: crop and resize inside the model. False: it takes images of --image_size.")
+    thresholds: str | None = setting(
+        None, "The thresholds.json for the decisions, or none. Default: the model's own, from `resnet evaluate`."
+    )
 
     def check(self) -> None:
         if not self.output:
             raise UserError("--output is empty; name a folder, or a file that ends in .onnx")
-        if not self.resize and not self.is_onnx:
+        if not self.resize and self.kind not in FILE_ENDINGS:
             raise UserError("--resize=false is for ONNX only; drop it, or add --format=onnx")
-        if self.quantize and not self.is_onnx:
+        if self.quantize and self.kind != "onnx":
             raise UserError("--quantize is for ONNX only; drop it, or give an --output that ends in .onnx")
         ending = Path(self.output).suffix.lower()
-        if ending in _FORMAT_ENDINGS and not (ending == ".onnx" and self.is_onnx):
+        if ending in _FORMAT_ENDINGS and ending not in FILE_ENDINGS.get(self.kind, ()):
             raise UserError(
-                f"--output={self.output} promises a {ending} file, but {'ONNX' if self.is_onnx else 'a SavedModel'} "
-                "would be written; name a file that ends in .onnx for ONNX, or a folder for a SavedModel"
+                f"--output={self.output} promises a {ending} file, but {_TITLES[self.kind]} would be written; name a "
+                "file that ends in .onnx or .tflite, or a folder for a SavedModel or for --format=torch"
             )
         for name, declared in declarations(_QuantizeSettings).items():
-            is_unused = not self.quantize and name not in declarations(WeightsSettings)
+            is_unused = not self.quantize and name not in (*declarations(WeightsSettings), "data_dir")
             if is_unused and getattr(self, name) != declared.default:
                 raise UserError(f"--{name} is only for quantising; drop it, or add --quantize=int8")
 
     @property
-    def is_onnx(self) -> bool:
-        return self.format == "onnx" if self.format else self.output.lower().endswith(".onnx")
+    def kind(self) -> str:
+        by_ending = (kind for kind, endings in FILE_ENDINGS.items() if self.output.lower().endswith(endings))
+        return self.format or next(by_ending, "savedmodel")
+
+    def scoring_settings(self) -> ScoringSettings:
+        shared = declarations(ScoringSettings).keys() & vars(self).keys()
+        return ScoringSettings(**{name: getattr(self, name) for name in shared})

@@ -6,6 +6,7 @@ stands in its place. All other text is filtered on its way out.
 
 import hashlib
 import os
+import logging
 import re
 
 from resnet.errors import UserError
@@ -68,3 +69,8 @@ def reveal(source: str) -> str:
         if name not in os.environ:
             raise UserError(f"the query of {source} did not reach this process; submit the recipe again")
     return _CONCEALED.sub(lambda found: os.environ[found[1]], source)
+
+
+class WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_secrets(super().format(record))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from resnet.errors import UserError
+from resnet.evaluation.activation import to_probability
 from resnet.files import PARTIAL_SUFFIX
 from resnet.images.ranges import FLOAT, full_range
 from resnet.inference.outputs import writing
@@ -15,7 +16,10 @@ from resnet.inference.weights import class_names
 from resnet.model.pretrained import Pretrained
 
 DESCRIPTION = Path("assets.extra", "resnet.json")
+TORCH_DESCRIPTION = "resnet.json"
 _OWN_FILES = {
+    *(TORCH_DESCRIPTION, "README.md", "model.py", "head.safetensors", "config.json", "model.safetensors"),
+    *("second", "second/config.json", "second/model.safetensors"),
     *("saved_model.pb", "fingerprint.pb", "assets", "assets.extra", str(DESCRIPTION), "variables"),
     *("variables/variables.index", "variables/variables.data-00000-of-00001"),
 }
@@ -38,6 +42,9 @@ def description(model: Pretrained) -> dict[str, Any]:
         "architecture": spec.architecture,
         "depth": spec.depth,
         "step": model.step,
+        "questions": {question.name: question.classes for question in spec.questions},
+        "thresholds": None if model.cuts is None else to_probability(model.cuts).tolist(),
+        "flags_unfamiliar": bool(model.unfamiliar),
     }
 
 
@@ -61,6 +68,7 @@ def check_replaceable(target: Path) -> None:
     """Even --overwrite removes no folder of other things."""
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
-    is_ours = (target / DESCRIPTION).is_file()
-    if not is_ours or any(str(path.relative_to(target)) not in _OWN_FILES for path in target.rglob("*")):
+    is_ours = (target / DESCRIPTION).is_file() or (target / TORCH_DESCRIPTION).is_file()
+    names = (str(path.relative_to(target)) for path in target.rglob("*"))
+    if not is_ours or any(name not in _OWN_FILES and not name.startswith("__pycache__") for name in names):
         raise UserError(f"{target} exists and holds more than an earlier export; give a new folder as --output")

@@ -18,7 +18,7 @@ class Graph(Layers):
     def __init__(self, model: Pretrained) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
-        self._weights = model.weights
+        self._weights = model.weights | (model.unfamiliar or {})
         self._shapes: dict[str, tuple[int, ...]] = {}  # A result's shape lacks the batch, and has the channels last.
         self._image_shape = (*model.spec.eval_shape, 3)
         self._epsilon = model.spec.batch_norm_epsilon

@@ -8,6 +8,7 @@ import tensorflow as tf
 from resnet.errors import UserError
 from resnet.export.description import DESCRIPTION, description
 from resnet.export.graph_decoding import decode_upright
+from resnet.export.graph_outputs import outputs_of
 from resnet.images.views import ODD_AXIS, TURN_MARGIN, may_lie_on_side, on_side
 from resnet.inference.selection import DEFAULT_TOP_K
 from resnet.inference.weights import class_names
@@ -25,16 +26,10 @@ def write_saved_model(model: Pretrained, folder: Path) -> None:
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "images")], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        features, logits = _features_and_logits(network, images)
-        scores = tf.nn.softmax(logits) if spec.activation == "softmax" else tf.sigmoid(logits)
-        top = tf.math.top_k(logits, min(DEFAULT_TOP_K, spec.class_num)).indices
-        return {
-            "scores": scores,
-            "logits": logits,
-            "features": features,
-            "top_names": tf.gather(module.class_names, top),
-            "top_scores": tf.gather(scores, top, batch_dims=1),
-        }
+        outputs = outputs_of(model, *_features_and_logits(network, images))
+        top = tf.math.top_k(outputs["logits"], min(DEFAULT_TOP_K, spec.class_num)).indices
+        top_scores = tf.gather(outputs["scores"], top, batch_dims=1)
+        return outputs | {"top_names": tf.gather(module.class_names, top), "top_scores": top_scores}
 
     names = tf.function(lambda: {"class_names": tf.identity(module.class_names)}, [], autograph=False)
     module.__call__ = serve

@@ -21,7 +21,7 @@ from resnet.records.sources import natural_order
 from resnet.records.text import read_lines, unescape_formula
 
 log = logging.getLogger(__name__)
-_LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
+LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"(?=[\s,;]|$)')
 _AFTER_IMAGE_NAME = re.compile(rf"{IMAGE_SUFFIX}(?=[\s,;]|$)")
 _SEPARATOR = re.compile(r"[\s,;]|$")
@@ -189,7 +189,7 @@ def _existing(name: str, roots: Sequence[Path]) -> Path | None:
 def _from_argument(argument: str, encoding: str | None, ends: Sequence[str]) -> Iterator[Listed]:
     if os.path.isdir(argument):  # noqa: PTH112
         yield from in_folder(Path(argument))
-    elif argument.lower().endswith(_LIST_SUFFIXES):
+    elif argument.lower().endswith(LIST_SUFFIXES):
         yield from read_list(argument, [Path(argument).parent, Path()], encoding, ends)
     else:
         yield Entry(argument, Path(argument))

@@ -120,6 +120,11 @@ def one_line(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def as_code(text: object) -> str:
+    """Keep users' text from becoming Markdown."""
+    return "`{}`".format(one_line(str(text)).replace("`", "'"))
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     """A table for a terminal: the first column to the left, and the others to the right."""
     rows = [list(map(one_line, row)) for row in rows]

@@ -9,7 +9,7 @@ import tensorflow as tf
 from resnet.config.model import ModelSpec
 from resnet.images.views import MIRRORS, window_of
 from resnet.model.network import Network
-from resnet.parts.backbones.transformers import siglip_embedding, siglip_shape
+from resnet.parts.backbones.transformers import siglip_embedding, usual_shape
 
 _CLASSES_AT_ONCE = 8
 
@@ -38,7 +38,7 @@ class Heat:
         """Replace the picture's embedding with the one that each patch would give if the pool saw nothing else."""
         spec = self._network.spec
         tokens = maps[..., spec.width : 2 * spec.width].reshape(-1, 1, spec.width)
-        shape = spec.transformer or siglip_shape(spec.width)
+        shape = spec.transformer or usual_shape("siglip", spec.width)
         alone = siglip_embedding(self._network.plain_layers(), tf.constant(tokens), shape)
         maps[..., : spec.width] = alone.numpy().reshape(*maps.shape[:-1], -1)
 

@@ -8,7 +8,7 @@ from typing import Any
 from resnet.checkpoints import folder as checkpoints
 from resnet.config.inference import ReportConfig
 from resnet.config.model import ModelSpec
-from resnet.inference.outputs import one_line
+from resnet.inference.outputs import as_code
 from resnet.inference.splits import Split, is_own_data
 from resnet.parts.backbones.standard import VARIANTS
 from resnet.parts.backbones.transformers import TRANSFORMERS
@@ -74,11 +74,6 @@ def _cite(key: str) -> str:
     return f" \0{key}\0" if key in _WORKS else ""
 
 
-def _code(text: object) -> str:
-    """Users' text cannot become markup."""
-    return f"`{one_line(str(text)).replace('`', chr(39))}`"
-
-
 def _data(
     config: ReportConfig, saved: Mapping[str, Any], split: Split, scored: Scored, origin: Origin | None
 ) -> Iterator[str]:
@@ -86,7 +81,7 @@ def _data(
     task = "one class" if spec.activation == "softmax" else "any number of classes"
     yield f"The task had {spec.class_num:,} classes, and each image had {task}."
     for question in spec.competing:
-        yield f"Of these classes, {len(question.classes)} were the exclusive answers to {_code(question.name)}."
+        yield f"Of these classes, {len(question.classes)} were the exclusive answers to {as_code(question.name)}."
     if origin:
         yield f"The model was trained on {checkpoints.newest_state(origin.folder)['data_count']:,} images."
     yield f"It was scored on {scored.summary['images']:,} images of the {name} set."
@@ -97,7 +92,7 @@ def _data(
             yield f"That set was drawn at random, each image having a chance of {split.val_fraction:.1%}."
     if origin and split.name != "train" and not (config.keep_copies or saved.get("keep_copies")):
         manifest = read_manifest(split.source.folder)
-        group = f", and none shared a group ({_code(manifest.grouped_by)}) with one" if manifest and manifest.grouped_by else ""
+        group = f", and none shared a group ({as_code(manifest.grouped_by)}) with one" if manifest and manifest.grouped_by else ""
         yield f"No scored image was a detected copy of a training image{group}."
 
 
@@ -107,12 +102,12 @@ def _backbone(spec: ModelSpec) -> str:
         return f"{TRANSFORMERS[name]} with {spec.depth} blocks of width {spec.width}{_cite(name)}"
     if name in VARIANTS:
         more = _cite("resnext") * (VARIANTS[name].groups > 1) + _cite("excitation") * VARIANTS[name].excites
-        return f"ResNet-{spec.depth}{_cite('resnet')} in the variant {_code(name)}{more}"
-    return f"the ResNet-{spec.depth} of ML-Images{_cite(name)}" if name == "mlimages" else _code(name)
+        return f"ResNet-{spec.depth}{_cite('resnet')} in the variant {as_code(name)}{more}"
+    return f"the ResNet-{spec.depth} of ML-Images{_cite(name)}" if name == "mlimages" else as_code(name)
 
 
 def _weights(source: str) -> str:
-    return _code(source.removeprefix("hf:") if source.startswith("hf:") else Path(source).name)
+    return as_code(source.removeprefix("hf:") if source.startswith("hf:") else Path(source).name)
 
 
 def _model(config: ReportConfig, scored: Scored, runs: list[Origin]) -> Iterator[str]:
@@ -129,7 +124,7 @@ def _model(config: ReportConfig, scored: Scored, runs: list[Origin]) -> Iterator
     for number, run in enumerate(reversed(runs)):
         steps = model.step if run is runs[0] else checkpoints.newest_state(run.folder).get("step")
         yield from _training(effective(run.settings), spec, steps or 0, is_first=not number)
-    if ordered := [_code(question.name) for question in spec.questions if question.grades]:
+    if ordered := [as_code(question.name) for question in spec.questions if question.grades]:
         yield f"The answers to {', '.join(ordered)} were modelled as ordered grades."
 
 
@@ -151,10 +146,10 @@ def _training(settings: Mapping[str, Any], spec: ModelSpec, steps: int, is_first
     frozen = f", with the backbone's stem and first {stages} stage(s) frozen," if stages else ""
     loss, optimizer = settings.get("loss", ""), settings.get("optimizer", "")
     yield (
-        f"{what} ({_code(head)} head{_cite(head) * (head != KERNEL)}){frozen} was {'' if is_first else 'then '}trained "
-        f"for {steps:,} steps of {settings.get('global_batch_size')} images with the {_LOSSES.get(loss, _code(loss))} "
-        f"loss{_cite(loss)} and {_OPTIMIZERS.get(optimizer, _code(optimizer))}{_cite(optimizer)}, at a base learning "
-        f"rate of {settings.get('lr'):g} on a {_code(settings.get('lr_schedule'))} schedule."
+        f"{what} ({as_code(head)} head{_cite(head) * (head != KERNEL)}){frozen} was {'' if is_first else 'then '}trained "
+        f"for {steps:,} steps of {settings.get('global_batch_size')} images with the {_LOSSES.get(loss, as_code(loss))} "
+        f"loss{_cite(loss)} and {_OPTIMIZERS.get(optimizer, as_code(optimizer))}{_cite(optimizer)}, at a base learning "
+        f"rate of {settings.get('lr'):g} on a {as_code(settings.get('lr_schedule'))} schedule."
     )
     used = [words + _cite(key) for key, words in _AUGMENTATIONS.items() if settings.get(key)]
     yield f"Training used {', '.join(used) or 'no augmentation'}."
@@ -182,5 +177,5 @@ def _protocol(config: ReportConfig, scored: Scored) -> Iterator[str]:
     for name, figures in summary.get("questions", {}).items():
         kappa = figures.get("quadratic_kappa")
         more = f", and quadratic weighted kappa{_cite('kappa')} {kappa:.3f}" if kappa is not None else ""
-        yield f"For {_code(name)}, accuracy was {figures['accuracy']:.3f}{more}."
+        yield f"For {as_code(name)}, accuracy was {figures['accuracy']:.3f}{more}."
     yield f"The software was resnet-horovod {VERSION}."

@@ -11,7 +11,7 @@ from sklearn import metrics as reference
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.evaluation.activation import to_probability
-from resnet.inference import load_model
+from resnet import load_model
 from resnet.inference.selection import read_thresholds, thresholds_as_json
 from resnet.model.pretrained import Pretrained, load_weights
 from tests.learners import formula_weights

@@ -1,7 +1,6 @@
 """`--quantize=int8`: calibrate on training records, quantise the backbone, and measure the loss on validation's."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import logging
@@ -14,7 +13,6 @@ from onnx import ModelProto
 
 from resnet.comm.world import World
 from resnet.config.export import ExportConfig
-from resnet.config.inference import ScoringSettings
 from resnet.config.labels import PRESENT_FROM
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
@@ -95,9 +93,7 @@ class Records:
 
 
 def open_records(config: ExportConfig, spec: ModelSpec) -> Records:
-    shared = {field.name for field in dataclasses.fields(ScoringSettings)} & vars(config).keys()
-    settings = ScoringSettings(**{name: getattr(config, name) for name in shared})
-    saved = scoring.saved_settings(config.model_dir)
+    settings, saved = config.scoring_settings(), scoring.saved_settings(config.model_dir)
     train, val = splits.train_and_val(settings, saved)
     calibration = at_most(scoring.open_split(settings, saved, train, spec, World()), config.calibration_records)
     validation = at_most(scoring.open_split(settings, saved, val, spec, World()), config.max_records) if val else None

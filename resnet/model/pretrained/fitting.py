@@ -32,6 +32,7 @@ class Pretrained:
     is_zero_shot: bool = False  # True for a head that was made from class names alone
     digest: str = ""  # of the last layer, which tells two models of one step apart
     unfamiliar: Weights | None = None  # the statistics of `model.unfamiliar`, if `fit` made them
+    cuts: np.ndarray | None = None  # the thresholds that an export carries, as logits
     # What its configuration asks for and is not built here, under the flag that must be given in its place.
     unmet: Mapping[str, str] = field(default_factory=dict)
 

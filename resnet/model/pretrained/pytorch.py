@@ -13,7 +13,7 @@ from resnet.model.structure import structure_of
 from resnet.model.variables import Weights
 from resnet.parts.backbones import BACKBONES
 
-_NORM_NAMES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
+NORM_NAMES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
 _ROWS_AT_A_TIME = 32
 
 
@@ -33,7 +33,7 @@ def converted(
             arrays[f"{layer}/kernel"] = _transposed(array) if array.ndim == 2 else array.transpose(2, 3, 1, 0)
         else:
             is_norm = tensors.get(f"{name.removesuffix(kind)}weight", array).ndim == 1
-            arrays[f"{layer}/{_NORM_NAMES.get(kind, kind) if is_norm else kind}"] = array
+            arrays[f"{layer}/{NORM_NAMES.get(kind, kind) if is_norm else kind}"] = array
     return arrays
 
 

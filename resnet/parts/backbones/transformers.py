@@ -32,27 +32,28 @@ def _stages(depth: int, *last: str) -> list[tuple[str, ...]]:
 
 @register_backbone("vit", stages=_stages, depth=12, width=768)
 def vit(layers: Layers, images: Tensor, resnet_size: int, width: int, transformer: Transformer | None) -> Tensor:
-    shape = transformer or Transformer(USUAL_PATCHES["vit"], 14, _heads(width), 4 * width, 1e-12)
+    shape = transformer or usual_shape("vit", width)
     return _encode(layers, images, resnet_size, width, shape, scales_branches=False)
 
 
 @register_backbone("dinov2", stages=_stages, mean=IMAGENET_MEAN, std=IMAGENET_STD, depth=12, width=384)
 def dinov2(layers: Layers, images: Tensor, resnet_size: int, width: int, transformer: Transformer | None) -> Tensor:
-    shape = transformer or Transformer(USUAL_PATCHES["dinov2"], 37, _heads(width), 4 * width, 1e-6)
+    shape = transformer or usual_shape("dinov2", width)
     return _encode(layers, images, resnet_size, width, shape, scales_branches=True)
 
 
 @register_backbone("siglip", stages=lambda depth: _stages(depth, "pool.*"), depth=12, width=768)
 def siglip(layers: Layers, images: Tensor, resnet_size: int, width: int, transformer: Transformer | None) -> Tensor:
-    shape = transformer or siglip_shape(width)
+    shape = transformer or usual_shape("siglip", width)
     x = layers.patches("patches", images, width, shape.patch)
     rows, columns = layers.sides(x)
     x = encoder(layers, layers.patch_tokens("tokens", x, shape.grid), resnet_size, shape, layers.gelu_tanh)
     return layers.token_map(x, rows, columns, siglip_embedding(layers, x, shape))
 
 
-def siglip_shape(width: int) -> Transformer:
-    return Transformer(USUAL_PATCHES["siglip"], 14, _heads(width), 4 * width, 1e-6)
+def usual_shape(name: str, width: int) -> Transformer:
+    grid, epsilon = 37 if name == "dinov2" else 14, 1e-12 if name == "vit" else 1e-6
+    return Transformer(USUAL_PATCHES[name], grid, _heads(width), 4 * width, epsilon)
 
 
 def siglip_embedding(layers: Layers, x: Tensor, shape: Transformer) -> Tensor:

@@ -1,0 +1,1 @@
+"""The Python API, on the same code as the commands."""
