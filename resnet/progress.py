@@ -12,14 +12,14 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
-    """It is shown only where progress is logged, which is on rank 0 of a command."""
+    """It is shown in a notebook, and where progress is logged, which is on rank 0 of a command."""
 
     def __init__(self, what: str, unit: str, total: int | None = None, *, beside_results: bool = False) -> None:
         """With `beside_results`, results are printed meanwhile, which a bar on the same terminal would garble."""
-        has_screen = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
-        shown = log.isEnabledFor(logging.INFO) and has_screen and not (beside_results and sys.stdout.isatty())
+        is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+        shown = log.isEnabledFor(logging.INFO) and sys.stderr.isatty() and not (beside_results and sys.stdout.isatty())
         self._bar = None
-        if shown:
+        if shown or is_notebook:
             self._bar = tqdm(desc=what, unit=f" {unit}", total=total, leave=False, delay=_SECONDS_BEFORE_BAR)
         self._what, self._unit, self._total = what, unit, total
         self.done = 0

@@ -1,6 +1,5 @@
 """`Model.evaluate`: the command of that name, on records or on a table."""
 
-import dataclasses
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -72,6 +71,7 @@ def refuse_changes(flags: Mapping[str, Any]) -> None:
 def _build(model: Pretrained, table: tables.Table, flags: Mapping[str, Any], work: Path) -> None:
     spec = model.spec
     keywords = {"list": table, "dictionary": spec.class_names, "class_num": spec.class_num, "split_column": "none"}
-    keywords |= {"output": work / "records", "channels": spec.conversion.channels or None, "lossless": True}
-    settings = BuildSettings(**calls.as_flags(BuildSettings, tables.with_files(keywords | flags, work)))
-    build(dataclasses.replace(settings, **spec.conversion.as_settings()))
+    keywords |= {"output": work / "records", "channels": spec.conversion.channels or None}
+    # The model's own conversion holds, whatever a survey of these pictures would choose.
+    keywords |= {"bands": spec.conversion.picked_bands or None, "pixel_range": next(iter(dict(spec.conversion.ranges).values()), None)}
+    build(BuildSettings(**calls.as_flags(BuildSettings, tables.with_files(keywords | dict(flags), work))))

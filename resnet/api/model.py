@@ -143,7 +143,7 @@ class Model:
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}; use at least 1")
         items = enumerate(self._each(pictures, **reading))
-        with calls.running(EvaluateConfig, verbose=False), ProgressBar("Predicting", "images") as progress:
+        with ProgressBar("Predicting", "images") as progress:
             for _, features, logits in self._engine.run(items, _readable, batch_size, _refuse):
                 progress.advance(len(logits))
                 yield features, logits
