@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from resnet.api.evaluation import Evaluation as Evaluation
     from resnet.api.fitting import fit as fit
-    from resnet.inference.selection import Prediction as Prediction
-    from resnet.config.train import TrainConfig as TrainConfig
-    from resnet.errors import UserError as UserError
     from resnet.api.model import Explanation as Explanation
-    from resnet.inference.selection import Label as Label
     from resnet.api.model import Model as Model
     from resnet.api.model import list_images as list_images
     from resnet.api.model import load_model as load_model
+    from resnet.config.train import TrainConfig as TrainConfig
+    from resnet.errors import UserError as UserError
+    from resnet.inference.selection import Label as Label
+    from resnet.inference.selection import Prediction as Prediction
     from resnet.parts.augmentations import register_augmentation as register_augmentation
     from resnet.parts.backbones import register_backbone as register_backbone
     from resnet.parts.heads import register_head as register_head

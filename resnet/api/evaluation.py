@@ -73,5 +73,8 @@ def _build(model: Pretrained, table: tables.Table, flags: Mapping[str, Any], wor
     keywords = {"list": table, "dictionary": spec.class_names, "class_num": spec.class_num, "split_column": "none"}
     keywords |= {"output": work / "records", "channels": spec.conversion.channels or None}
     # The model's own conversion holds, whatever a survey of these pictures would choose.
-    keywords |= {"bands": spec.conversion.picked_bands or None, "pixel_range": next(iter(dict(spec.conversion.ranges).values()), None)}
+    keywords |= {
+        "bands": spec.conversion.picked_bands or None,
+        "pixel_range": next(iter(dict(spec.conversion.ranges).values()), None),
+    }
     build(BuildSettings(**calls.as_flags(BuildSettings, tables.with_files(keywords | dict(flags), work))))

@@ -31,7 +31,9 @@ def fit(
     with calls.running(FitFlags, verbose):
         if table is not None and flags.get("list") is not None:
             raise UserError("the table and list= both give the labels; drop one")
-        keywords = {"list": table, "model_dir": model_dir} | {key: each for key, each in flags.items() if each is not None}
+        keywords = {"list": table, "model_dir": model_dir} | {
+            key: each for key, each in flags.items() if each is not None
+        }
         given = calls.as_flags(FitFlags, tables.with_files(keywords, Path(model_dir, "tables")), "config")
         if is_zero_shot(given):
             fit_zero_shot(ZeroShotRequest.of(given))

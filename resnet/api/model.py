@@ -129,7 +129,9 @@ class Model:
         with calls.running(ExportConfig, verbose):
             given = calls.as_flags(ExportConfig, flags)
             refuse_changes(given)
-            export(ExportConfig(**given, model_dir=self.model_dir, output=os.fspath(path)), self._description, thresholds)
+            export(
+                ExportConfig(**given, model_dir=self.model_dir, output=os.fspath(path)), self._description, thresholds
+            )
         return Path(path)
 
     def _check(self, top_k: int | None, threshold: float | None) -> None:
@@ -148,7 +150,9 @@ class Model:
                 progress.advance(len(logits))
                 yield features, logits
 
-    def _each(self, pictures: Pictures, images: _Path | None = None, image_column: str | None = None) -> Iterator[object]:
+    def _each(
+        self, pictures: Pictures, images: _Path | None = None, image_column: str | None = None
+    ) -> Iterator[object]:
         ends, root = ends_of(self.spec.conversion.channels), images or self._reading.get("images")
         if tables.is_table(pictures):
             pictures, images = tables.pictures_in(pictures, image_column or self._reading.get("image_column")), root

@@ -5,8 +5,8 @@ stands in its place. All other text is filtered on its way out.
 """
 
 import hashlib
-import os
 import logging
+import os
 import re
 
 from resnet.errors import UserError

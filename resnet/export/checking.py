@@ -67,7 +67,8 @@ def check_export(config: ExportConfig, model: Pretrained, export: bytes | Path) 
     if not difference <= (_INT8 if config.quantize else tolerance):
         cure = "drop --quantize" if config.quantize else "upgrade its runtime, or choose another --format"
         raise UserError(
-            f"the export's scores differ from `predict`'s by {difference:.3g} on {origin}, so nothing is written; {cure}"
+            f"the export's scores differ from `predict`'s by {difference:.3g} on {origin}, "
+            f"so nothing is written; {cure}"
         )
     log.info("Checked on %d %s: scores differ from `predict`'s by at most %.1g", len(pictures), origin, difference)
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from resnet.fitting.plan import Planner
 
 log = logging.getLogger(__name__)
+_HEAT_MAPS = 4  # They are the only pictures that a second fit must pass through the backbone.
 _LONGEST_SECONDS = 6 * 3600  # A build or a scoring pass can be slow without being stuck.
 
 
@@ -162,7 +163,7 @@ def _score(request: FitRequest, records: int, world: World) -> None:
     model = load_model(EvaluateConfig(**settings), world)
     fit_unfamiliar(EvaluateConfig(**settings), model, world)
     evaluate_model(EvaluateConfig(**settings), world, model)
-    write_report(ReportConfig(**settings), world, model)
+    write_report(ReportConfig(**settings), world, model, _HEAT_MAPS)
     log.info(
         "Fitted in %.0f s, of a budget of %.0f s; try: resnet predict --model_dir=%s PICTURE",
         elapsed(),

@@ -39,7 +39,7 @@ def fit_unfamiliar(config: ScoringSettings, model: Pretrained, world: World) -> 
     first = at_most(datasets[0], UNCACHED_FOR_STATISTICS)
     is_cached = world.on_root(lambda: filling.count_cached(first, model.spec, model.weights, top) > len(first) / 2)
     most = min(_MOST_PICTURES if is_cached else UNCACHED_FOR_STATISTICS, filling.most_records(model.spec, world))
-    most, features, units = min(world.allgather(most)), [], []
+    most, features, units = min(world.allgather(most)), list[np.ndarray](), []
     places, threads = Places(top, is_own_read_only=True), start_tensorflow(world).threads
     # Validation pictures come first: a fine-tuned backbone has drawn its training pictures together.
     for dataset, share in zip(datasets[::-1], (2, 1)[-len(datasets) :], strict=True):

@@ -51,7 +51,9 @@ def _as_json(path: str, labels: Prediction) -> str:
 
 
 def _as_csv(path: str, labels: Prediction) -> str:
-    rows = [(path, rank, label.index, label.name, label.score) for rank, label in enumerate(labels, start=1)]
+    rows: list[tuple[object, ...]] = [
+        (path, rank, label.index, label.name, label.score) for rank, label in enumerate(labels, start=1)
+    ]
     flag = () if labels.unfamiliar is None else (str(labels.unfamiliar).lower(), labels.unfamiliar_score)
     text = io.StringIO()
     write_rows(text, ((*row, *flag) for row in rows or [(path, "", "", "", "")]))

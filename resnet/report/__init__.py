@@ -25,8 +25,10 @@ from resnet.report.paper import write_paper_files
 log = logging.getLogger(__name__)
 
 
-def write_report(config: ReportConfig, world: World, model: Pretrained | None = None) -> None:
-    """All ranks call this. Rank 0 writes the page."""
+def write_report(
+    config: ReportConfig, world: World, model: Pretrained | None = None, heat_maps: int | None = None
+) -> None:
+    """All ranks call this. Rank 0 writes the page. It has as many `heat_maps` as --mistakes, unless fewer are given."""
     folder = run_folder(config.model_dir)
     saved = world.on_root(lambda: scoring.saved_settings(config.model_dir))
     history = world.together(lambda: read_history(folder / "metrics.jsonl") if world.is_root else History([], []))
@@ -34,8 +36,8 @@ def write_report(config: ReportConfig, world: World, model: Pretrained | None = 
     guarded = world.on_root(lambda: report_file(config, saved, split))
     output = Path(config.output or guarded.paths[0])
     world.on_root(lambda: _check_output(output))
-    world.on_root(lambda: config.figures and check_output_folder(Path(config.figures)))
-    scored = _score(config, saved, split, world, model) if split else None
+    world.on_root(lambda: check_output_folder(Path(config.figures)) if config.figures else None)
+    scored = _score(config, saved, split, world, model, heat_maps) if split else None
 
     def write() -> None:
         page = render(Path(config.model_dir).resolve().name, history, saved, scored, why_unscored)
@@ -78,7 +80,12 @@ def _check_output(output: Path) -> None:
 
 
 def _score(
-    config: ReportConfig, saved: Mapping[str, Any], split: Split, world: World, model: Pretrained | None
+    config: ReportConfig,
+    saved: Mapping[str, Any],
+    split: Split,
+    world: World,
+    model: Pretrained | None,
+    heat_maps: int | None,
 ) -> Scored | None:
     task = scoring.prepare(config, saved, split, world, model)
     finder = MistakeFinder(task.model.spec.activation, task.positive_from, config.mistakes)
@@ -89,5 +96,8 @@ def _score(
     if not outcome:
         return None
     summary, rows, reliability, _ = analyse(task, outcome)
-    findings, records = find(task, outcome, rows, mistakes, config.mistakes), f"{split.source}, the {split.name} split"
+    findings, records = (
+        find(task, outcome, rows, mistakes, config.mistakes, heat_maps or config.mistakes),
+        f"{split.source}, the {split.name} split",
+    )
     return Scored(task.model, records, summary, outcome.unreadable, task.counting(), findings, reliability)

@@ -54,7 +54,9 @@ def ranked_ap_chart(average_precision: np.ndarray, kind: str = "svg") -> bytes:
     return _saved(axes, kind)
 
 
-def precision_recall_charts(curves: Sequence[tuple[str, np.ndarray, np.ndarray]], kind: str = "svg") -> dict[str, bytes]:
+def precision_recall_charts(
+    curves: Sequence[tuple[str, np.ndarray, np.ndarray]], kind: str = "svg"
+) -> dict[str, bytes]:
     """Draw each class's curve from its name, precision and recall. A chart has as many as there are colours."""
     drawn = {}
     for first in range(0, len(curves), len(_COLOURS)):
@@ -73,8 +75,8 @@ def reliability_chart(found: Reliability, kind: str = "svg") -> bytes:
     axes = _new_axes("mean score", height=3.6)
     axes.plot([0, 1], [0, 1], color="#888888", ls="--", lw=0.8)
     axes.plot(found.mean_score, found.share_present, color=_COLOURS[0], marker="o", ms=4, lw=1.4, clip_on=False)
-    for cases, *point in zip(*found, strict=True):
-        axes.annotate(f"{cases:,.0f}", point, (0, 5), textcoords="offset points", ha="center", fontsize=7)
+    for cases, score, share in zip(*found, strict=True):
+        axes.annotate(f"{cases:,.0f}", (score, share), (0, 5), textcoords="offset points", ha="center", fontsize=7)
     axes.xaxis.set(major_locator=ticker.MultipleLocator(0.25), major_formatter=ticker.StrMethodFormatter("{x:g}"))
     axes.set(xlim=(0, 1), ylim=(0, 1.08), ylabel="share that is present")
     return _saved(axes, kind)

@@ -216,10 +216,12 @@ def differences(sets: Sets, split: str) -> Iterator[str]:
             start, summaries = f"{split}/mAP of {run.name} minus {first.name}", (first.resamples, run.resamples)
             if all(split in each for each in summaries) and (found := paired_interval(*(s[split] for s in summaries))):
                 gain, low, high = found
-                verdict = "chance could explain it" if low <= 0 <= high else "more than chance in the choice of pictures"
+                verdict = (
+                    "chance could explain it" if low <= 0 <= high else "more than chance in the choice of pictures"
+                )
                 yield f"{start}: {gain:+.4f}, with a paired 95% interval of {low:+.4f} to {high:+.4f}; {verdict}."
             else:
-                yield f"{start}: for a paired interval, run `resnet evaluate --split={split}` on both, with equal flags."
+                yield f"{start}: for a paired interval, run `resnet evaluate --split={split}` on both."
 
 
 def group_runs(runs: Sequence[Run], ignored: Collection[str]) -> list[list[Run]]:

@@ -99,7 +99,12 @@ class Findings:
 
 
 def find(
-    task: Task, outcome: Outcome, rows: Sequence[ClassRow], mistakes: Mapping[str, Sequence[Mistake]], pictures: int
+    task: Task,
+    outcome: Outcome,
+    rows: Sequence[ClassRow],
+    mistakes: Mapping[str, Sequence[Mistake]],
+    pictures: int,
+    heat_maps: int,
 ) -> Findings:
     """`pictures` is the number of each kind."""
     spec, table, dataset = task.model.spec, outcome.table, task.dataset
@@ -116,7 +121,7 @@ def find(
         curves={index: precision_recall(columns[index]) for index in commonest[:_CURVES]},
         confusions=confusions(table, spec.activation, _CONFUSIONS),
         own_mistakes={index: with_pictures(found, dataset, _SMALL) for index, found in own.items() if found},
-        heat_maps=_with_heat(task, [*surest[: pictures // 2], *mistakes["false"][: pictures - pictures // 2]]),
+        heat_maps=_with_heat(task, [*surest[: heat_maps // 2], *mistakes["false"][: heat_maps - heat_maps // 2]]),
     )
 
 

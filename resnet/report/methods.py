@@ -26,7 +26,8 @@ _WORKS = {
     "excitation": "Hu et al., 2018. Squeeze-and-Excitation Networks. CVPR.",
     "mlimages": "Wu et al., 2019. Tencent ML-Images: A Large-Scale Multi-Label Image Database for Visual "
     "Representation Learning. IEEE Access 7.",
-    "vit": "Dosovitskiy et al., 2021. An Image is Worth 16x16 Words: Transformers for Image Recognition at Scale. ICLR.",
+    "vit": "Dosovitskiy et al., 2021. An Image is Worth 16x16 Words: Transformers for Image Recognition at "
+    "Scale. ICLR.",
     "dinov2": "Oquab et al., 2024. DINOv2: Learning Robust Visual Features without Supervision. TMLR.",
     "siglip": "Zhai et al., 2023. Sigmoid Loss for Language Image Pre-Training. ICCV.",
     "kernel": "Kar and Karnick, 2012. Random Feature Maps for Dot Product Kernels. AISTATS.",
@@ -63,7 +64,11 @@ _VIEWS = {"crop": "cropped centrally and resized", "squash-crop": "cropped centr
 def methods(config: ReportConfig, saved: Mapping[str, Any], split: Split, scored: Scored) -> str:
     origin = Origin.of(config.model_dir)
     runs = origin.lineage() if origin else []
-    sentences = [*_data(config, saved, split, scored, origin), *_model(config, scored, runs), *_protocol(config, scored)]
+    sentences = [
+        *_data(config, saved, split, scored, origin),
+        *_model(config, scored, runs),
+        *_protocol(config, scored),
+    ]
     text = " ".join(sentences)
     cited = sorted({_WORKS[key] for key in _CITATION.findall(text)})
     text = _CITATION.sub(lambda key: f" ({_AFTER_YEAR.split(_WORKS[key[1]])[0]})", text)
@@ -92,7 +97,11 @@ def _data(
             yield f"That set was drawn at random, each image having a chance of {split.val_fraction:.1%}."
     if origin and split.name != "train" and not (config.keep_copies or saved.get("keep_copies")):
         manifest = read_manifest(split.source.folder)
-        group = f", and none shared a group ({as_code(manifest.grouped_by)}) with one" if manifest and manifest.grouped_by else ""
+        group = (
+            f", and none shared a group ({as_code(manifest.grouped_by)}) with one"
+            if manifest and manifest.grouped_by
+            else ""
+        )
         yield f"No scored image was a detected copy of a training image{group}."
 
 
@@ -146,10 +155,11 @@ def _training(settings: Mapping[str, Any], spec: ModelSpec, steps: int, is_first
     frozen = f", with the backbone's stem and first {stages} stage(s) frozen," if stages else ""
     loss, optimizer = settings.get("loss", ""), settings.get("optimizer", "")
     yield (
-        f"{what} ({as_code(head)} head{_cite(head) * (head != KERNEL)}){frozen} was {'' if is_first else 'then '}trained "
-        f"for {steps:,} steps of {settings.get('global_batch_size')} images with the {_LOSSES.get(loss, as_code(loss))} "
-        f"loss{_cite(loss)} and {_OPTIMIZERS.get(optimizer, as_code(optimizer))}{_cite(optimizer)}, at a base learning "
-        f"rate of {settings.get('lr'):g} on a {as_code(settings.get('lr_schedule'))} schedule."
+        f"{what} ({as_code(head)} head{_cite(head) * (head != KERNEL)}){frozen} was {'then ' * (not is_first)}"
+        f"trained for {steps:,} steps of {settings.get('global_batch_size')} images with the "
+        f"{_LOSSES.get(loss, as_code(loss))} loss{_cite(loss)} and {_OPTIMIZERS.get(optimizer, as_code(optimizer))}"
+        f"{_cite(optimizer)}, at a base learning rate of {settings.get('lr'):g} on a "
+        f"{as_code(settings.get('lr_schedule'))} schedule."
     )
     used = [words + _cite(key) for key, words in _AUGMENTATIONS.items() if settings.get(key)]
     yield f"Training used {', '.join(used) or 'no augmentation'}."

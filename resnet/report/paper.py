@@ -83,7 +83,9 @@ def _tables(scored: Scored) -> Iterator[tuple[str, Table, Table | None]]:
         counts = [[answer, *row] for answer, row in zip(figures["answers"], figures["confusion_matrix"], strict=True)]
         yield f"Confusion matrix of {name}", (["labelled / predicted", *figures["answers"]], counts), None
     if scored.reliability:
-        bins = [[int(cases), float(score), float(share)] for cases, score, share in zip(*scored.reliability, strict=True)]
+        bins = [
+            [int(cases), float(score), float(share)] for cases, score, share in zip(*scored.reliability, strict=True)
+        ]
         yield "Reliability", (["cases", "mean_score", "share_present"], bins), None
 
 

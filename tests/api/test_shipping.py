@@ -47,7 +47,9 @@ def test_a_tables_metrics_are_those_of_its_scores(fitted, leaves):
     for question in ("grade", "crop"):
         np.testing.assert_allclose(scores[:, columns(fitted, question)].sum(axis=1), 1, atol=1e-5)
     guessed, grade = scores[:, columns(fitted, "grade")].argmax(axis=1), found["questions"]["grade"]
-    assert grade["quadratic_kappa"] == pytest.approx(metrics.cohen_kappa_score(test.grade, guessed, weights="quadratic"))
+    assert grade["quadratic_kappa"] == pytest.approx(
+        metrics.cohen_kappa_score(test.grade, guessed, weights="quadratic")
+    )
     assert grade["quadratic_kappa"] > 0.8 and "quadratic_kappa" not in found["questions"]["crop"]
     spotted = metrics.average_precision_score(test.spotted, scores[:, fitted.class_names.index("spotted")])
     assert found.classes.loc["spotted", "AP"] == pytest.approx(spotted) and found["images"] == len(test)
@@ -164,7 +166,9 @@ def test_a_paper_gets_figures_tables_and_true_methods(fitted, copy, tmp_path):
     paper, found = tmp_path / "paper", json.loads((copy / "evaluation/metrics.json").read_text())
     dispatch(["report", f"--model_dir={copy}", f"--figures={paper}", "--mistakes=0"])
     for name in ("reliability", "confusion_matrix_of_grade", "precision_recall_1"):
-        assert (paper / f"{name}.pdf").read_bytes().startswith(b"%PDF") and "<image" not in (paper / f"{name}.svg").read_text()
+        assert (paper / f"{name}.pdf").read_bytes().startswith(b"%PDF") and "<image" not in (
+            paper / f"{name}.svg"
+        ).read_text()
     assert r"calibration\_error" in (paper / "metrics.tex").read_text()
     rows = list(csv.DictReader((paper / "classes.csv").open()))
     assert all(float(row["recall_low"]) <= float(row["recall"]) <= float(row["recall_high"]) for row in rows)

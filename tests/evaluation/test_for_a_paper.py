@@ -28,7 +28,7 @@ def table_of(pictures=200, classes=3, gap=2.0, seed=0, groups=None):
 @pytest.mark.parametrize(("target", "positives", "group"), [(0.95, 200, 1), (0.8, 60, 1), (0.8, 200, 4)])
 def test_a_target_holds_nine_times_in_ten_and_not_always(kind, target, positives, group):
     assured, share = held(kind, target, positives, 4.0, group, draws=600)
-    assert assured > 0.9 and 0.88 <= share and (share < 0.995 or group > 1)
+    assert assured > 0.9 and share >= 0.88 and (share < 0.995 or group > 1)
 
 
 @pytest.mark.parametrize(("count", "misses"), [(44, None), (45, 0), (76, 0), (77, 1), (1000, 40)])
@@ -39,7 +39,9 @@ def test_recall_gives_up_as_many_positives_as_the_binomial_allows(count, misses)
     if misses is None:
         assert "needs 45" in cut.problem
     else:
-        assert not cut.problem and stats.binom.cdf(misses, count, 0.05) <= 0.1 < stats.binom.cdf(misses + 1, count, 0.05)
+        assert not cut.problem and stats.binom.cdf(misses, count, 0.05) <= 0.1 < stats.binom.cdf(
+            misses + 1, count, 0.05
+        )
 
 
 def test_targets_that_conflict_keep_the_recall_and_say_so():
@@ -101,4 +103,4 @@ def test_a_paired_interval_sees_what_separate_ones_cannot():
     gain, low, high = paired_interval(worse.summary(), better.summary())
     assert 0 < low < gain < high and better.interval()[0] < worse.interval()[1]
     assert paired_interval(worse.summary(), jackknife(table_of(201)).summary()) is None
-    assert 0.9 <= paired_coverage(100, 5, 0.2, draws=150)
+    assert paired_coverage(100, 5, 0.2, draws=150) >= 0.9

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from resnet.api.model import Model, load_model
 from resnet.cli.main import dispatch
 from resnet.config.model import ModelSpec
-from resnet.api.model import Model, load_model
 from resnet.model.pretrained import Pretrained
 from resnet.prepare.synthetic import CLASS_NAMES
 from tests.learners import formula_weights

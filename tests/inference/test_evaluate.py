@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
+from resnet import load_model
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.evaluation.activation import to_probability
-from resnet import load_model
 from resnet.inference.selection import read_thresholds, thresholds_as_json
 from resnet.model.pretrained import Pretrained, load_weights
 from tests.learners import formula_weights

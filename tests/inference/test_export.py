@@ -7,10 +7,10 @@ import onnxruntime
 import pytest
 from PIL import Image
 
+from resnet import load_model
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
 from resnet.export.description import DESCRIPTION, replacing_export
-from resnet import load_model
 from resnet.inputs.viewing import evaluation_view
 from tests.support import run
 from tests.weights import write_checkpoint

@@ -48,7 +48,14 @@ IN_MODULE = {
     "csra": {"architecture": "v1.5", "depth": 18, "head": "csra", "eval_flips": "both"},
     "dinov2": {"architecture": "dinov2", "image_size": "60x42", "view": "squash-landscape", **SMALL, **KERNEL},
     "siglip": {"architecture": "siglip", "questions": (Question("q", (0, 2, 3)),), **SMALL},
-    "pair": {"architecture": "siglip", "second": SECOND, "image_size": 112, "eval_flips": "horizontal", **SMALL, **KERNEL},
+    "pair": {
+        "architecture": "siglip",
+        "second": SECOND,
+        "image_size": 112,
+        "eval_flips": "horizontal",
+        **SMALL,
+        **KERNEL,
+    },
 }
 
 
@@ -95,7 +102,9 @@ def test_the_scores_are_ours(exported, name):
 
 def test_the_export_is_checked_where_timm_is_installed(exported, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "executable", PYTHON)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, real=importlib.util.find_spec: name in "torch timm" or real(name))
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, real=importlib.util.find_spec: name in "torch timm" or real(name)
+    )
     monkeypatch.setattr("resnet.export.timm._epsilon", lambda spec: 10.0)
     with pytest.raises(UserError, match="differ from `predict`'s"):
         exported[1]["vit"].export(tmp_path / "out", format="torch")

@@ -37,7 +37,9 @@ def write_timm_folder(model: Pretrained, model_dir: str, folder: Path) -> None:
         place.mkdir(exist_ok=True)
         _save(network.tensors, place / hub.WEIGHTS_FILE)
         (place / hub.CONFIG_FILE).write_text(json.dumps(_config(own, network), indent=2) + "\n")
-    _save({name: model.weights[name] for name in structure.head} | (model.unfamiliar or {}), folder / "head.safetensors")
+    _save(
+        {name: model.weights[name] for name in structure.head} | (model.unfamiliar or {}), folder / "head.safetensors"
+    )
     of_module = {
         "head": spec.head,
         "size": spec.eval_shape,

@@ -81,6 +81,8 @@ def _scores(model: Pretrained, model_dir: str) -> list[str]:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             found = read_json(run_folder(model_dir) / "evaluation" / below / "metrics.json")
             if found["step"] == model.step and math.isfinite(found["mAP"]):
-                interval = f" (95% interval {found['mAP_low']:.3f} to {found['mAP_high']:.3f})" if "mAP_low" in found else ""
+                interval = (
+                    f" (95% interval {found['mAP_low']:.3f} to {found['mAP_high']:.3f})" if "mAP_low" in found else ""
+                )
                 lines.append(f"- mAP {found['mAP']:.3f}{interval} on {found['images']:,} `{found['split']}` images")
     return lines

@@ -1,6 +1,7 @@
 """Our backbones as timm's: the name of a model, its arguments and its tensors."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,15 +37,17 @@ class Network(NamedTuple):
     has_head: bool
 
 
-def as_timm(spec: ModelSpec, weights: Any, with_head: bool) -> Network:
+def as_timm(spec: ModelSpec, weights: Mapping[str, np.ndarray], with_head: bool) -> Network:
     """The head goes in too, if timm has one of its kind."""
     structure = structure_of(spec)
     tensors = dict(_renamed(name, weights[name]) for name in structure.shapes if name not in structure.head)
-    kernel, bias = (weights.get(f"{CLASSIFIER}/{kind}") if with_head else None for kind in ("kernel", "bias"))
+    kernel, bias = (weights[f"{CLASSIFIER}/{kind}"] if with_head else np.empty(0) for kind in ("kernel", "bias"))
     if spec.architecture in TRANSFORMERS:
         network = _transformer(spec, tensors)
         # timm's head reads the class token alone.
-        has_head = with_head and spec.head == "linear" and spec.architecture != "siglip" and not kernel[spec.width :].any()
+        has_head = (
+            with_head and spec.head == "linear" and spec.architecture != "siglip" and not kernel[spec.width :].any()
+        )
     elif spec.architecture in VARIANTS and spec.width == ModelSpec.width:
         network, has_head = _resnet(spec, tensors), with_head and spec.head in _POOLS
     else:
