@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 _LEAST_PICTURES, _MOST_PICTURES, _FOLDS = 20, 1500, 5
 _PICTURES_FOR_A_DIRECTION, _MOST_DIRECTIONS = 10, 64  # With more directions, one could be a single picture's.
 _FLAGGED_SHARE = 0.01
-_LEAST_DEVIATIONS = 2.5  # Few pictures cannot show the top hundredth, so their spread sets a least limit.
 
 
 def fit_unfamiliar(config: ScoringSettings, model: Pretrained, world: World) -> None:
@@ -69,9 +68,9 @@ def statistics_of(features: np.ndarray, units: np.ndarray) -> Weights | None:
     scores = np.concatenate(
         [unfamiliar_scores(_gaussian(features[folds != f], directions), features[folds == f]) for f in range(_FOLDS)]
     )
-    logs = np.log(scores.clip(1e-12))
-    least = np.median(logs) + _LEAST_DEVIATIONS * (np.quantile(logs, 0.84) - np.median(logs))
-    limit = np.exp(max(np.quantile(logs, 1 - _FLAGGED_SHARE, method="higher"), least))
+    # The very highest score is often a stray picture's.
+    place = max(int(_FLAGGED_SHARE * len(scores)), 2 if len(scores) >= 1 / _FLAGGED_SHARE else 1)
+    limit = max(np.sort(scores)[-place], 1e-12)
     statistics = _gaussian(features, directions)
     statistics[f"{DISTANCE}/kernel"] /= limit
     return statistics

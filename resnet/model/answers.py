@@ -14,7 +14,7 @@ def answer_odds(logits: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
         # LiteRT lacks an op of `reduce_logsumexp`.
         most = tf.stop_gradient(tf.reduce_max(rivals, 2))
         others = most + tf.math.log(tf.reduce_sum(tf.exp(rivals - most[..., None]), 2))
-        places = np.full(spec.class_num, count)
+        places = np.full(spec.class_num, count, np.int32)
         places[list(question.classes)] = range(count)
         logits -= tf.gather(tf.pad(others, [[0, 0], [0, 1]]), places, axis=1)
     return logits

@@ -129,9 +129,9 @@ def inverse_deviation(centred: Tensor, epsilon: float) -> Tensor:
 
 
 def gelu(x: Tensor) -> Tensor:
-    """tf.nn.gelu goes through erfc, which on a CPU takes nearly twice as long."""
+    """tf.nn.gelu goes through erfc, which on a CPU takes nearly twice as long. LiteRT's converter knows this form."""
     wide = tf.cast(x, tf.float32)
-    return tf.cast((tf.math.erf(wide * 0.5**0.5) * 0.5 + 0.5) * wide, x.dtype)
+    return tf.cast((0.5 * wide) * (tf.math.erf(wide * 0.5**0.5) + 1.0), x.dtype)
 
 
 def gelu_tanh(x: Tensor) -> Tensor:

@@ -104,7 +104,8 @@ class Network:
         """The averaged features and the logits, each as the mean over the mirror images of --eval_flips."""
         mirrors = MIRRORS[self.spec.eval_flips]
         if len(mirrors) > 1:
-            pixels = tf.concat([tf.reverse(pixels, [1 + axis for axis in axes]) for axes in mirrors], axis=0)
+            # LiteRT crashes on a reversal of no axes, which the first mirror image would be.
+            pixels = tf.concat([pixels, *(tf.reverse(pixels, [1 + axis for axis in axes]) for axes in mirrors[1:])], 0)
         feature_map, layers = self._features_in_parts(pixels), self.plain_layers()
         features, logits = layers.mean(feature_map), self.head(feature_map, layers)
         if len(mirrors) > 1:

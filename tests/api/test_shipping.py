@@ -20,7 +20,7 @@ import resnet
 from resnet.cli.main import dispatch
 from resnet.export import checking
 from resnet.fitting.unfamiliar import statistics_of
-from resnet.inference.engine import unfamiliar_scores
+from tests.support import shared_data
 from tests.weights import from_the_hub
 
 pytestmark = pytest.mark.slow
@@ -98,15 +98,25 @@ def test_gradient_steps_and_a_lone_question_learn_grades_too(leaves, tmp_path):
 
 def test_strangers_are_flagged_in_every_format(fitted, leaves, tmp_path, capfd):
     assert np.mean([each.unfamiliar for each in fitted.predict(leaves[1])]) <= 0.03
-    assert np.mean([each.unfamiliar for each in fitted.predict(strangers())]) >= 0.95
-    Image.new("RGB", (40, 40), "white").save(tmp_path / "white.png")
-    flags = [f"--model_dir={fitted.model_dir}", str(tmp_path / "white.png"), str(leaves[2]["images"] / "600.png")]
+    Image.new("RGB", (40, 40), "magenta").save(tmp_path / "odd.png")
+    flags = [f"--model_dir={fitted.model_dir}", str(tmp_path / "odd.png"), str(leaves[2]["images"] / "600.png")]
     for ending in ("jsonl", "csv", "txt"):
         dispatch(["predict", f"--output={tmp_path}/out.{ending}", "--top_k=1", *flags])
     lines = {ending: (tmp_path / f"out.{ending}").read_text().splitlines() for ending in ("jsonl", "csv", "txt")}
     assert [json.loads(line)["unfamiliar"] for line in lines["jsonl"]] == [True, False]
     assert [row["unfamiliar"] for row in csv.DictReader(lines["csv"])] == ["true", "false"]
     assert ["[unfamiliar: " in line for line in lines["txt"]] == [True, False]
+
+
+def test_a_model_of_aerial_views_flags_photographs_and_blanks(tmp_path):
+    from_the_hub(weights := "hf:facebook/dinov2-small")
+    root, photos = shared_data("ucmerced-multilabel"), resnet.list_images(shared_data("voc-coco-fullsize"))[:40]
+    flags = {"dictionary": root / "dictionary.txt", "pretrain_ckpt": weights, "image_size": 98, "eval_flips": "none"}
+    flags |= {"max_train_records": 300, "max_val_records": 30, "freeze_stages": "all", "budget": "10h"}
+    model = resnet.fit(root / "train.txt", tmp_path, **flags)
+    own = [root / line.split()[0] for line in (root / "val.txt").read_text().splitlines()[::3]]
+    shares = [np.mean([each.unfamiliar for each in model.predict(some)]) for some in (own, photos, strangers()[:3])]
+    assert shares[0] <= 0.03 and shares[1] >= 0.95 and shares[2] == 1
 
 
 def test_statistics_serve_only_their_own_weights_and_view(fitted, copy, caplog):
@@ -121,7 +131,11 @@ def test_the_statistics_hold_no_single_picture():
     features += random.normal(size=features.shape)
     statistics = statistics_of(np.repeat(features, 3, axis=0), np.arange(300))
     assert sum(value.size for value in statistics.values()) < 0.15 * features.size
-    assert unfamiliar_scores(statistics, features).min() > 0.1
+    vectors = features * statistics["unfamiliar/scale/gamma"]
+    centred = vectors / np.linalg.norm(vectors, axis=1, keepdims=True) + statistics["unfamiliar/centre/bias"]
+    assert (
+        np.abs(centred @ statistics["unfamiliar/directions/kernel"]).max(1) < 0.9 * np.linalg.norm(centred, axis=1)
+    ).all()
     assert statistics_of(np.repeat(features[:19], 9, axis=0), np.arange(171)) is None
 
 
@@ -135,7 +149,7 @@ def test_a_target_is_kept_by_later_evaluations_and_exports_give_its_decisions(fi
         "spotted": True,
         "grade=2": False,
     }
-    assert fitted.evaluate(test, thresholds=tuned).classes.recall["spotted"] >= 0.9
+    assert model.evaluate(thresholds=tuned, output=tmp_path / "with").classes.recall["spotted"] > 0.92
 
     pictures = [np.asarray(Image.open(root / name)) for name in test.image[:30]] + strangers()[:3]
     expected = model.predict(pictures, thresholds=tuned)
