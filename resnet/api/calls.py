@@ -13,6 +13,8 @@ from resnet.config.declare import Settings, checked, declarations
 from resnet.config.secrets import WithoutSecrets
 from resnet.errors import UserError, suggestion
 
+# The splits tell of pictures that are left out, which changes what a score means.
+_ALWAYS_SHOWN = ("resnet.api", "resnet.progress", "resnet.splits")
 _FLAG = re.compile(r"`[^`]*`|(?<![\w-])--(\w+)(=?)")
 
 
@@ -61,7 +63,7 @@ def running(settings: type[Settings], verbose: bool) -> Iterator[None]:
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.WARNING or record.name.startswith(("resnet.api", "resnet.progress"))
+    return record.levelno >= logging.WARNING or record.name.startswith(_ALWAYS_SHOWN)
 
 
 def _with_keywords(message: str, settings: type[Settings]) -> str:

@@ -12,7 +12,7 @@ from resnet.evaluation.intervals import independent_share
 from resnet.evaluation.table import Column, ScoreTable
 
 _RISK = 0.1
-_PRECISION_Z = 1.9  # This is more than the 1.28 of a single bound, since the best of many cuts is taken.
+_PRECISION_Z = 1.6  # This is more than the 1.28 of a single bound, since the best of many cuts is taken.
 
 
 class Cut(NamedTuple):
