@@ -5,35 +5,44 @@ import io
 import logging
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
 from resnet import clock
 from resnet.config.declare import Settings, checked, declarations
+from resnet.config.inference import EvaluateConfig
 from resnet.config.secrets import WithoutSecrets
 from resnet.errors import UserError, suggestion
 
 # The splits tell of pictures that are left out, which changes what a score means.
-_ALWAYS_SHOWN = ("resnet.api", "resnet.progress", "resnet.splits")
+_ALWAYS_SHOWN = ("resnet.api", "resnet.progress", "resnet.splits", "resnet.prepare.dealing")
 _FLAG = re.compile(r"`[^`]*`|(?<![\w-])--(\w+)(=?)")
 
 
 def as_flags(settings: type[Settings], keywords: Mapping[str, Any], *extra: str) -> dict[str, Any]:
-    """Return the checked values. A list stands for text with commas, and a mapping for `name:value` in such text."""
+    """Return the checked values. A list or a mapping becomes the flag's text, with commas between its entries."""
     declared, given = declarations(settings), {}
     for name, value in keywords.items():
         if value is None or name in settings.IGNORED:
             continue
         if isinstance(value, Mapping):
-            value = [f"{key}:{each}" for key, each in value.items()]
+            value = [_entry(key, each) for key, each in value.items()]
         if isinstance(value, list | tuple):
             value = ",".join(map(str, value))
         if alias := settings.ALIASES.get(name):
             name, value = alias.target, alias.convert(value)
         if name not in declared and name not in extra:
-            raise UserError(f"unknown keyword {name}{suggestion(name, [*declared, *extra]) or '; see docs/flags.md'}")
+            hint = suggestion(name, [*declared, *extra]) or "; see docs/flags.md"
+            is_later = name in declarations(EvaluateConfig)
+            raise UserError(f"unknown keyword {name}{'; give it to Model.evaluate' if is_later else hint}")
         given[name] = checked(declared[name], value) if name in declared else str(value)
     return given
+
+
+def _entry(name: object, value: object) -> str:
+    """A mapping gives a class its target, or a question the order of its answers."""
+    is_order = isinstance(value, Iterable) and not isinstance(value, str)
+    return f"{name}={':'.join(map(str, cast(Iterable[object], value)))}" if is_order else f"{name}:{value}"
 
 
 @contextlib.contextmanager

@@ -71,7 +71,7 @@ def refuse_changes(flags: Mapping[str, Any]) -> None:
 def _build(model: Pretrained, table: tables.Table, flags: Mapping[str, Any], work: Path) -> None:
     spec = model.spec
     keywords = {"list": table, "dictionary": spec.class_names, "class_num": spec.class_num, "split_column": "none"}
-    keywords |= {"output": work / "records", "channels": spec.conversion.channels or None}
+    keywords |= {"output": work / "records", "lossless": True, "channels": spec.conversion.channels or None}
     # The model's own conversion holds, whatever a survey of these pictures would choose.
     keywords |= {
         "bands": spec.conversion.picked_bands or None,

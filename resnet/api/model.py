@@ -19,7 +19,7 @@ from resnet.config.fit import FitFlags
 from resnet.config.inference import EvaluateConfig, WeightsSettings
 from resnet.config.model import ModelSpec
 from resnet.config.shared import parse_names
-from resnet.errors import UserError
+from resnet.errors import UserError, suggestion
 from resnet.evaluation.activation import probabilities
 from resnet.export import export
 from resnet.images import BadImage
@@ -83,7 +83,7 @@ class Model:
         self._check(top_k, threshold)
         selector, predictions = Selector(self._description, top_k, threshold, thresholds), list[Prediction]()
         for features, logits in self._run(pictures, **reading):
-            predictions += map(Prediction, selector.labels(logits), self._engine.unfamiliar_scores(features))
+            predictions += selector.predictions(logits, self._engine.unfamiliar_scores(features))
         return predictions
 
     def scores(self, pictures: Pictures, **reading: Any) -> np.ndarray:
@@ -151,8 +151,11 @@ class Model:
                 yield features, logits
 
     def _each(
-        self, pictures: Pictures, images: _Path | None = None, image_column: str | None = None
+        self, pictures: Pictures, images: _Path | None = None, image_column: str | None = None, **unknown: Any
     ) -> Iterator[object]:
+        for name in unknown:
+            known = ("images", "image_column", "batch_size", "top_k", "threshold", "thresholds", "classes")
+            raise UserError(f"unknown keyword {name}{suggestion(name, set(known) - {name}) or '; see docs/python.md'}")
         ends, root = ends_of(self.spec.conversion.channels), images or self._reading.get("images")
         if tables.is_table(pictures):
             pictures, images = tables.pictures_in(pictures, image_column or self._reading.get("image_column")), root

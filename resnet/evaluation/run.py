@@ -16,6 +16,7 @@ from resnet.inputs.pipeline import Batch, evaluation_batches
 from resnet.inputs.viewing import over_turns
 from resnet.model.network import Network
 from resnet.records import Dataset
+from resnet.records.schema import IGNORE
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ def evaluate(
             for row, record in enumerate(batch.records.tolist()):
                 logits[row] = known_logits.get(record, logits[row])
         logits = with_answer_odds(logits, spec)
+        for question in spec.competing:  # One answer holds, so a picture that lacks it was not asked.
+            answers = batch.labels[:, question.classes]
+            batch.labels[:, question.classes] = np.where((answers > 0).any(axis=1, keepdims=True), answers, IGNORE)
         scorer.add(logits, batch.labels)
         if not digests:
             digester.add(batch.records, label_codes(batch.labels, positive_from))

@@ -33,11 +33,12 @@ class Label:
 
 
 class Prediction(list[Label]):
-    """A picture's labels, best first. The two attributes are None if the model cannot flag unfamiliar pictures."""
+    """A picture's labels, best first."""
 
-    def __init__(self, labels: Iterable[Label], unfamiliar_score: float | None = None) -> None:
+    def __init__(self, labels: Iterable[Label], answers: dict[str, str], unfamiliar_score: float | None) -> None:
         super().__init__(labels)
-        self.unfamiliar_score = unfamiliar_score
+        self.answers = answers  # Each question has its best answer, whatever the thresholds are.
+        self.unfamiliar_score = unfamiliar_score  # It is None if the model cannot flag pictures.
         self.unfamiliar = None if unfamiliar_score is None else not unfamiliar_score <= LIMIT
 
     def __repr__(self) -> str:
@@ -49,6 +50,7 @@ class Selector:
 
     def __init__(self, model: Pretrained, top_k: int | None, threshold: float | None, thresholds: Thresholds) -> None:
         self._names, self._activation, self._top_k = class_names(model.spec), model.spec.activation, top_k
+        self._questions = {each: each.answers(self._names) for each in model.spec.questions}
         self._cuts = None if threshold is None else to_log_odds(threshold)
         if thresholds:
             self._cuts = cuts_of(thresholds, model, threshold)
@@ -56,6 +58,13 @@ class Selector:
     def labels(self, logits: np.ndarray) -> list[list[Label]]:
         """Return the labels of each image in a batch, best first."""
         return list(map(self._best, ranking_scores(logits, self._activation)))
+
+    def predictions(self, logits: np.ndarray, unfamiliar_scores: Iterable[float | None]) -> list[Prediction]:
+        answers = (
+            {each.name: names[row[list(each.classes)].argmax()] for each, names in self._questions.items()}
+            for row in logits
+        )
+        return list(map(Prediction, self.labels(logits), answers, unfamiliar_scores))
 
     def _best(self, odds: np.ndarray) -> list[Label]:
         kept = np.arange(len(odds)) if self._cuts is None else np.flatnonzero(odds >= self._cuts)

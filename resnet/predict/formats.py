@@ -32,7 +32,7 @@ class Format:
         if self.kind in ARRAYS:
             return features.astype("<f4", copy=False).tobytes()
         if self.selector:
-            labelled = zip(entries, map(Prediction, self.selector.labels(logits), unfamiliar), strict=True)
+            labelled = zip(entries, self.selector.predictions(logits, unfamiliar), strict=True)
             return encode("".join(_PREDICTIONS[self.kind](entry.name, labels) for entry, labels in labelled))
         rows = zip(entries, features, strict=True)
         return encode("".join(_feature_line(*row, with_label=self.kind == "original") for row in rows))
@@ -47,7 +47,8 @@ def _as_text(path: str, labels: Prediction) -> str:
 def _as_json(path: str, labels: Prediction) -> str:
     predictions = [{"index": label.index, "name": label.name, "score": label.score} for label in labels]
     flag = {"unfamiliar": labels.unfamiliar, "unfamiliar_score": labels.unfamiliar_score}
-    return json.dumps({"path": path, "predictions": predictions} | ({} if labels.unfamiliar is None else flag)) + "\n"
+    line = {"path": path, "predictions": predictions} | ({"answers": labels.answers} if labels.answers else {})
+    return json.dumps(line | ({} if labels.unfamiliar is None else flag)) + "\n"
 
 
 def _as_csv(path: str, labels: Prediction) -> str:

@@ -107,6 +107,7 @@ class Corrections:
     path: Path
     lines: dict[Correction, int]
     added: frozenset[str]  # No label file lists these pictures.
+    questions: Sequence[Sequence[int]]  # A picture has exactly one class of each.
 
     def by_image(self) -> dict[str, list[Correction]]:
         found = collections.defaultdict(list)
@@ -148,7 +149,13 @@ class Corrections:
         said = {each.class_index: each.value for each in own if each.class_index is not None}
         place = f"{self.path}:{self.lines[own[0]]}: {own[0].image!r}"
         is_single = classes.layout is Layout.SINGLE
-        wanted = ({} if is_single and 1 in said.values() else dict(labels)) | said
+        wanted = {} if is_single and 1 in said.values() else dict(labels)
+        for answers in self.questions:
+            if (given := sum(said.get(index) == 1 for index in answers)) > 1:
+                raise UserError(f"{place} would have several answers to one question; mark only one as present")
+            if given or not any(said.get(index, wanted.get(index, 0)) > 0 for index in answers):
+                wanted |= dict.fromkeys(answers, 0.0 if given else IGNORE)
+        wanted |= said
         if is_single and [value for value in wanted.values() if value] != [1]:
             raise UserError(f"{place} would not have exactly one class; mark one as present, or give --nosingle_label")
         plain_classes = dataclasses.replace(classes, offset=0, numbers=collections.Counter())
@@ -212,7 +219,8 @@ def match_corrections(
             raise UserError(f"{path}:{line}: the new picture {root / image} does not exist; correct its path")
         lines.setdefault(correction._replace(image=image, is_new=image not in listed), line)
     _check_spellings(path, lines)
-    return Corrections(path, lines, frozenset(each.image for each in lines if each.is_new))
+    questions = list(map(classes.dictionary.answers_to, splits["train"].choices)) if classes.dictionary else []
+    return Corrections(path, lines, frozenset(each.image for each in lines if each.is_new), questions)
 
 
 def _below(root: Path, image: str) -> str:

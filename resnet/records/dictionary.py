@@ -51,6 +51,21 @@ class Dictionary:
     def has(self, word: str) -> bool:
         return word in self._indices or loose_name(word) in self._indices
 
+    def has_question(self, title: str) -> bool:
+        """Whether some classes are its answers, as `grade=2` is one to `grade`."""
+        return bool(self._answers and self.answers_to(title)) and not self.has(title)
+
+    def answers_to(self, title: str) -> list[int]:
+        return self._answers.get(loose_name(title), [])
+
+    @functools.cached_property
+    def _answers(self) -> dict[str, list[int]]:
+        answers: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            if "=" in name[1:]:
+                answers.setdefault(loose_name(name.partition("=")[0]), []).append(index)
+        return answers
+
     def ancestors(self, index: int) -> list[int]:
         found = []
         while self.parents and (index := self.parents[index]) >= 0:

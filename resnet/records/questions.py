@@ -64,7 +64,7 @@ def _ordered(question: Question, answers: Sequence[str], order: Sequence[str]) -
     if len(set(grades)) < len(answers) or not all(map(math.isfinite, grades)):
         raise UserError(
             f"--ordinal needs the order of the answers to {question.name!r}; list them all from the lowest up, "
-            f"as in --ordinal={question.name}={':'.join(answers[:12])}"
+            f"as in --ordinal={question.name}=LOW:MIDDLE:HIGH; they are {listing(list(answers), 12)}"
         )
     ranked = sorted(zip(grades, question.classes, strict=True))
     return Question(question.name, tuple(index for _, index in ranked), tuple(grade for grade, _ in ranked))

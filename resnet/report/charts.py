@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from resnet.checkpoints.history import History
 from resnet.evaluation.reliability import Reliability
 from resnet.inference.outputs import one_line
+from resnet.inference.results import ClassRow
 
 CURVES = {
     "Loss": {"mean_loss": "training", "val/loss": "validation"},
@@ -36,7 +37,7 @@ _COMPARED = {
 }
 # Colour-blind readers can tell these apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555", "#d55e00")
-_MOST_POINTS = 1500
+_MOST_POINTS, _MOST_WITH_ZEROS = 1500, 20
 
 
 def curve_charts(history: History, kind: str = "svg") -> dict[str, bytes]:
@@ -54,6 +55,18 @@ def ranked_ap_chart(average_precision: np.ndarray, kind: str = "svg") -> bytes:
     return _saved(axes, kind)
 
 
+def named_ap_chart(rows: Sequence[ClassRow], kind: str = "svg") -> bytes:
+    """Each class has its name and its interval."""
+    axes, ranked = _new_axes("AP", height=0.9 + 0.2 * len(rows)), sorted(rows, key=lambda row: row.ap)
+    places = np.arange(len(ranked))
+    axes.hlines(places, *np.transpose([row.intervals[:2] for row in ranked]), color=_COLOURS[0], lw=1.2)
+    axes.plot([row.ap for row in ranked], places, "o", color=_COLOURS[0], ms=4, clip_on=False)
+    axes.set_yticks(places, [_shortened(row.name) for row in ranked], fontsize=9, parse_math=False)
+    _from_zero_to_one(axes)
+    axes.set(ylim=(-0.6, len(ranked) - 0.4))
+    return _saved(axes, kind)
+
+
 def precision_recall_charts(
     curves: Sequence[tuple[str, np.ndarray, np.ndarray]], kind: str = "svg"
 ) -> dict[str, bytes]:
@@ -64,8 +77,8 @@ def precision_recall_charts(
         for (_, precision, recall), colour in zip(own, _COLOURS, strict=False):
             points = _thinned(np.append(0, recall), np.append(precision[0], precision))
             axes.step(*points, where="pre", color=colour, lw=1.4)
-        axes.xaxis.set(major_locator=ticker.MultipleLocator(0.25), major_formatter=ticker.StrMethodFormatter("{x:g}"))
-        axes.set(xlim=(0, 1.01), ylim=(0, 1.03), ylabel="precision")
+        _from_zero_to_one(axes)
+        axes.set(ylim=(0, 1.03), ylabel="precision")
         _name_lines(axes, axes.lines, [name for name, _, _ in own])
         drawn[f"Classes {first + 1} to {first + len(own)}, by their positives"] = _saved(axes, kind)
     return drawn
@@ -75,10 +88,10 @@ def reliability_chart(found: Reliability, kind: str = "svg") -> bytes:
     axes = _new_axes("mean score", height=3.6)
     axes.plot([0, 1], [0, 1], color="#888888", ls="--", lw=0.8)
     axes.plot(found.mean_score, found.share_present, color=_COLOURS[0], marker="o", ms=4, lw=1.4, clip_on=False)
-    for cases, score, share in zip(*found, strict=True):
-        axes.annotate(f"{cases:,.0f}", (score, share), (0, 5), textcoords="offset points", ha="center", fontsize=7)
-    axes.xaxis.set(major_locator=ticker.MultipleLocator(0.25), major_formatter=ticker.StrMethodFormatter("{x:g}"))
-    axes.set(xlim=(0, 1), ylim=(0, 1.08), ylabel="share that is present")
+    for cases, score in zip(found[0], found.mean_score, strict=True):
+        axes.text(score, 1.04, f"{cases:,.0f}", ha="center", va="bottom", rotation=90, fontsize=7)
+    _from_zero_to_one(axes)
+    axes.set(ylim=(0, 1.02), ylabel="share that is present")
     return _saved(axes, kind)
 
 
@@ -87,7 +100,7 @@ def confusion_chart(answers: Sequence[str], matrix: Sequence[Sequence[int]], kin
     counts, side = np.array(matrix), min(2.6 + 0.25 * len(answers), 16)
     axes, shares = _new_axes("predicted", side, side), counts / counts.sum(axis=1, keepdims=True).clip(1)
     axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1)
-    for row, column in zip(*counts.nonzero(), strict=True):
+    for row, column in np.argwhere((counts > 0) | (len(answers) <= _MOST_WITH_ZEROS)):
         colour = "white" if shares[row, column] > 0.6 else "black"
         axes.text(column + 0.5, row + 0.5, counts[row, column], ha="center", va="center", color=colour, fontsize=8)
     places, names = np.arange(len(answers)) + 0.5, list(map(_shortened, answers))
@@ -114,6 +127,11 @@ def comparison_charts(groups: Mapping[str, Sequence[History]], kind: str = "svg"
             _name_lines(axes, list(lines.values())[:24], list(lines)[:24])
             drawn[title] = _saved(axes, kind)
     return drawn
+
+
+def _from_zero_to_one(axes: Axes) -> None:
+    axes.xaxis.set(major_locator=ticker.MultipleLocator(0.25), major_formatter=ticker.StrMethodFormatter("{x:g}"))
+    axes.set_xlim(0, 1.01)
 
 
 def _shortened(name: str) -> str:

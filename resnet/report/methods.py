@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from resnet.checkpoints import folder as checkpoints
+from resnet.checkpoints.history import read_history
 from resnet.config.inference import ReportConfig
 from resnet.config.model import ModelSpec
+from resnet.files import read_json
 from resnet.inference.outputs import as_code
+from resnet.inference.selection import THRESHOLDS_FILE
 from resnet.inference.splits import Split, is_own_data
+from resnet.inference.targets import FLAGS
+from resnet.inference.weights import run_folder
 from resnet.parts.backbones.standard import VARIANTS
 from resnet.parts.backbones.transformers import TRANSFORMERS
 from resnet.parts.heads.kernel import KERNEL
@@ -67,7 +72,7 @@ def methods(config: ReportConfig, saved: Mapping[str, Any], split: Split, scored
     sentences = [
         *_data(config, saved, split, scored, origin),
         *_model(config, scored, runs),
-        *_protocol(config, scored),
+        *_protocol(config, split, scored),
     ]
     text = " ".join(sentences)
     cited = sorted({_WORKS[key] for key in _CITATION.findall(text)})
@@ -84,11 +89,15 @@ def _data(
 ) -> Iterator[str]:
     spec, name = scored.model.spec, _SPLITS.get(split.name, "separate")
     task = "one class" if spec.activation == "softmax" else "any number of classes"
+    if spec.competing:
+        asked = [f"one of {len(each.classes)} answers to {as_code(each.name)}" for each in spec.competing]
+        others = spec.class_num - sum(len(each.classes) for each in spec.competing)
+        task = "; ".join(asked + [f"and any number of the {others:,} other class(es)"] * bool(others))
     yield f"The task had {spec.class_num:,} classes, and each image had {task}."
-    for question in spec.competing:
-        yield f"Of these classes, {len(question.classes)} were the exclusive answers to {as_code(question.name)}."
     if origin:
         yield f"The model was trained on {checkpoints.newest_state(origin.folder)['data_count']:,} images."
+        if split.name != "val" and (count := _validation_count(config)):
+            yield f"Another {count:,} were used for validation."
     yield f"It was scored on {scored.summary['images']:,} images of the {name} set."
     if split.name == "val" and is_own_data(config, saved):
         if saved.get("fold") is not None:
@@ -96,13 +105,30 @@ def _data(
         elif split.val_fraction:
             yield f"That set was drawn at random, each image having a chance of {split.val_fraction:.1%}."
     if origin and split.name != "train" and not (config.keep_copies or saved.get("keep_copies")):
-        manifest = read_manifest(split.source.folder)
-        group = (
-            f", and none shared a group ({as_code(manifest.grouped_by)}) with one"
-            if manifest and manifest.grouped_by
-            else ""
-        )
+        group = f", and none shared a group with one (by {as_code(by)})" if (by := _grouped_by(split)) else ""
         yield f"No scored image was a detected copy of a training image{group}."
+
+
+def _grouped_by(split: Split) -> str | None:
+    manifest = read_manifest(split.source.folder)
+    return manifest.grouped_by if manifest else None
+
+
+def _validation_count(config: ReportConfig) -> int:
+    counts = read_history(run_folder(config.model_dir) / "metrics.jsonl").series("val/images")[1]
+    return int(counts[-1]) if counts else 0
+
+
+def _thresholds(path: Path, split: Split) -> str:
+    saved = read_json(path / THRESHOLDS_FILE if path.is_dir() else path)
+    if "split" not in saved:
+        return "at given thresholds"
+    aims = [f"a {flag.removeprefix('min_')} of at least {as_code(saved[flag])}" for flag in FLAGS if saved.get(flag)]
+    aim = f"{' and '.join(aims)} with 90% confidence, and otherwise for F1" if aims else "F1"
+    missed = sum(each.get("meets_target") is False for each in saved["classes"])
+    on = "this same" if saved["split"] == split.name == "val" else f"the {_SPLITS.get(saved['split'], 'given')}"
+    unsure = f" (for {missed} class(es) the target could not be assured)" if missed else ""
+    return f"at thresholds tuned on {on} set for {aim}{unsure}"
 
 
 def _backbone(spec: ModelSpec) -> str:
@@ -165,7 +191,7 @@ def _training(settings: Mapping[str, Any], spec: ModelSpec, steps: int, is_first
     yield f"Training used {', '.join(used) or 'no augmentation'}."
 
 
-def _protocol(config: ReportConfig, scored: Scored) -> Iterator[str]:
+def _protocol(config: ReportConfig, split: Split, scored: Scored) -> Iterator[str]:
     spec, summary = scored.model.spec, scored.summary
     (height, width), mirrors = spec.eval_shape, ", and scores were averaged over mirror images"
     how = _VIEWS.get(spec.view, "resized whole" if spec.view.startswith("squash") else "fitted")
@@ -175,12 +201,14 @@ def _protocol(config: ReportConfig, scored: Scored) -> Iterator[str]:
     if Path(config.model_dir, "unfrozen").is_dir():
         yield "A frozen and a fine-tuned model were both scored on the validation set, and one was kept."
     at = "for each image's best class" if spec.activation == "softmax" else "at a score of 0.5"
+    at = _thresholds(Path(config.thresholds), split) if config.thresholds else at
     classes = sum(bool(row.positives) for row in scored.findings.rows)
+    units = "groups of images" if _grouped_by(split) else "images"
     yield (
         f"Mean average precision, not interpolated, over the {classes:,} classes with a positive image was "
-        f"{summary['mAP']:.3f}. Its 95% interval, by a bias-corrected jackknife over groups of images, was "
+        f"{summary['mAP']:.3f}. Its 95% interval, by a bias-corrected jackknife over {units}, was "
         f"{summary['mAP_low']:.3f} to {summary['mAP_high']:.3f}. Precision and recall were counted "
-        f"{'at thresholds that were fixed beforehand' if config.thresholds else at}, and have score intervals"
+        f"{at}, and have score intervals"
         f"{_cite('wilson')}. The expected calibration error over ten equal bins{_cite('calibration')} was "
         f"{summary['calibration_error']:.4f}."
     )

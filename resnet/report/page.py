@@ -38,6 +38,7 @@ class Scored:
     counting: str  # It says at which thresholds precision and recall were counted.
     findings: Findings
     reliability: Reliability | None = None
+    has_cuts: bool = False  # The figures were counted at --thresholds.
 
 
 def render(title: str, history: History, settings: Mapping[str, Any], scored: Scored | None, why_unscored: str) -> str:
@@ -112,7 +113,7 @@ def _reliability(scored: Scored) -> str:
         return ""
     note = (
         f"<p>The calibration error is {scored.reliability.error:.4f}. Points on the dashed line mean that scores can "
-        "be read as probabilities. Each point has its number of cases.</p>"
+        "be read as probabilities. The number of cases stands above each point.</p>"
     )
     return f"<h2>Calibration</h2>{note}{html.figures({'Reliability': charts.reliability_chart(scored.reliability)})}"
 

@@ -24,6 +24,13 @@ from resnet.report.page import Scored, confusion_charts, question_table
 
 log = logging.getLogger(__name__)
 Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
+_MOST_NAMED = 40
+_IN_WORDS = {
+    "mAP": "mAP",
+    "mAP_low": "mAP, 95% interval from",
+    "mAP_high": "mAP, 95% interval to",
+    "roc_auc": "ROC AUC",
+}
 _IN_LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\N{EN DASH}": "--"}
@@ -63,7 +70,10 @@ def _charts(history: History, scored: Scored | None, kind: str) -> dict[str, byt
         found, names = scored.findings, class_names(scored.model.spec)
         curves = charts.precision_recall_charts([(names[index], *curve) for index, curve in found.curves.items()], kind)
         drawn |= {f"Precision recall {number}": each for number, each in enumerate(curves.values(), 1)}
-        drawn["Average precision"] = charts.ranked_ap_chart(np.array([row.ap for row in found.rows]), kind)
+        if len(present := [row for row in found.rows if row.positives]) > _MOST_NAMED:
+            drawn["Average precision"] = charts.ranked_ap_chart(np.array([row.ap for row in present]), kind)
+        elif present:
+            drawn["Average precision"] = charts.named_ap_chart(present, kind)
         drawn |= confusion_charts(scored.summary, kind)
         if scored.reliability:
             drawn["Reliability"] = charts.reliability_chart(scored.reliability, kind)
@@ -73,15 +83,22 @@ def _charts(history: History, scored: Scored | None, kind: str) -> dict[str, byt
 def _tables(scored: Scored) -> Iterator[tuple[str, Table, Table | None]]:
     """Yield each table's title, its exact form, and any form that suits print better."""
     summary, rows = scored.summary, scored.findings.rows
-    yield "Metrics", (["metric", "value"], [item for item in summary.items() if isinstance(item[1], int | float)]), None
-    header = ["Class", "Positives", "AP", "AUC", "Precision", "Recall", "F1"]
-    shown = [[row.name, row.positives, *row.with_intervals()[:-1]] for row in rows if row.positives]
+    figures = [item for item in summary.items() if isinstance(item[1], int | float)]
+    printed = [
+        (_IN_WORDS.get(key) or key.replace("_", " ").replace("f1", "F1").replace(key[0], key[0].upper(), 1), value)
+        for key, value in figures
+        if key != "bootstrap" and not re.match(r"top\d+_", key)
+    ]
+    yield "Metrics", (["metric", "value"], figures), (["Metric", "Value"], printed)
+    header = ["Class", "Positives", "AP", "AUC", "Precision", "Recall", "F1", "Threshold"]
+    header = header if scored.has_cuts else header[:-1]  # Otherwise the figures are not counted at the thresholds.
+    shown = [[row.name, row.positives, *row.with_intervals()][: len(header)] for row in rows if row.positives]
     yield "Classes", (list(rows[0].as_mapping()), [list(row.as_mapping().values()) for row in rows]), (header, shown)
     if "questions" in summary:
         yield "Questions", question_table(summary), None
-    for name, figures in summary.get("questions", {}).items():
-        counts = [[answer, *row] for answer, row in zip(figures["answers"], figures["confusion_matrix"], strict=True)]
-        yield f"Confusion matrix of {name}", (["labelled / predicted", *figures["answers"]], counts), None
+    for name, each in summary.get("questions", {}).items():
+        counts = [[answer, *row] for answer, row in zip(each["answers"], each["confusion_matrix"], strict=True)]
+        yield f"Confusion matrix of {name}", (["labelled / predicted", *each["answers"]], counts), None
     if scored.reliability:
         bins = [
             [int(cases), float(score), float(share)] for cases, score, share in zip(*scored.reliability, strict=True)

@@ -56,6 +56,25 @@ def test_a_tables_metrics_are_those_of_its_scores(fitted, leaves):
     assert found["mAP"] == pytest.approx(found.classes.AP.mean())
 
 
+def test_a_table_may_lack_questions_or_some_of_their_answers(fitted, leaves):
+    model, test, root = resnet.load_model(fitted.model_dir), leaves[1], leaves[2]["images"]
+    whole = model.evaluate(test, images=root)["questions"]
+    for name in ("grade", "crop"):
+        alone = model.evaluate(test[["image", name]], images=root)
+        assert alone["questions"] == {name: whole[name]}
+    low = model.evaluate(test[test.grade < 2], images=root)["questions"]["grade"]["confusion_matrix"]
+    assert low == whole["grade"]["confusion_matrix"][:2] + [[0] * 5] * 3
+    answers = [each.answers["grade"] for each in model.predict(test, images=root, threshold=1)]
+    assert np.mean(answers == test.grade.astype(str)) == pytest.approx(whole["grade"]["accuracy"])
+
+
+def test_a_picture_without_an_answer_is_left_out_of_that_question(fitted, leaves):
+    found = fitted.evaluate(leaves[1][["image", "grade", "spotted"]], tag_column=["grade", "spotted"])
+    scores = np.delete(fitted.scores(leaves[1]), columns(fitted, "crop"), axis=1)
+    hits = (found.classes.recall.fillna(0) * found.classes.positives).sum()
+    assert found["micro_precision"] == pytest.approx(hits / (scores >= 0.5).sum())
+
+
 def test_tables_come_in_many_forms(fitted, leaves, tmp_path):
     rows, root = leaves[1][:5], leaves[2]["images"]
     expected = fitted.scores([root / name for name in rows.image])
@@ -79,7 +98,11 @@ def test_errors_name_keywords_and_another_table_replaces_no_run(fitted, leaves, 
     table, _, flags = leaves
     with pytest.raises(resnet.UserError, match="did you mean budget"):
         resnet.fit(table, tmp_path / "a", budgt="3m")
-    with pytest.raises(resnet.UserError, match=r"as in ordinal=crop=bean:rice"):
+    with pytest.raises(resnet.UserError, match="give it to Model.evaluate"):
+        resnet.fit(table, tmp_path / "a", min_recall=0.9)
+    with pytest.raises(resnet.UserError, match="did you mean top_k"):
+        fitted.predict(table, topk=1)
+    with pytest.raises(resnet.UserError, match=r"as in ordinal=crop=LOW:MIDDLE:HIGH; they are 'bean', 'rice'"):
         resnet.fit(table[:60], tmp_path / "b", ordinal="crop", **flags)
     with pytest.raises(resnet.UserError, match="began with other input; use another model_dir="):
         resnet.fit(table[:60], fitted.model_dir, ordinal="grade", **flags)
@@ -89,7 +112,7 @@ def test_errors_name_keywords_and_another_table_replaces_no_run(fitted, leaves, 
 def test_gradient_steps_and_a_lone_question_learn_grades_too(leaves, tmp_path):
     table, test, flags = leaves
     words = table.assign(grade=table.grade.map(dict(enumerate("edcba"))))[["image", "grade"]]
-    lone = resnet.fit(words, tmp_path / "a", **flags | {"tag_column": "grade", "ordinal": "grade=e:d:c:b:a"})
+    lone = resnet.fit(words, tmp_path / "a", **flags | {"tag_column": "grade", "ordinal": {"grade": list("edcba")}})
     stepped = resnet.fit(table, tmp_path / "b", ordinal="grade", max_iter=300, lr=0.1, **flags)
     assert lone.evaluate()["questions"]["grade"]["answers"] == list("edcba")
     assert all(each.evaluate()["questions"]["grade"]["quadratic_kappa"] > 0.7 for each in (lone, stepped))
@@ -183,12 +206,18 @@ def test_a_paper_gets_figures_tables_and_true_methods(fitted, copy, tmp_path):
         assert (paper / f"{name}.pdf").read_bytes().startswith(b"%PDF") and "<image" not in (
             paper / f"{name}.svg"
         ).read_text()
-    assert r"calibration\_error" in (paper / "metrics.tex").read_text()
+    assert r"mAP, 95\% interval from" in (paper / "metrics.tex").read_text()
     rows = list(csv.DictReader((paper / "classes.csv").open()))
     assert all(float(row["recall_low"]) <= float(row["recall"]) <= float(row["recall_high"]) for row in rows)
     methods = (paper / "methods.md").read_text()
     said = [f"trained on {500 - found['images']} images", f"{found['mAP']:.3f}", "ridge regression", "(Cohen, 1968)"]
     assert all(words in methods for words in said) and "steps" not in methods and str(tmp_path.parent) not in methods
+    assert "one of 5 answers to `grade`" in methods and "jackknife over images" in methods
+    resnet.load_model(copy).evaluate(min_recall={"grade=2": 0.99})
+    dispatch(["report", f"--model_dir={copy}", f"--figures={paper}", "--mistakes=0", f"--thresholds={copy}/evaluation"])
+    said = ["tuned on this same set for a recall of at least `grade=2:0.99`", "could not be assured"]
+    assert all(words in (paper / "methods.md").read_text() for words in said)
+    assert "Threshold" in (paper / "classes.tex").read_text()
     assert "Quadratic kappa" in (copy / "report.html").read_text()
     (paper / "methods.md").write_text("My own words")
     with pytest.raises(resnet.UserError, match="has changed"):

@@ -120,8 +120,10 @@ class Classifier(torch.nn.Module):
         cut = cut // ratio * ratio
         top, left = (sides.astype(int) - cut) // 2
         x = functional.avg_pool2d(planes[None, :, top : top + cut[0], left : left + cut[1]].float(), ratio)
-        mode = about["interpolation"].removesuffix("-antialias")
-        x = functional.interpolate(x, size.tolist(), mode=mode, antialias=not is_plain)
+        if is_plain:
+            x = functional.interpolate(x, size.tolist(), mode="bilinear")
+        for length in () if is_plain else size.tolist():
+            x = _with_rows(x, length, about["interpolation"] == "bicubic").transpose(2, 3)
         (rows, columns), (mean, std) = (shape - size).tolist(), _colours(self.backbones[0], x.device)
         x = functional.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2), value=128)
         return ((x[0].clamp(0, 255) + 0.5).floor() / 255 - mean) / std
@@ -133,6 +135,19 @@ def _planes(picture: Image.Image | np.ndarray) -> Tensor:
         upright = ImageOps.exif_transpose(picture).convert("RGBA")
         picture = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+
+
+def _with_rows(x: Tensor, count: int, is_cubic: bool) -> Tensor:
+    """Resize with antialiasing. `interpolate` sums in another order, and so rounds some pixels otherwise."""
+    step = 1 / (torch.tensor(float(count)) / x.shape[2])
+    width, centres = step.clamp(min=1), (torch.arange(count) + 0.5) * step
+    reach = width * (2 if is_cubic else 1)
+    rows = (centres - reach - 0.5).ceil() + torch.arange(2 * int(reach.ceil()) + 1)[:, None]
+    far = ((rows + 0.5 - centres) * (1 / width)).abs().clamp(max=2)
+    cubic = torch.where(far >= 1, ((2.5 - 0.5 * far) * far - 4) * far + 2, (1.5 * far - 2.5) * far * far + 1)
+    weights = (cubic if is_cubic else (1 - far).clamp(min=0)) * ((rows >= 0) & (rows < x.shape[2]))
+    taps = zip(rows.clamp(0, x.shape[2] - 1).long(), weights * (1 / sum(weights)), strict=True)
+    return sum((x[:, :, row] * weight[:, None] for row, weight in taps), torch.zeros(()))
 
 
 def _colours(backbone: Any, device: torch.device) -> list[Tensor]:

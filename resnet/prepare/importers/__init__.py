@@ -37,7 +37,7 @@ def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch:
     """By the name of the split: the training set, then those of validation and test that the input has."""
     sources = readers.read_sources(settings, scratch, dictionary)
     columns = {split: survey(source) for split, source in sources.items()}
-    _decide_alike(columns)
+    _decide_alike(columns, dictionary)
     roles = {split: assign_roles(source, columns[split], settings, dictionary) for split, source in sources.items()}
     if not (roles["train"].questions or roles["train"].classes):
         raise UserError(
@@ -59,11 +59,12 @@ def read_splits(settings: BuildSettings, dictionary: Dictionary | None, scratch:
     return splits.divide(read, lists, settings)
 
 
-def _decide_alike(columns: Mapping[str, list[Column]]) -> None:
+def _decide_alike(columns: Mapping[str, list[Column]], dictionary: Dictionary | None) -> None:
     """A small test set may have only the grades 0 and 1. Its column is a grade all the same."""
     graded = {column.key for each in columns.values() for column in each if column.key and not column.holds_values}
     for column in itertools.chain(*columns.values()):
-        column.holds_values = column.holds_values and column.key not in graded
+        is_asked = dictionary and dictionary.has_question(column.heading)
+        column.holds_values = column.holds_values and column.key not in graded and not is_asked
 
 
 def _questions(source: Source, roles: Roles, settings: BuildSettings, dictionary: Dictionary | None) -> list[Question]:
@@ -102,12 +103,16 @@ def _reading(
     for question in questions:
         key = question.columns[0].key
         same = [other.rows for other in others if key and other.columns[0].key == key and not source.separator]
-        readings.append(read_question(question, roles.qualifiers, same, len(questions) + bool(roles.classes)))
+        # The dictionary may have further questions, which this table leaves out.
+        has_others = question.dictionary and question.dictionary.has_question(question.columns[0].heading)
+        among = len(questions) + bool(roles.classes or (has_others and settings.label_kind != "indices"))
+        readings.append(read_question(question, roles.qualifiers, same, among))
     groups = [roles.classes] * bool(roles.classes) + [question.columns for question in questions]
     kind = "; ".join(f"{each.kind} in {_titles(group)}" for each, group in zip(readings, groups, strict=True))
     if len(readings) == 1:
         return dataclasses.replace(readings[0], kind=kind if source.picture is not None else readings[0].kind)
-    return Reading(lambda cells: [label for each in readings for label in each.labels(cells)], kind)
+    choices = tuple(title for each in readings for title in each.choices)
+    return Reading(lambda cells: [label for each in readings for label in each.labels(cells)], kind, choices=choices)
 
 
 def _titles(columns: list[Column]) -> str:
@@ -168,6 +173,7 @@ def _annotations(
         tuple(roles.columns[index].heading or str(index + 1) for index in sorted(roles.left_out)),
         f"--split_column={mark.heading or mark.index + 1}" if mark else None,
         [clean_name(column.heading) for column in roles.classes],
+        reading.choices,
     )
 
 

@@ -40,6 +40,7 @@ class Reading:
     by_name: bool = True
     length: int | None = None  # of vectors
     is_single: bool = False
+    choices: tuple[str, ...] = ()  # the questions that have one answer a picture, as in `grade=2`
 
 
 def read_classes(columns: Sequence[Column], source: Source, settings: BuildSettings) -> Reading:
@@ -129,7 +130,9 @@ def read_question(question: Question, qualifiers: Mapping[int, bool], others: It
     )
     if among > 1:
         choices = sorted({name for word in words - blanks if "=" in (name := str(name_of(word))) and is_choice})
-        return Reading(_with_choices(labels, question, choices, sizes[0] > 0, are_numbers), "answers")
+        may_lack = sizes[0] and settings.unlisted == "absent"
+        titles = (clean_name(question.columns[0].title),) if choices and not may_lack else ()
+        return Reading(_with_choices(labels, question, choices, sizes[0] > 0, are_numbers), "answers", choices=titles)
     kind = f"class indices from {settings.label_offset or 0}" if are_numbers else "class names"
     return Reading(labels, kind, names, bool(names) or not are_numbers, is_single=is_choice and not sizes[0])
 

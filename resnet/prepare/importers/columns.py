@@ -151,6 +151,9 @@ def _detect(
         roles.questions = [_without_header(rest, source, known)]
         return
     named = [column for column in rest if known and known.has(column.heading)]
+    if known and (asked := [column for column in rest if known.has_question(column.heading)]):
+        roles.questions, roles.classes = _as_questions([*asked, *named], source, settings, known)
+        return
     if known and len(named) == len(known.names) and all(column.holds_values for column in named):
         roles.classes = named
         roles.left_out |= {column.index: "not in the dictionary" for column in rest if not known.has(column.heading)}

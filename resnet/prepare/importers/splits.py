@@ -51,6 +51,7 @@ class Annotations:
     left_out: tuple[str, ...]  # the headings of the columns that hold no labels
     marked_by: str | None  # the flag that names the column of splits
     class_columns: Sequence[str]
+    choices: Sequence[str] = ()  # the questions that have one answer a picture
 
 
 def choose_mark(source: Source, roles: Roles, settings: BuildSettings) -> Column | None:
