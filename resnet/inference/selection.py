@@ -55,6 +55,10 @@ class Selector:
         if thresholds:
             self._cuts = cuts_of(thresholds, model, threshold)
 
+    def facts(self) -> dict[str, object]:
+        """What decides the labels. Saved journals are named after these keys and values."""
+        return {"_names": self._names, "_activation": self._activation, "_top_k": self._top_k, "_cuts": self._cuts}
+
     def labels(self, logits: np.ndarray) -> list[list[Label]]:
         """Return the labels of each image in a batch, best first."""
         return list(map(self._best, ranking_scores(logits, self._activation)))

@@ -222,7 +222,7 @@ def _facts(config: ImageSettings, model: Pretrained, form: Format) -> dict[str, 
         "settings": {name: value for name, value in vars(config).items() if name not in _PLACES | _WITHOUT_EFFECT},
         "plugins": plugin_digests(config.plugins),
         "model": stored_form(model.spec),
-        "format": [form.kind, form.selector and vars(form.selector), *[model.unfamiliar] * form.flags_unfamiliar],
+        "format": [form.kind, form.selector and form.selector.facts(), *[model.unfamiliar] * form.flags_unfamiliar],
     }
 
 
