@@ -28,7 +28,7 @@ from resnet.inputs.decoding import decode_image
 from resnet.inputs.selection import at_most
 from resnet.inputs.viewing import evaluation_view
 from resnet.model.pretrained import Pretrained
-from resnet.records import BadRecord
+from resnet.records import BadRecord, Dataset
 
 log = logging.getLogger(__name__)
 _PICTURES = 3
@@ -79,17 +79,17 @@ def _refuse(item: object, reason: str) -> None:
 
 def _pictures(config: ExportConfig, model: Pretrained) -> tuple[list[np.ndarray], str]:
     with contextlib.suppress(UserError):  # The records may have moved, or the weights are other people's.
-        if found := list(_held_out(config, model)):
-            return found, "validation pictures"
+        settings, saved = config.scoring_settings(), scoring.saved_settings(config.model_dir)
+        train, val = splits.train_and_val(settings, saved)
+        if split := val or train:
+            dataset = at_most(scoring.open_split(settings, saved, split, model.spec, World()), _PICTURES)
+            if found := list(_readable(dataset)):
+                return found, "validation pictures" if val else "training pictures"
     colours = np.random.default_rng(0).integers(0, 256, (_PICTURES, 6, 6, 3), np.uint8)
     return [np.asarray(Image.fromarray(each).resize((320, 240))) for each in colours], "generated pictures"
 
 
-def _held_out(config: ExportConfig, model: Pretrained) -> Iterator[np.ndarray]:
-    settings, saved = config.scoring_settings(), scoring.saved_settings(config.model_dir)
-    if not (split := splits.train_and_val(settings, saved)[1]):
-        return
-    dataset = at_most(scoring.open_split(settings, saved, split, model.spec, World()), _PICTURES)
+def _readable(dataset: Dataset) -> Iterator[np.ndarray]:
     with contextlib.closing(dataset):
         for number in range(len(dataset)):
             with contextlib.suppress(BadRecord, BadImage):

@@ -59,6 +59,7 @@ def fitted(root, axis, *flags):
 def test_mirrored_classes_get_no_flips_and_no_second_pass(tmp_path, monkeypatch):
     mirrors_seen, compute = [], Backbone.compute
     monkeypatch.setattr(Backbone, "compute", lambda b, *a: mirrors_seen.append(b.spec.eval_flips) or compute(b, *a))
+    monkeypatch.setattr("resnet.fitting.unfamiliar.fit_unfamiliar", lambda *_: None)  # It needs the new weights.
     frozen, unfrozen = fitted(tmp_path, 1)
     assert mirrors_seen[-1] == "horizontal"
     assert frozen["eval_flips"] == unfrozen["eval_flips"] == "none"

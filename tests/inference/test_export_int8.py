@@ -134,7 +134,6 @@ def test_a_loss_of_over_half_a_point_is_warned_of(int8_map, warns, command, capl
     ("flags", "message"),
     [
         ("--quantize=int8 --format=savedmodel", "for ONNX only"),
-        ("--data_dir={shapes}", "--data_dir is only for quantising"),
         ("--quantize=int8", "which records to calibrate on; give --data_dir"),
         ("--quantize=int8 --data_dir={shapes}/val", "no training records to calibrate on, only val"),
     ],

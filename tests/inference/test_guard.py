@@ -30,6 +30,7 @@ AIMED = {
     "fit": ("--data_dir={data} --model_dir=.", "recipe.yaml"),
     "predict": ("--model_dir={run} {data}/pictures/val --output=labels.csv", "labels.csv"),
     "report": ("--model_dir={run} --output=mine.html", "mine.html"),
+    "review": ("--model_dir={run} --output=.", "review.html"),
     "stage": ("--source={data}/val --destination=.", "manifest.json"),
     "train": ("--data_dir={data} --model_dir=.", "settings.json"),
 }
@@ -140,7 +141,7 @@ def test_predict_features_and_export_keep_their_inputs(command, run, photos, tmp
         ("promises a .pdf", "report", "--output=report.pdf"),
         ("is a URL", "predict", photos[0], "--output=s3://bucket/labels.csv"),
         ("promises a .safetensors", "export", f"--output={checkpoint}", "--format=onnx"),
-        ("promises a .tflite", "export", "--output=m.tflite"),
+        ("promises a .tflite", "export", "--output=m.tflite", "--format=onnx"),
         ("promises a .onnx", "export", "--output=m.onnx", "--format=savedmodel"),
         ("more than an earlier export", "export", f"--output={run}"),
     ]:

@@ -101,8 +101,8 @@ def test_unreadable_images_are_reported_and_the_rest_go_on(model_dir, photos, tm
     )
     assert done.returncode == 2
     assert [line.split("\t")[0] for line in done.stdout.splitlines()] == [str(photos[0]), str(photos[1])]
-    model_line, *complaints, total, _ = done.stderr.splitlines()
-    assert "8 classes, sigmoid" in model_line
+    model_line, lacking, *complaints, total, _ = done.stderr.splitlines()
+    assert "8 classes, sigmoid" in model_line and "cannot flag unfamiliar" in lacking
     assert [line.split(": ")[1] for line in complaints] == [f"cannot read {listed[place]}" for place in (0, 1, 3)]
     assert total.endswith("3 unreadable")
 

@@ -60,7 +60,7 @@ def test_the_page_has_curves_classes_and_the_worst_mistakes(command, run_dir, mo
     paths, truth = val_set
     scores = model.scores(paths)
     for name, value in zip(model.class_names, average_precision_score(truth, scores, average=None), strict=True):
-        assert page.texts[page.texts.index(name) + 2] == f"{value:.3f}"
+        assert page.texts[page.texts.index(name) + 2].startswith(f"{value:.3f} (")
     worst = [np.where(truth, 0, scores).max(axis=1).argmax(), np.where(truth, scores, 1).min(axis=1).argmin()]
     assert {"Chart: Classes 7 to 8, by their positives", f"Heat map: val/{paths[worst[0]].name}"} <= page.images.keys()
     start, stop = page.texts.index("Most confident mistakes"), page.texts.index("Each class's mistakes")

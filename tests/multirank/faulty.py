@@ -28,7 +28,7 @@ def strike(name, loop, batch):
     elif name == "hang":
         time.sleep(600)
     elif name == "stopfile":
-        Path(loop.saver._config.model_dir, "STOP").touch()
+        Path(loop.trainer.run.settings.model_dir, "STOP").touch()
         time.sleep(0.6)
     elif name == "drift":
         bias = loop.trainer.network.variables["logits/dense/bias"]

@@ -47,14 +47,14 @@ def test_a_question_keeps_one_answer_and_other_tags_add_up(correct, tmp_path):
     save_pictures(tmp_path / "set", ["d.jpg"], 10)
     table = "image,grade,pets\na.jpg,0,cat\nb.jpg,1,cat;dog\nc.jpg,2,dog\n"
     rows = "a.jpg,grade=2,present\na.jpg,pets=dog,present\nb.jpg,grade=1,absent\nd.jpg,pets=cat,present,yes\n"
-    assert correct(HEADER + rows, table, tag_column="grade,pets") == {
+    assert correct(HEADER + rows, table, tag_column="grade,pets", known=False) == {
         "a.jpg": {2: 1, 3: 1, 4: 1},
         "b.jpg": {0: -1, 2: -1, 3: 1, 4: 1},
         "c.jpg": {2: 1, 4: 1},
         "d.jpg": {0: -1, 1: -1, 2: -1, 3: 1},
     }
     with pytest.raises(UserError, match="several answers to one question"):
-        correct(HEADER + "a.jpg,grade=2,present\na.jpg,grade=1,present\n", table, tag_column="grade,pets")
+        correct(HEADER + "a.jpg,grade=2,present\na.jpg,grade=1,present\n", table, tag_column="grade,pets", known=False)
 
 
 def test_every_row_of_a_repeated_picture_is_overruled(correct):

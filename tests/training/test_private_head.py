@@ -68,7 +68,9 @@ def test_the_features_give_the_quadratic_kernel():
 def test_few_prototypes_are_raised_but_a_run_keeps_those_that_it_began_with():
     old, data = (
         dataclasses.replace(SPEC, prototypes=60, random_features=False),
-        types.SimpleNamespace(count=60, class_num=3, class_names=None, conversion=None),
+        types.SimpleNamespace(
+            count=60, class_num=3, class_names=None, conversion=None, questions=(), single_label=False
+        ),
     )
     resumed, new = (model_spec(TrainConfig(prototypes=60), data, old, resumes=each) for each in (True, False))
     assert [(each.prototypes, each.random_features) for each in (resumed, new)] == [(60, False), (2048, True)]
