@@ -2,18 +2,19 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-import safetensors.numpy
 from google_crc32c import Checksum as Crc32c
 
 from resnet.checkpoints import uncached
+from resnet.checkpoints.tensors import read_safetensors
 from resnet.config.model import ModelSpec, Question
 from resnet.config.pictures import RgbConversion
 from resnet.errors import UserError
@@ -27,8 +28,10 @@ _CHECKSUM_OPENING = b'"crc32c":"'
 MODEL, AVERAGE, MEASURED = "model/", "ema/", "measured/"
 ZERO_SHOT = "zero_shot"  # A model that was made from class names alone has this key in its state, and no run's.
 _TYPE_NAMES = {np.dtype("float32"): "F32", np.dtype("int32"): "I32"}
+_TYPES = {name: kind for kind, name in _TYPE_NAMES.items()}
 _PIECE_ELEMENTS = 1 << 16
 _HEADER_LENGTH = struct.Struct("<Q")
+T = TypeVar("T")
 
 
 class DamagedCheckpoint(UserError):
@@ -85,19 +88,21 @@ def write(path: Path, checkpoint: Checkpoint, check: Callable[[str, np.ndarray],
 
 def read(path: str | Path) -> Checkpoint:
     """This raises DamagedCheckpoint only if two reads agree, since a resume sets such a file aside."""
-    # Not mapped into memory, where a storage error would be a SIGBUS that nobody can retry.
     try:
-        return _parse(path, _read(path, Path.read_bytes))
+        return _parse(path, lambda file: file.open("rb"))
     except DamagedCheckpoint:
         pass
-    return _parse(path, _read(path, read_uncached))
+    return _parse(path, lambda file: io.BytesIO(read_uncached(file)))
 
 
-def _parse(path: str | Path, content: bytes) -> Checkpoint:
+def _parse(path: str | Path, opened: Callable[[Path], io.BufferedIOBase]) -> Checkpoint:
+    def load(source: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+        with opened(source) as file:
+            return read_safetensors(file, _TYPES)
+
     try:
-        tensors = dict(sorted(safetensors.numpy.load(content).items()))
-        metadata = _metadata(content)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        tensors, metadata = _read(path, load)
+    except ValueError as error:
         raise DamagedCheckpoint(f"{path} is damaged ({error})", "use an earlier checkpoint") from error
     if metadata.get("format") != FORMAT:
         raise DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint of {FORMAT}", "use another")
@@ -108,7 +113,7 @@ def _parse(path: str | Path, content: bytes) -> Checkpoint:
         raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match", "use an earlier checkpoint")
     if version not in _CHECKSUM_KEYS:
         raise UserError(f"{path} has format version {version}; upgrade {FORMAT} to open it")
-    description = upgrade(json.loads(metadata["description"]))
+    description, tensors = upgrade(json.loads(metadata["description"])), dict(sorted(tensors.items()))
     return Checkpoint(_spec_of(description["model"], path), description["step"], tensors, description["state"])
 
 
@@ -173,7 +178,7 @@ def is_checkpoint(path: str | Path) -> bool:
         return False
 
 
-def _read(path: str | Path, how: Callable[[Path], bytes]) -> bytes:
+def _read(path: str | Path, how: Callable[[Path], T]) -> T:
     try:
         return retry(lambda: how(Path(path)), f"read {path}")
     except OSError as error:

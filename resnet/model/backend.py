@@ -1,12 +1,14 @@
 """How a network is computed. That is chosen once, from the settings and the device, before the network is made."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import tensorflow as tf
 
+from resnet.comm import launcher
 from resnet.comm.runtime import may_fuse_attention
 from resnet.config.execution import PLAIN, FastPaths, InferenceSettings
 from resnet.config.model import ModelSpec
@@ -14,6 +16,13 @@ from resnet.config.resolved import Run
 from resnet.model.kernels import library
 from resnet.model.kernels.ops import Kernels
 from resnet.model.structure import structure_of
+
+log = logging.getLogger(__name__)
+# /proc/cpuinfo has these names for the instructions, on x86 and on ARM.
+_HALF_INSTRUCTIONS = {
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +48,7 @@ class Backend:
             settings.cache_features
         ):  # A head computes in float32 on plain ops, but the optimiser still uses the kernels.
             return cls(kernels=kernels, head_only=True)
+        _warn_if_slow(settings.precision)
         return cls(
             dtype=tf.as_dtype(settings.precision),
             layout="NHWC" if paths.xla or kernels else settings.data_format,  # XLA chooses a layout of its own.
@@ -51,6 +61,7 @@ class Backend:
     @classmethod
     def for_inference(cls, spec: ModelSpec, settings: InferenceSettings) -> Self:
         dtype, structure = tf.as_dtype(settings.precision), structure_of(spec)
+        _warn_if_slow(settings.precision)
         # A user's own ops may be ones that XLA lacks.
         xla = has_gpu() and not structure.has_tensorflow_ops if settings.xla is None else settings.xla
         if not (has_gpu() or xla):  # The ops are few and large here, and tracing would delay the first result.
@@ -58,6 +69,16 @@ class Backend:
             return cls(dtype=dtype, kernels=kernels, folds=True, uses_graph=False)
         fuses = functools.cache(lambda: xla and structure.has_class_token and may_fuse_attention(dtype.name))
         return cls(dtype=dtype, folds=True, uses_xla=xla, starts_eagerly=settings.xla is None, may_fuse_attention=fuses)
+
+
+@functools.cache
+def _warn_if_slow(precision: str) -> None:
+    if precision == "float32" or has_gpu() or launcher.detect().rank:
+        return
+    if _HALF_INSTRUCTIONS[precision] & library.processor_features():
+        log.warning("WARNING: our CPU kernels lack %s, so float32 is often faster; time both", precision)
+    else:
+        log.warning("WARNING: this processor has no instructions for %s, so float32 is faster", precision)
 
 
 def uses_cpu_kernels(run: Run) -> bool:

@@ -13,9 +13,13 @@ from resnet.model.kernels.ops import Kernels
 log = logging.getLogger(__name__)
 
 
+def processor_features() -> set[str]:
+    return set(Path("/proc/cpuinfo").read_text().split())
+
+
 def runnable_sets() -> list[str]:
     """Return the instruction sets that this processor has, with the fastest first."""
-    features = set(Path("/proc/cpuinfo").read_text().split())
+    features = processor_features()
     return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
 
 

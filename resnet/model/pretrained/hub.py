@@ -1,7 +1,6 @@
 """Models as the Hugging Face hub keeps them: a safetensors file, and JSON files beside it."""
 
 import contextlib
-import io
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from resnet.checkpoints.tensors import UnknownType, read_safetensors
 from resnet.errors import UserError
 from resnet.files import retry
 
@@ -54,38 +54,16 @@ def download_file(name: str, file: str) -> Path:
 
 
 def read_tensors(path: Path, is_wanted: Callable[[str], bool] = lambda name: True) -> dict[str, np.ndarray]:
+    def read() -> dict[str, np.ndarray]:
+        with path.open("rb") as file:
+            return read_safetensors(file, _TYPES, lambda name: is_wanted(name) and "num_batches_tracked" not in name)[0]
+
     try:
-        return retry(lambda: _read_wanted(path, is_wanted), f"read {path}")
-    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
+        return retry(read, f"read {path}")
+    except UnknownType as kind:
+        raise UserError(f"{path} holds tensors of type '{kind}'; save the weights as floating-point numbers") from None
+    except (ValueError, OSError) as error:
         raise UserError(f"cannot read {path} ({error}); copy or download it again") from None
-
-
-def _read_wanted(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
-    """The library reads part of a file only by mapping it into memory, where a storage error could not be retried."""
-    tensors, size = {}, path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > size:
-            raise ValueError("its header is incomplete")
-        entries = {name: entry for name, entry in json.loads(file.read(start - 8)).items() if name != "__metadata__"}
-        if start + max((entry["data_offsets"][1] for entry in entries.values()), default=0) != size:
-            raise ValueError("its length is not what its header says")
-        for name, entry in entries.items():
-            if is_wanted(name) and "num_batches_tracked" not in name:
-                if (kind := entry["dtype"]) not in _TYPES:
-                    raise UserError(
-                        f"{path} holds tensors of type {kind!r}; save the weights as floating-point numbers"
-                    )
-                first, end = entry["data_offsets"]
-                file.seek(start + first)
-                tensors[name] = _read_bytes(file, min(end - first, size)).view(_TYPES[kind]).reshape(entry["shape"])
-    return tensors
-
-
-def _read_bytes(file: io.BufferedReader, count: int) -> np.ndarray:
-    """Reading straight into the array spares a copy."""
-    array = np.empty(count, np.uint8)
-    return array[: file.readinto(array.data)]
 
 
 def read_config(path: Path) -> dict[str, Any]:
