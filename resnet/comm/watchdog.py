@@ -82,13 +82,15 @@ class Watchdog:
             state = self._state
             watched, waited = state, waited + tick if state is watched else 0.0
             silence = silence + tick if self._heartbeats and not self._heartbeats.exchange() else 0.0
-            if self._timeout and waited >= state[1]:
-                self._end_stalled_job(*state)
-            if self._timeout and silence >= max(self._timeout, LEAST_SILENCE_SECONDS):
+            is_stalled = self._timeout and waited >= state[1]
+            # A lost rank fails both tests within moments. Its silence names it at once, before a launcher ends us.
+            if self._timeout and silence + 3 * tick * is_stalled >= max(self._timeout, LEAST_SILENCE_SECONDS):
                 frozen = (self._world.rank - 1) % self._world.size
                 self._show_stacks()
                 say(f"{self._world.describe(frozen)} is frozen: no sign of life for {silence:.0f} s (--stall_timeout)")
                 self._end_job([frozen])
+            if is_stalled:
+                self._end_stalled_job(*state)
 
     def _end_stalled_job(self, activity: str, seconds: float) -> NoReturn:
         world = self._world
