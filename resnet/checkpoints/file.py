@@ -14,7 +14,7 @@ import numpy as np
 from google_crc32c import Checksum as Crc32c
 
 from resnet.checkpoints import uncached
-from resnet.checkpoints.tensors import read_safetensors
+from resnet.checkpoints.tensors import read_header, read_safetensors
 from resnet.config.model import ModelSpec, Question
 from resnet.config.pictures import RgbConversion
 from resnet.errors import UserError
@@ -165,8 +165,8 @@ def _spec_of(stored: Mapping[str, Any], path: str | Path) -> ModelSpec:
 def read_state(path: Path) -> Mapping[str, Any]:
     """Read the state alone. That is quick, but it is not checked against the checksum."""
     try:
-        return dict(json.loads(_metadata(_read(path, _read_header))["description"])["state"])
-    except (struct.error, AttributeError, KeyError, TypeError, ValueError):
+        return dict(json.loads(_read(path, _read_metadata)["description"])["state"])
+    except (AttributeError, KeyError, TypeError, ValueError):
         return read(path).state  # A full read tells a passing fault from a damaged file.
 
 
@@ -190,15 +190,9 @@ def _read_opening(path: Path) -> bytes:
         return file.read(128)
 
 
-def _read_header(path: Path) -> bytes:
+def _read_metadata(path: Path) -> dict[str, str]:
     with path.open("rb") as file:
-        length = file.read(_HEADER_LENGTH.size)
-        return length + file.read(min(_HEADER_LENGTH.unpack(length)[0], path.stat().st_size))
-
-
-def _metadata(content: bytes) -> dict[str, str]:
-    end = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(content)[0]
-    return json.loads(content[_HEADER_LENGTH.size : end]).get("__metadata__") or {}
+        return read_header(file)[1]
 
 
 def _header(metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> bytes:

@@ -84,7 +84,8 @@ class Watchdog:
             silence = silence + tick if self._heartbeats and not self._heartbeats.exchange() else 0.0
             is_stalled = self._timeout and waited >= state[1]
             # A lost rank fails both tests within moments. Its silence names it at once, before a launcher ends us.
-            if self._timeout and silence + 3 * tick * is_stalled >= max(self._timeout, LEAST_SILENCE_SECONDS):
+            allowance = 3 * tick if is_stalled else 0
+            if self._timeout and silence + allowance >= max(self._timeout, LEAST_SILENCE_SECONDS):
                 frozen = (self._world.rank - 1) % self._world.size
                 self._show_stacks()
                 say(f"{self._world.describe(frozen)} is frozen: no sign of life for {silence:.0f} s (--stall_timeout)")

@@ -141,11 +141,16 @@ def thresholds_as_json(
     return json.dumps(header | {"model": model.digest} | about | {"classes": classes}, indent=1) + "\n"
 
 
+def thresholds_file(path: Path) -> Path:
+    """--thresholds may name the folder of an evaluation."""
+    return path / THRESHOLDS_FILE if path.is_dir() else path
+
+
 def read_thresholds(path: Path, model: Pretrained, untuned: float | None = None) -> np.ndarray:
     """Return logits. A class that had no positives to tune on gets the score `untuned`, or else the shared logit."""
     cure = "give the thresholds.json that `resnet evaluate` wrote for this model"
     try:
-        saved = read_json(path / THRESHOLDS_FILE if path.is_dir() else path)
+        saved = read_json(thresholds_file(path))
         if (saved["format"], saved["version"]) != (_FORMAT, _VERSION):
             raise UserError(f"{path} is {saved['format']!r}, version {saved['version']!r}; {cure}")
         names, activation, step = [entry["name"] for entry in saved["classes"]], saved["activation"], saved["step"]

@@ -11,6 +11,7 @@ import json
 import logging
 import re
 import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,11 +61,7 @@ class Dictionary:
 
     @functools.cached_property
     def _answers(self) -> dict[str, list[int]]:
-        answers: dict[str, list[int]] = {}
-        for index, name in enumerate(self.names):
-            if "=" in name[1:]:
-                answers.setdefault(loose_name(name.partition("=")[0]), []).append(index)
-        return answers
+        return classes_by_question(self.names, loose_name)
 
     def ancestors(self, index: int) -> list[int]:
         found = []
@@ -79,6 +76,15 @@ class Dictionary:
             for word in {name, loose_name(name), *([self.ids[index]] if self.ids else [])}:
                 indices.setdefault(word, []).append(index)
         return indices
+
+
+def classes_by_question(names: Iterable[str], key: Callable[[str], str] = str) -> dict[str, list[int]]:
+    """Group the classes whose names have the form `question=answer`."""
+    found: dict[str, list[int]] = {}
+    for index, name in enumerate(names):
+        if "=" in name[1:]:
+            found.setdefault(key(name.partition("=")[0]), []).append(index)
+    return found
 
 
 def clean_name(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from resnet.config.resolved import DataFacts
 from resnet.errors import UserError, suggestion
 from resnet.records.checks import listing
 from resnet.records.dataset import Dataset
+from resnet.records.dictionary import classes_by_question
 from resnet.records.framing import BadRecord
 
 _MOST_ANSWERS, _RECORDS_READ = 1000, 1000
@@ -19,10 +19,7 @@ _MOST_ANSWERS, _RECORDS_READ = 1000, 1000
 
 def find_questions(dataset: Dataset) -> tuple[Question, ...]:
     """Names propose the questions, and a sample of the labels decides. A picture's answer may be unknown."""
-    by_name = defaultdict(list)
-    for index, name in enumerate(() if dataset.single_label else dataset.class_names or ()):
-        if "=" in name[1:]:
-            by_name[name.partition("=")[0]].append(index)
+    by_name = classes_by_question(() if dataset.single_label else dataset.class_names or ())
     found = {name: classes for name, classes in by_name.items() if 1 < len(classes) <= _MOST_ANSWERS}
     for number in np.random.default_rng(0).permutation(len(dataset))[:_RECORDS_READ] if found else ():
         with contextlib.suppress(BadRecord):

@@ -100,5 +100,4 @@ def _score(
         find(task, outcome, rows, mistakes, config.mistakes, heat_maps or config.mistakes),
         f"{split.source}, the {split.name} split",
     )
-    has_cuts = task.cuts is not None
-    return Scored(task.model, records, summary, outcome.unreadable, task.counting(), findings, reliability, has_cuts)
+    return Scored(task.model, records, summary, outcome.unreadable, task.counting(), findings, reliability)

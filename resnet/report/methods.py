@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from resnet.checkpoints import folder as checkpoints
-from resnet.checkpoints.history import read_history
+from resnet.checkpoints.history import History
 from resnet.config.inference import ReportConfig
 from resnet.config.model import ModelSpec
 from resnet.files import read_json
 from resnet.inference.outputs import as_code
-from resnet.inference.selection import THRESHOLDS_FILE
+from resnet.inference.selection import thresholds_file
 from resnet.inference.splits import Split, is_own_data
 from resnet.inference.targets import FLAGS
-from resnet.inference.weights import run_folder
 from resnet.parts.backbones.standard import VARIANTS
 from resnet.parts.backbones.transformers import TRANSFORMERS
 from resnet.parts.heads.kernel import KERNEL
@@ -66,13 +65,16 @@ _AUGMENTATIONS = {
 _VIEWS = {"crop": "cropped centrally and resized", "squash-crop": "cropped centrally and resized", "pad": "padded"}
 
 
-def methods(config: ReportConfig, saved: Mapping[str, Any], split: Split, scored: Scored) -> str:
+def methods(config: ReportConfig, history: History, saved: Mapping[str, Any], split: Split, scored: Scored) -> str:
     origin = Origin.of(config.model_dir)
     runs = origin.lineage() if origin else []
+    manifest = read_manifest(split.source.folder)
+    grouped_by = manifest.grouped_by if manifest else None
     sentences = [
-        *_data(config, saved, split, scored, origin),
+        *_data(config, history, saved, split, scored, origin),
+        *_leakage(config, saved, split, origin, grouped_by),
         *_model(config, scored, runs),
-        *_protocol(config, split, scored),
+        *_protocol(config, split, scored, grouped_by),
     ]
     text = " ".join(sentences)
     cited = sorted({_WORKS[key] for key in _CITATION.findall(text)})
@@ -85,7 +87,12 @@ def _cite(key: str) -> str:
 
 
 def _data(
-    config: ReportConfig, saved: Mapping[str, Any], split: Split, scored: Scored, origin: Origin | None
+    config: ReportConfig,
+    history: History,
+    saved: Mapping[str, Any],
+    split: Split,
+    scored: Scored,
+    origin: Origin | None,
 ) -> Iterator[str]:
     spec, name = scored.model.spec, _SPLITS.get(split.name, "separate")
     task = "one class" if spec.activation == "softmax" else "any number of classes"
@@ -96,31 +103,26 @@ def _data(
     yield f"The task had {spec.class_num:,} classes, and each image had {task}."
     if origin:
         yield f"The model was trained on {checkpoints.newest_state(origin.folder)['data_count']:,} images."
-        if split.name != "val" and (count := _validation_count(config)):
-            yield f"Another {count:,} were used for validation."
+        if split.name != "val" and (counts := history.series("val/images")[1]):
+            yield f"Another {int(counts[-1]):,} were used for validation."
     yield f"It was scored on {scored.summary['images']:,} images of the {name} set."
     if split.name == "val" and is_own_data(config, saved):
         if saved.get("fold") is not None:
             yield f"That set was fold {saved['fold']} of a cross-validation."
         elif split.val_fraction:
             yield f"That set was drawn at random, each image having a chance of {split.val_fraction:.1%}."
+
+
+def _leakage(
+    config: ReportConfig, saved: Mapping[str, Any], split: Split, origin: Origin | None, grouped_by: str | None
+) -> Iterator[str]:
     if origin and split.name != "train" and not (config.keep_copies or saved.get("keep_copies")):
-        group = f", and none shared a group with one (by {as_code(by)})" if (by := _grouped_by(split)) else ""
+        group = f", and none shared a group with one (by {as_code(grouped_by)})" if grouped_by else ""
         yield f"No scored image was a detected copy of a training image{group}."
 
 
-def _grouped_by(split: Split) -> str | None:
-    manifest = read_manifest(split.source.folder)
-    return manifest.grouped_by if manifest else None
-
-
-def _validation_count(config: ReportConfig) -> int:
-    counts = read_history(run_folder(config.model_dir) / "metrics.jsonl").series("val/images")[1]
-    return int(counts[-1]) if counts else 0
-
-
 def _thresholds(path: Path, split: Split) -> str:
-    saved = read_json(path / THRESHOLDS_FILE if path.is_dir() else path)
+    saved = read_json(thresholds_file(path))
     if "split" not in saved:
         return "at given thresholds"
     aims = [f"a {flag.removeprefix('min_')} of at least {as_code(saved[flag])}" for flag in FLAGS if saved.get(flag)]
@@ -191,7 +193,7 @@ def _training(settings: Mapping[str, Any], spec: ModelSpec, steps: int, is_first
     yield f"Training used {', '.join(used) or 'no augmentation'}."
 
 
-def _protocol(config: ReportConfig, split: Split, scored: Scored) -> Iterator[str]:
+def _protocol(config: ReportConfig, split: Split, scored: Scored, grouped_by: str | None) -> Iterator[str]:
     spec, summary = scored.model.spec, scored.summary
     (height, width), mirrors = spec.eval_shape, ", and scores were averaged over mirror images"
     how = _VIEWS.get(spec.view, "resized whole" if spec.view.startswith("squash") else "fitted")
@@ -203,7 +205,7 @@ def _protocol(config: ReportConfig, split: Split, scored: Scored) -> Iterator[st
     at = "for each image's best class" if spec.activation == "softmax" else "at a score of 0.5"
     at = _thresholds(Path(config.thresholds), split) if config.thresholds else at
     classes = sum(bool(row.positives) for row in scored.findings.rows)
-    units = "groups of images" if _grouped_by(split) else "images"
+    units = "groups of images" if grouped_by else "images"
     yield (
         f"Mean average precision, not interpolated, over the {classes:,} classes with a positive image was "
         f"{summary['mAP']:.3f}. Its 95% interval, by a bias-corrected jackknife over {units}, was "

@@ -38,7 +38,6 @@ class Scored:
     counting: str  # It says at which thresholds precision and recall were counted.
     findings: Findings
     reliability: Reliability | None = None
-    has_cuts: bool = False  # The figures were counted at --thresholds.
 
 
 def render(title: str, history: History, settings: Mapping[str, Any], scored: Scored | None, why_unscored: str) -> str:

@@ -46,10 +46,10 @@ def write_paper_files(
         for title, content in _charts(history, scored, kind).items():
             files[_free_name(title, kind, files)] = content
     if scored and split:
-        for title, exact, shown in _tables(scored):
+        for title, exact, shown in _tables(scored, has_cuts=bool(config.thresholds)):
             files[_free_name(title, "csv", files)] = _as_csv(exact)
             files[_free_name(title, "tex", files)] = _as_latex(shown or exact)
-        files["methods.md"] = methods(config, saved, split, scored).encode(errors="replace")
+        files["methods.md"] = methods(config, history, saved, split, scored).encode(errors="replace")
     paths, cure = [folder / name for name in files], "choose another --figures, or add --overwrite"
     outputs = Outputs("report", paths, inputs_of(config), config.overwrite, split.name if split else "", cure=cure)
     with writing(folder, "choose another --figures"), outputs.replacing():
@@ -80,7 +80,7 @@ def _charts(history: History, scored: Scored | None, kind: str) -> dict[str, byt
     return drawn
 
 
-def _tables(scored: Scored) -> Iterator[tuple[str, Table, Table | None]]:
+def _tables(scored: Scored, has_cuts: bool) -> Iterator[tuple[str, Table, Table | None]]:
     """Yield each table's title, its exact form, and any form that suits print better."""
     summary, rows = scored.summary, scored.findings.rows
     figures = [item for item in summary.items() if isinstance(item[1], int | float)]
@@ -91,7 +91,7 @@ def _tables(scored: Scored) -> Iterator[tuple[str, Table, Table | None]]:
     ]
     yield "Metrics", (["metric", "value"], figures), (["Metric", "Value"], printed)
     header = ["Class", "Positives", "AP", "AUC", "Precision", "Recall", "F1", "Threshold"]
-    header = header if scored.has_cuts else header[:-1]  # Otherwise the figures are not counted at the thresholds.
+    header = header if has_cuts else header[:-1]  # Otherwise the figures are not counted at the thresholds.
     shown = [[row.name, row.positives, *row.with_intervals()][: len(header)] for row in rows if row.positives]
     yield "Classes", (list(rows[0].as_mapping()), [list(row.as_mapping().values()) for row in rows]), (header, shown)
     if "questions" in summary:

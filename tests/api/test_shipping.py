@@ -217,6 +217,8 @@ def test_a_paper_gets_figures_tables_and_true_methods(fitted, copy, tmp_path):
     dispatch(["report", f"--model_dir={copy}", f"--figures={paper}", "--mistakes=0", f"--thresholds={copy}/evaluation"])
     said = ["tuned on this same set for a recall of at least `grade=2:0.99`", "could not be assured"]
     assert all(words in (paper / "methods.md").read_text() for words in said)
+    dispatch(["report", f"--model_dir={copy}", f"--figures={tmp_path}/train", "--mistakes=0", "--split=train"])
+    assert f"Another {found['images']} were used for validation" in (tmp_path / "train/methods.md").read_text()
     assert "Threshold" in (paper / "classes.tex").read_text()
     assert "Quadratic kappa" in (copy / "report.html").read_text()
     (paper / "methods.md").write_text("My own words")

@@ -122,8 +122,9 @@ class Classifier(torch.nn.Module):
         x = functional.avg_pool2d(planes[None, :, top : top + cut[0], left : left + cut[1]].float(), ratio)
         if is_plain:
             x = functional.interpolate(x, size.tolist(), mode="bilinear")
-        for length in () if is_plain else size.tolist():
-            x = _with_rows(x, length, about["interpolation"] == "bicubic").transpose(2, 3)
+        else:
+            for length in size.tolist():
+                x = _with_rows(x, length, about["interpolation"] == "bicubic").transpose(2, 3)
         (rows, columns), (mean, std) = (shape - size).tolist(), _colours(self.backbones[0], x.device)
         x = functional.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2), value=128)
         return ((x[0].clamp(0, 255) + 0.5).floor() / 255 - mean) / std
