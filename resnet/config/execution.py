@@ -6,7 +6,8 @@ from resnet.config.declare import Settings, setting
 from resnet.config.durations import parse_seconds
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-CPU_KERNELS = ("auto", "avx512", "avx2", "tensorflow")
+FEATURE_PRECISIONS = ("float32", "bfloat16", "int8")
+CPU_KERNELS = ("auto", "amx", "avx512bf16", "avx512vnni", "avx512", "avx2", "tensorflow")
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,12 @@ class RankSettings(Settings):
 class InferenceSettings(Settings):
     """Speed"""
 
-    precision: str = setting("float32", "Type of activations.", choices=PRECISIONS)
+    precision: str = setting(
+        "float32", "Arithmetic of the backbone. int8 is for a CPU's dense layers.", choices=(*PRECISIONS, "int8")
+    )
     xla: bool | None = setting(None, "Compile the network with XLA. Default: on a GPU, from the second batch on.")
     cpu_kernels: str = setting(
         "auto",
-        "What runs on a CPU in float32 without XLA; auto prefers the kernels from `resnet compile`.",
+        "What runs on a CPU without XLA or float16; auto prefers the kernels from `resnet compile`.",
         choices=CPU_KERNELS,
     )

@@ -25,7 +25,7 @@ STEP_FLAGS = {
 }
 _OF_FIRST_WEIGHTS = (
     *("pretrain_ckpt", "checkpoint", "second_backbone", "restore"),
-    *("head_bias", "prototypes", "name_prior", "max_names"),
+    *("head_bias", "prototypes", "name_prior", "max_names", "feature_precision"),
 )
 _OF_PICTURES = ("list", "images", "indexs", "corrections", "data_dir", "config")  # A recipe may name records.
 _ZERO_SHOT_VIEW = _VIEW_FLAGS - {"eval_size"}

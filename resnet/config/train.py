@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from resnet.config.declare import Alias, OnResume, Settings, checked, declarations, setting
 from resnet.config.durations import Duration, parse_duration, parse_positive_duration, parse_run_length, parse_seconds
-from resnet.config.execution import CPU_KERNELS, PRECISIONS
+from resnet.config.execution import CPU_KERNELS, FEATURE_PRECISIONS, PRECISIONS
 from resnet.config.inputs import AugmentSettings, GrowthSettings
 from resnet.config.labels import mask_thres_setting
 from resnet.config.recipes import Recipe
@@ -179,6 +179,12 @@ class ModelSettings(Settings):
         "Freeze the backbone, run it once for each picture without augmentation, and train the head on its output.",
         on_resume=_FIXED,
     )
+    feature_precision: str = setting(
+        "float32",
+        "Arithmetic of a CPU's pass over the training pictures, for --cache_features or a new --head=kernel. "
+        "Validation pictures always get float32, and so do all on a GPU.",
+        choices=FEATURE_PRECISIONS,
+    )
     recompute_bn: int | None = setting(
         None,
         "Batches over which batch norm's statistics are measured anew at the end; 0 is off. "
@@ -332,7 +338,9 @@ class RuntimeSettings(Settings):
         on_resume=_QUIET,
     )
     precision: str = setting(
-        "float32", "Type of activations. From the A100 on, float32 trains the backbone in TF32.", choices=PRECISIONS
+        "float32",
+        "Arithmetic of the network. From the A100 on, float32 trains the backbone in TF32.",
+        choices=PRECISIONS,
     )
     xla: bool | None = setting(
         None, "Compile the computation with XLA. Default: on a GPU, unless --sync_bn.", on_resume=_QUIET
@@ -342,7 +350,7 @@ class RuntimeSettings(Settings):
     )
     cpu_kernels: str = setting(
         "auto",
-        "What runs on a CPU in float32 without XLA; auto prefers the kernels from `resnet compile`.",
+        "What runs on a CPU without XLA or float16; auto prefers the kernels from `resnet compile`.",
         choices=CPU_KERNELS,
     )
     comm: str = setting("auto", "What averages gradients; auto prefers Horovod.", choices=("auto", "horovod", "mpi4py"))

@@ -78,7 +78,7 @@ def plan_trial(
     train = record_counts(choices, survey)[0]
     while len(singles) > 1 and singles[0].weights == candidates[0]:
         # What the costliest candidate would leave of the time can go into the trial too.
-        each = [survey.pass_seconds(extractor) for extractor in singles]
+        each = [survey.pass_seconds(extractor, survey.train_time_share) for extractor in singles]
         spare = seconds - costs.frozen_seconds(choices, survey, singles[each.index(max(each))])
         affordable = (max(_TRYING_SHARE * seconds, spare / 2) - costs.LOADING_SECONDS * len(singles)) / sum(each)
         if affordable >= min(_LEAST_TRIED, train):

@@ -53,7 +53,7 @@ def scoring_steps(frozen: Choices, unfrozen: Choices, survey: Survey) -> float:
 
 def frozen_seconds(choices: Choices, survey: Survey, extractor: Extractor | None = None) -> float:
     (train, val), extractor = record_counts(choices, survey), extractor or Extractor.of(choices)
-    features = (train + val) * survey.pass_seconds(extractor)
+    features = (train + val) * survey.feature_seconds(extractor)
     return features + naming_seconds(extractor, survey) + head_seconds(choices, survey) + closing_seconds(survey, val)
 
 

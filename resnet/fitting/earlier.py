@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from resnet.config.execution import FEATURE_PRECISIONS
 from resnet.evaluation.cache.store import shared_folder
 from resnet.files import StorageError, read_json, write_atomically
 from resnet.fitting.survey import Extractor
@@ -19,7 +20,8 @@ class EarlierFit(NamedTuple):
     pictures: int
     budget: float  # This is in seconds times ranks.
     seconds: float  # Its features were ready after this time.
-    picture_seconds: float  # One rank took this long for a picture.
+    picture_seconds: float  # One rank took this long for a picture, in float32.
+    precision: str  # This was its --feature_precision.
 
 
 def remember(fit: EarlierFit) -> None:
@@ -30,21 +32,24 @@ def remember(fit: EarlierFit) -> None:
 
 
 def find(
-    allowed: Collection[Extractor], pictures: int, budget: float, count_cached: Callable[[Extractor], int]
+    allowed: Collection[Extractor], pictures: int, budget: float, count_cached: Callable[[EarlierFit], int]
 ) -> EarlierFit | None:
     """Return the newest fit that had a set of this size and as much time, if nearly all of its features serve."""
-    alike: dict[Extractor, EarlierFit] = {}
+    alike: dict[tuple[Extractor, str], EarlierFit] = {}
     for fit in _recent():
         if fit.extractor in allowed and 1 / _ALIKE < pictures / fit.pictures < _ALIKE and budget < _ALIKE * fit.budget:
-            alike.setdefault(fit.extractor, fit)
-    return next((fit for each, fit in alike.items() if count_cached(each) >= _CACHED_SHARE * pictures), None)
+            alike.setdefault((fit.extractor, fit.precision), fit)
+    return next((fit for fit in alike.values() if count_cached(fit) >= _CACHED_SHARE * pictures), None)
 
 
 def _recent() -> list[EarlierFit]:
     try:
         return [
-            EarlierFit(Extractor(*extractor), max(int(pictures), 1), *map(float, times))
-            for extractor, pictures, *times in read_json(shared_folder() / _FILE)
+            EarlierFit(
+                Extractor(*extractor), max(int(pictures), 1), float(budget), float(ready), float(each), precision
+            )
+            for extractor, pictures, budget, ready, each, precision in read_json(shared_folder() / _FILE)
+            if precision in FEATURE_PRECISIONS
         ]
     except (OSError, StorageError, RuntimeError, ValueError, TypeError):
         return []

@@ -1,9 +1,12 @@
 """Look at some pictures, and time the backbone and the host for a first guess. Imports TensorFlow."""
 
 import contextlib
+import functools
 import math
 import statistics
 import time
+import timeit
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +21,7 @@ from resnet.images import BadImage
 from resnet.images.views import squash_for
 from resnet.inputs.decoding import decode_image
 from resnet.inputs.pipeline import picture_sizes
+from resnet.model.backend import inference_kernels
 from resnet.model.network import Network
 from resnet.model.variables import initial_weights
 from resnet.records import BadRecord, Dataset
@@ -49,11 +53,25 @@ def survey(spec: ModelSpec, train: Dataset, val: Dataset | None, budget: float, 
     return world.on_root(lambda: with_host_timing(found))
 
 
-def with_backbone_timing(survey: Survey, weights: str, world: World) -> Survey:
-    """Every rank must call this. `weights` are those of the survey's own backbone."""
+def with_backbone_timing(
+    survey: Survey, weights: str, precisions: Sequence[str], world: World
+) -> tuple[Survey, dict[str, float]]:
+    """Every rank must call this. `weights` are those of the survey's own backbone.
+
+    It also returns the time that each of the other `precisions` takes, as a share of float32's.
+    """
     side, decoding = cell_of(survey.spec) * round(_REFERENCE_SIDE / cell_of(survey.spec)), survey.decoding_seconds
-    network = _time_backbone(replace(survey.spec, image_size=side, eval_size=None, eval_flips="none", head="linear"))
-    return survey.with_timing(Extractor(weights, side, "none"), 1, decoding, decoding + max(world.allgather(network)))
+    spec = replace(survey.spec, image_size=side, eval_size=None, eval_flips="none", head="linear")
+    seconds, *others = np.max(world.allgather(_time_backbone(spec, ["float32", *precisions])), axis=0).tolist()
+    timed = survey.with_timing(Extractor(weights, side, "none"), 1, decoding, decoding + seconds)
+    return timed, {name: each / seconds for name, each in zip(precisions, others, strict=True)}
+
+
+def quick_precisions(spec: ModelSpec, cpu_kernels: str, world: World) -> list[str]:
+    """Every rank must call this. It lists the precisions that may be faster than float32 on all of them."""
+    kernels = world.together(lambda: inference_kernels(InferenceSettings(cpu_kernels=cpu_kernels)))
+    has_kernels, has_bfloat16 = np.all(world.allgather((bool(kernels), bool(kernels and kernels.has_bfloat16))), axis=0)
+    return ["int8"] * bool(has_kernels and spec.transformer) + ["bfloat16"] * bool(has_bfloat16)
 
 
 def with_host_timing(survey: Survey) -> Survey:
@@ -90,15 +108,15 @@ def _look_at_pictures(dataset: Dataset) -> tuple[list[tuple[int, ...]], float]:
     return sizes, float(np.mean(seconds[1:] or seconds))  # The first picture also loads the decoder.
 
 
-def _time_backbone(spec: ModelSpec) -> float:
+def _time_backbone(spec: ModelSpec, precisions: Sequence[str]) -> list[float]:
+    """The precisions take turns, so that a passing load does not decide between them."""
+    weights, seconds = initial_weights(spec, 0), list[list[float]]()
     # Compiling would take longer than the timing itself.
-    network = Network.frozen(spec, initial_weights(spec, 0), InferenceSettings(xla=False))
-    shape = batch_size(spec, not network.is_on_cpu), *spec.eval_shape, 3
+    networks = [Network.frozen(spec, weights, InferenceSettings(precision=each, xla=False)) for each in precisions]
+    shape = batch_size(spec, not networks[0].is_on_cpu), *spec.eval_shape, 3
     pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    network.maps(pixels)  # This loads the libraries and traces the graph.
-    seconds: list[float] = []
-    while len(seconds) < 2 or (sum(seconds) < _SECONDS_TO_MEASURE and len(seconds) < 20):
-        began = time.monotonic()
-        network.maps(pixels)
-        seconds.append(time.monotonic() - began)
-    return statistics.median_low(seconds) / len(pixels)
+    for network in networks:  # This loads the libraries, and packs the weights or traces the graph.
+        network.maps(pixels[:1] if network.kernels else pixels)
+    while len(seconds) < 2 or (np.sum(seconds) < _SECONDS_TO_MEASURE and len(seconds) < 20):
+        seconds.append([timeit.timeit(functools.partial(network.maps, pixels), number=1) for network in networks])
+    return [statistics.median_low(each) / len(pixels) for each in zip(*seconds, strict=True)]

@@ -19,6 +19,7 @@ from resnet.clock import elapsed
 from resnet.comm.runtime import Runtime
 from resnet.comm.watchdog import Watchdog
 from resnet.comm.world import World
+from resnet.config.execution import InferenceSettings
 from resnet.config.fit import FitRequest, for_frozen_run, wants_unfreezing
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import DataFacts
@@ -26,19 +27,19 @@ from resnet.config.train import TrainConfig
 from resnet.errors import UserError
 from resnet.evaluation.cache import filling, store
 from resnet.evaluation.cache.features import Features
-from resnet.fitting import backbones, costs, earlier, measuring, rules
+from resnet.fitting import arithmetic, backbones, costs, earlier, measuring, rules
 from resnet.fitting.choices import RECIPE_FILE, Choices
 from resnet.fitting.folders import FROZEN, UNFROZEN, saved_unfrozen
 from resnet.fitting.stages import DEADLINE, REVISE, FeaturePace, Stage
 from resnet.fitting.survey import CANDIDATES, Extractor, Survey, record_counts
-from resnet.fitting.trial import AfterBatch, Pass, Results, from_first_at_hand, is_at_hand, try_backbones
+from resnet.fitting.trial import Pass, Results, from_first_at_hand, is_at_hand, try_backbones, try_precision
 from resnet.model.frozen import pooled
 from resnet.records import find_splits, open_splits
 from resnet.records.catalog import Catalog
 from resnet.splits.cataloguing import stored_catalog
 from resnet.splits.runs import choose_records
 from resnet.training.run import limited
-from resnet.training.setup.features import cache_features
+from resnet.training.setup.features import AfterBatch, cache_features, speed_for
 from resnet.training.setup.interrupts import InterruptibleWorld
 from resnet.training.setup.resolve import facts_of, model_spec, resolve
 from resnet.training.setup.start import Start, broadcast_start, find_start
@@ -81,8 +82,10 @@ class Planner:
         self._pace = FeaturePace(frozen, request.given, survey, [], measuring.with_host_timing, self._is_trial_due)
         self._is_new, self._is_presented = saved is None, False
         self._refit: earlier.EarlierFit | None = world.on_root(self._first_extractors)
+        # These precisions are still in the running, each with its share of float32's time. The first is in use.
+        self._shares, self._tried = dict[str, float](), set[tuple[object, ...]]()
         if not self._refit:
-            self._pace.survey = measuring.with_backbone_timing(survey, frozen["pretrain_ckpt"], world)
+            self._time_backbone(frozen, config.cpu_kernels)
         self.frozen = world.on_root(self._first_choices)
 
     def compute_features(self, signalled: threading.Event, watchdog: Watchdog) -> str | None:
@@ -99,7 +102,7 @@ class Planner:
             train, interruptible = datasets["train"], InterruptibleWorld(world, signalled)
             find = functools.partial(find_start, config, facts_of(train), world.size, self._runtime, train.label_counts)
             start = broadcast_start(world, interruptible.together(find if world.is_root else lambda: None))
-            after_batch = after_batch if world.is_root else lambda done, timing: None
+            after_batch = after_batch if world.is_root else lambda *_: None
             return Pass(start, train, *cache_features(start, datasets, world, requests, watchdog, after_batch, obeyed))
 
         while True:
@@ -108,6 +111,18 @@ class Planner:
                 if results.stopped_by:
                     return results.stopped_by
                 self.frozen = world.on_root(functools.partial(self._after_trial, results))
+            if (
+                self._shares
+                and (tried := (*Extractor.of(self.frozen).sources, next(iter(self._shares)))) not in self._tried
+            ):
+                self._tried.add(tried)
+                keeps_score, stopped_by = try_precision(self.frozen, run_pass, world)
+                if stopped_by:
+                    return stopped_by
+                if not keeps_score:
+                    del self._shares[tried[-1]]
+                    self.frozen = world.on_root(self._with_next_precision)
+                    continue
             world.on_root(self._present)
             start, _, found, stop = run_pass(self.frozen.settings, ("train", "val"), self._pace.after_batch)
             if stop not in (None, REVISE, DEADLINE):
@@ -135,6 +150,25 @@ class Planner:
                 frozen.choose("the usual weights cannot be had here", pretrain_ckpt=self._candidates[0])
         return frozen, _network(frozen, self._data)
 
+    def _time_backbone(self, frozen: Choices, cpu_kernels: str) -> None:
+        pace, world = self._pace, self._world
+        precisions = measuring.quick_precisions(pace.survey.spec, cpu_kernels, world)
+        is_open = world.on_root(lambda: self._is_new and arithmetic.is_open(frozen, pace.survey))
+        timed = [each for each in precisions if is_open or each == frozen.settings.get("feature_precision")]
+        survey, shares = measuring.with_backbone_timing(pace.survey, frozen["pretrain_ckpt"], timed, world)
+        if is_open:
+            self._shares = arithmetic.worth_trying(shares)
+            pace.survey = arithmetic.choose(self._shares, frozen, survey)
+        else:
+            pace.survey = dataclasses.replace(survey, train_time_share=min(shares.values(), default=1))
+
+    def _with_next_precision(self) -> Choices:
+        """The features so far are of no more use."""
+        pace, self._is_presented = self._pace, False
+        pace.survey, pace.cached = arithmetic.choose(self._shares, pace.choices, pace.survey), {}
+        rules.choose_extractor(pace.choices, pace.best(), pace.survey)
+        return pace.choices
+
     def _first_extractors(self) -> earlier.EarlierFit | None:
         """List the extractors to choose from. Return the earlier fit whose features serve again, if there is one."""
         pace, frozen, survey = self._pace, self._pace.choices, self._pace.survey
@@ -156,6 +190,8 @@ class Planner:
         if self._refit:
             reason = "as in an earlier fit of these pictures, whose features are cached"
             rules.choose_extractor(frozen, self._refit.extractor, pace.survey, reason)
+            if self._refit.precision != "float32":
+                frozen.choose(reason, feature_precision=self._refit.precision)
         elif self._is_new:
             rules.choose_extractor(frozen, pace.best(), pace.survey)
         TrainConfig(**frozen.settings)  # This refuses now what would otherwise fail after the trial.
@@ -221,15 +257,19 @@ class Planner:
     def _size_of_job(self) -> tuple[int, float]:
         return sum(record_counts(self._pace.choices, self._pace.survey)), self._request.budget * self._world.size
 
-    def _count_cached(self, extractor: Extractor) -> int:
-        config = TrainConfig(**self._pace.choices.settings | extractor.settings)
+    def _count_cached(self, fit: earlier.EarlierFit) -> int:
+        settings = {"feature_precision": fit.precision} | self._pace.choices.settings | fit.extractor.settings
+        config = TrainConfig(**settings)
         try:
             pretrained = read_pretrained(config, self._data)
         except UserError:  # Those weights are gone.
             return 0
         assert pretrained
         spec, train = model_spec(config, self._data, pretrained.spec), limited(config, self._datasets)["train"]
-        return round(filling.count_cached(train, spec, pretrained.weights) / len(train) * self._size_of_job()[0])
+        speed = speed_for("train", settings, InferenceSettings(cpu_kernels=config.cpu_kernels))
+        return round(
+            filling.count_cached(train, spec, pretrained.weights, speed=speed) / len(train) * self._size_of_job()[0]
+        )
 
     def _capacity(self, extractor: Extractor) -> int:
         survey = self._pace.survey
@@ -252,7 +292,15 @@ class Planner:
         elif is_settled:
             if not (stop or self._refit):
                 each = pace.survey.pass_seconds(Extractor.of(frozen)) * self._world.size
-                earlier.remember(earlier.EarlierFit(Extractor.of(frozen), *self._size_of_job(), elapsed(), each))
+                earlier.remember(
+                    earlier.EarlierFit(
+                        Extractor.of(frozen),
+                        *self._size_of_job(),
+                        elapsed(),
+                        each,
+                        start.run.settings.feature_precision,
+                    )
+                )
             rules.keep_to(done if stop else {}, frozen)
             if frozen["eval_flips"] != "none" and len(found["train"].readable()):
                 self._judge_flips(start, found)

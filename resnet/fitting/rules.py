@@ -128,7 +128,7 @@ def pictures_in_time(
     extractor: Extractor, cached: int, choices: Choices, given: Mapping[str, Any], survey: Survey, seconds: float
 ) -> float:
     """Count the pictures that can have features, the `cached` too, if all that follows must end in `seconds`."""
-    (train, val), each = record_counts(choices, survey), survey.pass_seconds(extractor)
+    (train, val), each = record_counts(choices, survey), survey.feature_seconds(extractor)
     seconds += cached * each - costs.naming_seconds(extractor, survey) - costs.closing_seconds(survey, 0)
     each += (costs.closing_seconds(survey, val) - costs.closing_seconds(survey, 0)) / (train + val)
     if wants_unfreezing(given):
@@ -148,9 +148,10 @@ def choose_extractor(choices: Choices, extractor: Extractor, survey: Survey, rea
         choices.choose("the class names count as far as leave-one-out scores say that they help", name_prior=True)
         if names < survey.names:
             choices.choose("as many names as there is time to read, the rarest first", max_names=names)
+    rate = 1 / survey.feature_seconds(extractor)
     reason = reason or (
         f"the most that pays and fits: {sum(record_counts(choices, survey)):,} pictures of about {survey.side:.0f} px, "
-        f"{survey.aspect:.2f} times as wide as high, at a measured {1 / survey.pass_seconds(extractor):,.1f} a second"
+        f"{survey.aspect:.2f} times as wide as high, at a measured {rate:,.1f} a second"
     )
     choices.choose(reason, image_size=extractor.size, eval_flips=extractor.flips)
 

@@ -52,12 +52,12 @@ class FeaturePace:
         seconds = self.survey.budget - elapsed()
         return rules.best_extractor(self.extractors, self.cached, self.choices, self.given, self.survey, seconds)
 
-    def after_batch(self, done: int, timing: tuple[float, float, float]) -> str | None:
+    def after_batch(self, done: int, timing: tuple[float, float, float], precision: str = "float32") -> str | None:
         """`timing` has a rank's pictures, the seconds that it waited for them, and all seconds."""
         extractor, (pictures, _, seconds) = Extractor.of(self.choices), timing
         self.cached[extractor], self._batches, self._seconds = done, self._batches + 1, self._seconds + seconds
-        pictures *= self.survey.ranks
-        if self._batches > _BATCHES_TO_SETTLE or seconds < pictures * self.survey.pass_seconds(extractor):
+        pictures, timing = pictures * self.survey.ranks, self.survey.in_float32(timing, precision)
+        if self._batches > _BATCHES_TO_SETTLE or timing[2] < pictures * self.survey.pass_seconds(extractor):
             self._timings.append(timing)
         recent = np.sum(self._timings[self._checked :] or [(0, 0, 0)], axis=0)
         if recent[2] < _window(self.survey.budget) and not (recent[0] and self._is_late(done, pictures)):

@@ -74,7 +74,8 @@ class Survey:
     budget: float
     gpu_architecture: int | None = None  # This is the oldest card's, such as 90 for sm_90.
     decoding_seconds: float = 0  # A rank waits this long for a picture.
-    seconds_per_work: float = 0  # This is the backbone's pace on one rank.
+    seconds_per_work: float = 0  # This is the backbone's pace on one rank, in float32.
+    train_time_share: float = 1  # --feature_precision takes this share of float32's time.
     inverse_seconds: float = math.inf  # This is the time to invert a matrix, over the cube of its side.
     load: float = 1  # Other processes make the host so many times slower.
     view: str = "squash"  # This view suits the pictures' shapes.
@@ -88,6 +89,16 @@ class Survey:
     def pass_seconds(self, extractor: Extractor, passes: float = 1) -> float:
         """Estimate one picture's pass through the backbone, with all ranks at work."""
         return (self.decoding_seconds + passes * self.seconds_per_work * self.work(extractor)) / self.ranks
+
+    def feature_seconds(self, extractor: Extractor) -> float:
+        """The same for an average picture's features. Only the training pictures' have a precision of their own."""
+        passes = (self.train_time_share * self.train_count + self.val_count) / (self.train_count + self.val_count)
+        return self.pass_seconds(extractor, passes)
+
+    def in_float32(self, timing: tuple[float, float, float], precision: str) -> tuple[float, float, float]:
+        """Return what a batch's pictures, seconds of input and seconds in all would have been in float32."""
+        (pictures, waited, seconds), share = timing, 1 if precision == "float32" else self.train_time_share
+        return pictures, waited, waited + (seconds - waited) / share
 
     def with_timing(self, extractor: Extractor, pictures: float, input_seconds: float, seconds: float) -> Self:
         per_work = (seconds - input_seconds) / pictures / self.work(extractor)

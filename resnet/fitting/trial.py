@@ -15,7 +15,7 @@ from resnet.comm.world import World
 from resnet.errors import UserError
 from resnet.evaluation.cache.features import Features
 from resnet.evaluation.cache.filling import Timing
-from resnet.fitting import backbones, costs
+from resnet.fitting import arithmetic, backbones, costs
 from resnet.fitting.choices import Choices
 from resnet.fitting.stages import DEADLINE
 from resnet.fitting.survey import SIGLIP, Extractor, Survey, record_counts
@@ -24,6 +24,7 @@ from resnet.model.pretrained import hub
 from resnet.parts.heads.kernel import KERNEL
 from resnet.records import Dataset
 from resnet.splits.cataloguing import catalog_of
+from resnet.training.setup.features import AfterBatch
 from resnet.training.setup.start import Start
 from resnet.training.solving import left_out_map
 from resnet.training.solving.names import class_texts
@@ -32,7 +33,6 @@ log = logging.getLogger(__name__)
 _PROTOTYPES = 16_384  # More would hardly change which backbone leads.
 _PATIENCE = 2.5  # A pass that takes so many times its estimate shows that the backbone is too slow here.
 _SCORING_SECONDS = 3600
-AfterBatch = Callable[[int, Timing], str | None]
 
 
 class Pass(NamedTuple):
@@ -40,6 +40,9 @@ class Pass(NamedTuple):
     train: Dataset
     found: dict[str, Features]
     stopped_by: str | None
+
+
+RunPass = Callable[[Mapping[str, Any], Collection[str], AfterBatch], Pass]
 
 
 class Results(NamedTuple):
@@ -96,7 +99,7 @@ def try_backbones(
     trial: backbones.Trial,
     frozen: Choices,
     survey: Survey,
-    run_pass: Callable[[Mapping[str, Any], Collection[str], AfterBatch], Pass],
+    run_pass: RunPass,
     world: World,
     watchdog: Watchdog,
 ) -> Results:
@@ -105,11 +108,11 @@ def try_backbones(
     scores: dict[Extractor, float] = {}
     count = record_counts(frozen, survey)[0]
     for extractor in trial.extractors:
-        timings: list[Timing] = []
+        timings: list[tuple[float, float, float]] = []
         allowed = _PATIENCE * trial.pictures * survey.pass_seconds(extractor) + 2 * costs.STARTING_SECONDS
         deadline = time.monotonic() + allowed + survey.has_gpu * 2 * costs.PASS_COMPILING_SECONDS
         settings = frozen.settings | extractor.settings | {"max_train_records": trial.pictures}
-        tried = run_pass(settings, ["train"], functools.partial(_note, timings, deadline))
+        tried = run_pass(settings, ["train"], functools.partial(_note, timings, survey, deadline))
         if settled := timings[2:]:  # The first batches trace and compile.
             survey = survey.with_timing(extractor, *np.sum(settled, axis=0))
         if tried.stopped_by:
@@ -123,8 +126,28 @@ def try_backbones(
     return Results(scores, survey)
 
 
-def _note(timings: list[Timing], deadline: float, done: int, timing: Timing) -> str | None:
-    timings.append(timing)
+@_quiet_trainer()
+def try_precision(frozen: Choices, run_pass: RunPass, world: World) -> tuple[bool, str | None]:
+    """Every rank must call this. Return whether --feature_precision keeps the score, and why it stopped, if it did."""
+    count, both = min(arithmetic.PICTURES, frozen["max_train_records"]), []
+    for precision in (frozen["feature_precision"], "float32"):
+        sample = {"max_train_records": count, "feature_precision": precision, "eval_flips": "none"}
+        _, _, found, stopped_by = run_pass(frozen.settings | sample, ["train"], lambda *_: None)
+        if stopped_by:
+            return False, stopped_by
+        both.append(pooled(found["train"].maps.astype(np.float32))[found["train"].readable(), 0])
+    return world.on_root(lambda: arithmetic.keeps_score(frozen["feature_precision"], *both)), None
+
+
+def _note(
+    timings: list[tuple[float, float, float]],
+    survey: Survey,
+    deadline: float,
+    done: int,
+    timing: Timing,
+    precision: str,
+) -> str | None:
+    timings.append(survey.in_float32(timing, precision))
     return DEADLINE if time.monotonic() > deadline else None
 
 

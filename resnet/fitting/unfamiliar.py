@@ -18,6 +18,7 @@ from resnet.model.pretrained import Pretrained
 from resnet.model.unfamiliar import CENTRE, DIRECTIONS, DISTANCE, SCALE
 from resnet.model.variables import Weights
 from resnet.splits.cataloguing import catalog_of
+from resnet.training.setup.features import speed_for
 
 log = logging.getLogger(__name__)
 _LEAST_PICTURES, _MOST_PICTURES, _FOLDS = 20, 1500, 5
@@ -35,15 +36,20 @@ def fit_unfamiliar(config: ScoringSettings, model: Pretrained, world: World) -> 
         at_most(scoring.open_split(config, saved, split, model.spec, world), saved.get(f"max_{split.name}_records"))
         for split in found
     ]
-    first = at_most(datasets[0], UNCACHED_FOR_STATISTICS)
-    is_cached = world.on_root(lambda: filling.count_cached(first, model.spec, model.weights, top) > len(first) / 2)
+    first, speeds = (
+        at_most(datasets[0], UNCACHED_FOR_STATISTICS),
+        [speed_for(each.name, saved, config) for each in found],
+    )
+    is_cached = 2 * world.on_root(lambda: filling.count_cached(first, model.spec, model.weights, top, speeds[0])) > len(
+        first
+    )
     most = min(_MOST_PICTURES if is_cached else UNCACHED_FOR_STATISTICS, filling.most_records(model.spec, world))
     most, features, units = min(world.allgather(most)), list[np.ndarray](), []
     places, threads = Places(top, is_own_read_only=True), start_tensorflow(world).threads
     # Validation pictures come first: a fine-tuned backbone has drawn its training pictures together.
-    for dataset, share in zip(datasets[::-1], (2, 1)[-len(datasets) :], strict=True):
+    for dataset, speed, share in zip(datasets[::-1], speeds[::-1], (2, 1)[-len(datasets) :], strict=True):
         sample = at_most(dataset, max((most - sum(map(len, features))) // share, 1))
-        computed = filling.features_of(sample, model.spec, model.weights, world, threads, places, config).features
+        computed = filling.features_of(sample, model.spec, model.weights, world, threads, places, speed).features
         rows, catalog = computed.readable(), catalog_of(sample, world)
         features.append(computed.maps.mean(axis=(1, 2, 3), dtype=np.float32)[rows])
         units.append(catalog.rows["unit"][rows] if world.is_root else rows)

@@ -99,7 +99,8 @@ class Engine:
     @functools.cached_property
     def _float32_network(self) -> Network:
         """Heat maps are always computed in float32. They need the gradient of the head alone."""
-        return self._network if self._network.backend.dtype == tf.float32 else Network.frozen(self._spec, self._weights)
+        is_float32 = self._network.backend.precision == "float32"
+        return self._network if is_float32 else Network.frozen(self._spec, self._weights)
 
     def _decode_ahead(
         self, items: Iterator[T], picture_of: Callable[[T], object], batch_size: int

@@ -13,6 +13,7 @@ from resnet.comm.runtime import may_fuse_attention
 from resnet.config.execution import PLAIN, FastPaths, InferenceSettings
 from resnet.config.model import ModelSpec
 from resnet.config.resolved import Run
+from resnet.errors import UserError
 from resnet.model.kernels import library
 from resnet.model.kernels.ops import Kernels
 from resnet.model.structure import structure_of
@@ -40,17 +41,19 @@ class Backend:
     starts_eagerly: bool = False  # The first batch does not wait for the compiler.
     may_fuse_attention: Callable[[], bool] = lambda: False  # It is asked late, since it may run the self-check.
 
+    @property
+    def precision(self) -> str:
+        """Our kernels keep activations in float32, and round them on their way into a product."""
+        return self.kernels.precision if self.kernels else str(self.dtype.name)
+
     @classmethod
     def for_training(cls, run: Run) -> Self:
         settings, paths = run.settings, run.paths
-        kernels = library.load(settings.cpu_kernels) if uses_cpu_kernels(run) else None
-        if (
-            settings.cache_features
-        ):  # A head computes in float32 on plain ops, but the optimiser still uses the kernels.
+        kernels = _kernels(settings.cpu_kernels, settings.precision) if uses_cpu_kernels(run) else None
+        if settings.cache_features:  # A head runs on plain ops, but the optimiser still uses the kernels.
             return cls(kernels=kernels, head_only=True)
-        _warn_if_slow(settings.precision)
         return cls(
-            dtype=tf.as_dtype(settings.precision),
+            dtype=_activation_type(settings.precision, kernels),
             layout="NHWC" if paths.xla or kernels else settings.data_format,  # XLA chooses a layout of its own.
             kernels=kernels,
             step_paths=paths,
@@ -60,30 +63,52 @@ class Backend:
 
     @classmethod
     def for_inference(cls, spec: ModelSpec, settings: InferenceSettings) -> Self:
-        dtype, structure = tf.as_dtype(settings.precision), structure_of(spec)
-        _warn_if_slow(settings.precision)
+        structure = structure_of(spec)
         # A user's own ops may be ones that XLA lacks.
         xla = has_gpu() and not structure.has_tensorflow_ops if settings.xla is None else settings.xla
         if not (has_gpu() or xla):  # The ops are few and large here, and tracing would delay the first result.
-            kernels = library.load(settings.cpu_kernels) if dtype == tf.float32 else None
-            return cls(dtype=dtype, kernels=kernels, folds=True, uses_graph=False)
+            kernels = inference_kernels(settings)
+            return cls(
+                dtype=_activation_type(settings.precision, kernels), kernels=kernels, folds=True, uses_graph=False
+            )
+        dtype = _activation_type(settings.precision, None)
         fuses = functools.cache(lambda: xla and structure.has_class_token and may_fuse_attention(dtype.name))
         return cls(dtype=dtype, folds=True, uses_xla=xla, starts_eagerly=settings.xla is None, may_fuse_attention=fuses)
 
 
+def inference_kernels(settings: InferenceSettings) -> Kernels | None:
+    return None if has_gpu() or settings.xla else _kernels(settings.cpu_kernels, settings.precision)
+
+
+def _kernels(choice: str, precision: str) -> Kernels | None:
+    kernels = None if precision == "float16" else library.load(choice)
+    return kernels.in_precision(precision) if kernels else None
+
+
+def _activation_type(precision: str, kernels: Kernels | None) -> tf.DType:
+    if precision == "int8" and not kernels:
+        raise UserError(
+            "int8 needs our CPU kernels, so no GPU, --xla or --cpu_kernels=tensorflow; "
+            "run `resnet compile`, or choose another precision"
+        )
+    if precision in _HALF_INSTRUCTIONS and not (has_gpu() or (kernels and kernels.has_bfloat16)):
+        _warn_of_slow(precision)
+    return tf.float32 if kernels else tf.as_dtype(precision)
+
+
 @functools.cache
-def _warn_if_slow(precision: str) -> None:
-    if precision == "float32" or has_gpu() or launcher.detect().rank:
+def _warn_of_slow(precision: str) -> None:
+    if launcher.detect().rank:
         return
     if _HALF_INSTRUCTIONS[precision] & library.processor_features():
-        log.warning("WARNING: our CPU kernels lack %s, so float32 is often faster; time both", precision)
+        log.warning("WARNING: no CPU kernels for %s are in use, so float32 is often faster; time both", precision)
     else:
         log.warning("WARNING: this processor has no instructions for %s, so float32 is faster", precision)
 
 
 def uses_cpu_kernels(run: Run) -> bool:
     """Whether --cpu_kernels has any effect on training."""
-    return run.settings.precision == "float32" and not run.paths.xla and not has_gpu()
+    return run.settings.precision != "float16" and not run.paths.xla and not has_gpu()
 
 
 def has_gpu() -> bool:

@@ -15,7 +15,7 @@ import tensorflow as tf
 from resnet.config.model import ModelSpec
 from resnet.model import functional
 from resnet.model.architectures import run_backbone
-from resnet.model.kernels.ops import Kernels, Norm, Packed, as_map
+from resnet.model.kernels.ops import Kernels, Norm, Packed
 from resnet.model.structure import NORM_VARIABLES
 from resnet.parts.layers import Layers, Parameter, Tensor, Unit
 
@@ -119,14 +119,14 @@ class CompiledFolding(Folding):
 
     def _packed(self, product: Product, winograd: bool) -> tuple[Packed, Tensor | None]:
         kernel, bias = self._folded(product)
-        packed = self._kernels.pack(kernel if kernel.shape.rank == 4 else as_map(kernel), winograd)
-        return packed, bias if product.folded else None
+        return self._kernels.pack(kernel, winograd), bias if product.folded else None
 
     def _suits_winograd(self, product: Product) -> bool:
         """The choice ignores the batch size, so that the batch cannot change a picture's features."""
         *window, channels, filters = self._weights[f"{product.name}/kernel"].shape
         return (
             (window, product.stride) == ([3, 3], 1)
+            and not self._kernels.uses_amx
             and product.function in ("none", "relu")
             and channels % functional.WIDEST_VECTOR == filters % functional.WIDEST_VECTOR == 0
             and min(channels, filters) >= _LEAST_WINOGRAD_CHANNELS

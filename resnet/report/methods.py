@@ -176,6 +176,9 @@ def _training(settings: Mapping[str, Any], spec: ModelSpec, steps: int, is_first
         )
         if settings.get("name_prior"):
             yield "Embeddings of the class names were offered as a prior, whose weight those scores also chose."
+    is_from_features = settings.get("cache_features") or (head == KERNEL and is_first)
+    if is_from_features and (precision := settings.get("feature_precision", "float32")) != "float32":
+        yield f"The training images' features were computed in {precision}, and all others in float32."
     if not steps:
         return
     what = "The head" if settings.get("cache_features") else "The network"

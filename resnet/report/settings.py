@@ -56,6 +56,8 @@ def _without_effect(settings: Mapping[str, Any]) -> Iterator[str]:
         yield from ("pretrain_ckpt", "checkpoint")
     if settings["head"] == KERNEL:
         yield "head_bias"
+    elif not settings["cache_features"]:
+        yield "feature_precision"
     for switch, names in _SWITCHES.items():
         if not settings[switch]:
             yield from names

@@ -35,7 +35,7 @@ from resnet.records.catalog import CORRECTIONS, Catalog
 from resnet.records.dictionary import Dictionary
 from resnet.splits.cataloguing import catalog_of
 from resnet.splits.runs import Origin
-from resnet.training.setup.features import prior_texts
+from resnet.training.setup.features import prior_texts, speed_for
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Subject:
             log.warning("WARNING: the class names are not used, since %s", error)
             return None
 
-    def features(self, dataset: Dataset, world: World) -> Features:
+    def features(self, dataset: Dataset, world: World, split: str = "") -> Features:
         """Collective."""
         spec, threads = self.model.spec, start_tensorflow(world).threads
         if len(dataset) > (most := min(world.allgather(filling.most_records(spec, world))) // 2):
@@ -107,15 +107,15 @@ class Subject:
                 f"the features of {len(dataset):,} pictures do not fit in memory, which holds {most:,}; "
                 "give --max_records, or fewer pictures as --unlabelled"
             )
-        places = Places(self.folder, is_own_read_only=True)
-        return filling.features_of(dataset, spec, self.model.weights, world, threads, places).features
+        places, speed = Places(self.folder, is_own_read_only=True), speed_for(split, self.saved)
+        return filling.features_of(dataset, spec, self.model.weights, world, threads, places, speed).features
 
     def labelled(self, world: World) -> Labelled | None:
         """Collective. It is None without records, and on the other ranks than 0."""
         vectors, labels, rows, places = [], [], [], []
         for number, (split, dataset, catalog) in enumerate(self.parts):
             log.info("Getting the features of %d %s pictures", len(dataset), split)
-            features = self.features(dataset, world)
+            features = self.features(dataset, world, split)
             world.on_root(functools.partial(scoring.report_bad, features.bad, dataset))
             if world.is_root:
                 records = features.readable()

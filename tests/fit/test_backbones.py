@@ -1,5 +1,6 @@
 """How `fit` chooses among backbones: its plans for made-up machines, and the command with tiny candidates."""
 
+import csv
 import dataclasses
 import json
 import re
@@ -10,12 +11,13 @@ import safetensors.numpy
 from PIL import Image
 
 import resnet
-from resnet.cli import fit
+from resnet.cli import fit, models
 from resnet.config.model import shape_of
 from resnet.config.train import load_recipe
 from resnet.evaluation.cache.backbones import Backbone
-from resnet.fitting import backbones, costs, measuring, rules
+from resnet.fitting import arithmetic, backbones, costs, measuring, rules
 from resnet.fitting.survey import BASE, CANDIDATES, SIGLIP, SMALL, Extractor
+from resnet.model.kernels import library
 from resnet.model.pretrained import hub
 from tests.fit.test_rules import USUAL, first_choices
 from tests.model import source_outputs
@@ -134,12 +136,12 @@ def run_fit(tmp_path, at_hand, caplog):
         pixels = random.integers(0, 60, (32, 32, 3)) + 150 * tint
         Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{number}.png")
 
-    def run(name, colours=COLOURS):
+    def run(name, colours=COLOURS, *more):
         tags = ([each for each in np.compress(tint, COLOURS) if each in colours] for tint in tints)
         rows = "".join(f"{number}.png,{';'.join(own)}\n" for number, own in enumerate(tags))
         (tmp_path / f"{name}.csv").write_text("image,labels\n" + rows)
         flags = ["--image_size=32", "--eval_flips=none", "--freeze_stages=all", "--budget=10h", "--nosingle_label"]
-        assert fit.main([f"--list={tmp_path}/{name}.csv", f"--model_dir={tmp_path / name}", *flags]) == 0
+        assert fit.main([f"--list={tmp_path}/{name}.csv", f"--model_dir={tmp_path / name}", *flags, *more]) == 0
         recipe = load_recipe(str(tmp_path / name / "recipe.yaml"), {}).settings
         return recipe, read_metrics(tmp_path / name, "val/mAP")[-1]["val/mAP"]
 
@@ -166,6 +168,51 @@ def test_without_a_network_the_cached_weights_serve_and_the_log_says_why(run_fit
     at_hand.clear()
     with pytest.raises(resnet.UserError, match="hf download facebook/dinov2-small"):
         run_fit("none")
+
+
+@pytest.fixture
+def quick_int8(monkeypatch):
+    """It seems twice as fast as float32, and worth a try on so few pictures."""
+    if not library.runnable_sets():
+        pytest.skip("needs a processor with AVX2")
+    seconds = {"float32": 1e-3, "int8": 5e-4, "bfloat16": 1e-3}
+    monkeypatch.setattr(measuring, "_time_backbone", lambda spec, precisions: [seconds[each] for each in precisions])
+    monkeypatch.setattr(arithmetic, "_LEAST_PICTURES", 10)
+
+
+@pytest.mark.slow
+def test_only_training_pictures_get_int8_so_the_reported_scores_are_float32s(
+    run_fit, quick_int8, tmp_path, monkeypatch
+):
+    recipe, score = run_fit("first", ("green", "blue"), f"--pretrain_ckpt={SIGLIP}")
+    assert recipe["feature_precision"] == "int8" and score > 0.95
+    _, *rows = csv.reader((tmp_path / "first/evaluation/scores.csv").read_text().splitlines())
+    paths, reported = [tmp_path / row[0] for row in rows], np.array([row[1:3] for row in rows], float)
+    gaps = [
+        abs(resnet.load_model(tmp_path / "first", precision=each).scores(paths) - reported).max()
+        for each in ("float32", "int8")
+    ]
+    assert gaps[0] < 1e-5 < gaps[1]
+
+    monkeypatch.delattr(Backbone, "compute")
+    assert run_fit("second", ("blue", "red"), f"--pretrain_ckpt={SIGLIP}")[0]["feature_precision"] == "int8"
+    assert models.review_command([f"--model_dir={tmp_path}/second"]) == 0
+
+
+@pytest.mark.slow
+def test_a_precision_that_drowns_the_differences_between_pictures_is_dropped(run_fit, quick_int8, monkeypatch, caplog):
+    monkeypatch.setattr(arithmetic, "MOST_NOISE", 1e-9)
+    recipe, score = run_fit("run", ("green", "blue"), f"--pretrain_ckpt={SIGLIP}")
+    assert "feature_precision" not in recipe and score > 0.95
+    assert re.search(r"On 32 pictures, int8 adds .* so it is not used", caplog.text)
+
+
+def test_the_noise_of_rounding_is_measured_against_the_spread_of_the_pictures():
+    exact, noise = np.random.default_rng(0).normal(size=(2, 32, 500))
+    assert arithmetic.noise_of(exact + 0.1 * noise, exact) == pytest.approx(0.01, rel=0.15)
+    assert arithmetic.keeps_score("int8", 100 + exact + 0.1 * noise, 100 + exact)
+    for rounded, alike in ((exact / 5 + 0.1 * noise, exact / 5), (exact * np.nan, exact), (exact * 0, exact * 0)):
+        assert not arithmetic.keeps_score("int8", rounded, alike)
 
 
 def test_a_sample_does_not_overstate_what_names_add_to_a_large_set():

@@ -131,7 +131,7 @@ def computed(monkeypatch):
         return compute(backbone, pixels, held)
 
     monkeypatch.setattr(Backbone, "compute", counting)
-    monkeypatch.setattr(measuring, "_time_backbone", lambda spec: 1e6)
+    monkeypatch.setattr(measuring, "_time_backbone", lambda spec, precisions: [1e6])
     monkeypatch.setattr(stages, "elapsed", lambda: 0)
     return sides
 

@@ -42,11 +42,11 @@ struct Threads final : ThreadPool {
   int count;
 };
 
-void expect_close(const char* what, const Floats& found, const Doubles& exact) {
+void expect_close(const char* what, const Floats& found, const Doubles& exact, double tolerance = 1e-4) {
   double largest = 1;
   for (double value : exact) largest = std::max(largest, std::abs(value));
   for (size_t at = 0; at < exact.size(); ++at) {
-    if (std::abs(found[at] - exact[at]) <= 1e-4 * largest) continue;
+    if (std::abs(found[at] - exact[at]) <= tolerance * largest) continue;
     std::printf("%s[%zu] is %g, not %g\n", what, at, found[at], exact[at]);
     std::exit(1);
   }
@@ -186,32 +186,84 @@ void check_maps(ThreadPool& pool, Grid grid, long channels) {
   });
 }
 
-// A stem reads a row of taps as one run, which reaches past both ends of a line.
-void check_stem(ThreadPool& pool, const Convolution& shape) {
-  const Floats x = noise(shape.input.pixels() * shape.channels), kernel = noise(shape.depth() * shape.filters);
-  const Floats dy = noise(shape.output().pixels() * shape.filters);
-  Floats y(dy.size()), d_kernel(kernel.size());
-  convolve(pool, shape, x.data(), {}, {kernel.data()}, {}, y.data(), nullptr);
-  kernel_gradient(pool, shape, x.data(), {}, dy.data(), d_kernel.data());
-  Doubles exact_y(y.size()), exact_kernel(kernel.size());
-  for_each_tap(shape, [&](long from, long tap, long to) {
-    for (long at = 0; at < shape.channels * shape.filters; ++at) {
-      const long in = from * shape.channels + at / shape.filters, out = to * shape.filters + at % shape.filters;
-      exact_y[out] += x[in] * kernel[tap * shape.channels * shape.filters + at];
-      exact_kernel[tap * shape.channels * shape.filters + at] += x[in] * dy[out];
-    }
-  });
-  expect_close("y of a stem", y, exact_y);
-  expect_close("d_kernel of a stem", d_kernel, exact_kernel);
+// With these few bits, bfloat16 loses nothing.
+Floats coarse_noise(long count) {
+  Floats values(count);
+  for (float& value : values) value = between(-128, 128) / 128.f;
+  return values;
 }
 
-void check_attention(ThreadPool& pool, const Attention& shape) {
+// Without an activation, a stem reads a row of taps as one run, which reaches past both ends of a line.
+void check_products(ThreadPool& pool, Convolution shape, Arithmetic arithmetic, bool is_activated) {
+  shape.arithmetic = arithmetic;
+  const Floats x = coarse_noise(shape.input.pixels() * shape.channels),
+               kernel = coarse_noise(shape.depth() * shape.filters);
+  const Floats dy = coarse_noise(shape.output().pixels() * shape.filters), addend = noise(dy.size());
+  const Floats zeros(shape.channels), ones(shape.channels, 1), offset = coarse_noise(shape.channels);
+  const Activation activation = is_activated ? Activation{zeros.data(), ones.data(), offset.data()} : Activation{};
+  Floats y(dy.size()), packed_y(dy.size()), dx(x.size()), d_kernel(kernel.size()),
+      packed(kernel_floats(shape, Form::kPacked));
+  pack_kernel(pool, shape, kernel.data(), Form::kPacked, packed.data());
+  convolve(pool, shape, x.data(), activation, {kernel.data()}, {addend.data()}, y.data(), nullptr);
+  convolve(pool, shape, x.data(), activation, {packed.data(), Form::kPacked}, {addend.data()}, packed_y.data(),
+           nullptr);
+  kernel_gradient(pool, shape, x.data(), activation, dy.data(), d_kernel.data());
+  input_gradient(pool, shape, kernel.data(), dy.data(), nullptr, dx.data(), nullptr);
+  Doubles exact_y(addend.begin(), addend.end()), exact_dx(x.size()), exact_kernel(kernel.size());
+  for_each_tap(shape, [&](long from, long tap, long to) {
+    for (long channel = 0; channel < shape.channels; ++channel) {
+      const long in = from * shape.channels + channel, first = (tap * shape.channels + channel) * shape.filters;
+      const float active = activation.of(x[in], channel);
+      for (long filter = 0, out = to * shape.filters; filter < shape.filters; ++filter, ++out) {
+        exact_y[out] += active * kernel[first + filter], exact_dx[in] += dy[out] * kernel[first + filter];
+        exact_kernel[first + filter] += active * dy[out];
+      }
+    }
+  });
+  expect_close("y of a product", y, exact_y);
+  expect_close("y of a packed product", packed_y, exact_y);
+  expect_close("dx of a product", dx, exact_dx);
+  expect_close("d_kernel of a product", d_kernel, exact_kernel);
+}
+
+// Int8 loses nothing of a row with two values, nor of a column with one magnitude.
+void check_int8(ThreadPool& pool, int rows, int depth, int columns) {
+  const Convolution shape{{1, 1, rows}, depth, columns, 1, 1, Arithmetic::kInt8};
+  const Floats of_row = noise(2 * rows), of_column = noise(columns), bias = noise(columns);
+  Floats x(rows * depth), kernel(depth * columns), y(rows * columns), packed(kernel_floats(shape, Form::kPacked));
+  for (size_t at = 0; at < x.size(); ++at)
+    x[at] = between(0, 1) ? std::abs(of_row[at / depth]) : -std::abs(of_row[rows + at / depth]);
+  for (size_t at = 0; at < kernel.size(); ++at) kernel[at] = between(-1, 1) * of_column[at % columns];
+  pack_kernel(pool, shape, kernel.data(), Form::kPacked, packed.data());
+  convolve(pool, shape, x.data(), {}, {packed.data(), Form::kPacked}, {nullptr, bias.data(), Function::kGelu}, y.data(),
+           nullptr);
+  Doubles exact(y.size());
+  for (size_t at = 0; at < y.size(); ++at) {
+    double sum = bias[at % columns];
+    for (long k = 0; k < depth; ++k) sum += x[at / columns * depth + k] * kernel[k * columns + at % columns];
+    exact[at] = sum * std::erfc(-sum / std::sqrt(2)) / 2;
+  }
+  expect_close("y in int8", y, exact);
+}
+
+void check_rounding_to_even(ThreadPool& pool) {
+  const Floats x{1 + 1 / 256.f, 1 + 3 / 256.f, -1 - 1.1f / 256, 1 + .9f / 256}, one{1};
+  Floats y(x.size());
+  convolve(pool, {{1, 1, 4}, 1, 1, 1, 1, Arithmetic::kBfloat16}, x.data(), {}, {one.data()}, {}, y.data(), nullptr);
+  expect_close("rounded", y, {1, 1 + 4 / 256., -1 - 2 / 256., 1});
+}
+
+void check_attention(ThreadPool& pool, Attention shape) {
   const long count = shape.batch * shape.tokens * shape.heads * shape.width;
   const Floats qkv = noise(3 * count), dy = noise(count);
-  expect_as_on_one_thread("attention", pool, {count, 3 * count}, [&](ThreadPool& team, auto& to) {
+  const auto compute = [&](ThreadPool& team, auto& to) {
     attend(team, shape, qkv.data(), to[0].data());
     attention_gradient(team, shape, qkv.data(), dy.data(), to[1].data());
-  });
+  };
+  expect_as_on_one_thread("attention", pool, {count, 3 * count}, compute);
+  std::vector<Floats> wide{Floats(count), Floats(3 * count)}, narrow = wide;
+  compute(pool, wide), shape.arithmetic = Arithmetic::kBfloat16, compute(pool, narrow);
+  for (int at : {0, 1}) expect_close("attention in bfloat16", narrow[at], {wide[at].begin(), wide[at].end()}, 1e-2);
 }
 
 void check_momentum(ThreadPool& pool, long count) {
@@ -252,7 +304,11 @@ int main(int, char** arguments) {
     check_unit(pool, shape);
     check_momentum(pool, between(1, 100000));
     check_maps(pool, shape.input, shape.channels);
-    check_stem(pool, {shape.input, between(1, 4), between(1, 20), 2 * between(1, 3) + 1, between(1, 2)});
+    const Convolution stem{shape.input, between(1, 4), between(1, 20), 2 * between(1, 3) + 1, between(1, 2)};
+    check_products(pool, stem, number % 2 ? Arithmetic::kBfloat16 : Arithmetic::kFloat32, false);
+    check_products(pool, shape, Arithmetic::kBfloat16, between(0, 1));
+    check_int8(pool, between(1, 110), between(1, number % 2 ? 70 : 1100), between(1, number % 2 ? 1100 : 70));
+    check_rounding_to_even(pool);
     check_attention(pool, {between(1, 3), between(1, 150), between(1, 3), between(1, 40)});
   }
 }

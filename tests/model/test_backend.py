@@ -16,7 +16,7 @@ from resnet.model import backend
 )
 def test_a_slow_precision_is_named_once(precision, features, said, monkeypatch, caplog):
     monkeypatch.setattr(backend.library, "processor_features", lambda: features)
-    backend._warn_if_slow.cache_clear()
+    backend._warn_of_slow.cache_clear()
     for _ in range(2):
         backend.Backend.for_inference(ModelSpec(class_num=2), InferenceSettings(precision=precision, xla=True))
     assert all(words in line for words, line in zip(said, caplog.messages, strict=True))

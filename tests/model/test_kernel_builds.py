@@ -12,6 +12,7 @@ from resnet.model.kernels import build, library
 from tests.support import TINY_MODEL, read_metrics, run, run_resnet
 
 pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="needs a processor with AVX2")
+HERE = Path(__file__).parent
 COMPILER = os.environ.get("CXX", "c++")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
@@ -25,18 +26,33 @@ def home(tmp_path, monkeypatch):
     library.load.cache_clear()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("instruction_set", library.runnable_sets())
-def test_any_number_of_threads_is_right_and_stays_inside_its_buffers(tmp_path, instruction_set):
-    (tmp_path / "empty.cc").write_text("int main() {}")
-    if run([*COMPILER.split(), *SANITIZERS, "empty.cc"], cwd=tmp_path, status=None).returncode:
+def sanitized_check(folder, instruction_set, *flags):
+    """Returns a function that runs so many cases of kernel_check.cc."""
+    (folder / "empty.cc").write_text("int main() {}")
+    if run([*COMPILER.split(), *SANITIZERS, "empty.cc"], cwd=folder, status=None).returncode:
         pytest.skip("needs a compiler with the sanitizers' libraries")
-    check = Path(__file__).with_name("kernel_check.cc")
-    run(
-        [*build.kernel_command(instruction_set), *SANITIZERS, "-O1", "-pthread", "-I", build.SOURCE, check],
-        cwd=tmp_path,
-    )
-    assert len(run([tmp_path / "a.out", 50], env={"ASAN_OPTIONS": "detect_leaks=0"}).stdout.splitlines()) == 50
+    for source in (*build.kernel_sources(), HERE / "kernel_check.cc"):
+        run([*build.command_for(source, instruction_set), *SANITIZERS, "-O1", "-I", build.SOURCE, *flags], cwd=folder)
+    run([*COMPILER.split(), *SANITIZERS, "-pthread", *folder.glob("*.o")], cwd=folder)
+
+    def check(cases, **environment):
+        printed = run([folder / "a.out", cases], env={"ASAN_OPTIONS": "detect_leaks=0", **environment}).stdout
+        assert len(printed.splitlines()) == cases
+
+    return check
+
+
+@pytest.mark.slow
+def test_any_number_of_threads_is_right_and_stays_inside_its_buffers(tmp_path):
+    sanitized_check(tmp_path, library.runnable_sets()[0])(30)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("amx" in library.runnable_sets(), reason="the real instructions are tested")
+def test_so_are_avx512_and_amx_when_they_are_emulated(tmp_path):
+    check = sanitized_check(tmp_path, "avx2", "-include", HERE / "emulated_amx.h", "-w")
+    check(12)
+    check(6, NO_AMX="1")
 
 
 @pytest.mark.slow

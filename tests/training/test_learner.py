@@ -78,7 +78,11 @@ def test_frozen_stages_have_no_backward_pass(kernels):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_comes_close_to_float32(precision):
-    half = make_learner(precision=precision, state=TrainState(loss_scale=8.0 if precision == "float16" else 1.0))
+    half = make_learner(
+        precision=precision,
+        cpu_kernels="tensorflow",
+        state=TrainState(loss_scale=8.0 if precision == "float16" else 1.0),
+    )
     full = make_learner()
     assert update(half, random_batch(0)).cost == pytest.approx(update(full, random_batch(0)).cost, rel=0.05)
     assert half.state.gradient_norm == pytest.approx(full.state.gradient_norm, rel=0.3)

@@ -14,7 +14,7 @@ from resnet.config.pictures import RgbConversion
 from resnet.evaluation.cache.keys import backbone_key, entry_keys
 from resnet.evaluation.cache.store import Places, Store
 from resnet.images.views import MIRRORS
-from resnet.model.backend import has_gpu
+from resnet.model.backend import has_gpu, inference_kernels
 from resnet.model.frozen import joined, kept_for, single_backbones
 from resnet.model.network import Network
 from resnet.model.structure import structure_of
@@ -54,8 +54,12 @@ class Backbone:
         in_backbone = structure.shapes.keys() - set(structure.head)
         self.cost = 1 + sum(math.prod(structure.shapes[name]) for name in in_backbone)  # This stands for its time.
         value_bytes = math.prod(self._shape[1:]) * np.dtype(self._kind).itemsize
+        kernels = None if speed.precision == "float32" else inference_kernels(speed)
+        rounding = f"{speed.precision} on {kernels.instruction_set}" if kernels else ""
         self.store = world.together(
-            lambda: Store(backbone_key(spec, weights, conversion), value_bytes, places) if world.is_root else None
+            lambda: (
+                Store(backbone_key(spec, weights, conversion, rounding), value_bytes, places) if world.is_root else None
+            )
         )
 
     def build(self) -> Network:
@@ -104,7 +108,10 @@ class Backbone:
 
 
 class Backbones:
-    """Every rank must make it. Closing it saves what is new."""
+    """Every rank must make it. Closing it saves what is new.
+
+    A lower precision only stands in for float32, which is used unless every rank has our CPU kernels.
+    """
 
     def __init__(
         self,
@@ -117,7 +124,9 @@ class Backbones:
     ) -> None:
         self.spec, self.conversion = spec, conversion
         places, speed = places or Places(), speed or InferenceSettings()
-        assert speed.precision == "float32"
+        if speed.precision != "float32" and not all(world.allgather(bool(inference_kernels(speed)))):
+            speed = dataclasses.replace(speed, precision="float32")
+        self.precision = speed.precision
         self.each = [Backbone(*own, conversion, world, places, speed) for own in single_backbones(spec, weights)]
         self.stores = [backbone.store for backbone in self.each if backbone.store]
 

@@ -86,13 +86,17 @@ def features_of(
 
 
 def count_cached(
-    dataset: Dataset, spec: ModelSpec, weights: Mapping[str, np.ndarray], model_dir: Path | None = None
+    dataset: Dataset,
+    spec: ModelSpec,
+    weights: Mapping[str, np.ndarray],
+    model_dir: Path | None = None,
+    speed: InferenceSettings | None = None,
 ) -> int:
     """Return how many records need no computing. Of a large set, it is an estimate from a sample.
 
     It is for rank 0 alone, and builds no network. The backbone's weights are enough.
     """
-    backbones = Backbones(spec, weights, dataset.pending_conversion, World(), Places(model_dir))
+    backbones = Backbones(spec, weights, dataset.pending_conversion, World(), Places(model_dir), speed)
     if any(store.is_empty() for store in backbones.stores):
         return 0
     sample = np.random.default_rng(0).choice(len(dataset), min(len(dataset), _COUNTED_RECORDS), replace=False)

@@ -1,6 +1,7 @@
 """What features depend on. A cached one is found by the key of its backbone and the key of its picture.
 
 Labels, order, splits and heads are in neither. Nor is the device, which changes only the last bits of float32.
+It does count for a lower precision, whose rounding differs between instruction sets.
 """
 
 import dataclasses
@@ -48,7 +49,9 @@ def entry_keys(digests: list[bytes], eval_flips: str) -> list[bytes]:
     return [mirror + digest for digest in digests for mirror in mirrors]
 
 
-def backbone_key(spec: ModelSpec, weights: Mapping[str, np.ndarray], conversion: RgbConversion) -> str:
+def backbone_key(
+    spec: ModelSpec, weights: Mapping[str, np.ndarray], conversion: RgbConversion, rounding: str = ""
+) -> str:
     """`conversion` is what the pictures' bytes still need. The spec's own may have been done by a build."""
     structure, (shape, kind) = structure_of(spec), kept_for(spec)
     # A checksum for each tensor is many times quicker than a hash, and other weights differ in many tensors.
@@ -62,7 +65,7 @@ def backbone_key(spec: ModelSpec, weights: Mapping[str, np.ndarray], conversion:
     fields |= {"image_size": spec.eval_shape, "eval_size": None, "eval_flips": None, "conversion": conversion}
     asked = cast(functools.partial, part_of(spec, BACKBONES, spec.architecture)).keywords  # It may want class_num.
     users_code = plugin_digests(), BACKBONES.digests.get(spec.architecture), VIEWS.digests.get(spec.view)
-    described = fields, asked, shape[1:], np.dtype(kind).str, tensors, users_code, code_digest()
+    described = fields, asked, shape[1:], np.dtype(kind).str, tensors, users_code, code_digest(), rounding
     return hashlib.sha256(ascii(described).encode()).hexdigest()[:32]
 
 

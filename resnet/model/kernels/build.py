@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import itertools
+import logging
 import os
 import platform
 import shlex
@@ -15,13 +17,25 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from resnet.comm.threads import thread_count
+from resnet.comm.world import World
 from resnet.errors import UserError
 from resnet.files import write_atomically
 
-# The fastest set comes first. The names of the features are both the compiler's and those of /proc/cpuinfo.
-INSTRUCTION_SETS = {"avx512": ("avx512f", "avx2", "fma"), "avx2": ("avx2", "fma")}
+log = logging.getLogger(__name__)
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw")
+# The fastest set comes first. The features are named as in /proc/cpuinfo.
+INSTRUCTION_SETS = {
+    "amx": (*_AVX512, "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"),
+    "avx512bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "avx512vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+}
 SOURCE = Path(__file__).with_name("source")
 _OPS = SOURCE / "ops.cc"  # Only this has TensorFlow's slow headers, so it is compiled once for all sets.
+_GEMM = SOURCE / "gemm.cc"  # Only this differs between the sets that have AVX-512.
 _FLAGS = (
     # A site's compiler wrapper may aim at the login node, or assume that NaN never occurs.
     *("-march=x86-64", "-fno-fast-math"),
@@ -47,30 +61,44 @@ def compile_missing() -> list[Path]:
             raise UserError(
                 f"cannot write {error.filename}: {error.strerror}; set RESNET_KERNELS_DIR to a folder of yours"
             ) from error
-    return list(paths.values())
+    return [path for path in paths.values() if path.exists()]
 
 
-def kernel_command(instruction_set: str) -> list[str]:
-    """The compiler, its flags, and the sources that do not need TensorFlow."""
-    features = [f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set]]
-    sources = [str(path) for path in sorted(SOURCE.glob("*.cc")) if path != _OPS]
-    return [*_compiler(), *_FLAGS, *features, *sources]
+def kernel_sources() -> list[Path]:
+    """Return the sources that do not need TensorFlow."""
+    return [path for path in sorted(SOURCE.glob("*.cc")) if path != _OPS]
+
+
+def command_for(source: Path, instruction_set: str) -> tuple[str, ...]:
+    """Return the compiler with its flags, which lack only the output."""
+    if source == _OPS:
+        return *_compiler(), *_FLAGS, *tf.sysconfig.get_compile_flags(), "-O1", "-w", "-c", str(source)
+    features = [each for each in INSTRUCTION_SETS[instruction_set] if source == _GEMM or each in _AVX512]
+    flags = ["-m" + each.replace("amx_", "amx-").replace("_", "") for each in features]
+    name = [f'-DRESNET_INSTRUCTION_SET="{instruction_set.title()}"'] if source == _GEMM else []
+    return *_compiler(), *_FLAGS, *flags, *name, "-c", str(source)
 
 
 def _compile(paths: dict[str, Path]) -> None:
     home = next(iter(paths.values())).parent
     home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home) as folder:
-        ops = f"{folder}/ops.o"
-        _run([*_compiler(), *_FLAGS, *tf.sysconfig.get_compile_flags(), "-O1", "-w", "-c", str(_OPS), "-o", ops])
-
-        def link(name: str) -> None:
-            library = Path(folder, name)
-            _run([*kernel_command(name), ops, "-shared", *tf.sysconfig.get_link_flags(), "-o", str(library)])
+    commands = {name: [command_for(source, name) for source in (_OPS, *kernel_sources())] for name in paths}
+    with tempfile.TemporaryDirectory(dir=home) as folder, ThreadPoolExecutor(thread_count(World())) as pool:
+        distinct = dict.fromkeys(itertools.chain(*commands.values()))
+        objects = {command: f"{folder}/{number}.o" for number, command in enumerate(distinct)}
+        jobs = {command: pool.submit(_run, [*command, "-o", objects[command]]) for command in distinct}
+        for name in reversed(paths):
+            try:
+                for command in commands[name]:
+                    jobs[command].result()
+            except UserError as error:
+                if "avx512_bf16" not in INSTRUCTION_SETS[name]:
+                    raise
+                log.warning("WARNING: no kernels for %s, which only bfloat16 and int8 need: %s", name, error)
+                continue
+            library, parts = Path(folder, name), map(objects.get, commands[name])
+            _run([*_compiler(), *map(str, parts), "-shared", *tf.sysconfig.get_link_flags(), "-o", str(library)])
             write_atomically(paths[name], library.read_bytes())
-
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(link, paths))
 
 
 def _compiler() -> list[str]:
@@ -88,7 +116,7 @@ def _run(command: Sequence[str]) -> None:
     if done.returncode:
         lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-        raise UserError(f"{command[0]} could not compile the CPU kernels ({cause}); set CXX to GCC 9 or later")
+        raise UserError(f"{command[0]} could not compile the CPU kernels ({cause}); set CXX to GCC 11 or later")
 
 
 @functools.cache

@@ -33,13 +33,17 @@ class CompiledLayers(PlainLayers):
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float = 1e-6) -> Tensor:
         gamma, beta = self._variables(name, "gamma", "beta")
+        if self._backend.folds:  # Setting up a gradient would take longer than the op does for one picture.
+            return self._kernels.layer_norm(x, gamma, beta, epsilon)
         return gradients.layer_norm(self._kernels, x, gamma, beta, epsilon)
 
     def gelu(self, x: Tensor) -> Tensor:
         return gradients.gelu(self._kernels, x)
 
     def attention(self, x: Tensor, heads: int) -> Tensor:
-        return gradients.attention(self._kernels, x, heads)
+        return (
+            self._kernels.attention(x, heads) if self._backend.folds else gradients.attention(self._kernels, x, heads)
+        )
 
     def patches(self, name: str, x: Tensor, filters: int, size: int) -> Tensor:
         return self._by_picture(partial(super().patches, name, filters=filters, size=size), x)

@@ -30,8 +30,8 @@ def load(choice: str = "auto") -> Kernels | None:
         return None
     if choice != "auto":
         return _load(choice)
-    best = next(iter(runnable_sets()), None)
-    if best is None or not library_path(best).exists():
+    best = next((name for name in runnable_sets() if library_path(name).exists()), None)
+    if best is None:
         return None
     try:
         return _load(best)

@@ -1,11 +1,14 @@
 """The ops of one compiled library, with their shapes. Tensors are float32, and images NHWC of known shape."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 from tensorflow import Tensor
+
+from resnet.model.kernels.build import INSTRUCTION_SETS
 
 
 class Features(NamedTuple):
@@ -26,16 +29,33 @@ class Packed(NamedTuple):
     values: Tensor
     sides: tuple[int, ...]  # These are the sides of the kernel before packing, as HWIO.
     winograd: bool
+    arithmetic: str
 
 
 class Kernels:
-    """A `norm` puts batch norm and ReLU before a convolution or a pool."""
+    """A `norm` puts batch norm and ReLU before a convolution or a pool.
+
+    The two sides of a product are rounded to `precision`, and summed in float32. Int8 is for packed dense
+    layers, and leaves the other products to bfloat16 where that is fast, or else to float32.
+    """
 
     def __init__(self, instruction_set: str, path: Path) -> None:
         self.instruction_set = instruction_set
+        self.has_bfloat16 = "avx512_bf16" in INSTRUCTION_SETS[instruction_set]
+        self.precision = self._arithmetic = "float32"
         self._library = tf.load_op_library(str(path))
         with tf.init_scope():
             self._nothing = tf.zeros([0])
+
+    def in_precision(self, precision: str) -> Self:
+        other = copy.copy(self)
+        other.precision = precision
+        other._arithmetic = precision if precision != "int8" else "bfloat16" if self.has_bfloat16 else "float32"
+        return other
+
+    @property
+    def uses_amx(self) -> bool:
+        return self.instruction_set == "amx" and self.precision != "float32"
 
     def norm(self, x: Features, gamma: Tensor, beta: Tensor, epsilon: float) -> list[Tensor]:
         """Return the norm's table, the mean and the Bessel-corrected variance."""
@@ -54,22 +74,26 @@ class Kernels:
     ) -> Features:
         inputs = {"x": x, "kernel": kernel, "norm": norm, "addend": addend, "bias": bias}
         shapes = [_strided(x, stride, kernel.shape[-1]), None]
-        return Features(*self._call("Convolve", shapes, stride=stride, measures=measures, **inputs))
+        return Features(*self._multiply("Convolve", shapes, stride=stride, measures=measures, **inputs))
 
     def gradients(
         self, x: Tensor, kernel: Tensor, dy: Tensor, stride: int, norm: Norm | None = None, addend: Tensor | None = None
     ) -> list[Tensor]:
         """Return the gradient of x plus the addend, then those of any norm's gamma and beta, then the kernel's."""
         inputs = {"x": x, "kernel": kernel, "norm": norm, "dy": dy, "stride": stride}
-        (d_kernel,) = self._call("KernelGradient", [kernel.shape], **inputs)
+        (d_kernel,) = self._multiply("KernelGradient", [kernel.shape], **inputs)
         row, is_moving = [x.shape[-1] if norm else 0], bool(norm and norm.is_moving)
         with tf.control_dependencies([d_kernel]):  # Otherwise it runs last, and every dy is kept until then.
-            dx, *d_norm = self._call("InputGradient", [x.shape, row, row], addend=addend, is_moving=is_moving, **inputs)
+            dx, *d_norm = self._multiply(
+                "InputGradient", [x.shape, row, row], addend=addend, is_moving=is_moving, **inputs
+            )
         return [dx, *d_norm, d_kernel] if norm else [dx, d_kernel]
 
     def pack(self, kernel: Tensor, winograd: bool) -> Packed:
-        (values,) = self._call("Pack", [None], kernel=kernel, winograd=winograd)
-        return Packed(values, tuple(kernel.shape), winograd)
+        """The kernel is a convolution's or a dense layer's."""
+        kernel, arithmetic = (as_map(kernel), self.precision) if kernel.shape.rank == 2 else (kernel, self._arithmetic)
+        (values,) = self._call("Pack", [None], kernel=kernel, winograd=winograd, arithmetic=arithmetic)
+        return Packed(values, tuple(kernel.shape), winograd, arithmetic)
 
     def convolve_packed(
         self,
@@ -85,7 +109,7 @@ class Kernels:
         inputs = {"x": x, "kernel": kernel.values, "norm": norm, "addend": addend, "bias": bias}
         how = {"sides": kernel.sides, "winograd": kernel.winograd, "stride": stride, "function": function}
         shape = _strided(x, stride, kernel.sides[-1]) if x.shape.rank == 4 else [*x.shape[:-1], kernel.sides[-1]]
-        return self._call("ConvolvePacked", [shape], **inputs, **how)[0]
+        return self._call("ConvolvePacked", [shape], arithmetic=kernel.arithmetic, **inputs, **how)[0]
 
     def join(self, branch: Tensor, norm: Norm, shortcut: Tensor, shortcut_norm: Norm | None) -> Tensor:
         """relu(norm(branch) + shortcut_norm(shortcut)). These norms have no ReLU of their own."""
@@ -124,10 +148,10 @@ class Kernels:
         return self._call("GeluGradient", [x.shape], x=x, dy=dy)[0]
 
     def attention(self, qkv: Tensor, heads: int) -> Tensor:
-        return self._call("Attention", [[*qkv.shape[:2], qkv.shape[2] // 3]], qkv=qkv, heads=heads)[0]
+        return self._multiply("Attention", [[*qkv.shape[:2], qkv.shape[2] // 3]], qkv=qkv, heads=heads)[0]
 
     def attention_gradient(self, qkv: Tensor, dy: Tensor, heads: int) -> Tensor:
-        return self._call("AttentionGradient", [qkv.shape], qkv=qkv, dy=dy, heads=heads)[0]
+        return self._multiply("AttentionGradient", [qkv.shape], qkv=qkv, dy=dy, heads=heads)[0]
 
     def apply_momentum(
         self, weights: tf.Variable, velocity: tf.Variable, gradient: Tensor, rate: Tensor, alpha: float, momentum: float
@@ -141,14 +165,18 @@ class Kernels:
         handles = {name: each.handle for name, each in zip(("weights", "mean", "square"), variables, strict=True)}
         self._op("ApplyAdamw")(gradient=gradient, **handles, **numbers)
 
+    def _multiply(self, name: str, shapes: list[Any], **arguments: Any) -> list[Tensor]:
+        return self._call(name, shapes, arithmetic=self._arithmetic, **arguments)
+
     def _call(self, name: str, shapes: list[Any], **arguments: Any) -> list[Tensor]:
-        nothing = self._nothing if tf.executing_eagerly() else []  # A list would cost an eager op its fast path.
+        is_eager = tf.executing_eagerly()
+        nothing = self._nothing if is_eager else []  # A list would cost an eager op its fast path.
         given: dict[str, Any] = {
             key: nothing if value is None else value.table if isinstance(value, Norm) else value
             for key, value in arguments.items()
         }
         outputs = tf.nest.flatten(self._op(name)(**given))
-        for output, shape in zip(outputs, shapes, strict=True):
+        for output, shape in () if is_eager else zip(outputs, shapes, strict=True):
             output.set_shape(shape)
         return list(outputs)
 

@@ -31,6 +31,7 @@ from resnet.training.stopping import TRACING_SECONDS, StopRequests
 
 log = logging.getLogger(__name__)
 _SOLVING_SECONDS = 2 * 3600
+AfterBatch = Callable[[int, filling.Timing, str], str | None]  # It takes the records so far, and the batch's precision.
 
 
 def prepare_features(
@@ -79,13 +80,20 @@ def prior_texts(settings: Mapping[str, Any], dataset: Dataset, labels: SparseLab
     return texts
 
 
+def speed_for(split: str, settings: Mapping[str, Any], speed: InferenceSettings | None = None) -> InferenceSettings:
+    """How a run computes that split's features. Scores are from float32, which predictions and exports will use."""
+    precision = (split == "train" and settings.get("feature_precision")) or "float32"
+    speed = speed or InferenceSettings()
+    return InferenceSettings(precision=precision, xla=speed.xla, cpu_kernels=speed.cpu_kernels)
+
+
 def cache_features(
     start: Start,
     datasets: Mapping[str, Dataset],
     world: World,
     requests: StopRequests,
     watchdog: Watchdog,
-    after_batch: Callable[[int, filling.Timing], str | None] = lambda done, timing: None,
+    after_batch: AfterBatch = lambda done, timing, precision: None,
     first: Collection[str] = (),
 ) -> tuple[dict[str, Features], str | None]:
     """Collective. The features by split, and why it stopped short of all, which `after_batch` may ask for too.
@@ -104,12 +112,14 @@ def cache_features(
     places = Places(Path(settings.model_dir), keeps_all=settings.cache_features and settings.max_iter != 0)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(ProgressBar("Features", "images", sum(map(len, datasets.values()))))
-        backbones, rounds, limit = {}, {}, BatchLimit()
+        backbones, precisions, rounds, limit = {}, {}, {}, BatchLimit()
         for split, dataset in datasets.items():
-            if (conversion := dataset.pending_conversion) not in backbones:
-                backbones[conversion] = Backbones(run.spec, weights, conversion, world, places, speed)
-                stack.callback(backbones[conversion].close)
-            batches = filling.fill(found[split], dataset, backbones[conversion], world, threads)
+            conversion, own_speed = kind = dataset.pending_conversion, speed_for(split, vars(settings), speed)
+            if kind not in backbones:
+                backbones[kind] = Backbones(run.spec, weights, conversion, world, places, own_speed)
+                stack.callback(backbones[kind].close)
+            batches = filling.fill(found[split], dataset, backbones[kind], world, threads)
+            precisions[split] = backbones[kind].precision
             rounds[split] = stack.enter_context(contextlib.closing(batches))
         while (unfinished := [split for split in found if not found[split].is_complete]) and not stop:
             behind = min(unfinished, key=lambda split: (split not in first, found[split].done / len(datasets[split])))
@@ -121,7 +131,7 @@ def cache_features(
                 limit.note(timing.seconds)
                 requests.note_step(timing.seconds)
             watchdog.enter("computing features", limit.seconds)
-            reason = requests.reason() or (after_batch(done, timing) if timing.pictures else None)
+            reason = requests.reason() or (after_batch(done, timing, precisions[behind]) if timing.pictures else None)
             stop = next(filter(None, world.allgather(reason)), None)
     watchdog.enter("loading", TRACING_SECONDS)
     if done := sum(each.done for each in found.values()):

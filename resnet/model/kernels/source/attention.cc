@@ -5,6 +5,7 @@
 
 #include "gemm.h"
 #include "scratch.h"
+#include "transpose.h"
 
 namespace resnet {
 namespace {
@@ -20,19 +21,20 @@ void copy_rows(const float* from, long from_step, float* to, long to_step, long 
   }
 }
 
-// One head of one image. A row of weights is padded to whole tiles, where the weights are 0.
+// One head of one image. A row of weights is padded to whole vectors, where the weights are 0.
 class Head {
  public:
   Head(const Attention& shape, const float* qkv, long number)
-      : tokens_(shape.tokens),
+      : arithmetic_(shape.arithmetic),
+        tokens_(shape.tokens),
         width_(shape.width),
-        padded_(round_up(tokens_, kTileColumns)),
+        padded_(round_up(tokens_, kLanes)),
         step_(shape.heads * width_),
         start_(number / shape.heads * tokens_ * step_),
         column_(number % shape.heads * width_),
         scale_(1 / std::sqrt(float(width_))),
         queries_(qkv + 3 * start_ + column_),
-        matrix_floats_(std::max(packed_floats(width_, tokens_), packed_floats(tokens_, width_))),
+        matrix_floats_(std::max(packed_floats(width_ + kLanes, tokens_), packed_floats(tokens_ + kLanes, width_))),
         free_(scratch.floats(5 * matrix_floats_ + kQueries * (2 * padded_ + 3 * width_))) {}
 
   void attend(float* y) {
@@ -40,7 +42,7 @@ class Head {
     float *q = take(kQueries * width_), *weights = take(kQueries * padded_), *out = take(kQueries * width_);
     for_each_queries([&](long first, long rows) {
       weigh(first, rows, keys, q, weights);
-      multiply_alone({{weights, padded_}, false, values, rows, {0, tokens_}, out});
+      multiply_alone({arithmetic_, {weights, padded_}, false, values, rows, {0, tokens_}, out});
       copy_rows(out, width_, y + start_ + first * step_ + column_, step_, rows, width_);
     });
   }
@@ -54,16 +56,23 @@ class Head {
     float* d_queries = d_qkv + 3 * start_ + column_;
     for_each_queries([&](long first, long rows) {
       const auto add_to = [&](float* sum, const float* left, const float* right) {
-        multiply_alone(
-            {{left, padded_}, true, {right, width_}, tokens_, {0, rows}, sum, nullptr, {first ? sum : nullptr}});
+        multiply_alone({arithmetic_,
+                        {left, padded_},
+                        true,
+                        {right, width_},
+                        tokens_,
+                        {0, rows},
+                        sum,
+                        nullptr,
+                        {first ? sum : nullptr}});
       };
       weigh(first, rows, keys, q, weights);
       copy_rows(dy + start_ + first * step_ + column_, step_, d_out, width_, rows, width_);
       add_to(d_values, weights, d_out);
-      multiply_alone({{d_out, width_}, false, values, rows, {0, width_}, d_scores});
+      multiply_alone({arithmetic_, {d_out, width_}, false, values, rows, {0, width_}, d_scores});
       for (long row = 0; row < rows; ++row) through_softmax(weights + row * padded_, d_scores + row * padded_);
       add_to(d_keys, d_scores, q);
-      multiply_alone({{d_scores, padded_}, false, key_rows, rows, {0, tokens_}, dq});
+      multiply_alone({arithmetic_, {d_scores, padded_}, false, key_rows, rows, {0, tokens_}, dq});
       copy_rows(dq, width_, d_queries + 3 * first * step_, 3 * step_, rows, width_, scale_);
     });
     copy_rows(d_keys, width_, d_queries + step_, 3 * step_, tokens_, width_);
@@ -81,19 +90,21 @@ class Head {
   // `part` is 1 for the keys and 2 for the values.
   Matrix packed(int part) {
     float* to = take(matrix_floats_);
-    pack(queries_ + part * step_, 3 * step_, 1, tokens_, {0, width_}, to);
-    return packed_matrix(to, tokens_, width_);
+    pack(arithmetic_, queries_ + part * step_, 3 * step_, tokens_, {0, width_}, to);
+    return packed_matrix(to, packed_depth(arithmetic_, tokens_), width_);
   }
 
   Matrix packed_transpose(int part) {
     float* to = take(matrix_floats_);
-    pack(queries_ + part * step_, 1, 3 * step_, width_, {0, tokens_}, to);
-    return packed_matrix(to, width_, padded_);
+    copy_rows(queries_ + part * step_, 3 * step_, free_, width_, tokens_, width_);  // which fetches ahead
+    transpose(free_, width_, tokens_, width_, free_ + matrix_floats_, tokens_);
+    pack(arithmetic_, free_ + matrix_floats_, tokens_, width_, {0, tokens_}, to);
+    return packed_matrix(to, packed_depth(arithmetic_, width_), padded_);
   }
 
   void weigh(long first, long rows, const Matrix& keys, float* q, float* weights) const {
     copy_rows(queries_ + 3 * first * step_, 3 * step_, q, width_, rows, width_, scale_);
-    multiply_alone({{q, width_}, false, keys, rows, {0, width_}, weights});
+    multiply_alone({arithmetic_, {q, width_}, false, keys, rows, {0, width_}, weights});
     for (long row = 0; row < rows; ++row) softmax(weights + row * padded_);
   }
 
@@ -121,6 +132,7 @@ class Head {
     for (long at = 0; at < length; ++at) gradients[at] = weights[at] * (gradients[at] - mean);
   }
 
+  const Arithmetic arithmetic_;
   const long tokens_, width_, padded_, step_, start_, column_;
   const float scale_;
   const float* const queries_;

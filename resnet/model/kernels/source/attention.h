@@ -6,12 +6,14 @@
 // The weights of a few queries at a time stay in cache, and the gradient makes them again.
 #pragma once
 
+#include "arithmetic.h"
 #include "thread_pool.h"
 
 namespace resnet {
 
 struct Attention {
   long batch, tokens, heads, width;
+  Arithmetic arithmetic = Arithmetic::kFloat32;  // not int8
 };
 
 void attend(ThreadPool& pool, const Attention& shape, const float* qkv, float* y);

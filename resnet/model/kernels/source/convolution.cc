@@ -2,6 +2,7 @@
 
 #include "gemm.h"
 #include "scratch.h"
+#include "transpose.h"
 #include "vectors.h"
 #include "winograd.h"
 
@@ -35,11 +36,7 @@ void transpose_taps(ThreadPool& pool, const Convolution& shape, const float* ker
       const Range band = Range{0, channels}.part(index % bands, bands, kLineFloats);
       const float* source = kernel + (taps[index / bands] * channels + band.begin) * filters;
       float* target = to + index / bands * channels * filters + band.begin;
-      for (long filter = 0; filter < filters; ++filter) {
-        prefetch(source + (filters + filter) * kLineFloats);
-        prefetch(target + filter * channels + kLineFloats);
-        for (long at = 0; at < band.size(); ++at) target[filter * channels + at] = source[at * filters + filter];
-      }
+      transpose(source, filters, band.size(), filters, target, channels);
     }
   });
 }
@@ -66,21 +63,16 @@ Phase phase_at(const Convolution& shape, Offset start) {
 
 }  // namespace
 
-#ifdef __AVX512F__
-const char kInstructionSet[] = "Avx512";
-#else
-const char kInstructionSet[] = "Avx2";
-#endif
-
 long kernel_floats(const Convolution& shape, Form form) {
-  return form == Form::kWinograd ? winograd::kernel_floats(shape) : packed_floats(shape.depth(), shape.filters);
+  if (form == Form::kWinograd) return winograd::kernel_floats(shape);
+  return packed_floats(packed_depth(shape.arithmetic, shape.depth()), shape.filters);
 }
 
 void pack_kernel(ThreadPool& pool, const Convolution& shape, const float* kernel, Form form, float* to) {
   if (form == Form::kWinograd) return winograd::pack_kernel(pool, shape, kernel, to);
   pool.for_ranges(divide_up(shape.filters, kTileColumns), shape.depth() * kTileColumns, [&](Range panels) {
     const Range columns{panels.begin * kTileColumns, std::min<long>(shape.filters, panels.end * kTileColumns)};
-    pack(kernel, shape.filters, 1, shape.depth(), columns, to);
+    pack(shape.arithmetic, kernel, shape.filters, shape.depth(), columns, to);
   });
 }
 
@@ -93,9 +85,19 @@ void convolve(ThreadPool& pool, const Convolution& shape, const float* x, Activa
   }
   const Windows windows = windows_of(shape, activation);
   const Matrix rows{x, shape.channels, unless_pointwise(shape, windows), activation};
-  const Matrix right = kernel.form == Form::kPacked ? packed_matrix(kernel.data, shape.depth(), shape.filters)
-                                                    : Matrix{kernel.data, shape.filters};
-  multiply(pool, {{rows, false, right, shape.output().pixels(), {0, shape.depth()}, y, nullptr, epilogue, sums}});
+  const Matrix right = kernel.form == Form::kPacked
+                           ? packed_matrix(kernel.data, packed_depth(shape.arithmetic, shape.depth()), shape.filters)
+                           : Matrix{kernel.data, shape.filters};
+  multiply(pool, {{shape.arithmetic,
+                   rows,
+                   false,
+                   right,
+                   shape.output().pixels(),
+                   {0, shape.depth()},
+                   y,
+                   nullptr,
+                   epilogue,
+                   sums}});
 }
 
 void input_gradient(ThreadPool& pool, const Convolution& shape, const float* kernel, const float* dy,
@@ -105,14 +107,20 @@ void input_gradient(ThreadPool& pool, const Convolution& shape, const float* ker
     const Phase phase = phase_at(shape, {index / shape.stride, index % shape.stride});
     transpose_taps(pool, shape, kernel, phase.taps, turned);
     if (shape.stride == 1) {
-      return convolve(pool, {shape.input, shape.filters, shape.channels, shape.size, 1}, dy, {}, {turned}, {addend}, dx,
-                      sums);
+      return convolve(pool, {shape.input, shape.filters, shape.channels, shape.size, 1, shape.arithmetic}, dy, {},
+                      {turned}, {addend}, dx, sums);
     }
     const Range depth{0, long(phase.taps.size()) * shape.filters};
     const Matrix rows{dy, shape.filters, &phase.reads};
-    multiply(
-        pool,
-        {{rows, false, {turned, shape.channels}, phase.reads.centres.pixels(), depth, dx, &phase.writes, {addend}}});
+    multiply(pool, {{shape.arithmetic,
+                     rows,
+                     false,
+                     {turned, shape.channels},
+                     phase.reads.centres.pixels(),
+                     depth,
+                     dx,
+                     &phase.writes,
+                     {addend}}});
   }
   if (sums) sums->add_all(pool, shape.input.pixels());
 }
@@ -129,7 +137,7 @@ void kernel_gradient(ThreadPool& pool, const Convolution& shape, const float* x,
   std::vector<Gemm> gemms;
   for (long part = 0; part < parts; ++part) {
     float* result = part ? others + (part - 1) * floats : d_kernel;
-    gemms.push_back({inputs, true, {dy, shape.filters}, rows, pixels.part(part, parts), result});
+    gemms.push_back({shape.arithmetic, inputs, true, {dy, shape.filters}, rows, pixels.part(part, parts), result});
   }
   multiply(pool, gemms);
   if (parts == 1) return;

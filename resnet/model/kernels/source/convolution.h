@@ -8,6 +8,7 @@
 #pragma once
 
 #include "activation.h"
+#include "arithmetic.h"
 #include "channel_sums.h"
 #include "epilogue.h"
 #include "thread_pool.h"
@@ -15,11 +16,10 @@
 
 namespace resnet {
 
-extern const char kInstructionSet[];  // that the kernels were compiled for
-
 struct Convolution {
   Grid input;
   int channels, filters, size, stride;
+  Arithmetic arithmetic = Arithmetic::kFloat32;  // Winograd's method would magnify any rounding, so it ignores this
 
   Grid output() const { return input.strided(stride); }
   long depth() const { return long{size} * size * channels; }

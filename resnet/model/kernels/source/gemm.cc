@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 
+#include "amx.h"
 #include "scratch.h"
 #include "sparse.h"
 
@@ -15,27 +16,61 @@ struct Blocking {
   long rows, depth, row_unit;
 };
 constexpr Blocking kPlain{96, 256, kTileRows}, kTransposed{192, 128, std::lcm(kTileRows, kLineFloats)};
+constexpr long kSliceRows = 32;  // of a left side, which are gathered in float32 and then narrowed
 constexpr long kBlockColumns = kLanes == 16 ? 512 : 256;  // processors without AVX-512 have less second-level cache
 constexpr long kColumnUnit = kSkipsZeros ? kSparseColumns : kTileColumns;
 constexpr long kStripRows = 384;
 constexpr long kStripsPerThread = 4;
 // An odd number of cache lines apart, rows do not evict each other.
 constexpr int kRowStep = kPlain.depth + kLineFloats, kTransposedStep = kTransposed.rows + kLineFloats;
+constexpr int kSliceStep = 2 * kPlain.depth + kLineFloats;
 
-const Blocking& blocking_of(const Gemm& gemm) { return gemm.is_transposed ? kTransposed : kPlain; }
+template <class Visit>
+auto with_kind(Arithmetic arithmetic, Visit visit) {
+  return arithmetic == Arithmetic::kFloat32    ? visit(Float32{})
+         : arithmetic == Arithmetic::kBfloat16 ? visit(Bfloat16{})
+                                               : visit(Int8{});
+}
+
+// With narrower values, twice the depth fits the cache.
+Blocking blocking_of(Arithmetic arithmetic, bool is_transposed) {
+  const Blocking& usual = is_transposed ? kTransposed : kPlain;
+  const long depth = arithmetic == Arithmetic::kFloat32 ? usual.depth : 2 * usual.depth;
+  return {usual.rows, depth, uses_amx(arithmetic) ? amx::kRows : usual.row_unit};
+}
+
+// Calls visit(layer, its first row in a packed panel) for each block's part of the depth. Returns the panel's rows.
+template <class Visit>
+long for_each_layer(Arithmetic arithmetic, bool is_transposed, Range depth, Visit visit) {
+  // With no depth, one empty block still writes the zeros.
+  const long layers = std::max(1L, divide_up(depth.size(), blocking_of(arithmetic, is_transposed).depth));
+  return with_kind(arithmetic, [&](auto kind) {
+    long word = 0;
+    for (long z = 0; z < layers; ++z) {
+      const Range layer = depth.part(z, layers, std::max(kind.kGroup, kLineFloats));
+      visit(layer, word);
+      word += kind.words(layer.size()) + kind.kScales;
+    }
+    return word;
+  });
+}
 
 struct Block {
   const Gemm* gemm;
   Range rows, depth, columns;
-  long band;  // the number of its strip, from the top
+  long band;            // the number of its strip, from the top
+  long first_word = 0;  // of a right side that is packed already
 
   Range left_rows() const { return gemm->is_transposed ? depth : rows; }
   Range left_columns() const { return gemm->is_transposed ? rows : depth; }
   const float* packed_panel(long column) const {
-    return gemm->right.data + column / kTileColumns * gemm->right.panel_step + depth.begin * kTileColumns;
+    return gemm->right.data + column / kTileColumns * gemm->right.panel_step + first_word * kTileColumns;
+  }
+  long words() const {
+    return with_kind(gemm->arithmetic, [&](auto kind) { return kind.words(depth.size()); });
   }
   long left_step() const { return gemm->is_transposed ? kTransposedStep : kRowStep; }  // once packed
-  long panel_step() const { return gemm->right.panel_step ? gemm->right.panel_step : resnet::panel_step(depth.size()); }
+  long panel_step() const { return gemm->right.panel_step ? gemm->right.panel_step : resnet::panel_step(words()); }
   bool shares_right_with(const Block& other) const {
     return gemm == other.gemm && depth == other.depth && columns == other.columns;
   }
@@ -82,16 +117,13 @@ __attribute__((always_inline)) inline void copy_run(float* to, const float* from
 class Worker {
  public:
   void add_strip(const Block& strip) {
-    const Blocking& blocking = blocking_of(*strip.gemm);
-    // With no depth, one empty block still writes the zeros.
-    const long layers = std::max(1L, divide_up(strip.depth.size(), blocking.depth));
+    const Gemm& gemm = *strip.gemm;
+    const Blocking blocking = blocking_of(gemm.arithmetic, gemm.is_transposed);
     const long down = divide_up(strip.rows.size(), blocking.rows);
-    for (long z = 0; z < layers; ++z) {
-      for (long y = 0; y < down; ++y) {
-        add({strip.gemm, strip.rows.part(y, down, blocking.row_unit), strip.depth.part(z, layers, kLineFloats),
-             strip.columns, strip.band});
-      }
-    }
+    for_each_layer(gemm.arithmetic, gemm.is_transposed, strip.depth, [&](Range layer, long word) {
+      for (long y = 0; y < down; ++y)
+        add({&gemm, strip.rows.part(y, down, blocking.row_unit), layer, strip.columns, strip.band, word});
+    });
   }
 
   void finish() {
@@ -106,8 +138,10 @@ class Worker {
   }
 
   void compute(const Block& block, const Block* next) {
-    pack_left(block);
-    if (!has_right_ && !block.gemm->right.panel_step) pack_right(block);
+    with_kind(block.gemm->arithmetic, [&](auto kind) {
+      pack_left<decltype(kind)>(block);
+      if (!has_right_ && !block.gemm->right.panel_step) pack_right<decltype(kind)>(block);
+    });
     has_right_ = next && next->shares_right_with(block);
     ChannelSums* sums = block.depth.end == block.gemm->depth.end ? block.gemm->sums : nullptr;
     const auto fetch = [&](long, long, const float* source, long, long count) {
@@ -119,7 +153,7 @@ class Worker {
       for_each_run(next->gemm->left, next->left_rows(), next->left_columns(), fetch);
       if (!has_right_ && next->gemm->right.panel_step) {
         for (long column = next->columns.begin; column < next->columns.end; column += kTileColumns) {
-          lookahead_.add(next->packed_panel(column), next->depth.size() * kTileColumns);
+          lookahead_.add(next->packed_panel(column), next->words() * kTileColumns);
         }
       } else if (!has_right_) {
         for_each_run(next->gemm->right, next->depth, next->columns, fetch);
@@ -127,41 +161,55 @@ class Worker {
     }
     if (is_sparse(block)) {
       multiply_sparse(block);
-    } else if (block.gemm->is_transposed) {
-      multiply_tiles<1, kTransposedStep>(block);
     } else {
-      multiply_tiles<kRowStep, 1>(block);
+      with_kind(block.gemm->arithmetic, [&](auto kind) { multiply_dense<decltype(kind)>(block); });
     }
     if (sums) sums->add(block.band, block.rows, block.columns);
   }
 
-  void pack_left(const Block& block) {
-    const Matrix& left = block.gemm->left;
-    const long step = block.left_step();
-    for_each_run(left, block.left_rows(), block.left_columns(),
-                 [&](long row, long column, const float* source, long channel, long count) {
-                   copy_run(left_ + row * step + column, source, count, left.activation, channel);
-                 });
+  static void gather(const Matrix& left, Range rows, Range columns, float* to, long step) {
+    for_each_run(left, rows, columns, [&](long row, long column, const float* source, long channel, long count) {
+      copy_run(to + row * step + column, source, count, left.activation, channel);
+    });
   }
 
+  template <class Kind>
+  void pack_left(const Block& block) {
+    const Matrix& left = block.gemm->left;
+    const Range all = block.left_rows(), columns = block.left_columns();
+    if (Kind::kPerWord == 1) return gather(left, all, columns, left_, block.left_step());
+    const bool is_plain = !left.windows && !left.activation.mean;
+    const long step = is_plain ? left.channels : kSliceStep, count = columns.size();
+    for (long done = 0; done < all.size(); done += kSliceRows) {
+      const Range rows{all.begin + done, std::min(all.end, all.begin + done + kSliceRows)};
+      const float* from = is_plain ? left.data + rows.begin * step + columns.begin : slice_;
+      if (!is_plain) gather(left, rows, columns, slice_, step);
+      if (!block.gemm->is_transposed) {
+        for (long row = 0; row < rows.size(); ++row)
+          pack_row<Kind>(from + row * step, count, left_ + (done + row) * kRowStep);
+      } else if (!uses_amx(block.gemm->arithmetic)) {
+        pack_columns<Kind, kTransposedStep>({from, step, rows.size(), count},
+                                            left_ + Kind::words(done) * kTransposedStep);
+      } else {  // AMX reads a left side by rows only
+        pack_columns<Kind, kTransposedStep>({from, step, rows.size(), count}, turning_);
+        transpose(turning_, kTransposedStep, Kind::words(rows.size()), count, left_ + Kind::words(done), kRowStep);
+      }
+    }
+  }
+
+  template <class Kind>
   void pack_right(const Block& block) {
     const Matrix& right = block.gemm->right;
-    for (long row = 0, step = block.panel_step(); row < block.depth.size(); ++row) {
-      const float* source = right.data + (block.depth.begin + row) * right.channels + block.columns.begin;
-      float* to = right_ + row * kTileColumns;
-      long count = block.columns.size();
-      for (; count >= kTileColumns; count -= kTileColumns, source += kTileColumns, to += step) {
-        for (int at = 0; at < kTileColumns; at += kLanes) store(to + at, load(source + at));
-      }
-      if (count) std::fill(std::copy_n(source, count, to), to + kTileColumns, 0.f);
-    }
+    const float* from = right.data + block.depth.begin * right.channels + block.columns.begin;
+    pack_columns<Kind, kTileColumns>({from, right.channels, block.depth.size(), block.columns.size()}, right_,
+                                     block.panel_step());
   }
 
   bool is_sparse(const Block& block) const {
     const Gemm& gemm = *block.gemm;
     const long depth = block.depth.size(), columns = block.columns.size(), along = block.left_columns().size();
-    return kSkipsZeros && depth && depth % 8 == 0 && along % 8 == 0 && columns % kSparseColumns == 0 &&
-           !is_gelu(gemm.epilogue.function) &&
+    return kSkipsZeros && gemm.arithmetic == Arithmetic::kFloat32 && depth && depth % 8 == 0 && along % 8 == 0 &&
+           columns % kSparseColumns == 0 && !is_gelu(gemm.epilogue.function) &&
            sampled_density(left_, block.left_step(), block.left_rows().size(), along) <
                break_even_density(columns, gemm.is_transposed);
   }
@@ -180,7 +228,7 @@ class Worker {
     const float* right = gemm.right.panel_step ? block.packed_panel(block.columns.begin) : right_;
     return {left_,
             right,
-            block.depth.size(),
+            block.words(),
             results_,
             addend ? addends_ : nullptr,
             block.columns.begin,
@@ -189,17 +237,32 @@ class Worker {
             last.function};
   }
 
-  template <int RowStep, int DepthStep>
+  template <class Kind>
+  void multiply_dense(const Block& block) {
+    if constexpr (amx::kIsCompiled && Kind::kPerWord > 1) {
+      if (amx::is_usable()) {
+        const amx::Registers registers;
+        return multiply_tiles<amx::multiply_tile<Kind, kRowStep>, amx::kRows, kRowStep>(block);
+      }
+    }
+    if constexpr (!Kind::kScales) {
+      if (block.gemm->is_transposed)
+        return multiply_tiles<multiply_rows<Kind, 1, kTransposedStep>, kTileRows, 1>(block);
+    }
+    multiply_tiles<multiply_rows<Kind, kRowStep, 1>, kTileRows, kRowStep>(block);
+  }
+
+  template <auto Multiply, long Rows, int RowStep>
   void multiply_tiles(const Block& block) {
     const Tile whole = tile_of(block);
     const long step = block.panel_step();
-    for (long first = 0; first < block.rows.size(); first += kTileRows) {
+    for (long first = 0; first < block.rows.size(); first += Rows) {
       Tile tile = whole;
       tile.left += first * RowStep, tile.results += first;
       if (tile.addends) tile.addends += first;
       for (; tile.column < block.columns.end; tile.column += kTileColumns, tile.right += step) {
         tile.columns = std::min<long>(kTileColumns, block.columns.end - tile.column);
-        multiply_rows<RowStep, DepthStep>(block.rows.size() - first, tile, lookahead_);
+        Multiply(std::min(Rows, block.rows.size() - first), tile, lookahead_);
       }
     }
   }
@@ -213,7 +276,8 @@ class Worker {
     }
   }
 
-  alignas(64) float left_[std::max(kPlain.rows * kRowStep, kTransposed.depth* kTransposedStep)];
+  alignas(64) float left_[kTransposed.rows * kRowStep];
+  alignas(64) float slice_[kSliceRows * kSliceStep], turning_[kSliceRows * kTransposedStep];
   alignas(64) float right_[packed_floats(std::max(kPlain.depth, kTransposed.depth), kBlockColumns)];
   SparseBlock<kTransposed.rows, kPlain.depth> sparse_;
   float* results_[kTransposed.rows];
@@ -233,9 +297,10 @@ std::vector<Block> cut_into_strips(const ThreadPool& pool, const std::vector<Gem
   std::vector<Block> strips;
   for (const Gemm& gemm : gemms) {
     const Range rows{0, gemm.rows}, columns{0, gemm.right.channels};
-    const long across = divide_up(columns.size(), kBlockColumns);
+    const long across = divide_up(columns.size(), kBlockColumns * (gemm.arithmetic == Arithmetic::kInt8 ? 2 : 1));
     const long wanted = divide_up(pool.size() * kStripsPerThread, across * gemms.size());
-    const long unit = blocking_of(gemm).row_unit, most = rows.size() / std::max(unit, 4L * kTileRows);
+    const long unit = blocking_of(gemm.arithmetic, gemm.is_transposed).row_unit,
+               most = rows.size() / std::max(unit, 4L * kTileRows);
     long down = std::max(divide_up(rows.size(), kStripRows), std::min(wanted, rows.size() / (kStripRows / 2)));
     while (across * down * gemms.size() % pool.size() && down < most) ++down;
     if (gemm.sums) gemm.sums->begin(down);
@@ -249,6 +314,10 @@ std::vector<Block> cut_into_strips(const ThreadPool& pool, const std::vector<Gem
 }
 
 }  // namespace
+
+const char kInstructionSet[] = RESNET_INSTRUCTION_SET;
+
+bool uses_amx(Arithmetic arithmetic) { return arithmetic != Arithmetic::kFloat32 && amx::is_usable(); }
 
 void multiply(ThreadPool& pool, const std::vector<Gemm>& gemms) {
   const std::vector<Block> strips = cut_into_strips(pool, gemms);
@@ -272,20 +341,19 @@ void multiply_alone(const Gemm& gemm) {
   worker.finish();
 }
 
-void pack(const float* from, long row_step, long column_step, long depth, Range columns, float* to) {
-  for (long first = columns.begin; first < columns.end; first += kTileColumns) {
-    const long count = std::min<long>(kTileColumns, columns.end - first);
-    for (long k = 0; k < depth; ++k) {
-      const float* source = from + k * row_step + first * column_step;
-      float* target = to + packed_place(depth, k, first);
-      if (column_step == 1 && count == kTileColumns) {
-        prefetch(source + 8 * row_step);
-        for (int at = 0; at < kTileColumns; at += kLanes) store(target + at, load(source + at));
-      } else {
-        for (long at = 0; at < kTileColumns; ++at) target[at] = at < count ? source[at * column_step] : 0;
-      }
-    }
-  }
+long packed_depth(Arithmetic arithmetic, long depth) {
+  return for_each_layer(arithmetic, false, {0, depth}, [](Range, long) {});
+}
+
+void pack(Arithmetic arithmetic, const float* from, long step, long depth, Range columns, float* to) {
+  const long words = packed_depth(arithmetic, depth);
+  for_each_layer(arithmetic, false, {0, depth}, [&](Range layer, long word) {
+    const Rows source{from + layer.begin * step + columns.begin, step, layer.size(), columns.size()};
+    with_kind(arithmetic, [&](auto kind) {
+      pack_columns<decltype(kind), kTileColumns>(source, to + packed_place(words, word, columns.begin),
+                                                 panel_step(words));
+    });
+  });
 }
 
 long depth_parts(const ThreadPool& pool, long rows, long columns, long depth) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "activation.h"
+#include "arithmetic.h"
 #include "channel_sums.h"
 #include "thread_pool.h"
 #include "tile.h"
@@ -20,7 +21,7 @@ struct Matrix {
   long panel_step = 0;  // above 0 for a right side that is packed already
 };
 
-// A packed matrix is a row of panels, each of `depth` rows and kTileColumns columns.
+// A packed matrix is a row of panels, each of `depth` rows of words and kTileColumns columns.
 // An odd number of cache lines apart, panels do not evict each other.
 constexpr long panel_step(long depth) { return round_up(depth * kTileColumns, 2 * kLineFloats) + kLineFloats; }
 constexpr long packed_floats(long depth, long columns) { return divide_up(columns, kTileColumns) * panel_step(depth); }
@@ -30,15 +31,18 @@ constexpr long packed_place(long depth, long k, long column) {
 inline Matrix packed_matrix(const float* data, long depth, long columns) {
   return {data, columns, nullptr, {}, panel_step(depth)};
 }
-// Fills the panels of `columns`, which start with a panel. Element (k, n) is from[k * row_step + n * column_step].
-void pack(const float* from, long row_step, long column_step, long depth, Range columns, float* to);
+// The rows of words that a depth takes. In float32 it is the same number.
+long packed_depth(Arithmetic arithmetic, long depth);
+// Fills the panels of `columns`, which start with a panel. Element (k, n) is from[k * step + n].
+void pack(Arithmetic arithmetic, const float* from, long step, long depth, Range columns, float* to);
 
 // result[m, n] = epilogue(sum over k in `depth` of left[m, k] * right[k, n]), with left[k, m] if transposed.
 // The result has `rows` rows and right.channels columns.
 struct Gemm {
+  Arithmetic arithmetic;
   Matrix left;
   bool is_transposed;
-  Matrix right;  // has no windows
+  Matrix right;  // has no windows; if it is packed, `depth` is all of it
   long rows;
   Range depth;
   float* result;

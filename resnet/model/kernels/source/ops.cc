@@ -40,17 +40,22 @@ Statistics statistics_of(const Call& call) {
   return call.attribute<bool>("is_moving") ? Statistics::kMoving : Statistics::kOfBatch;
 }
 
-Convolution convolution_of(const TensorShape& x, const TensorShape& kernel, int stride) {
+Arithmetic arithmetic_of(const Call& call) {
+  const auto name = call.attribute<std::string>("arithmetic");
+  return name == "int8" ? Arithmetic::kInt8 : name == "bfloat16" ? Arithmetic::kBfloat16 : Arithmetic::kFloat32;
+}
+
+Convolution convolution_of(const Call& call, const TensorShape& x, const TensorShape& kernel, int stride) {
   const auto side = [&](int axis) { return int(kernel.dim_size(axis)); };
   require(
       kernel.dims() == 4 && kernel.num_elements() > 0 && side(0) == side(1) && side(0) % 2 && side(2) == x.dim_size(3),
       "the kernel " + kernel.DebugString() + " must be square, odd, and fit the channels of " + x.DebugString());
-  return {grid_of(x), side(2), side(3), side(0), stride};
+  return {grid_of(x), side(2), side(3), side(0), stride, arithmetic_of(call)};
 }
 
 // The ops of a convolution start with the same inputs: x, the kernel and the norm.
 Convolution convolution_of(const Call& call) {
-  return convolution_of(call.shape(0), call.shape(1), call.attribute<int>("stride"));
+  return convolution_of(call, call.shape(0), call.shape(1), call.attribute<int>("stride"));
 }
 
 Form form_of(const Call& call, const Convolution& shape) {
@@ -70,7 +75,7 @@ void run_convolve(const Call& call, ThreadPool& pool) {
 }
 
 void run_pack(const Call& call, ThreadPool& pool) {
-  const Convolution shape = convolution_of({1, 1, 1, call.shape(0).dim_size(2)}, call.shape(0), 1);
+  const Convolution shape = convolution_of(call, {1, 1, 1, call.shape(0).dim_size(2)}, call.shape(0), 1);
   const Form form = form_of(call, shape);
   pack_kernel(pool, shape, call.input(0), form, call.output(0, {kernel_floats(shape, form)}));
 }
@@ -79,8 +84,9 @@ void run_pack(const Call& call, ThreadPool& pool) {
 void run_convolve_packed(const Call& call, ThreadPool& pool) {
   TensorShape result = call.any_shape(0);
   const bool is_map = result.dims() == 4;
-  const Convolution shape = convolution_of(is_map ? call.shape(0) : TensorShape{1, 1, call.rows(0), call.channels(0)},
-                                           call.attribute<TensorShape>("sides"), call.attribute<int>("stride"));
+  const Convolution shape =
+      convolution_of(call, is_map ? call.shape(0) : TensorShape{1, 1, call.rows(0), call.channels(0)},
+                     call.attribute<TensorShape>("sides"), call.attribute<int>("stride"));
   require(is_map || (shape.size == 1 && shape.stride == 1 && call.rows(0) <= INT_MAX), "needs a map");
   result.set_dim(result.dims() - 1, shape.filters);
   if (is_map) result = output_of(shape);
@@ -199,7 +205,7 @@ Attention attention_of(const Call& call) {
   const int heads = call.attribute<int>("heads");
   require(qkv.dims() == 3 && call.channels(0) % (3 * heads) == 0,
           qkv.DebugString() + " is not the queries, keys and values of the heads");
-  return {qkv.dim_size(0), qkv.dim_size(1), heads, call.channels(0) / (3 * heads)};
+  return {qkv.dim_size(0), qkv.dim_size(1), heads, call.channels(0) / (3 * heads), arithmetic_of(call)};
 }
 
 TensorShape output_of(const Attention& shape) { return {shape.batch, shape.tokens, shape.heads * shape.width}; }
@@ -235,6 +241,9 @@ void run_apply_momentum(const Call& call, ThreadPool& pool) {
 // With the instruction set in their names, the libraries of two sets can be loaded together. Python knows the shapes.
 std::string named(const char* op) { return std::string("Resnet") + op + kInstructionSet; }
 
+constexpr char kArithmetic[] = "arithmetic: {'float32', 'bfloat16'}";
+constexpr char kAnyArithmetic[] = "arithmetic: {'float32', 'bfloat16', 'int8'}";
+
 #define RESNET_OP(op, run)                                                                  \
   REGISTER_KERNEL_BUILDER(Name(named(op).c_str()).Device(tensorflow::DEVICE_CPU), Op<run>); \
   REGISTER_OP(named(op).c_str()).SetShapeFn(tensorflow::shape_inference::UnknownShape)
@@ -242,24 +251,24 @@ std::string named(const char* op) { return std::string("Resnet") + op + kInstruc
 // clang-format off
 RESNET_OP("Convolve", run_convolve)
     .Input("x: float").Input("kernel: float").Input("norm: float").Input("addend: float").Input("bias: float")
-    .Attr("stride: int >= 1").Attr("measures: bool")
+    .Attr(kArithmetic).Attr("stride: int >= 1").Attr("measures: bool")
     .Output("y: float").Output("moments: float");
 RESNET_OP("Pack", run_pack)
     .Input("kernel: float")
-    .Attr("winograd: bool")
+    .Attr(kAnyArithmetic).Attr("winograd: bool")
     .Output("packed: float");
 RESNET_OP("ConvolvePacked", run_convolve_packed)
     .Input("x: float").Input("kernel: float").Input("norm: float").Input("addend: float").Input("bias: float")
     .Attr("sides: shape").Attr("stride: int >= 1").Attr("winograd: bool")
-    .Attr("function: {'none', 'relu', 'gelu', 'gelu_tanh'}")
+    .Attr(kAnyArithmetic).Attr("function: {'none', 'relu', 'gelu', 'gelu_tanh'}")
     .Output("y: float");
 RESNET_OP("InputGradient", run_input_gradient)
     .Input("x: float").Input("kernel: float").Input("norm: float").Input("dy: float").Input("addend: float")
-    .Attr("stride: int >= 1").Attr("is_moving: bool")
+    .Attr(kArithmetic).Attr("stride: int >= 1").Attr("is_moving: bool")
     .Output("dx: float").Output("d_gamma: float").Output("d_beta: float");
 RESNET_OP("KernelGradient", run_kernel_gradient)
     .Input("x: float").Input("kernel: float").Input("norm: float").Input("dy: float")
-    .Attr("stride: int >= 1")
+    .Attr(kArithmetic).Attr("stride: int >= 1")
     .Output("d_kernel: float");
 RESNET_OP("Norm", run_norm)
     .Input("x: float").Input("moments: float").Input("gamma: float").Input("beta: float")
@@ -297,11 +306,11 @@ RESNET_OP("GeluGradient", run_gelu_gradient)
     .Output("dx: float");
 RESNET_OP("Attention", run_attention)
     .Input("qkv: float")
-    .Attr("heads: int >= 1")
+    .Attr(kArithmetic).Attr("heads: int >= 1")
     .Output("y: float");
 RESNET_OP("AttentionGradient", run_attention_gradient)
     .Input("qkv: float").Input("dy: float")
-    .Attr("heads: int >= 1")
+    .Attr(kArithmetic).Attr("heads: int >= 1")
     .Output("d_qkv: float");
 RESNET_OP("ApplyAdamw", run_apply_adamw)
     .Input("weights: resource").Input("mean: resource").Input("square: resource").Input("gradient: float")

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "tile.h"
+#include "transpose.h"
 
 namespace resnet {
 
@@ -30,23 +31,6 @@ constexpr auto kPlacesOfOnes = [] {
 
 inline int nonzero_bits(__m256 values) {
   return _mm256_movemask_ps(_mm256_cmp_ps(values, _mm256_setzero_ps(), _CMP_NEQ_UQ));  // a NaN counts
-}
-
-inline void transpose_8x8(const float* from, long from_step, float* to, long to_step) {
-  for (int half = 0; half < 8; half += 4) {
-    __m256 rows[4];
-    for (int at = 0; at < 4; ++at) {
-      const float* upper = from + at * from_step + half;
-      rows[at] =
-          _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(upper)), _mm_loadu_ps(upper + 4 * from_step), 1);
-    }
-    const __m256 low01 = _mm256_unpacklo_ps(rows[0], rows[1]), high01 = _mm256_unpackhi_ps(rows[0], rows[1]);
-    const __m256 low23 = _mm256_unpacklo_ps(rows[2], rows[3]), high23 = _mm256_unpackhi_ps(rows[2], rows[3]);
-    _mm256_storeu_ps(to + (half + 0) * to_step, _mm256_shuffle_ps(low01, low23, 0x44));
-    _mm256_storeu_ps(to + (half + 1) * to_step, _mm256_shuffle_ps(low01, low23, 0xee));
-    _mm256_storeu_ps(to + (half + 2) * to_step, _mm256_shuffle_ps(high01, high23, 0x44));
-    _mm256_storeu_ps(to + (half + 3) * to_step, _mm256_shuffle_ps(high01, high23, 0xee));
-  }
 }
 
 // The share of nonzeros in a few rows of a matrix, whose columns are a multiple of 8.

@@ -41,8 +41,8 @@ class Lookahead {
 
 struct Tile {
   const float* left;
-  const float* right;  // `depth` rows of kTileColumns
-  long depth;
+  const float* right;           // `depth` rows of kTileColumns
+  long depth;                   // in words
   float* const* results;        // a pointer for each row
   const float* const* addends;  // the same, or null
   long column, columns;
@@ -51,31 +51,40 @@ struct Tile {
 };
 
 // For a tile at the edge, or one whose function needs the registers.
-__attribute__((noinline)) inline void finish_spilled(const Tile& tile, const float (*sums)[kTileColumns], int rows) {
-  for (int row = 0; row < rows; ++row) {
-    for (long done = 0; done < tile.columns; done += kLanes) {
-      const long at = tile.column + done, rest = tile.columns - done;
-      Vector sum = load(sums[row] + done);
-      if (tile.bias) sum += load(tile.bias + at, rest);
-      if (tile.addends) sum += load(tile.addends[row] + at, rest);
-      store(tile.results[row] + at, applied(tile.function, sum), rest);
+__attribute__((noinline)) inline void finish_spilled(const Tile tile, const float (*sums)[kTileColumns], int rows) {
+  const auto finish = [&](Function function, long columns) __attribute__((always_inline)) {
+    for (int row = 0; row < rows; ++row) {
+      for (long done = 0; done < columns; done += kLanes) {
+        const long at = tile.column + done, rest = columns - done;
+        Vector sum = load(sums[row] + done);
+        if (tile.bias) sum += load(tile.bias + at, rest);
+        if (tile.addends) sum += load(tile.addends[row] + at, rest);
+        store(tile.results[row] + at, applied(function, sum), rest);
+      }
     }
-  }
+  };
+  // With constants, the compiler leaves out the branches.
+  if (tile.columns < kTileColumns) return finish(tile.function, tile.columns);
+  if (tile.function == Function::kGelu) return finish(Function::kGelu, kTileColumns);
+  if (tile.function == Function::kGeluTanh) return finish(Function::kGeluTanh, kTileColumns);
+  finish(tile.function == Function::kRelu ? Function::kRelu : Function::kNone, kTileColumns);
 }
 
-// Element (row, k) of the left side is at row * RowStep + k * DepthStep.
-template <int Rows, int RowStep, int DepthStep>
+// Word (row, k) of the left side is at row * RowStep + k * DepthStep. `Kind` is one of words.h.
+template <class Kind, int Rows, int Vectors, int RowStep, int DepthStep>
 void multiply_tile(const Tile& tile, Lookahead& lookahead) {
   constexpr int kStepsPerFetch = 8;
-  Vector sums[Rows][kTileVectors] = {};
+  Vector sums[Rows][Vectors] = {};
   const float *left = tile.left, *right = tile.right;
-  const auto step = [&]() __attribute__((always_inline)) {
+  const auto each = [&](auto visit) __attribute__((always_inline)) {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 4
-      for (int part = 0; part < kTileVectors; ++part)
-        sums[row][part] += left[row * RowStep] * load(right + part * kLanes);
+      for (int part = 0; part < Vectors; ++part) visit(sums[row][part], row, part * kLanes);
     }
+  };
+  const auto step = [&]() __attribute__((always_inline)) {
+    each([&](Vector& sum, int row, int at) { sum = Kind::add_products(sum, left + row * RowStep, load(right + at)); });
     left += DepthStep, right += kTileColumns;
   };
   for (long round = 0; round < tile.depth / kStepsPerFetch; ++round) {
@@ -86,6 +95,7 @@ void multiply_tile(const Tile& tile, Lookahead& lookahead) {
       }
     }
     lookahead.fetch_some();
+    if (Kind::kPerWord > 1) lookahead.fetch_some();
 #pragma GCC unroll 2
     for (int k = 0; k < kStepsPerFetch; ++k) step();
   }
@@ -94,31 +104,27 @@ void multiply_tile(const Tile& tile, Lookahead& lookahead) {
   const long column = tile.column;
   float* const* const results = tile.results;
   const float* const* const addends = tile.addends;
-  const auto each = [&](auto visit) __attribute__((always_inline)) {
-#pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-      for (int part = 0; part < kTileVectors; ++part) visit(sums[row][part], row, column + part * kLanes);
-    }
-  };
-  if (tile.columns == kTileColumns && !is_gelu(tile.function)) {
-    if (const float* bias = tile.bias) each([&](Vector& sum, int, long at) { sum += load(bias + at); });
-    if (addends) each([&](Vector& sum, int row, long at) { sum += load(addends[row] + at); });
-    if (tile.function == Function::kRelu) each([](Vector& sum, int, long) { sum = rectified(sum); });
-    each([&](Vector& sum, int row, long at) { store(results[row] + at, sum); });
+  each([&](Vector& sum, int row, int at) { sum = Kind::in_float(sum, left + row * RowStep, right + at); });
+  if (tile.columns == Vectors * kLanes && !is_gelu(tile.function)) {
+    if (const float* bias = tile.bias) each([&](Vector& sum, int, int at) { sum += load(bias + column + at); });
+    if (addends) each([&](Vector& sum, int row, int at) { sum += load(addends[row] + column + at); });
+    if (tile.function == Function::kRelu) each([](Vector& sum, int, int) { sum = rectified(sum); });
+    each([&](Vector& sum, int row, int at) { store(results[row] + column + at, sum); });
     return;
   }
   float spilled[Rows][kTileColumns];
-  each([&](Vector& sum, int row, long at) { store(spilled[row] + (at - column), sum); });
+  each([&](Vector& sum, int row, int at) { store(spilled[row] + at, sum); });
   finish_spilled(tile, spilled, Rows);
 }
 
-template <int RowStep, int DepthStep, int MostRows = kTileRows>
+template <class Kind, int RowStep, int DepthStep, int MostRows = kTileRows>
 void multiply_rows(long rows, const Tile& tile, Lookahead& lookahead) {
-  if (rows >= MostRows) {
-    multiply_tile<MostRows, RowStep, DepthStep>(tile, lookahead);
+  if (rows >= kTileRows && tile.columns <= kLanes) {  // as attention has, with 257 tokens
+    multiply_tile<Kind, kTileRows, 1, RowStep, DepthStep>(tile, lookahead);
+  } else if (rows >= MostRows) {
+    multiply_tile<Kind, MostRows, kTileVectors, RowStep, DepthStep>(tile, lookahead);
   } else if constexpr (MostRows > 1) {
-    multiply_rows<RowStep, DepthStep, MostRows - 1>(rows, tile, lookahead);
+    multiply_rows<Kind, RowStep, DepthStep, MostRows - 1>(rows, tile, lookahead);
   }
 }
 

@@ -11,7 +11,7 @@ namespace resnet::winograd {
 namespace {
 
 constexpr int kPlanes = kPatch * kPatch;
-constexpr long kLeastTiles = 32, kLeastChannels = 64, kLeastSide = 3;
+constexpr long kLeastTiles = 32, kLeastChannels = 64, kLeastSide = 3, kTilesPerThread = 96;
 thread_local Scratch scratch;
 
 // Images are tiled in mosaics, where one line of zeros pads two neighbours: a side of 14 takes 15 pixels, not 16.
@@ -175,7 +175,7 @@ bool applies(const Convolution& shape) {
 }
 
 bool suits(const Convolution& shape) {
-  return applies(shape) && std::min(shape.channels, shape.filters) >= kLeastChannels &&
+  return applies(shape) && !uses_amx(shape.arithmetic) && std::min(shape.channels, shape.filters) >= kLeastChannels &&
          std::min(shape.input.height, shape.input.width) >= kLeastSide && Tiling(shape.input).count() >= kLeastTiles;
 }
 
@@ -190,6 +190,22 @@ void pack_kernel(ThreadPool& pool, const Convolution& shape, const float* kernel
 void convolve(ThreadPool& pool, const Convolution& shape, const float* x, Activation activation, Kernel kernel,
               Epilogue epilogue, float* y) {
   const bool is_plain = kernel.form == Form::kPlain;
+  // Few images at a time, so that their planes take little memory and stay in cache.
+  const Grid all = shape.input;
+  const int most = divide_up(kTilesPerThread * pool.size(), Tiling::apart({1, all.height, all.width}).count());
+  if (!is_plain && all.batch >= 2 * most) {
+    for (int part = 0, parts = all.batch / most; part < parts; ++part) {
+      const Range images = Range{0, all.batch}.part(part, parts);
+      const long first = images.begin * all.height * all.width;
+      Convolution some = shape;
+      some.input.batch = images.size();
+      winograd::convolve(
+          pool, some, x + first * shape.channels, activation, kernel,
+          {epilogue.addend ? epilogue.addend + first * shape.filters : nullptr, epilogue.bias, epilogue.function},
+          y + first * shape.filters);
+    }
+    return;
+  }
   const Tiling tiling = is_plain ? Tiling(shape.input) : Tiling::apart(shape.input);
   const long tiles = tiling.count(), channels = shape.channels, filters = shape.filters;
   const Workspace space(shape, tiles, is_plain ? kernel_floats(shape) : 0);
@@ -200,7 +216,8 @@ void convolve(ThreadPool& pool, const Convolution& shape, const float* x, Activa
   for (int plane = 0; plane < kPlanes; ++plane) {
     const Matrix left{space.input + plane * space.inputs.step, channels};
     const Matrix right = packed_matrix(kernels + plane * PackedPlanes{channels, filters}.step, channels, filters);
-    gemms.push_back({left, false, right, tiles, {0, channels}, space.output + plane * space.outputs.step});
+    gemms.push_back(
+        {Arithmetic::kFloat32, left, false, right, tiles, {0, channels}, space.output + plane * space.outputs.step});
   }
   multiply(pool, gemms);
   transform<kOutput>(pool, tiles, space.output, space.outputs, y, Pixels{tiling, filters}, {}, epilogue);
@@ -218,7 +235,8 @@ void kernel_gradient(ThreadPool& pool, const Convolution& shape, const float* x,
   for (int plane = 0; plane < kPlanes; ++plane) {
     const Matrix left{space.input + plane * space.inputs.step, channels};
     const Matrix right{space.output + plane * space.outputs.step, filters};
-    gemms.push_back({left, true, right, channels, {0, tiles}, space.kernel + plane * kernels.step});
+    gemms.push_back(
+        {Arithmetic::kFloat32, left, true, right, channels, {0, tiles}, space.kernel + plane * kernels.step});
   }
   multiply(pool, gemms);
   transform<kKernelGradient>(pool, channels, space.kernel, kernels, d_kernel, Planes::packed(channels, filters));
