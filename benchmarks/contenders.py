@@ -30,6 +30,7 @@ class Contenders:
     data: Path
     steps: int
     torch_python: str
+    precisions: Sequence[str] = ("float32",)
 
     def ours(self, batch: int, ranks: int = 1, copies: int = 1, flags: Sequence[str] = ()) -> dict[str, float]:
         usual = (f"--data_dir={self.data}", f"--batch_size={batch}", f"--max_iter={self.steps}", "--log_interval=1")
@@ -37,6 +38,9 @@ class Contenders:
         with tempfile.TemporaryDirectory() as folder:
             commands = [[*command, f"--model_dir={folder}/{copy}"] for copy in range(copies)]
             return time_together(commands, ONE_THREAD if ranks * copies > 1 else {}, batch * ranks)
+
+    def ours_in_each(self, batch: int, flags: Sequence[str] = ()) -> Figures:
+        return {each: self.ours(batch, flags=[*flags, f"--precision={each}"]) for each in self.precisions}
 
     def restart(self) -> Figures:
         """Under XLA, at a size whose arithmetic takes next to no time. An earlier run has passed the self-check."""
@@ -66,10 +70,23 @@ class Contenders:
             return time_together(commands, settings | ONE_THREAD, batch)
 
 
-def eager_and_compiled(time_with: Callable[..., dict[str, float]]) -> Figures:
-    """`time_with` takes a peer's extra flags."""
-    both = {"PyTorch eager": time_with(), "PyTorch compiled": time_with("--compile")}
-    return both | {"the faster PyTorch": {"images/s": max(each["images/s"] for each in both.values())}}
+def in_each_mode(time_with: Callable[..., dict[str, float]], precisions: Sequence[str]) -> Figures:
+    """`time_with` takes PyTorch's extra flags."""
+    return {
+        f"PyTorch {mode}, {precision}": time_with(f"--precision={precision}", *flags)
+        for precision in precisions
+        for mode, flags in (("eager", []), ("compiled", ["--compile"]))
+    }
+
+
+def best_against_best(ours: Mapping[str, dict[str, float]], peers: Figures) -> Figures:
+    """`ours` is by precision."""
+
+    def fastest(figures: Mapping[str, dict[str, float]]) -> dict[str, float]:
+        return max(figures.values(), key=lambda each: each["images/s"])
+
+    each = {f"ours, {precision}": figures for precision, figures in ours.items() if len(ours) > 1}
+    return {"ours": fastest(ours), **each, **peers, **({"the fastest peer": fastest(peers)} if peers else {})}
 
 
 def torch_settings(interface: str) -> dict[str, str]:

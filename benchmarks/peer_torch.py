@@ -109,6 +109,7 @@ def main() -> None:
     parser.add_argument("--compression", choices=("none", "fp16"), default="none")
     parser.add_argument("--bucket_mb", type=float, default=25)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     flags = parser.parse_args()
     spec = ModelSpec(depth=flags.resnet_size, width=flags.width, image_size=flags.image_size, class_num=flags.class_num)
     model = make_network(spec)
@@ -123,7 +124,8 @@ def main() -> None:
     images, labels = make_batch(spec, flags.batch_size)
     for step in range(1, flags.max_iter + 1):
         optimizer.zero_grad()
-        loss = nn.functional.binary_cross_entropy_with_logits(model(images), labels)
+        with torch.autocast("cpu", enabled=flags.precision == "bfloat16"):
+            loss = nn.functional.binary_cross_entropy_with_logits(model(images), labels)
         loss.backward()
         optimizer.step()
         print(f"step {step}/{flags.max_iter} loss {loss.item()}", flush=True)

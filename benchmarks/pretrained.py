@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from contenders import HERE, Contenders, Figures, eager_and_compiled, time_together, torch_settings
+from contenders import HERE, Contenders, Figures, best_against_best, in_each_mode, time_together, torch_settings
 
 BATCH, SCORING_STEPS = 16, 10
 _OURS = (sys.executable, "-m", "resnet")
@@ -25,15 +25,13 @@ class Pretrained:
     folder: Path
 
     def fine_tuning(self) -> Figures:
-        return {"ours": self.run.ours(BATCH, flags=self._flags), **self._timm("train", self.run.steps)}
+        return best_against_best(self.run.ours_in_each(BATCH, self._flags), self._timm("train", self.run.steps))
 
-    def scoring(self) -> Figures:
+    def scoring(self, precisions: Sequence[str] = ()) -> Figures:
         """The peers get pictures that fit the network, and so skip the resizing that `Model.scores` does."""
-        return {
-            "ours": self._scores(self._model),
-            **self._timm("scores", SCORING_STEPS),
-            "ONNX Runtime": self._scores(self._exported),
-        }
+        ours = {each: self._scores(self._model, each) for each in precisions or self.run.precisions}
+        peers = {**self._timm("scores", SCORING_STEPS), "ONNX Runtime": self._scores(self._exported)}
+        return best_against_best(ours, peers)
 
     def frozen(self) -> Figures:
         flags = (*self._flags, "--freeze_stages=all", f"--max_iter={SCORING_STEPS}")
@@ -74,13 +72,15 @@ class Pretrained:
         subprocess.run([*_OURS, "export", *flags], check=True, capture_output=True)
         return Path(f"{self._model}.onnx")
 
-    def _scores(self, model: Path) -> dict[str, float]:
+    def _scores(self, model: Path, precision: str = "float32") -> dict[str, float]:
         batch = itertools.islice(itertools.cycle(self.photos), BATCH)
-        command = [sys.executable, *map(str, (HERE / "scores.py", model, SCORING_STEPS, *batch))]
+        command = [sys.executable, *map(str, (HERE / "scores.py", model, precision, SCORING_STEPS, *batch))]
         return time_together([command], {}, BATCH)
 
     def _timm(self, work: str, steps: int) -> Figures:
         if not (python := self.run.torch_python):
             return {}
         command = [python, *map(str, (HERE / "peer_timm.py", work, self.timm_name, BATCH, steps))]
-        return eager_and_compiled(lambda *flags: time_together([[*command, *flags]], torch_settings("lo"), BATCH))
+        return in_each_mode(
+            lambda *flags: time_together([[*command, *flags]], torch_settings("lo"), BATCH), self.run.precisions
+        )

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from contenders import HERE, Contenders, Figures, eager_and_compiled
+from contenders import HERE, Contenders, Figures, best_against_best, in_each_mode
 from PIL import Image
 from pretrained import Pretrained
 
@@ -37,7 +37,10 @@ WORK = (
     "checkpoint",
     "restart",
 )
-PRETRAINED_WORK = ("fine_tuning", "scores", "frozen", "one_picture", "dinov2_fine_tuning", "dinov2_scores")
+PRETRAINED_WORK = (
+    *("fine_tuning", "scores", "frozen", "one_picture"),
+    *("dinov2_fine_tuning", "dinov2_scores", "dinov2_int8"),
+)
 
 
 def build_records(photos: Sequence[Path], folder: Path, least_pixels: int = 0, classes: int = 11166) -> Path:
@@ -74,7 +77,7 @@ def report(title: str, rounds: Sequence[Figures]) -> None:
     print(f"\n{title}: median (range) of {len(rounds)} round(s)")
     for name, units in rounds[0].items():
         for unit in units:
-            line = f"  {name:22}{unit:18}{spread([figures[name][unit] for figures in rounds]):28}"
+            line = f"  {name:28}{unit:18}{spread([figures[name][unit] for figures in rounds]):28}"
             if name != "ours" and unit in rounds[0].get("ours", ()):
                 line += f"ours / this = {spread([figures['ours'][unit] / figures[name][unit] for figures in rounds])}"
             print(line.rstrip(), flush=True)
@@ -94,13 +97,13 @@ def parse_with_common_flags(parser: argparse.ArgumentParser, steps: int) -> tupl
     parser.add_argument(
         "--photos", type=Path, default=Path(os.environ.get("RESNET_TEST_DATA", ""), "voc-coco-fullsize")
     )
-    parser.add_argument("--torch_python", default=sys.executable, help="a Python that has torch==2.13.0 and timm")
+    parser.add_argument("--torch_python", default=sys.executable, help="a Python that has PyTorch and timm")
     options = parser.parse_args()
     photos = sorted(options.photos.rglob("*.jpg"))
     if not photos or options.steps < 2:
         parser.error(f"needs --steps of 2 or more, and JPEG files in {options.photos} (see --photos)")
     if subprocess.run([options.torch_python, "-c", "import torch"], capture_output=True).returncode:
-        print("PyTorch is left out; for it, pip install torch==2.13.0")
+        print("PyTorch is left out; for it, pip install torch timm")
         options.torch_python = None
     return options, photos
 
@@ -108,6 +111,9 @@ def parse_with_common_flags(parser: argparse.ArgumentParser, steps: int) -> tupl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORK + PRETRAINED_WORK, default=WORK + PRETRAINED_WORK)
+    has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
+    precisions = ["float32", "bfloat16"]
+    parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions[: 1 + has_bfloat16])
     options, photos = parse_with_common_flags(parser, steps=4)
     if options.torch_python and set(options.only) & set(PRETRAINED_WORK):
         subprocess.run([options.torch_python, "-c", "import timm"], check=True)  # now, not after half an hour
@@ -122,18 +128,20 @@ def main() -> None:
         )
         needs_many = {"many_inputs", "serial_input"} & set(options.only)
         many = build_records(photos * 20, Path(folder, "many")) if needs_many else None
-        run = Contenders(records, options.steps, options.torch_python)
+        run = Contenders(records, options.steps, options.torch_python, options.precisions)
 
         thousand = dataclasses.replace(run, data=build_records(photos, Path(folder, "thousand"), classes=1000))
         resnet50 = Pretrained("hf:timm/resnet50.a1_in1k", "resnet50.a1_in1k", thousand, photos, Path(folder))
         dinov2 = Pretrained("hf:facebook/dinov2-small", "vit_small_patch14_dinov2", thousand, photos, Path(folder))
 
         def torch(batch: int) -> Figures:
-            return eager_and_compiled(lambda *flags: run.torch(batch, *flags)) if options.torch_python else {}
+            return in_each_mode(lambda *flags: run.torch(batch, *flags), run.precisions) if options.torch_python else {}
 
         work: dict[str, Callable[[], Figures]] = {
-            "batch16": lambda: with_share_of_matmul({"ours": run.ours(16), **torch(16), "Keras": run.keras(16)}),
-            "batch4": lambda: {"ours": run.ours(4), **torch(4)},
+            "batch16": lambda: with_share_of_matmul(
+                best_against_best(run.ours_in_each(16), {**torch(16), "Keras": run.keras(16)})
+            ),
+            "batch4": lambda: best_against_best(run.ours_in_each(4), torch(4)),
             "two_ranks": lambda: {
                 "ours": run.ours(16, ranks=2),
                 "two independent": run.ours(16, copies=2),
@@ -151,6 +159,7 @@ def main() -> None:
             "one_picture": resnet50.one_picture,
             "dinov2_fine_tuning": dinov2.fine_tuning,
             "dinov2_scores": dinov2.scoring,
+            "dinov2_int8": lambda: dinov2.scoring(["int8"]),
         }
         for name in options.only:
             report(name, [work[name]() for _ in range(options.rounds)])

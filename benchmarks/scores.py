@@ -1,4 +1,4 @@
-"""Score one batch of pictures in memory, again and again. usage: scores.py MODEL_DIR|FILE.onnx STEPS PICTURE..."""
+"""Score one batch in memory, again and again. usage: scores.py MODEL_DIR|FILE.onnx PRECISION STEPS PICTURE..."""
 
 import os
 import sys
@@ -10,9 +10,9 @@ from PIL import Image
 import resnet
 
 
-def scorer(model: str) -> Callable[[np.ndarray], object]:
+def scorer(model: str, precision: str) -> Callable[[np.ndarray], object]:
     if not model.endswith(".onnx"):
-        return resnet.load_model(model).scores
+        return resnet.load_model(model, precision=precision).scores
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -21,9 +21,9 @@ def scorer(model: str) -> Callable[[np.ndarray], object]:
     return lambda pictures: session.run(["scores"], {"images": pictures})
 
 
-def main(model: str, steps: str, *paths: str) -> None:
+def main(model: str, precision: str, steps: str, *paths: str) -> None:
     pictures = np.array([np.asarray(Image.open(path).convert("RGB").resize((224, 224))) for path in paths])
-    score = scorer(model)
+    score = scorer(model, precision)
     for number in range(1, int(steps) + 1):
         score(pictures)
         print(f"step {number}/{steps} done", flush=True)

@@ -15,7 +15,7 @@ from resnet.fitting.survey import Survey, record_counts
 
 log = logging.getLogger(__name__)
 PICTURES = 32
-MOST_NOISE = 0.1
+MOST_NOISE = 0.08
 _LEAST_PICTURES, _LEAST_BUDGET = 300, 60  # With less, trying would take longer than it can save.
 _MOST_SHARE = 0.85
 
@@ -51,7 +51,7 @@ def noise_of(rounded: np.ndarray, exact: np.ndarray) -> float:
 def keeps_score(precision: str, rounded: np.ndarray, exact: np.ndarray) -> bool:
     """Both have the pooled features of the same pictures."""
     noise = noise_of(rounded, exact) if len(exact) > 1 else np.inf
-    verdict = "too little to change the score" if noise <= MOST_NOISE else "so it is not used"
+    verdict = "which is little enough" if noise <= MOST_NOISE else "so it is not used"
     log.info(
         "On %d pictures, %s adds %.2g%% to the features' variance, %s", len(exact), precision, 100 * noise, verdict
     )
