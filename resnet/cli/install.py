@@ -120,7 +120,7 @@ def _describe_kernels() -> str:
 
 _COMPILE_USAGE = """usage: resnet compile
 
-Compile the kernels that make training on a CPU faster. It takes under a minute, and scripts/setup.sh does it for you.
+Compile the kernels that make training on a CPU faster. It takes about a minute, and scripts/setup.sh does it for you.
 $CXX names the compiler. The libraries go into the environment, or into $RESNET_KERNELS_DIR."""
 
 

@@ -75,12 +75,12 @@ class Survey:
     gpu_architecture: int | None = None  # This is the oldest card's, such as 90 for sm_90.
     decoding_seconds: float = 0  # A rank waits this long for a picture.
     seconds_per_work: float = 0  # This is the backbone's pace on one rank, in float32.
-    train_time_share: float = 1  # --feature_precision takes this share of float32's time.
     inverse_seconds: float = math.inf  # This is the time to invert a matrix, over the cube of its side.
     load: float = 1  # Other processes make the host so many times slower.
     view: str = "squash"  # This view suits the pictures' shapes.
     names: int = 0  # So many classes have a name or a description in words.
     are_names_cached: bool = False
+    train_time_share: float = 1  # --feature_precision takes this share of float32's time.
 
     @property
     def has_gpu(self) -> bool:

@@ -91,19 +91,27 @@ def _activation_type(precision: str, kernels: Kernels | None) -> tf.DType:
             "int8 needs our CPU kernels, so no GPU, --xla or --cpu_kernels=tensorflow; "
             "run `resnet compile`, or choose another precision"
         )
-    if precision in _HALF_INSTRUCTIONS and not (has_gpu() or (kernels and kernels.has_bfloat16)):
-        _warn_of_slow(precision)
+    if not has_gpu() and (why := _why_slow(precision, kernels)):
+        _warn_once(why)
     return tf.float32 if kernels else tf.as_dtype(precision)
 
 
+def _why_slow(precision: str, kernels: Kernels | None) -> str | None:
+    if precision == "float32" or (kernels and kernels.has_bfloat16):
+        return None
+    features = library.processor_features()
+    if precision == "int8":  # AMD's processors before Zen 3 multiply integers at half the rate.
+        is_early_amd = "sse4a" in features and "vaes" not in features
+        return "this processor is slow at int8, so float32 may be faster; time both" if is_early_amd else None
+    if _HALF_INSTRUCTIONS[precision] & features:
+        return f"no CPU kernels for {precision} are in use, so float32 is often faster; time both"
+    return f"this processor has no instructions for {precision}, so float32 is faster"
+
+
 @functools.cache
-def _warn_of_slow(precision: str) -> None:
-    if launcher.detect().rank:
-        return
-    if _HALF_INSTRUCTIONS[precision] & library.processor_features():
-        log.warning("WARNING: no CPU kernels for %s are in use, so float32 is often faster; time both", precision)
-    else:
-        log.warning("WARNING: this processor has no instructions for %s, so float32 is faster", precision)
+def _warn_once(message: str) -> None:
+    if not launcher.detect().rank:
+        log.warning("WARNING: %s", message)
 
 
 def uses_cpu_kernels(run: Run) -> bool:

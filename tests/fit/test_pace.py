@@ -48,9 +48,13 @@ def compute(clock, real=TWO_CORES, load=lambda now: 1, flags=None, compiling=0, 
         done = pace.cached.get(extractor, 0)
         while done < total and not stop:
             count, batches = min(16, total - done), batches + 1
-            seconds = count * real.pass_seconds(extractor) * load(clock.now) + compiling * (batches == 2)
+            is_quick = real.train_time_share < 1 and batches % round(total / real.val_count) != 2
+            each = real.pass_seconds(extractor, real.train_time_share if is_quick else 1)
+            seconds = count * each * load(clock.now) + compiling * (batches == 2)
             clock.now, done = clock.now + seconds, done + count
-            stop = pace.after_batch(done, (count, count * real.decoding_seconds, seconds))
+            stop = pace.after_batch(
+                done, (count, count * real.decoding_seconds, seconds), "int8" if is_quick else "float32"
+            )
         pace.end_pass(done, done == total)
         if stop == stages.DEADLINE or (done == total and pace.best() == extractor):
             return extractor, done, pace
@@ -60,6 +64,15 @@ def compute(clock, real=TWO_CORES, load=lambda now: 1, flags=None, compiling=0, 
 def test_a_right_guess_is_never_revised(clock):
     extractor, done, pace = compute(clock)
     assert (extractor.size, done, list(pace.cached)) == (224, PICTURES, [extractor])
+
+
+def test_a_quicker_arithmetic_buys_size_and_its_mix_with_float32_revises_nothing(clock):
+    slow = dataclasses.replace(TWO_CORES, seconds_per_work=2 * TWO_CORES.seconds_per_work)
+    usual = compute(clock, slow)[0]
+    extractor, done, pace = compute(clock, dataclasses.replace(slow, train_time_share=0.4))
+    assert (done, list(pace.cached)) == (PICTURES, [extractor]) and clock.now < slow.budget
+    assert slow.work(extractor) > 1.4 * slow.work(usual)
+    assert pace.survey.seconds_per_work == pytest.approx(slow.seconds_per_work)
 
 
 @pytest.mark.parametrize("guessed", [{"seconds_per_work": 1e-2}, {"decoding_seconds": 2}, {"inverse_seconds": 1e-6}])

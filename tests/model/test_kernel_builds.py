@@ -92,6 +92,16 @@ def test_a_compiler_that_fails_is_named_and_leaves_nothing(home, monkeypatch, co
     assert not list(home.glob("*"))
 
 
+def test_a_compiler_that_lacks_the_newest_instructions_builds_the_other_sets(home, tmp_path, monkeypatch, caplog):
+    (old := tmp_path / "old").write_text(
+        '#!/bin/sh\ncase "$*" in *-mamx*) exit 1;; esac\nfor last; do :; done\n: >"$last"\n'
+    )
+    old.chmod(0o755)
+    monkeypatch.setenv("CXX", str(old))
+    assert build.compile_missing() == [build.library_path(name) for name in build.INSTRUCTION_SETS if name != "amx"]
+    assert "no kernels for amx" in caplog.text
+
+
 def test_an_unwritable_folder_is_named(home):
     home.write_text("a file is in the way")
     with pytest.raises(UserError, match="cannot write .*my kernels.*set RESNET_KERNELS_DIR"):
