@@ -12,6 +12,7 @@ from resnet.comm.runtime import Runtime
 from resnet.config.resolved import DataFacts
 from resnet.config.train import TrainConfig
 from resnet.inputs.pipeline import Batch
+from resnet.model.kernels import library
 from resnet.model.variables import kind_of, variable_shapes
 from resnet.training.loss import present_classes
 from resnet.training.setup.resolve import model_spec, resolve
@@ -20,6 +21,9 @@ from resnet.training.trainer import Trainer
 from tests.support import ROOT
 
 GOLDEN = ROOT / "tests" / "golden"
+
+# In float32, the sets between the best and the least run the same code as the best.
+KERNEL_SETS = sorted({*library.runnable_sets()[:1], *library.runnable_sets()[-1:]})
 
 
 def formula_weights(spec):

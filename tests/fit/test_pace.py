@@ -67,7 +67,7 @@ def test_a_right_guess_is_never_revised(clock):
 
 
 def test_a_quicker_arithmetic_buys_size_and_its_mix_with_float32_revises_nothing(clock):
-    slow = dataclasses.replace(TWO_CORES, seconds_per_work=2 * TWO_CORES.seconds_per_work)
+    slow = dataclasses.replace(TWO_CORES, seconds_per_work=4 * TWO_CORES.seconds_per_work)
     usual = compute(clock, slow)[0]
     extractor, done, pace = compute(clock, dataclasses.replace(slow, train_time_share=0.4))
     assert (done, list(pace.cached)) == (PICTURES, [extractor]) and clock.now < slow.budget

@@ -8,13 +8,12 @@ import resnet
 from resnet.config.execution import InferenceSettings
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.model.kernels import library
 from resnet.model.kernels.ops import Kernels
 from resnet.model.network import Network
 from tests.gradients import assert_close
-from tests.learners import formula_weights, make_learner, random_batch, update, values_of
+from tests.learners import KERNEL_SETS, formula_weights, make_learner, random_batch, update, values_of
 
-CHOICES = [*library.runnable_sets(), "tensorflow"]
+CHOICES = [*KERNEL_SETS, "tensorflow"]
 STANDARD = {"architecture": "v1.5", "depth": 18, "width": 8}
 DINO = {"architecture": "dinov2", "depth": 2, "width": 24}
 

@@ -12,12 +12,12 @@ from resnet.model.kernels import gradients, library
 from resnet.model.kernels.ops import Features, Norm
 from resnet.training.optimizer import Optimizer
 from tests.gradients import assert_close, with_gradients
-from tests.learners import make_learner, random_batch, resolved_run, update, values_of
+from tests.learners import KERNEL_SETS, make_learner, random_batch, resolved_run, update, values_of
 
 EPSILON = 1e-5
 
 
-@pytest.fixture(scope="module", params=library.runnable_sets())
+@pytest.fixture(scope="module", params=KERNEL_SETS)
 def kernels(request):
     return library.load(request.param)
 

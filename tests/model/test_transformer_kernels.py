@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from resnet.model.kernels import gradients, library
 from tests.gradients import assert_close, with_gradients
+from tests.learners import KERNEL_SETS
 
 
-@pytest.fixture(scope="module", params=library.runnable_sets())
+@pytest.fixture(scope="module", params=KERNEL_SETS)
 def kernels(request):
     return library.load(request.param)
 

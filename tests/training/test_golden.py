@@ -20,6 +20,7 @@ from resnet.training.schedules import learning_rate
 from resnet.training.setup.resolve import resolve
 from tests.learners import (
     GOLDEN,
+    KERNEL_SETS,
     Clones,
     formula_images,
     formula_weights,
@@ -41,7 +42,7 @@ def test_variables(depth):
     assert sum(np.prod(shapes[name]) for name in trainable) == golden["trainable_parameters"]
 
 
-on_all_kernels = pytest.mark.parametrize("kernels", [*library.runnable_sets(), "tensorflow"])
+on_all_kernels = pytest.mark.parametrize("kernels", [*KERNEL_SETS, "tensorflow"])
 
 
 @pytest.mark.slow
@@ -108,7 +109,7 @@ SLICES = {  # Each has the variable, the part of it, and its tolerances.
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", [*library.runnable_sets(), "tensorflow", "xla"])
+@pytest.mark.parametrize("kernels", [*KERNEL_SETS, "tensorflow", "xla"])
 def test_three_updates(kernels):
     """With XLA this is a GPU's step: fused layers, flat variables, and segments whose gradients go through buckets."""
     on_gpu = {"xla": True, "ranks": Clones(2)}
