@@ -101,5 +101,5 @@ EMULATED void multiply(int sum, int left, int right) {
 #define _tile_dpbusd emulated::multiply<emulated::add_int8>
 #define _tile_dpbf16ps emulated::multiply<emulated::add_bfloat16>
 #define syscall(...) (std::getenv("NO_AMX") ? -1 : 0)
-#define asm(...)  // a register is too narrow for the optimisers' barrier
+#define asm(...)  // a register is too narrow for the barriers against the compiler
 #define _mm512_sqrt_ps(x) emulated::root(REGISTER(x)).vector

@@ -80,7 +80,9 @@ struct Int8 : Layout<4, 2> {
 
   static Vector add_products(Vector sum, const float* left, Vector right) {
 #ifdef __AVX512VNNI__
-    return Vector(_mm512_dpbusd_epi32(__m512i(sum), __m512i(spread(left)), __m512i(right)));
+    sum = Vector(_mm512_dpbusd_epi32(__m512i(sum), __m512i(spread(left)), __m512i(right)));
+    asm("" : "+v"(sum));  // or GCC keeps each sum in two types, and runs out of registers
+    return sum;
 #else
     // Given intrinsics, GCC starts all of a tile's products at once, and runs out of registers.
     static constexpr Words kOnes = Words{} + 0x10001;
