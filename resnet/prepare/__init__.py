@@ -205,10 +205,10 @@ def _finish(
     for folder in sorted(plan.folders, key=lambda folder: (folder.name == "test", folder.name == "val")):
         own = catalog.take(dealing.numbers_in([each for each in deal.last if each.folder == folder], plan.scratch))
         shards = [each for each in finished if each.folder == folder]
-        tallies[folder] = output.finish(folder, shards, own, plan, settings)
+        tallies[str(folder)] = output.finish(folder, shards, own, plan, settings)
     for folder in plan.folders:
         shutil.rmtree(receipts_folder(folder, settings))
-    for warning in checks.label_warnings({str(folder): tally for folder, tally in tallies.items()}, plan.class_names):
+    for warning in checks.label_warnings(tallies, plan.class_names, bool(settings.dictionary or settings.class_num)):
         log.warning("WARNING: %s", warning)
-    records = {folder: tally.records for folder, tally in tallies.items()}
+    records = {Path(folder): tally.records for folder, tally in tallies.items()}
     return dataclasses.replace(summary, records=records, left_out=deal.left_out)

@@ -145,7 +145,7 @@ def _describe(datasets: Sequence[Dataset], are_ours: Sequence[bool]) -> None:
             elif tally := _tally(dataset, _SHOWN_RECORDS if dataset is datasets[0] else 0):
                 tallies[str(dataset.source)] = tally
     names = datasets[0].class_names
-    warnings = checks.label_warnings(tallies, names) if tallies else ()
+    warnings = checks.label_warnings(tallies, names, are_ours[0]) if tallies else ()
     for warning in (*checks.name_warnings(names or (), are_ours[0]), *warnings):
         log.warning("WARNING: %s", warning)
 

@@ -124,12 +124,13 @@ def name_warnings(names: Sequence[str], are_chosen: bool) -> Iterator[str]:
         yield f"the class names {listing(found)} join other classes' names; see --tag_separator of `resnet data build`"
 
 
-def label_warnings(tallies: Mapping[str, Tally], names: Sequence[str] | None) -> Iterator[str]:
-    """`tallies` has each split under its description, the training set first."""
+def label_warnings(tallies: Mapping[str, Tally], names: Sequence[str] | None, are_chosen: bool) -> Iterator[str]:
+    """`tallies` has each split under its description, the training set first. `are_chosen` is as above."""
     (first, train), *others = tallies.items()
     if len(train.positives) == 1:
         yield f"there is one class only{f', {names[0]!r}' if names else ''}; is the right column or folder read?"
-    if not train.is_sample and np.count_nonzero(train.positives == 1) >= max(0.9 * train.records, _MANY_CLASSES):
+    own_classes = 0 if are_chosen or train.is_sample else np.count_nonzero(train.positives == 1)
+    if own_classes >= max(0.9 * train.records, _MANY_CLASSES):
         yield "nearly every image has a class of its own; were ids or captions taken for labels?"
     for where, tally in tallies.items():
         yield from _warnings_of_split(where, tally)
