@@ -17,6 +17,8 @@ from resnet.review.neighbours import Neighbours
 from resnet.training.solving import LeftOut
 
 _MOST_TO_INVERT = 8192
+# Beyond that many pictures, each costs the square of the features. A ranking needs fewer than the best scores do.
+_FEATURES_OF_A_LARGE_SET = 4096
 _VOTED_ON = 1000  # The neighbours vote on at least so many suspects of each kind.
 # A label is listed unless the head gives it 80%, since the scores of a class that is often left out are low.
 _LEAST_MARGIN = -np.log(4)
@@ -34,6 +36,8 @@ class Doubt(NamedTuple):
 def left_out_spec(spec: ModelSpec, pictures: int, is_single_label: bool) -> ModelSpec:
     """Whatever head the model has, only a kernel head can leave each picture out without being trained again."""
     prototypes = usual_prototypes(pictures, spec.class_num, _MOST_TO_INVERT)
+    if pictures > _MOST_TO_INVERT:
+        prototypes = min(prototypes, _FEATURES_OF_A_LARGE_SET)
     activation = "softmax" if is_single_label else "sigmoid"
     return dataclasses.replace(spec, head=KERNEL, prototypes=prototypes, random_features=True, activation=activation)
 

@@ -8,7 +8,7 @@ from resnet.evaluation import disagreements
 from resnet.evaluation.cache.labels import SparseLabels
 from resnet.review import choosing
 from resnet.review.neighbours import Neighbours
-from resnet.review.suspects import doubted_classes, doubted_labels
+from resnet.review.suspects import doubted_classes, doubted_labels, left_out_spec
 from resnet.training import solving
 from resnet.training.solving import LeftOut, left_out_logits, ridge
 
@@ -89,3 +89,8 @@ def test_chosen_pictures_are_doubted_and_unlike_each_other_and_the_labelled(monk
     chosen = choosing.choose(pool[kinds < 3] + 0.01, pool, np.where(kinds == 9, 0.001, 1), 6)
     assert sorted(kinds[chosen]) == [3, 4, 5, 6, 7, 8]
     assert sorted(choosing.choose(pool[:0], pool[:2], np.zeros(2), 5)) == [0, 1]
+
+
+def test_only_a_large_set_gets_fewer_features():
+    small, large = (left_out_spec(ModelSpec(class_num=10), count, False).prototypes for count in (8192, 8193))
+    assert (small, large) == (65_536, 4096)

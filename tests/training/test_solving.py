@@ -39,6 +39,7 @@ def test_ridge_is_scikit_learns_and_a_left_out_score_is_that_of_the_others_head(
 @pytest.mark.parametrize("count", [10, 50])
 def test_every_picture_is_left_out_with_its_unit_however_large(count, monkeypatch):
     monkeypatch.setattr(ridge, "ROWS_AT_A_TIME", 7)
+    monkeypatch.setattr(ridge, "_COLUMNS_AT_A_TIME", 4)
     features = np.sin(ROWS @ np.random.default_rng(1).normal(size=(4, count)))
     units, found = np.repeat(np.arange(8), [1, 4, 3, 1, 9, 1, 6, 5]), np.full_like(TARGETS, np.nan)
     solution = ridge.solver_for(halves, count, features, [TARGETS.__getitem__], units)(0.3, 0)

@@ -14,6 +14,7 @@ from resnet.training.solving.gram import Gram
 FeatureMap = Callable[[np.ndarray], Iterable[np.ndarray]]  # gives the rows' features, some columns at a time
 Targets = Callable[[slice], np.ndarray]  # gives those rows' targets, for one block of classes
 ROWS_AT_A_TIME = 4096  # and those that are left out in turn when there are more rows than features
+_COLUMNS_AT_A_TIME = 512
 
 
 class Solution(NamedTuple):
@@ -65,15 +66,15 @@ def _primal(features: FeatureMap, rows: np.ndarray, targets: Sequence[Targets], 
         gram.add(part.T)
         for moment, each in zip(moments, targets, strict=True):
             moment += part.T @ each(span)
-    spreads: dict[float, np.ndarray] = {}  # of the last penalty alone
+    leverages: dict[float, _Leverage] = {}  # of the last penalty alone
 
     def solve(penalty: float, block: int) -> Solution:
         inverse, wanted = gram.inverse(penalty), targets[block](head)
-        if penalty not in spreads:
-            spreads.clear()
-            spreads[penalty] = first @ inverse.astype(first.dtype)
+        if penalty not in leverages:
+            leverages.clear()
+            leverages[penalty] = _leverage(first, inverse.astype(first.dtype), units[head])
         coefficients = (inverse @ moments[block]).astype(first.dtype)
-        left_out = _left_out(first, spreads[penalty], coefficients, wanted, units[head])
+        left_out = _left_out(first, leverages[penalty], coefficients, wanted)
 
         def all_left_out(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
             inverse = gram.inverse(penalty).astype(first.dtype)
@@ -83,22 +84,39 @@ def _primal(features: FeatureMap, rows: np.ndarray, targets: Sequence[Targets], 
                     yield from ((part, np.hstack([*features(rows[part])]) @ others) for part in _parts(span))
                     continue
                 own, wanted = np.hstack([*features(rows[span])]), targets[block](span)
-                yield span, _left_out(own, own @ inverse, coefficients, wanted, units[span])
+                yield span, _left_out(own, _leverage(own, inverse, units[span]), coefficients, wanted)
 
         return Solution(lambda: coefficients, left_out, all_left_out)
 
     return solve
 
 
-def _left_out(
-    features: np.ndarray, spread: np.ndarray, coefficients: np.ndarray, wanted: np.ndarray, units: np.ndarray
-) -> np.ndarray:
-    """`spread` is the features times the penalised inverse."""
+class _Leverage(NamedTuple):
+    """How much each row's own target moves its prediction, and those of its unit."""
+
+    alone: np.ndarray  # It is 0 for the rows of a shared unit.
+    shared: list[tuple[slice, np.ndarray]]
+
+
+def _leverage(features: np.ndarray, inverse: np.ndarray, units: np.ndarray) -> _Leverage:
+    shared, is_alone = _shared(units), np.ones(len(units), bool)
+    for unit in shared:
+        is_alone[unit] = False
+    alone, own = np.zeros(len(units), features.dtype), features[is_alone] if shared else features
+    # The inverse is symmetric, so half of it gives a row's product with itself.
+    for start in range(0, len(inverse), _COLUMNS_AT_A_TIME):
+        strip = slice(start, start + _COLUMNS_AT_A_TIME)
+        spread = 2 * (own[:, :start] @ inverse[:start, strip]) + own[:, strip] @ inverse[strip, strip]
+        alone[is_alone] += np.einsum("rp,rp->r", spread, own[:, strip])
+    spreads = np.split(features[~is_alone] @ inverse, np.cumsum([unit.stop - unit.start for unit in shared], dtype=int))
+    return _Leverage(alone, [(unit, each @ features[unit].T) for unit, each in zip(shared, spreads[:-1], strict=True)])
+
+
+def _left_out(features: np.ndarray, leverage: _Leverage, coefficients: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     errors = wanted - features @ coefficients
-    left_out = wanted - errors / (1 - np.einsum("rp,rp->r", spread, features)[:, None])
-    for unit in _shared(units):
-        leverage = spread[unit] @ features[unit].T
-        left_out[unit] = wanted[unit] - np.linalg.solve(np.eye(len(leverage)) - leverage, errors[unit])
+    left_out = wanted - errors / (1 - leverage.alone[:, None])
+    for unit, matrix in leverage.shared:
+        left_out[unit] = wanted[unit] - np.linalg.solve(np.eye(len(matrix)) - matrix, errors[unit])
     return left_out
 
 
