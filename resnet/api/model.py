@@ -24,6 +24,8 @@ from resnet.evaluation.activation import probabilities
 from resnet.export import export
 from resnet.images import BadImage
 from resnet.images.channels import ends_of
+from resnet.images.faults import check_size
+from resnet.images.jpeg import ORIENTATION_TAG
 from resnet.images.paths import find_image
 from resnet.inference.listing import LIST_SUFFIXES, in_folder, located, read_list, whole_picture
 from resnet.inference.selection import ExplainedSelector, Label, Prediction, Selector, Thresholds
@@ -36,7 +38,7 @@ from resnet.progress import ProgressBar
 Picture = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 Pictures = Picture | Iterable[Picture]
 _Path = str | os.PathLike[str]
-_MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA")
+_PLAIN_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +91,9 @@ class Model:
     def scores(self, pictures: Pictures, **reading: Any) -> np.ndarray:
         """Sigmoid or softmax scores, as the model was trained: [pictures, classes]."""
         classifier(self._description)
-        parts = [probabilities(logits, self.spec.activation) for _, logits in self._run(pictures, **reading)]
-        return np.concatenate([np.empty((0, self.spec.class_num)), *parts], dtype=np.float32)
+        batches = self._run(pictures, **reading)
+        parts = [probabilities(logits, self.spec.activation).astype(np.float32) for _, logits in batches]
+        return np.concatenate([np.empty((0, self.spec.class_num), np.float32), *parts])
 
     def features(self, pictures: Pictures, **reading: Any) -> np.ndarray:
         """The backbone's feature map, averaged: [pictures, channels]."""
@@ -112,7 +115,7 @@ class Model:
         selector, explained = ExplainedSelector(self._description, top_k, threshold, thresholds, classes), []
         for item in enumerate(self._each(pictures, **reading)):
             try:
-                _, heats = self._engine.explain(_readable(item), selector.of_image)
+                _, heats = self._engine.explain(self._readable(item), selector.of_image)
             except BadImage as error:
                 _refuse(item, str(error))
             explained.append([Explanation(label.index, label.name, label.score, heat) for label, heat in heats])
@@ -146,9 +149,25 @@ class Model:
             raise UserError(f"batch_size is {batch_size}; use at least 1")
         items = enumerate(self._each(pictures, **reading))
         with ProgressBar("Predicting", "images") as progress:
-            for _, features, logits in self._engine.run(items, _readable, batch_size, _refuse):
+            for _, features, logits in self._engine.run(items, self._readable, batch_size, _refuse):
                 progress.advance(len(logits))
                 yield features, logits
+
+    def _readable(self, item: tuple[int, object]) -> object:
+        """A Pillow image's depth and transparency count as a file's do, so a rare kind becomes a file without loss."""
+        if not isinstance(image := item[1], Image.Image):
+            return image
+        try:
+            check_size(*image.size)
+            image.load()
+            if image.getexif().get(ORIENTATION_TAG, 1) != 1:  # Otherwise this would only copy the picture.
+                image = ImageOps.exif_transpose(image)
+            if image.mode in _PLAIN_MODES:
+                return self._engine.pixels_of(image)
+            image.save(file := io.BytesIO(), "TIFF", compression="raw")
+        except (OSError, ValueError, BadImage) as error:
+            _refuse(item, str(error))
+        return file.getvalue()
 
     def _each(
         self, pictures: Pictures, images: _Path | None = None, image_column: str | None = None, **unknown: Any
@@ -211,21 +230,6 @@ def list_images(folder: str | os.PathLike[str]) -> list[Path]:
     if not (paths := [entry.path for entry in in_folder(Path(folder))]):
         raise UserError(f"{folder} holds no images; check the path")
     return paths
-
-
-def _readable(item: tuple[int, object]) -> object:
-    """A Pillow image becomes a file without loss, so that its depth and transparency count as a file's do."""
-    if not isinstance(item[1], Image.Image):
-        return item[1]
-    try:
-        image, file = ImageOps.exif_transpose(item[1]), io.BytesIO()
-        if image.mode in _MODES_OF_PNG:
-            image.save(file, "PNG", compress_level=0)
-        else:
-            image.save(file, "TIFF", compression="raw")
-    except (OSError, ValueError) as error:
-        _refuse(item, str(error))
-    return file.getvalue()
 
 
 def _refuse(item: tuple[int, object], reason: str) -> NoReturn:

@@ -23,7 +23,8 @@ def with_answer_odds(logits: np.ndarray, spec: ModelSpec) -> np.ndarray:
 
 def to_probability(scores: np.ndarray) -> np.ndarray:
     """The float64 probabilities of `ranking_scores`. Log-odds mean the same under either activation."""
-    return np.exp(-np.logaddexp(0, -scores.astype(np.float64)))
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(np.negative(scores, dtype=np.float64)))
 
 
 def to_log_odds(probability: float | np.ndarray) -> np.ndarray:

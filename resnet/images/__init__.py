@@ -23,7 +23,7 @@ from resnet.images.jpeg import plain_jpeg_size
 from resnet.images.ranges import Extent
 from resnet.images.raster import Raster, seems_no_alpha, to_rgb
 
-__all__ = ["BadImage", "check", "decode", "load", "measure", "plain_jpeg_size", "reduced_jpeg", "samples_of"]
+__all__ = ["BadImage", "check", "decode", "in_rgb", "load", "measure", "plain_jpeg_size", "reduced_jpeg", "samples_of"]
 
 # Some of Pillow's other plugins start programs, and some take any bytes for a picture.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
@@ -55,10 +55,14 @@ def load(
         if short_side and picture.format != "HEIF":  # A HEIF file would give its thumbnail.
             picture.draft(None, (short_side, short_side))
         picture.load()
-        picture = _turned(picture, _orientation(picture, data))
-        if conversion.picked_bands:
-            return _chosen_bands(picture, conversion)
-        return _as_rgb(picture, None if conversion.bands else on_ambiguity)
+        return in_rgb(_turned(picture, _orientation(picture, data)), conversion, on_ambiguity)
+
+
+def in_rgb(picture: Image.Image, conversion: RgbConversion, on_ambiguity: OnAmbiguity | None) -> Image.Image:
+    """Convert a decoded picture of at most 8 bits."""
+    if conversion.picked_bands:
+        return _chosen_bands(picture, conversion)
+    return _as_rgb(picture, None if conversion.bands else on_ambiguity)
 
 
 def check(data: bytes) -> str:

@@ -3,20 +3,22 @@
 import functools
 import itertools
 import logging
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from resnet.config.execution import InferenceSettings
 from resnet.evaluation.activation import with_answer_odds
-from resnet.images import BadImage
+from resnet.images import BadImage, in_rgb
 from resnet.images.faults import Ambiguity
 from resnet.images.paths import read_file
-from resnet.images.views import QUARTER_TURNS, TURN_MARGIN, may_lie_on_side, on_side, original_view
+from resnet.images.views import QUARTER_TURNS, TURN_MARGIN, may_lie_on_side, on_side, original_view, window_of
 from resnet.inference.selection import Label
 from resnet.inputs.decoding import decode_image
 from resnet.inputs.viewing import evaluation_view, over_turns
@@ -30,6 +32,7 @@ from resnet.model.variables import Weights
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_SMALL_VALUES = 128 * 128 * 3
 
 
 class _Views(NamedTuple):
@@ -50,7 +53,7 @@ class Engine:
         self._as_original = as_original and spec.view == "crop" and len(set(spec.eval_shape)) == 1
         with tf.device("CPU"):
             view = tf.function(lambda image: evaluation_view(image, spec), autograph=False)
-            self._evaluation_view = view.get_concrete_function(tf.TensorSpec([None, None, 3], tf.uint8))
+            self._evaluation_view = view.get_concrete_function(tf.TensorSpec([None, None, None, 3], tf.uint8))
 
     def run(
         self,
@@ -63,11 +66,11 @@ class Engine:
         for batch in self._decode_ahead(iter(items), picture_of, batch_size):
             good, seen = [], []
             for item, views in batch:
-                try:
-                    seen.append(views.result())
+                if isinstance(views, BadImage):
+                    on_bad(item, str(views))
+                else:
+                    seen.append(views)
                     good.append(item)
-                except BadImage as error:
-                    on_bad(item, str(error))
             if good:
                 upright = np.stack([views.upright for views in seen])
                 sideways = {row: views.sideways for row, views in enumerate(seen) if views.sideways is not None}
@@ -78,12 +81,16 @@ class Engine:
         """Each picture has None if the model lacks the statistics."""
         return unfamiliar_scores(self._unfamiliar, features).tolist() if self._unfamiliar else [None] * len(features)
 
+    def pixels_of(self, image: Image.Image) -> np.ndarray:
+        """The pixels that a file with this upright picture of at most 8 bits would give. It may raise BadImage."""
+        return np.asarray(in_rgb(image, self._spec.conversion, lambda ambiguity: self._warn_once(ambiguity, None)))
+
     def explain(
         self, picture: object, choose: Callable[[np.ndarray], list[Label]]
     ) -> tuple[np.ndarray, list[tuple[Label, np.ndarray]]]:
         """The picture's pixels, and a heat map of their size for each label that `choose` takes from the logits."""
         pixels = self._pixels(picture)
-        upright, sideways = self._views(pixels)
+        [(upright, sideways)] = self._views_of_alike(pixels[None])
         heats = {0: Heat(self._float32_network, upright)}
         if sideways is not None:
             heats |= {turns: Heat(self._float32_network, np.rot90(sideways, turns)) for turns in QUARTER_TURNS}
@@ -103,27 +110,62 @@ class Engine:
 
     def _decode_ahead(
         self, items: Iterator[T], picture_of: Callable[[T], object], batch_size: int
-    ) -> Iterator[list[tuple[T, Future[_Views]]]]:
+    ) -> Iterator[Iterable[tuple[T, _Views | BadImage]]]:
+        def take() -> tuple[list[T], list[object]]:
+            pairs = [(one, picture_of(one)) for one in itertools.islice(items, batch_size)]
+            return [one for one, _ in pairs], [picture for _, picture in pairs]
+
+        def start(pictures: list[object]) -> Iterator[_Views | BadImage]:
+            step = math.ceil(len(pictures) / self._threads) or 1
+            shares = (pictures[first : first + step] for first in range(0, len(pictures), step))
+            return itertools.chain.from_iterable(pool.map(self._views, shares))
+
+        batch, pictures = take()
+        if len(batch) == 1 < batch_size:  # There is no other picture, so a thread would only delay this one.
+            yield zip(batch, self._views(pictures), strict=True)
+            return
         with ThreadPoolExecutor(self._threads) as pool:
-
-            def start() -> list[tuple[T, Future[_Views]]]:
-                return [(one, pool.submit(self._views, picture_of(one))) for one in itertools.islice(items, batch_size)]
-
-            ahead = start()
-            while ahead:
-                current, ahead = ahead, start()
+            views = start(pictures)
+            while batch:
+                current = zip(batch, views, strict=True)
+                batch, pictures = take()
+                views = start(pictures)
                 yield current
 
-    def _views(self, picture: object) -> _Views:
-        pixels = self._pixels(picture)
+    def _views(self, pictures: Sequence[object]) -> list[_Views | BadImage]:
+        """Small pictures of one size are resized together, since a call of TensorFlow costs more than one of them."""
+        found: dict[int, _Views | BadImage] = {}
+        waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
+        for row, picture in enumerate(pictures):
+            try:
+                pixels = self._pixels(picture)
+            except BadImage as error:
+                found[row] = error
+                continue
+            if pixels.size <= _SMALL_VALUES:
+                waiting.setdefault(pixels.shape, {})[row] = pixels
+            else:
+                [found[row]] = self._views_of_alike(pixels[None])
+        for alike in waiting.values():
+            found.update(zip(alike, self._views_of_alike(np.stack(list(alike.values()))), strict=True))
+        return [found[row] for row in range(len(pictures))]
+
+    def _views_of_alike(self, pictures: np.ndarray) -> list[_Views]:
+        sides = pictures.shape[1:3]
         if self._as_original:
-            return _Views(original_view(pixels, self._spec.eval_shape[0]))
+            return [_Views(original_view(pixels, self._spec.eval_shape[0])) for pixels in pictures]
         with tf.device("CPU"):
-            image = tf.constant(pixels)
-            upright = self._evaluation_view(image).numpy()
-            if may_lie_on_side(self._spec.view, np.array(pixels.shape, np.float32)):
-                return _Views(upright, evaluation_view(image, on_side(self._spec)).numpy())
-        return _Views(upright)
+            is_ready = sides == tuple(self._spec.eval_shape) and self._keeps_own_size
+            upright = pictures if is_ready else self._evaluation_view(tf.constant(pictures)).numpy()
+            if may_lie_on_side(self._spec.view, np.array(sides, np.float32)):
+                return list(map(_Views, upright, evaluation_view(tf.constant(pictures), on_side(self._spec)).numpy()))
+        return list(map(_Views, upright))
+
+    @functools.cached_property
+    def _keeps_own_size(self) -> bool:
+        """Whether the view leaves a picture of the network's size as it is. A central crop does not."""
+        window = window_of(self._spec, tf.constant(self._spec.eval_shape, tf.float32), tf)
+        return all(np.array_equal(sides, self._spec.eval_shape) for sides in (window.blocks, window.size))
 
     def _pixels(self, picture: object) -> np.ndarray:
         name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else None

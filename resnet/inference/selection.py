@@ -61,7 +61,17 @@ class Selector:
 
     def labels(self, logits: np.ndarray) -> list[list[Label]]:
         """Return the labels of each image in a batch, best first."""
-        return list(map(self._best, ranking_scores(logits, self._activation)))
+        odds = ranking_scores(logits, self._activation)
+        is_kept = np.ones(odds.shape, bool) if self._cuts is None else odds >= self._cuts
+        top_k = self._top_k or (DEFAULT_TOP_K if self._cuts is None else None)
+        if top_k and top_k < odds.shape[1]:  # Sorting thousands of classes would take longer than a small network.
+            is_kept &= odds >= np.partition(np.where(is_kept, odds, -np.inf), -top_k)[:, -top_k, None]
+        rows, classes = np.divmod(np.flatnonzero(is_kept), odds.shape[1])
+        classes = classes[np.lexsort((-odds[rows, classes], rows))]  # Of equal scores, the lower class comes first.
+        indices, scores = classes.tolist(), to_probability(odds[rows, classes]).tolist()
+        found = [Label(index, self._names[index], score) for index, score in zip(indices, scores, strict=True)]
+        edges = rows.searchsorted(np.arange(len(odds) + 1)).tolist()
+        return [found[start:stop][:top_k] for start, stop in itertools.pairwise(edges)]
 
     def predictions(self, logits: np.ndarray, unfamiliar_scores: Iterable[float | None]) -> list[Prediction]:
         answers = (
@@ -69,12 +79,6 @@ class Selector:
             for row in logits
         )
         return list(map(Prediction, self.labels(logits), answers, unfamiliar_scores))
-
-    def _best(self, odds: np.ndarray) -> list[Label]:
-        kept = np.arange(len(odds)) if self._cuts is None else np.flatnonzero(odds >= self._cuts)
-        top_k = self._top_k or (DEFAULT_TOP_K if self._cuts is None else None)
-        best, scores = kept[np.argsort(-odds[kept], kind="stable")[:top_k]], to_probability(odds)
-        return [Label(index, self._names[index], float(scores[index])) for index in best.tolist()]
 
 
 class ExplainedSelector(Selector):

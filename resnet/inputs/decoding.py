@@ -102,13 +102,13 @@ def _from_raw(data: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.io.decode_raw(data, tf.uint8), [size[0], size[1], 3])
 
 
-def _decode_jpeg(data: tf.Tensor | bytes) -> tf.Tensor:
-    return tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")
+def _decode_jpeg(data: tf.Tensor | np.ndarray) -> tf.Tensor:
+    return tf.io.decode_jpeg(data, channels=3, acceptable_fraction=1.0, dct_method="INTEGER_ACCURATE")
 
 
 def _try_tensorflow(data: bytes) -> np.ndarray | None:
     try:
-        return _decode_jpeg(data).numpy()
+        return _pixels_of(_decode_jpeg(np.array(data, object)))  # `decode_box` says why it is an array.
     except tf.errors.InvalidArgumentError:
         return None
 

@@ -10,23 +10,24 @@ from resnet.images.views import PADDING, QUARTER_TURNS, TURN_MARGIN, window_of
 
 
 def evaluation_view(image: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
-    """Resize a uint8 picture of any height and width to `spec.eval_shape`.
+    """Resize a uint8 picture of any height and width to `spec.eval_shape`, or a batch of such pictures.
 
     It is smoothed as in training: a network that learnt on averaged pixels does worse on aliased ones.
     """
-    window = window_of(spec, tf.cast(tf.shape(image)[:2], tf.float32), tf)
+    window = window_of(spec, tf.cast(tf.shape(image)[-3:-1], tf.float32), tf)
     corner, blocks, ratio, size, before, after = (tf.cast(value, tf.int32) for value in window)
     (top, left), (bottom, right) = tf.unstack(corner, 2), tf.unstack(corner + blocks * ratio, 2)
-    cut = image[top:bottom, left:right]
+    cut = image[..., top:bottom, left:right, :]
     if spec.interpolation != "bilinear":
         method = spec.interpolation.removesuffix("-antialias")
         resized = tf.clip_by_value(tf.image.resize(cut, size, method, antialias=True), 0, 255)
     else:
         averaged = tf.cond(ratio > 1, lambda: tf.image.resize(cut, blocks, "area"), lambda: tf.cast(cut, tf.float32))
         resized = tf.image.resize(averaged, size)
-    margins = tf.concat([tf.stack([before, after], axis=1), [[0, 0]]], axis=0)
+    batch = list(image.shape[:-3])
+    margins = tf.pad(tf.stack([before, after], axis=1), [[len(batch), 1], [0, 0]])
     padded = tf.pad(resized, margins, constant_values=PADDING)
-    return tf.ensure_shape(tf.cast(padded + 0.5, tf.uint8), [*spec.eval_shape, 3])
+    return tf.ensure_shape(tf.cast(padded + 0.5, tf.uint8), [*batch, *spec.eval_shape, 3])
 
 
 def over_turns(

@@ -10,7 +10,6 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from resnet.comm.watchdog import watched
@@ -50,15 +49,13 @@ def in_batches(images: Iterator[Listed], batch_size: int) -> Iterator[Batch]:
 
 def fingerprint(entries: Iterable[Entry]) -> str:
     """The result changes with the images' names, labels and files. No file is read for it."""
-    facts = [
-        (entry.name, entry.label, str(entry.path), *map(_stamp, map(Path, files_of(entry.path)))) for entry in entries
-    ]
+    facts = [(entry.name, entry.label, str(entry.path), *map(_stamp, files_of(entry.path))) for entry in entries]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
-def _stamp(path: Path) -> tuple[int, int, bool] | None:
+def _stamp(path: str) -> tuple[int, int, bool] | None:
     with contextlib.suppress(OSError, ValueError):
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116 (runs for every image)
         return status.st_size, int(status.st_mtime), os.access(path, os.R_OK)  # A copy may lose parts of a second.
     return None
 

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -16,11 +17,13 @@ import resnet
 from resnet import images
 from resnet.config.model import ModelSpec
 from resnet.errors import UserError
-from resnet.images.views import original_view
+from resnet.images.views import on_side, original_view
+from resnet.inputs.viewing import evaluation_view
 from resnet.model.network import Network
+from tests.data_support import numbered_list
 from tests.learners import formula_weights
 from tests.support import environment, run_resnet, shared_data
-from tests.weights import write_bundle
+from tests.weights import write_bundle, write_checkpoint
 
 
 def json_lines(text):
@@ -40,6 +43,39 @@ def test_the_api_takes_paths_bytes_and_pixels(model, photos):
         (0, 8),
     )
     assert type(model) is resnet.Model
+
+
+@pytest.mark.parametrize("view", ["crop", "squash", "pad", "squash-landscape"])
+def test_pictures_that_are_resized_together_or_not_at_all_get_the_view_of_evaluation(view, model_dir, monkeypatch):
+    sizes = [(32, 32), (50, 20), (200, 150), (32, 32), (20, 50), (50, 20), (32, 32)]
+    pictures = [np.random.default_rng(n).integers(0, 256, (*size, 3), np.uint8) for n, size in enumerate(sizes)]
+    model, seen = resnet.load_model(model_dir, view=view, interpolation="bicubic"), []
+    monkeypatch.setattr(Network, "infer", lambda _, views: seen.append(views) or np.zeros((2, len(views), 8)))
+    model.scores(pictures)
+    np.testing.assert_array_equal(seen[0], [evaluation_view(tf.constant(each), model.spec) for each in pictures])
+    if view == "squash-landscape":
+        turned = [np.rot90(evaluation_view(tf.constant(pictures[n]), on_side(model.spec))) for n in (1, 2, 5)]
+        np.testing.assert_array_equal(seen[1], turned)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK"])
+def test_a_pillow_image_scores_as_its_file_does(mode, model, photos, tmp_path):
+    picture, exif, path = Image.open(photos[1]).convert(mode), Image.Exif(), tmp_path / "picture.png"
+    if mode.endswith("A"):
+        picture.putalpha(Image.linear_gradient("L").resize(picture.size))
+    exif[0x0112] = 6
+    more = {"transparency": picture.getpixel((0, 0))} if mode in ("P", "RGB") else {}
+    picture.save(path, "JPEG" if mode == "CMYK" else "PNG", exif=exif, **more)
+    np.testing.assert_array_equal(model.scores(Image.open(path)), model.scores(path))
+
+
+def test_a_small_table_is_no_reason_to_doubt_the_models_classes(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("resnet"), "propagate", True)
+    caplog.set_level(logging.WARNING, "resnet")
+    spec = ModelSpec(depth=18, width=1, class_num=30, image_size=32)
+    model = resnet.load_model(write_checkpoint(tmp_path / "run", spec, formula_weights(spec)))
+    assert model.evaluate(numbered_list(tmp_path, 20, classes=30))["images"] == 20
+    assert "a class of its own" not in caplog.text
 
 
 def test_the_api_refuses_what_is_no_picture(model, photos):

@@ -33,6 +33,15 @@ def chosen(logits, model, top_k=None, threshold=None, thresholds=None):
     return [[label.index for label in labels] for labels in selector.labels(np.float32(logits))]
 
 
+@pytest.mark.parametrize(("top_k", "threshold"), [(1, None), (7, None), (99, None), (7, 0.8), (None, 0.8), (3, 1.0)])
+def test_the_best_classes_are_those_of_a_stable_sort(top_k, threshold):
+    logits = np.random.default_rng(0).integers(-30, 4, (9, 40))
+    ranked = [sorted(range(40), key=lambda index, row=row: -row[index]) for row in logits]
+    passes = to_probability(logits) >= (threshold or 0)
+    expected = [[index for index in order if own[index]][:top_k] for order, own in zip(ranked, passes, strict=True)]
+    assert chosen(logits, model_of(classes=40), top_k, threshold) == expected
+
+
 def saved(path, *classes):
     header = {"format": "resnet-horovod-thresholds", "version": 1, "activation": "sigmoid", "step": 1}
     path.write_text(json.dumps(header | {"classes": [{"name": str(i), **each} for i, each in enumerate(classes)]}))
