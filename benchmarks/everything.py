@@ -276,7 +276,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=["*"], help="rows, such as predict, 'data *' or 'Model.*'")
     parser.add_argument("--inputs", nargs="+", choices=ALL, default=ALL)
-    parser.add_argument("--scale", type=float, default=1, help="the share of each input's pictures to take")
+    parser.add_argument(
+        "--scale", type=float, default=1, help="the share of the many and of the large pictures to take"
+    )
     parser.add_argument("--photos", type=Path, default=Path(os.getenv("RESNET_TEST_DATA", ""), "voc-coco-fullsize"))
     parser.add_argument("--torch_python", default=sys.executable, help="a Python with the scripts' packages")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the inputs and all results")

@@ -37,12 +37,12 @@ class Input:
 
 
 def inputs(scale: float) -> list[Input]:
-    many, large, some = max(round(100_000 * scale), 256), max(round(24 * scale), 8), max(round(2000 * scale), 512)
+    many, large = max(round(100_000 * scale), 256), max(round(24 * scale), 8)
     return [
         Input("one", "1 picture", 8, 3, False),  # Commands that learn get all of these, and the others the first.
         Input("many", f"{many:,} pictures", many, len(_WORDS), True),
         Input("large", f"{large} of 12 MP", large, 3, False),
-        Input("classes", f"{CLASSES:,} classes", some, CLASSES, True),
+        Input("classes", f"{CLASSES:,} classes", 2000, CLASSES, True),  # With fewer, no picture could be held out.
     ]
 
 
