@@ -65,7 +65,7 @@ class Selector:
         is_kept = np.ones(odds.shape, bool) if self._cuts is None else odds >= self._cuts
         top_k = self._top_k or (DEFAULT_TOP_K if self._cuts is None else None)
         if top_k and top_k < odds.shape[1]:  # Sorting thousands of classes would take longer than a small network.
-            is_kept &= odds >= np.partition(np.where(is_kept, odds, -np.inf), -top_k)[:, -top_k, None]
+            is_kept &= ~(odds < np.partition(np.where(is_kept, odds, -np.inf), -top_k)[:, -top_k, None])  # NaN shows.
         rows, classes = np.divmod(np.flatnonzero(is_kept), odds.shape[1])
         classes = classes[np.lexsort((-odds[rows, classes], rows))]  # Of equal scores, the lower class comes first.
         indices, scores = classes.tolist(), to_probability(odds[rows, classes]).tolist()

@@ -47,8 +47,11 @@ class Heat:
         copies = tf.tile(self._maps, [len(classes), 1, 1, 1])
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(copies)
-            logits = tf.gather(self._network.head(copies), np.repeat(classes, len(self._mirrors)), batch_dims=1)
-        weights = tape.gradient(logits, copies).numpy().sum(axis=(1, 2)).reshape(len(classes), len(self._mirrors), -1)
+            logits = self._network.head(copies)
+        chosen = tf.one_hot(np.repeat(classes, len(self._mirrors)), logits.shape[1])
+        weights = (
+            tape.gradient(logits, copies, chosen).numpy().sum(axis=(1, 2)).reshape(len(classes), len(self._mirrors), -1)
+        )
         # A class token has no position, so its weights are tried on each patch. SigLIP's embedding is in another space.
         if self._network.structure.has_class_token and self._network.spec.architecture != "siglip":
             second = self._network.spec.second  # Its channels come last, and are alike at every position.
