@@ -83,7 +83,7 @@ class Planner:
         self._is_new, self._is_presented = saved is None, False
         self._refit: earlier.EarlierFit | None = world.on_root(self._first_extractors)
         # These precisions are still in the running, each with its share of float32's time. The first is in use.
-        self._shares, self._tried = dict[str, float](), set[tuple[object, ...]]()
+        self._shares, self._tried = dict[str, float](), set[tuple[str, ...]]()
         if not self._refit:
             self._time_backbone(frozen, config.cpu_kernels)
         self.frozen = world.on_root(self._first_choices)
@@ -111,16 +111,13 @@ class Planner:
                 if results.stopped_by:
                     return results.stopped_by
                 self.frozen = world.on_root(functools.partial(self._after_trial, results))
-            if (
-                self._shares
-                and (tried := (*Extractor.of(self.frozen).sources, next(iter(self._shares)))) not in self._tried
-            ):
-                self._tried.add(tried)
+            if candidate := self._untried_precision():
+                self._tried.add(candidate)
                 keeps_score, stopped_by = try_precision(self.frozen, run_pass, world)
                 if stopped_by:
                     return stopped_by
                 if not keeps_score:
-                    del self._shares[tried[-1]]
+                    del self._shares[candidate[0]]
                     self.frozen = world.on_root(self._with_next_precision)
                     continue
             world.on_root(self._present)
@@ -161,6 +158,13 @@ class Planner:
             pace.survey = arithmetic.choose(self._shares, frozen, survey)
         else:
             pace.survey = dataclasses.replace(survey, train_time_share=min(shares.values(), default=1))
+
+    def _untried_precision(self) -> tuple[str, ...] | None:
+        """Return the precision in use and the backbones, unless it is float32 or was tried on them."""
+        if not self._shares:
+            return None
+        candidate = next(iter(self._shares)), *Extractor.of(self.frozen).sources
+        return None if candidate in self._tried else candidate
 
     def _with_next_precision(self) -> Choices:
         """The features so far are of no more use."""
